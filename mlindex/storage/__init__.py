@@ -1,0 +1,8 @@
+"""Files at any fsspec URL, behind checked range reads, retries and atomic writes."""
+
+from mlindex.storage.connection import StorageOptions, Traffic
+from mlindex.storage.location import FileInfo, Location
+from mlindex.storage.pool import Pool
+from mlindex.storage.retry import RetryPolicy
+
+__all__ = ["FileInfo", "Location", "Pool", "RetryPolicy", "StorageOptions", "Traffic"]
