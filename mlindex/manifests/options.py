@@ -1,0 +1,110 @@
+"""What a user can say about how to read a source. Whatever is left unsaid is detected."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mlindex.errors import ArgumentError, unknown
+
+FORMATS = ("csv", "jsonl", "json", "parquet", "arrow")
+QUOTINGS = ("csv", "none")
+TYPES = ("int", "float", "str", "bool", "json")
+
+_FORMAT_ALIASES = {"tsv": "csv", "text": "csv", "txt": "csv", "ndjson": "jsonl", "feather": "arrow"}
+_DELIMITER_ALIASES = {"\\t": "\t", "tab": "\t", "space": " "}
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """How to read one source's inputs. None means "detect"; docs/manifests.md has the rules.
+
+    `fields` and `types` may also be given as on the command line: "a,b" and "a=int,b=str".
+    """
+
+    format: str | None = None
+    fields: Sequence[str] | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    quoting: str | None = None
+    types: Mapping[str, str] | None = None
+    records: str | None = None
+    probe: bool = False
+    on_error: str = "fail"
+
+    def __post_init__(self) -> None:
+        for name in ("format", "delimiter", "encoding", "quoting", "records"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ArgumentError(f"{name} must be text, not {value!r}.")
+        for name in ("header", "probe"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise ArgumentError(f"{name} must be True or False, not {value!r}.")
+        if self.quoting not in (None, *QUOTINGS):
+            raise unknown("quoting", self.quoting, QUOTINGS)
+        if self.on_error not in ("fail", "skip"):
+            raise unknown("on_error", self.on_error, ("fail", "skip"))
+        checks = {
+            "format": _format,
+            "fields": _fields,
+            "delimiter": _delimiter,
+            "encoding": _encoding,
+            "types": _types,
+        }
+        for name, check in checks.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(value))
+
+
+def _format(name: str) -> str:
+    plain = _FORMAT_ALIASES.get(name.lower(), name.lower())
+    if plain not in FORMATS:
+        raise unknown("format", name, FORMATS)
+    return plain
+
+
+def _fields(fields: object) -> tuple[str, ...]:
+    names = [name.strip() for name in fields.split(",")] if isinstance(fields, str) else fields
+    if not isinstance(names, Sequence) or not names:
+        raise ArgumentError(f"fields must be a list of names, not {fields!r}.")
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"Every field needs a name, but fields is {fields!r}.")
+        if names.count(name) > 1:
+            raise ArgumentError(f"fields names {name!r} twice.")
+    return tuple(names)
+
+
+def _delimiter(text: str) -> str:
+    if not text or set(text) & set('"\r\n'):
+        raise ArgumentError(
+            f"The delimiter cannot be {text!r}: it must not be empty, or hold a quote or a line "
+            "break. Use 'none' for a file of one column."
+        )
+    return _DELIMITER_ALIASES.get(text, text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ArgumentError(
+            f"Unknown encoding {name!r}. Use one of Python's names, such as utf-8, utf-16, "
+            "cp1252, latin-1, shift_jis or gb18030."
+        ) from None
+
+
+def _types(types: object) -> dict[str, str]:
+    if isinstance(types, str):
+        pairs = (pair.rpartition("=") for pair in types.split(","))
+        given = {field.strip(): kind.strip() for field, _, kind in pairs}
+    elif isinstance(types, Mapping):
+        given = {field: getattr(kind, "__name__", kind) for field, kind in types.items()}
+    else:
+        given = {"": ""}
+    for field, kind in given.items():
+        if not isinstance(field, str) or not field:
+            raise ArgumentError(f"types must map fields to types, as in a=int,b=str: {types!r}.")
+        if kind not in TYPES:
+            raise unknown("type", kind, TYPES)
+    return given

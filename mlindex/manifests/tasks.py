@@ -1,0 +1,42 @@
+"""What the reader needs from a build, and what it hands back."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import pyarrow as pa
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """Runs picklable tasks and yields their results in order. `holds_gil` marks pure Python."""
+
+    def __call__(
+        self, tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False
+    ) -> Iterator[T]: ...
+
+
+class Piece(Protocol):
+    """A picklable share of a source's records, which can be read any number of times."""
+
+    @property
+    def rows(self) -> int:
+        """Exactly how many records `read` gives."""
+
+    @property
+    def key(self) -> str:
+        """The same for the same input bytes, options and schema."""
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        """The records in input order, in bounded memory, with the scan's schema."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A source after its first pass. `notes` say what was detected."""
+
+    schema: pa.Schema
+    pieces: Sequence[Piece]
+    notes: Sequence[str]
+    rejected: int
