@@ -22,6 +22,16 @@ class StateError(MlindexError, ValueError):
     """A sampler state that cannot be saved, or cannot be resumed exactly."""
 
 
+class RowError(MlindexError, IndexError):
+    """A row that an index does not have."""
+
+
+class UnknownSourceError(MlindexError, KeyError):
+    """A name that `Index.sources` does not have."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
+
+
 class FormatVersionError(MlindexError, ValueError):
     """An index or state that a newer mlindex wrote."""
 

@@ -136,7 +136,7 @@ class Location:
     def open(self, size: int | None = None) -> BinaryIO:
         """A seekable reader. Giving the file's `size` saves a request."""
         if self.on_disk:
-            return self._attempt("read", lambda: open(self.path, "rb"))  # noqa: SIM115
+            return self._attempt("read", lambda: open(self.path, "rb"))
         raw = _RangeReader(self, self.info().size if size is None else size)
         return io.BufferedReader(raw, buffer_size=1 << 20)
 

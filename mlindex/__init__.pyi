@@ -1,0 +1,17 @@
+from .errors import ArgumentError as ArgumentError
+from .errors import ConflictError as ConflictError
+from .errors import CorruptIndexError as CorruptIndexError
+from .errors import FormatVersionError as FormatVersionError
+from .errors import IndexExistsError as IndexExistsError
+from .errors import ManifestError as ManifestError
+from .errors import MissingExtraError as MissingExtraError
+from .errors import MlindexError as MlindexError
+from .errors import MlindexWarning as MlindexWarning
+from .errors import NotFoundError as NotFoundError
+from .errors import RowError as RowError
+from .errors import StateError as StateError
+from .errors import StorageError as StorageError
+from .errors import UnknownSourceError as UnknownSourceError
+from .index.index import Index as Index
+
+__version__: str

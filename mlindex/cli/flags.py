@@ -1,0 +1,64 @@
+"""Flags and value types that several commands share."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+
+def pair(text: str) -> tuple[str, str]:
+    """NAME=VALUE, split at the first equals sign."""
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.removeprefix("-").isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number of at least {minimum}, not {text!r}"
+            )
+        return int(text)
+
+    return whole_number
+
+
+def add_index(parser: argparse.ArgumentParser, *, versioned: bool = True) -> None:
+    """The INDEX argument, and the flags that say how to open it."""
+    parser.add_argument("index", metavar="INDEX", help="an index's path or URL")
+    if versioned:
+        parser.add_argument(
+            "--index-version", type=at_least(1), metavar="N", help="open this earlier version"
+        )
+    add_storage_options(parser)
+
+
+def add_storage_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage-option",
+        type=_storage_option,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an fsspec option, such as endpoint_url=URL or anon=true; repeatable",
+    )
+
+
+def storage_options(args: argparse.Namespace) -> dict[str, Any]:
+    return dict(args.storage_option)
+
+
+def _storage_option(text: str) -> tuple[str, Any]:
+    if "=" not in text:  # Not echoed: it may be a secret that lost its key.
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    key, value = pair(text)
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
+    if not value.startswith("{"):  # Digits stay text, as a key or password may be all digits.
+        return key, value
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"the value of {key} is not valid JSON") from None

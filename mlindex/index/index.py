@@ -1,0 +1,186 @@
+"""`Index`: one version of an index, as a map-style dataset of dicts."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex, overload
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
+from mlindex.index.arrays import int_array
+from mlindex.index.lookup import Lookup
+from mlindex.index.records import Record, RecordMaker
+from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
+from mlindex.storage import Location, StorageOptions
+
+
+class _Rows:
+    """The records of some sources, numbered from 0 by source and then by bucket."""
+
+    def __init__(self, lookup: Lookup, sources: Sequence[SourceMeta]) -> None:
+        self._lookup = lookup
+        self._partitions = [(s, partition) for s in sources for partition in s.partitions]
+        self._starts = list(itertools.accumulate((p.rows for _, p in self._partitions), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, row: SupportsIndex) -> Record: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[Record]: ...
+    def __getitem__(self, row: SupportsIndex | slice) -> Record | list[Record]:
+        if isinstance(row, slice):
+            return self.take(range(len(self))[row])
+        return self.take([row])[0]
+
+    def __getitems__(self, rows: Iterable[SupportsIndex]) -> list[Record]:
+        """How a DataLoader asks for a whole batch."""
+        return self.take(rows)
+
+    def __iter__(self) -> Iterator[Record]:
+        for source, partition in self._partitions:
+            maker = RecordMaker(source, partition)
+            for batch in self._lookup.scan(source.schema, partition):
+                yield from maker.dicts(batch)
+
+    def take(self, rows: Iterable[SupportsIndex]) -> list[Record]:
+        """The records at `rows`, in that order. Their blocks are read concurrently."""
+        # partition -> run -> (place in the result, row in the run)
+        wanted: dict[int, dict[int, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+        for place, row in enumerate(map(self._checked, rows)):
+            number = bisect_right(self._starts, row) - 1
+            run, within = divmod(row - self._starts[number], self._partitions[number][1].run_rows)
+            wanted[number][run].append((place, within))
+        found: dict[int, Record] = {}
+        for number, runs in wanted.items():
+            source, partition = self._partitions[number]
+            maker = RecordMaker(source, partition)
+            for run, batch in self._lookup.runs(source.schema, partition, runs):
+                places, picks = zip(*runs[run], strict=True)
+                found.update(zip(places, maker.dicts(batch.take(int_array(picks))), strict=True))
+        return [found[place] for place in range(len(found))]
+
+    def _checked(self, row: SupportsIndex) -> int:
+        number = operator.index(row)
+        if not -len(self) <= number < len(self):
+            raise RowError(f"Row {number:,} is out of range: there are {len(self):,} records.")
+        return number % len(self)
+
+
+class SourceView(_Rows):
+    """One source of an index, with the same ways to read records."""
+
+    def __init__(self, lookup: Lookup, meta: SourceMeta) -> None:
+        super().__init__(lookup, [meta])
+        self._meta = meta
+
+    def __repr__(self) -> str:
+        return f"<source {self.name!r}: {len(self):,} records>"
+
+    @property
+    def name(self) -> str:
+        return self._meta.name
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._meta.schema
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self.schema.names)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return dict(self._meta.attributes)
+
+    @property
+    def buckets(self) -> dict[str, int]:
+        """Each bucket's number of records, in row order. Empty for a source without buckets."""
+        return {p.bucket: p.rows for p in self._meta.partitions if p.bucket is not None}
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the records, in order, which does not depend on how they are stored."""
+        return _digest((p.bucket, p.fingerprint) for p in self._meta.partitions)
+
+
+class _Sources(dict[str, SourceView]):
+    def __missing__(self, name: str) -> SourceView:
+        raise UnknownSourceError(str(unknown("source", name, self)))
+
+
+class Index(_Rows):
+    """One version of an index. It never changes, whatever is built at its URL later.
+
+    It can be pickled and forked, and reads nothing but the root until a record is asked for.
+    """
+
+    def __init__(self, folder: Location, root: Root) -> None:
+        """Use `Index.open`."""
+        super().__init__(Lookup(folder), root.sources)
+        self._folder, self._root = folder, root
+        self._sources = _Sources({s.name: SourceView(self._lookup, s) for s in root.sources})
+
+    @classmethod
+    def open(
+        cls,
+        url: str | os.PathLike[str],
+        storage_options: StorageOptions | None = None,
+        version: int | None = None,
+    ) -> Index:
+        """Open the index whose folder or index.json is at `url`, as it is now or at `version`."""
+        folder = index_folder(Location.of(url, storage_options))
+        version = None if version is None else whole_number("version", version, 1)
+        return cls(folder, read_root(folder, version))
+
+    def __repr__(self) -> str:
+        return f"<Index {self.url!r}, version {self.version}: {len(self):,} records>"
+
+    @property
+    def url(self) -> str:
+        """Where the index is, without credentials."""
+        return str(self._folder)
+
+    @property
+    def version(self) -> int:
+        return self._root.version
+
+    @property
+    def sources(self) -> Mapping[str, SourceView]:
+        return self._sources
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all sources' names and records."""
+        return _digest(sorted((name, view.fingerprint) for name, view in self._sources.items()))
+
+
+def index_folder(location: Location) -> Location:
+    """An index's folder, given that folder or its index.json."""
+    return location.parent if location.name == CURRENT_ROOT else location
+
+
+def internals(index: Index) -> tuple[Location, Root]:
+    """For the rest of the package: where `index` is stored, and its root."""
+    return index._folder, index._root
+
+
+def scan(index: Index, source: SourceMeta, partition: PartitionMeta) -> Iterator[pa.RecordBatch]:
+    """For the rest of the package: a partition's stored rows, in order."""
+    return index._lookup.scan(source.schema, partition)
+
+
+def _digest(parts: Iterable[tuple[str | None, str]]) -> str:
+    digest = xxhash.xxh3_128()
+    for name, fingerprint in parts:
+        encoded = (name or "").encode()
+        digest.update(b"%d:%s%s" % (len(encoded), encoded, fingerprint.encode()))
+    return digest.hexdigest()

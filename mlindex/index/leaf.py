@@ -1,0 +1,59 @@
+"""Leaves: standard Arrow IPC files, whose record batches are the blocks."""
+
+import struct
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from mlindex.errors import CorruptIndexError
+from mlindex.index.node import Node, checksum, file_id
+
+# On blocks of 1,024 records, higher levels are slower and no smaller.
+_WRITING = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+_READING = pa.ipc.IpcReadOptions(use_threads=False)
+_MAGIC_BYTES = 8
+
+
+def encode_leaf(
+    schema: pa.Schema, blocks: Iterable[pa.RecordBatch]
+) -> tuple[memoryview, list[Node]]:
+    """A leaf file's content and its blocks' nodes. It belongs at any of those nodes' `path`."""
+    sink = pa.BufferOutputStream()
+    counts, ends = [], []
+    with pa.ipc.new_file(sink, schema, options=_WRITING) as writer:
+        for block in blocks:
+            writer.write_batch(block)
+            counts.append(block.num_rows)
+            ends.append(sink.tell())
+    data = memoryview(sink.getvalue())
+    # The first block follows the magic and the schema message: a marker, a length and a body.
+    (schema_bytes,) = struct.unpack_from("<i", data, _MAGIC_BYTES + 4)
+    starts = [_MAGIC_BYTES + 8 + schema_bytes, *ends]
+    name = file_id(data)
+    return data, [
+        Node(name, rows, checksum(data[start:end]), start, end - start, 0)
+        for rows, start, end in zip(counts, starts, ends, strict=False)
+    ]
+
+
+def decode_blocks(
+    schema: pa.Schema, nodes: Sequence[Node], data: Iterable[bytes]
+) -> list[pa.RecordBatch]:
+    """One batch for each of `nodes`, whose checked bytes are `data` when joined.
+
+    They are decoded as one stream, in one call that does not hold the GIL.
+    """
+    stream = b"".join([schema.serialize(), *data])
+    try:
+        table = pa.ipc.open_stream(pa.py_buffer(stream), options=_READING).read_all()
+        table.validate(full=True)  # A checksum does not make a stranger's offsets safe.
+    except (pa.ArrowException, OSError) as error:
+        raise CorruptIndexError(f"A block of {_paths(nodes)} cannot be decoded: {error}") from None
+    batches: list[pa.RecordBatch] = table.to_batches()
+    if [batch.num_rows for batch in batches] != [node.rows for node in nodes]:
+        raise CorruptIndexError(f"A block of {_paths(nodes)} differs from its branch's count.")
+    return batches
+
+
+def _paths(nodes: Sequence[Node]) -> str:
+    return " or ".join(sorted({node.path for node in nodes}))

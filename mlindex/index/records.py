@@ -1,0 +1,117 @@
+"""Records: a partition's stored rows, with its attributes, as dicts or as Arrow batches."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from mlindex.index.arrays import int_array, text_scalar
+from mlindex.index.root import PartitionMeta, SourceMeta
+
+Record: TypeAlias = dict[str, Any]
+
+SOURCE = "__source__"
+ROW = "__row__"
+BUCKET = "__bucket__"
+PADDING = "__padding__"
+
+
+class RecordMaker:
+    """Makes the records of one partition.
+
+    `columns` picks among fields and attributes, and `prefixes` puts text before some of them.
+    """
+
+    def __init__(
+        self,
+        source: SourceMeta,
+        partition: PartitionMeta,
+        *,
+        columns: Sequence[str] | None = None,
+        prefixes: Mapping[str, str] | None = None,
+        with_source: bool = False,
+        with_row: bool = False,
+    ) -> None:
+        attributes = {**source.attributes, **partition.attributes}
+        names = [*source.schema.names, *attributes]
+        names = names if columns is None else [name for name in columns if name in names]
+        self.fields = [name for name in names if name not in attributes]
+        self._constants = {name: attributes[name] for name in names if name in attributes}
+        self._prefixes = {}
+        for name, prefix in (prefixes or {}).items():
+            if name in self.fields:
+                self._prefixes[name] = text_scalar(prefix)
+            elif name in self._constants:
+                self._constants[name] = prefix + self._constants[name]
+        if partition.bucket is not None:
+            self._constants[BUCKET] = partition.bucket
+        if with_source:
+            self._constants[SOURCE] = source.name
+        self._with_row = with_row
+        keys = [*names, *self._constants, *([ROW] if with_row else [])]
+        self._template = {key: self._constants.get(key) for key in keys}
+        self._mutable = {
+            name: value for name, value in self._constants.items() if isinstance(value, list | dict)
+        }
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._template)
+
+    def shape(self, stored: pa.RecordBatch, rows: ArrayLike = ()) -> pa.RecordBatch:
+        """The columns that vary from record to record. `rows` are their rows in the source."""
+        batch = stored.select(self.fields)
+        for name, prefix in self._prefixes.items():
+            joined = pc.binary_join_element_wise(prefix, batch[name], text_scalar(""))
+            batch = batch.set_column(self.fields.index(name), name, joined)
+        return batch.append_column(ROW, int_array(rows)) if self._with_row else batch
+
+    def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
+        """Fresh dicts, which share nothing that a caller could change."""
+        copy = self._template.copy
+        records = [copy() for _ in range(shaped.num_rows)]
+        for name, column in zip(shaped.schema.names, shaped.columns, strict=True):
+            for record, value in zip(records, python_values(column), strict=True):
+                record[name] = value
+        for name, value in self._mutable.items():
+            for record in records:
+                record[name] = _copied(value)
+        return records
+
+    def arrow(self, shaped: pa.RecordBatch) -> pa.RecordBatch:
+        """The same records as `dicts` gives, as columns."""
+        columns = [
+            pa.repeat(_scalar(self._constants[key]), shaped.num_rows)
+            if key in self._constants
+            else shaped[key]
+            for key in self._template
+        ]
+        return pa.RecordBatch.from_arrays(columns, self.keys)
+
+
+def python_values(column: pa.Array) -> list[Any]:
+    """A column's values, with a JSON column's decoded."""
+    if isinstance(column.type, pa.JsonType):
+        return [None if text is None else json.loads(text) for text in column.storage.to_pylist()]
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def _scalar(value: Any) -> pa.Scalar:
+    if isinstance(value, str):
+        return text_scalar(value)
+    try:
+        return pa.scalar(value)
+    except (pa.ArrowException, OverflowError):  # No Arrow type holds it, as with [1, "a"].
+        return pa.scalar(json.dumps(value), pa.json_())
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return value

@@ -1,0 +1,143 @@
+"""Reading a partition's tree: from a range of rows to checked blocks, and on to batches."""
+
+import itertools
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from mlindex.errors import CorruptIndexError
+from mlindex.index.leaf import decode_blocks
+from mlindex.index.node import Branch, Node
+from mlindex.storage import Location
+
+BRANCH_CACHE_BYTES = 32 << 20
+
+
+class Span(NamedTuple):
+    """Consecutive rows, read and checked but not decoded: `rows` of them, after `skip` others."""
+
+    nodes: list[Node]
+    data: list[bytes]
+    skip: int
+    rows: int
+
+
+class TreeReader:
+    """Descends the trees of the index in `folder`. Threads may share one."""
+
+    def __init__(self, folder: Location, cache_bytes: int = BRANCH_CACHE_BYTES) -> None:
+        self.folder = folder
+        self.cached_bytes = 0
+        self._budget = cache_bytes
+        self._branches: OrderedDict[Node, Branch] = OrderedDict()
+        self._loading: dict[Node, Future[Branch]] = {}
+        self._lock = threading.Lock()
+
+    def blocks(self, top: Node, start: int, stop: int) -> Iterator[tuple[int, Node]]:
+        """The blocks that hold rows `start` to `stop` of `top`, each after its first row."""
+        if not top.height:
+            yield 0, top
+            return
+        branch = self.branch(top)
+        for number in range(max(0, bisect_right(branch.starts, start) - 1), len(branch)):
+            first = branch.starts[number]
+            if first >= stop:
+                return
+            child = self.child(top, branch, number)
+            for row, block in self.blocks(child, start - first, stop - first):
+                yield first + row, block
+
+    def fetch(self, top: Node, start: int, stop: int) -> Span:
+        """Read rows `start` to `stop`, in one request for each stretch of adjacent blocks."""
+        found = list(self.blocks(top, start, stop))
+        nodes = [node for _, node in found]
+        data = [self.read(stretch) for stretch in _stretches(nodes)]
+        return Span(nodes, data, start - found[0][0], stop - start)
+
+    def read(self, nodes: Sequence[Node]) -> bytes:
+        """The checked bytes of adjacent nodes of one file."""
+        start = nodes[0].offset
+
+        def intact(data: bytes) -> bool:
+            view = memoryview(data)
+            return all(node.matches(view[node.offset - start :][: node.length]) for node in nodes)
+
+        length = sum(node.length for node in nodes)
+        return (self.folder / nodes[0].path).read_range(start, length, intact)
+
+    def child(self, parent: Node, branch: Branch, number: int) -> Node:
+        try:
+            return branch.child(number)
+        except CorruptIndexError as error:
+            raise self._damaged(parent, error) from None
+
+    def branch(self, node: Node) -> Branch:
+        """The branch at `node`. Threads that want it at once share one request."""
+        with self._lock:
+            if node in self._branches:
+                self._branches.move_to_end(node)
+                return self._branches[node]
+            theirs = self._loading.get(node)
+            if theirs is None:
+                ours = self._loading[node] = Future()
+        if theirs is not None:
+            return theirs.result()
+        try:
+            branch = self._load(node)
+            self._keep(node, branch)
+            ours.set_result(branch)
+        except BaseException as error:
+            ours.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._loading[node]
+        return branch
+
+    def _load(self, node: Node) -> Branch:
+        data = self.read([node])
+        try:
+            return Branch(node, data)
+        except CorruptIndexError as error:
+            raise self._damaged(node, error) from None
+
+    def _keep(self, node: Node, branch: Branch) -> None:
+        with self._lock:
+            self._branches[node] = branch
+            self.cached_bytes += branch.nbytes
+            while self.cached_bytes > self._budget:
+                self.cached_bytes -= self._branches.popitem(last=False)[1].nbytes
+
+    def _damaged(self, node: Node, error: CorruptIndexError) -> CorruptIndexError:
+        return CorruptIndexError(f"{self.folder / node.path} is damaged: {error}")
+
+
+def decode_spans(schema: pa.Schema, spans: Sequence[Span]) -> list[pa.RecordBatch]:
+    """One batch for each span."""
+    nodes = [node for span in spans for node in span.nodes]
+    blocks = iter(decode_blocks(schema, nodes, (data for span in spans for data in span.data)))
+    return [
+        join(list(itertools.islice(blocks, len(span.nodes)))).slice(span.skip, span.rows)
+        for span in spans
+    ]
+
+
+def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """The batches as one. A lone batch is not copied."""
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def _stretches(nodes: Iterable[Node]) -> list[list[Node]]:
+    stretches: list[list[Node]] = []
+    end = None
+    for node in nodes:
+        if (node.file, node.offset) != end:
+            stretches.append([])
+        stretches[-1].append(node)
+        end = (node.file, node.offset + node.length)
+    return stretches

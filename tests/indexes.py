@@ -1,0 +1,90 @@
+"""Indexes written straight in the stored format, in shapes that a build would not choose."""
+
+import itertools
+
+import numpy as np
+import pyarrow as pa
+
+from mlindex import Index
+from mlindex.index.leaf import encode_leaf
+from mlindex.index.node import Node, checksum, encode_branch, file_id
+from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, encode_root, root_path
+from mlindex.index.tree_writer import TreeWriter
+from mlindex.storage import Location
+
+SCHEMA = pa.schema({"id": pa.int64(), "text": pa.string()})
+
+
+def numbered(start, stop, label):
+    ids = pa.array(np.arange(start, stop))
+    text = pa.array([f"{label}-{i}" for i in range(start, stop)], pa.string())
+    return pa.record_batch([ids, text], schema=SCHEMA)
+
+
+def write_blocks(folder, blocks):
+    data, nodes = encode_leaf(SCHEMA, blocks)
+    (folder / nodes[0].path).write(data)
+    return nodes
+
+
+def write_partition(folder, label, rows, bucket, run_rows, block_rows, leaf_blocks, fanout):
+    sizes = itertools.cycle(block_rows or [run_rows])
+    starts = list(itertools.takewhile(rows.__gt__, itertools.accumulate(sizes, initial=0)))
+    whole = numbered(0, rows, label)
+    blocks = [whole[start:stop] for start, stop in itertools.pairwise([*starts, rows])]
+    writer, stored = TreeWriter(folder, fanout), 0
+    for first in range(0, len(blocks), leaf_blocks):
+        nodes = write_blocks(folder, blocks[first : first + leaf_blocks])
+        writer.add(nodes)
+        stored += sum(node.length for node in nodes)
+    fingerprint = file_id(f"{label}:{rows}".encode()).hex()
+    return PartitionMeta(bucket, writer.finish(), run_rows, whole.nbytes, stored, fingerprint)
+
+
+def commit(folder, sources):
+    root = Root(1, 1, "test", "2026-01-01T00:00:00+00:00", tuple(sources))
+    for path in (root_path(1), CURRENT_ROOT):
+        (folder / path).write(encode_root(root))
+    return Index(folder, root)
+
+
+def write_index(
+    url, sizes, *, run_rows=8, block_rows=None, leaf_blocks=64, fanout=256, options=None
+):
+    """An index whose records are {"id": n, "text": "LABEL-n"}, counted in each partition.
+
+    `sizes` maps a source to its rows, or to {bucket: rows}; LABEL is SOURCE or SOURCE/BUCKET.
+    Blocks take the sizes in `block_rows` in turn.
+    """
+    folder = Location.of(url, options)
+    layout = (run_rows, block_rows, leaf_blocks, fanout)
+    sources = []
+    for name, size in sizes.items():
+        buckets = size if isinstance(size, dict) else {None: size}
+        partitions = tuple(
+            write_partition(folder, f"{name}/{bucket}" if bucket else name, rows, bucket, *layout)
+            for bucket, rows in buckets.items()
+            if rows
+        )
+        sources.append(
+            SourceMeta(name, SCHEMA, partitions, {}, None if None in buckets else "kind")
+        )
+    return commit(folder, sources)
+
+
+def write_huge_index(url, fanouts, *, period=7, run_rows=1024):
+    """A tree whose branches all share their children, so that it is vast in a few files.
+
+    It has `run_rows * period * prod(fanouts)` rows, and row r has the id r % (run_rows * period).
+    """
+    folder = Location.of(url)
+    blocks = [numbered(n * run_rows, (n + 1) * run_rows, "huge") for n in range(period)]
+    children = write_blocks(folder, blocks)
+    for fanout in fanouts:
+        data = encode_branch(children * fanout)
+        rows = sum(child.rows for child in children) * fanout
+        top = Node(file_id(data), rows, checksum(data), 0, len(data), children[0].height + 1)
+        (folder / top.path).write(data)
+        children = [top]
+    partition = PartitionMeta(None, top, run_rows, top.rows * 21, top.rows * 5, top.file.hex())
+    return commit(folder, [SourceMeta("huge", SCHEMA, (partition,))])
