@@ -2,6 +2,8 @@
 
 import difflib
 import operator
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -69,6 +71,14 @@ class MissingExtraError(MlindexError, ImportError):
 
 class MlindexWarning(UserWarning):
     """Something that works, but probably not as the caller hopes."""
+
+
+def warn(message: str) -> None:
+    """Issue an MlindexWarning that points at the caller's line outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "mlindex":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, MlindexWarning, stacklevel=level)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> ArgumentError:

@@ -1,0 +1,129 @@
+"""What one rank draws in a stretch of steps, worked out for thousands of records at once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mlindex.order.hashing import Ints
+from mlindex.order.lanes import slot_offsets
+from mlindex.order.passes import PassOrder
+from mlindex.order.phase import Cursor, Leg, Phase, Track
+from mlindex.order.schedule import WINDOW
+from mlindex.order.timeline import Timeline
+
+
+class Share(NamedTuple):
+    """A rank among `num_replicas`."""
+
+    rank: int = 0
+    num_replicas: int = 1
+
+    def slots(self, batch: int) -> range:
+        size = batch // self.num_replicas
+        return range(self.rank * size, (self.rank + 1) * size)
+
+
+class Pick(NamedTuple):
+    """The records that come from one order of one partition, as they are handed out."""
+
+    track: Track
+    order: PassOrder
+    passes: Ints
+    positions: Ints
+
+
+class Draws(NamedTuple):
+    """Consecutive steps of one phase, whose records are counted one step after another.
+
+    Step i has `sizes[i]` records, and record j is the next one of `picks[origins[j]]`. The lone
+    record of a step in `padded` repeats another rank's.
+    """
+
+    phase: Phase
+    sizes: list[int]
+    origins: Ints
+    picks: list[Pick]
+    padded: set[int]
+
+
+def draw(timeline: Timeline, start: int, most: int, share: Share) -> Draws:
+    """From 1 to `most` steps from `start`. They end early with their window, epoch or phase."""
+    phase, phase_end = timeline.phase_at(start)
+    leg = phase.leg_at(start)
+    number, first = divmod(start - leg.origin, WINDOW)
+    steps = slice(first, first + (most if phase_end is None else min(most, phase_end - start)))
+    padded: set[int] = set()
+    # From here on `drawn`, `turns` and `slots` have an element for each record.
+    if phase.rules.mix == "record":
+        own = share.slots(phase.tracks[0].batch)
+        drawn, turns = (part[:, steps].T.ravel() for part in leg.schedule.window(number, own))
+        sizes = [len(own)] * (len(drawn) // len(own))
+        slots = np.tile(np.arange(own.start, own.stop), len(sizes))
+    else:
+        stream = share.rank if phase.rules.mix == "rank" else 0
+        window = leg.schedule.window(number, range(stream, stream + 1))
+        drawn, turns = (part[0, steps] for part in window)
+        dealt = list(_deal(phase, leg, drawn.tolist(), turns.tolist(), share))
+        padded = {step for step, (_, padding) in enumerate(dealt) if padding}
+        sizes = [len(step_slots) for step_slots, _ in dealt]
+        slots = np.concatenate([step_slots for step_slots, _ in dealt])
+        drawn, turns = drawn.repeat(sizes), turns.repeat(sizes)
+    picks: list[Pick] = []
+    origins = np.empty_like(drawn)
+    for track_number, records in _grouped(drawn):
+        track, cursor = phase.tracks[track_number], leg.cursors[track_number]
+        taken = turns[records] - leg.turns_before[track_number]
+        for which, pick in _picks(phase, track, cursor, taken, slots[records]):
+            origins[records[which]] = len(picks)
+            picks.append(pick)
+    return Draws(phase, sizes, origins, picks, padded)
+
+
+def _deal(
+    phase: Phase, leg: Leg, drawn: list[int], turns: list[int], share: Share
+) -> Iterator[tuple[Ints, bool]]:
+    """This rank's slots in each step, and whether they are padding."""
+    spans = {number: share.slots(phase.tracks[number].batch) for number in set(drawn)}
+    usual = {number: np.arange(span.start, span.stop) for number, span in spans.items()}
+    for number, turn in zip(drawn, turns, strict=True):
+        batch, cursor = phase.tracks[number].batch, leg.cursors[number]
+        left = cursor.rows - cursor.offset - turn * batch
+        if phase.rules.endless or left >= batch:
+            yield usual[number], False
+            continue
+        filled = np.flatnonzero(slot_offsets(np.arange(batch), batch, cursor.lanes) < left)
+        if share.rank < left:
+            yield np.array_split(filled, share.num_replicas)[share.rank], False
+        else:
+            yield filled[[share.rank % left]], True
+
+
+def _picks(
+    phase: Phase, track: Track, cursor: Cursor, turns: Ints, slots: Ints
+) -> Iterator[tuple[slice | Ints, Pick]]:
+    """Turn one partition's slots into positions, split where its passes change their shape."""
+    firsts = cursor.offset + turns * track.batch
+    positions = firsts + slot_offsets(slots, track.batch, cursor.lanes)
+    current, later = phase.pass_order(track, cursor), phase.pass_order(track)
+    if current == later:
+        passes, positions = np.divmod(positions, track.rows)
+        yield slice(None), Pick(track, current, cursor.pass_number + passes, positions)
+        return
+    # All slots of a step must use one layout, so the step's first position decides.
+    laid_anew = firsts + slot_offsets(slots, track.batch, track.lanes)
+    positions = np.where(firsts < cursor.rows, positions, laid_anew)
+    if len(now := np.flatnonzero(positions < cursor.rows)):
+        yield now, Pick(track, current, np.full(len(now), cursor.pass_number), positions[now])
+    if len(after := np.flatnonzero(positions >= cursor.rows)):
+        passes, positions = np.divmod(positions[after] - cursor.rows, track.rows)
+        yield after, Pick(track, later, cursor.pass_number + 1 + passes, positions)
+
+
+def _grouped(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each label with the places that have it, ascending."""
+    counts = np.bincount(labels)
+    places = labels.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    ends = counts.cumsum()
+    for label in np.flatnonzero(counts).tolist():
+        yield label, places[ends[label] - counts[label] : ends[label]]

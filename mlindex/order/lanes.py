@@ -1,0 +1,40 @@
+"""How many lanes a partition has, and how a step's slots are laid over them.
+
+Neither depends on the number of ranks. Yet whatever that number, a rank's slots fall on the same
+few lanes at every step, so the ranks do not read each other's runs.
+"""
+
+import math
+from fractions import Fraction
+from functools import lru_cache
+
+from mlindex.order.hashing import Ints
+
+# With more slots than this on a lane, ranks with small batches would all read the same runs.
+_MOST_SLOTS_PER_LANE = 32
+
+
+def choose_lanes(target: Fraction, batch: int, runs: int) -> int:
+    """The divisor or multiple of the global batch size that is nearest `target`, as a ratio."""
+    fewest = -(-batch // _MOST_SLOTS_PER_LANE)
+    # Lanes shorter than a run would put neighbouring slots in one run, unless a step spans them all.
+    target = Fraction(max(fewest, min(target, max(batch, runs))))
+    below = max(1, target // batch) * batch
+    candidates = [*(d for d in _divisors(batch) if d >= fewest), below, below + batch]
+    lanes = min(candidates, key=lambda count: (max(count / target, target / count), count))
+    # A size with no divisor nearby, such as a prime, is not shared by many ranks anyway.
+    return lanes if lanes <= 4 * target else math.ceil(target)
+
+
+def slot_offsets(slots: Ints, batch: int, lanes: int) -> Ints:
+    """Each slot's position among the `batch` positions of its step."""
+    if lanes >= batch or batch % lanes:
+        return slots
+    per_lane = batch // lanes
+    return slots % per_lane * lanes + slots // per_lane
+
+
+@lru_cache(maxsize=64)
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return [*small, *(number // d for d in small)]

@@ -1,0 +1,105 @@
+"""The order of a partition's rows in each pass.
+
+The rows are cut into runs. A pass permutes the runs (a short one stays last) and the rows inside
+each, which gives its *sequence*. That is rotated and cut into lanes, and *position* p of the pass is
+the next row of lane p % lanes. So a batch draws on many runs, and yet each run is read once.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlindex.order.hashing import Ints, Keys, hashed
+from mlindex.order.permutation import permute, tables, unpermute
+
+_MOST_RUNS_PERMUTED_WHOLE = 16
+_RUNS, _ROWS, _ROTATION = range(3)
+
+
+@dataclass(frozen=True)
+class PassOrder:
+    """Every pass through `rows` rows. Without a `key` they come in row order.
+
+    Methods take the pass number of each element, so that one call can span many short passes.
+    """
+
+    key: int | None
+    rows: int
+    run_rows: int
+    lanes: int
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the rows are few enough to be permuted all together, without runs or lanes."""
+        return self.key is not None and self.rows <= _MOST_RUNS_PERMUTED_WHOLE * self.run_rows
+
+    def rows_at(self, passes: Ints, positions: Ints) -> Ints:
+        if self.key is None:
+            return positions
+        if self.is_whole:
+            return permute(positions, self.rows, self._keys(_ROWS, passes))
+        run_places, within = np.divmod(self.places(passes, positions), self.run_rows)
+        runs = self.runs(passes, run_places)
+        return runs * self.run_rows + self._inside_runs(passes, runs, within, inverse=False)
+
+    def positions_of(self, passes: Ints, rows: Ints) -> Ints:
+        """The inverse of `rows_at`."""
+        if self.key is None:
+            return rows
+        if self.is_whole:
+            return unpermute(rows, self.rows, self._keys(_ROWS, passes))
+        runs, within = np.divmod(rows, self.run_rows)
+        places = self.runs(passes, runs, inverse=True) * self.run_rows
+        places += self._inside_runs(passes, runs, within, inverse=True)
+        places = (places - self._rotations(passes)) % self.rows
+        lane = np.searchsorted(self._lane_starts(np.arange(self.lanes)), places, "right") - 1
+        positions: Ints = (places - self._lane_starts(lane)) * self.lanes + lane
+        return positions
+
+    def places(self, passes: Ints, positions: Ints) -> Ints:
+        """Where `positions` are in their passes' sequences."""
+        if self.key is None:
+            return positions
+        depth, lane = np.divmod(positions, self.lanes)
+        places: Ints = (self._lane_starts(lane) + depth + self._rotations(passes)) % self.rows
+        return places
+
+    def runs(self, passes: Ints, run_places: Ints, *, inverse: bool = False) -> Ints:
+        """Which runs are at `run_places` of their passes' sequences, counted in runs."""
+        runs, count = run_places.copy(), self.rows // self.run_rows
+        if self.key is not None:
+            full = runs < count
+            keys = self._keys(_RUNS, passes[full])
+            runs[full] = (unpermute if inverse else permute)(runs[full], count, keys)
+        return runs
+
+    def run_order(self, pass_number: int, run: int) -> Ints:
+        """The rows of a shuffled run in their sequence's order, counted from the run's start."""
+        size = min(self.run_rows, self.rows - run * self.run_rows)
+        order: Ints = tables(size, self._run_keys(pass_number, run))[0]
+        return order
+
+    def _inside_runs(self, passes: Ints, runs: Ints, within: Ints, *, inverse: bool) -> Ints:
+        count, rest = divmod(self.rows, self.run_rows)
+        keys, result = self._run_keys(passes, runs), np.empty_like(within)
+        for which, size in ((runs < count, self.run_rows), (runs == count, rest)):
+            result[which] = (unpermute if inverse else permute)(within[which], size, keys[which])
+        return result
+
+    def _lane_starts(self, lanes: Ints) -> Ints:
+        length, longer = divmod(self.rows, self.lanes)
+        starts: Ints = lanes * length + np.minimum(lanes, longer)
+        return starts
+
+    def _rotations(self, passes: Ints) -> Ints:
+        # Unrotated, the short run would end every pass, and drop_last would always drop its rows.
+        if len(passes) and passes.min() == passes.max():
+            passes = passes[:1]
+        return (self._keys(_ROTATION, passes) % np.uint64(self.rows)).astype(np.int64)
+
+    def _run_keys(self, passes: ArrayLike, runs: ArrayLike) -> Keys:
+        return hashed(self._keys(_ROWS, passes), runs)
+
+    def _keys(self, purpose: int, passes: ArrayLike) -> Keys:
+        return hashed(hashed(self.key or 0, purpose), passes)

@@ -1,0 +1,1 @@
+"""The samplers. Only the modules of public classes import torch, so the command line never does."""
