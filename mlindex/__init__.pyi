@@ -13,5 +13,6 @@ from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
+from .index.verify import verify_index as verify_index
 
 __version__: str

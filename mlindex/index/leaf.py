@@ -37,7 +37,7 @@ def encode_leaf(
 
 
 def decode_blocks(
-    schema: pa.Schema, nodes: Sequence[Node], data: Iterable[bytes]
+    schema: pa.Schema, nodes: Sequence[Node], data: Iterable[bytes | memoryview]
 ) -> list[pa.RecordBatch]:
     """One batch for each of `nodes`, whose checked bytes are `data` when joined.
 

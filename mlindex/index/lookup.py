@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import pyarrow as pa
@@ -67,13 +66,7 @@ class Lookup:
             yield from map(fetch, starts)
             return
         with Pool(_REQUESTS_AT_ONCE) as pool:
-            ahead: deque[Future[Span]] = deque()
-            for start in starts:
-                ahead.append(pool.submit(fetch, start))
-                if len(ahead) == _REQUESTS_AT_ONCE:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+            yield from pool.in_order(fetch, starts)
 
     def _keep(self, key: tuple[Node, int, int], batch: pa.RecordBatch) -> None:
         with self._lock:

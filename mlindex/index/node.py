@@ -46,15 +46,13 @@ class Node(NamedTuple):
         name = self.file.hex()
         return f"branches/{name}.bin" if self.height else f"leaves/{name}.arrow"
 
-    def matches(self, data: bytes | memoryview) -> bool:
-        return checksum(data) == self.checksum
-
     def checked(self) -> "Node":
         """This node, if it is within the format's limits."""
         most = MAX_FANOUT * _ENTRY.size if self.height else MAX_BLOCK_BYTES
         if not (
             len(self.file) == 16
             and 0 < self.rows <= MAX_ROWS
+            and 0 <= self.checksum < 2**64
             and 0 <= self.offset <= MAX_ROWS
             and 0 < self.length <= most
             and 0 <= self.height <= MAX_HEIGHT

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, CorruptIndexError, FormatVersionError, NotFoundError
-from mlindex.index.node import Node, checksum
+from mlindex.index.node import MAX_ROWS, Node, checksum
 from mlindex.storage import Location
 
 FORMAT_VERSION = 1
@@ -74,20 +74,29 @@ def root_path(version: int) -> str:
     return f"roots/{version}.json"
 
 
+def inputs_path(name: bytes) -> str:
+    return f"inputs/{name.hex()}.json"
+
+
+def load_root(file: Location, version: int | None = None) -> Root:
+    """The root in `file`, which must be that of `version` if one is given."""
+    root = file.read_as(lambda data: decode_root(data, str(file)), MAX_ROOT_BYTES + 1)
+    if version not in (None, root.version):
+        raise CorruptIndexError(f"{file} is damaged: it holds version {root.version}.")
+    return root
+
+
 def read_root(folder: Location, version: int | None = None) -> Root:
     """The current root of the index in `folder`, or that of `version`."""
     file = folder / (CURRENT_ROOT if version is None else root_path(version))
     try:
-        root = file.read_as(lambda data: decode_root(data, str(file)), MAX_ROOT_BYTES + 1)
-    except NotFoundError:
+        return load_root(file, version)
+    except NotFoundError as error:
         if version is not None and (folder / CURRENT_ROOT).exists():
             raise NotFoundError(f"The index at {folder} has no version {version}.") from None
         raise NotFoundError(
-            f"There is no index at {folder}: {file} does not exist. `mlindex build` makes one."
+            f"There is no index at {folder}: {error} `mlindex build` makes one."
         ) from None
-    if version not in (None, root.version):
-        raise CorruptIndexError(f"{file} is damaged: it holds version {root.version}.")
-    return root
 
 
 def encode_root(root: Root) -> bytes:
@@ -137,9 +146,14 @@ def decode_root(data: bytes, name: str) -> Root:
     try:
         sources = tuple(_decode_source(source) for source in document["sources"])
         _distinct([source.name for source in sources], "sources")
+        if sum(source.rows for source in sources) > MAX_ROWS:
+            raise ValueError("it counts too many records")
+        version, base = _member(document, "version", int), _member(document, "base_version", int)
+        if found != FORMAT_VERSION or not 1 <= base <= version:
+            raise ValueError("a version is out of range")
         return Root(
-            _member(document, "version", int),
-            _member(document, "base_version", int),
+            version,
+            base,
             _member(document, "writer", str),
             _member(document, "created", str),
             sources,
@@ -190,8 +204,8 @@ def _decode_source(item: Any) -> SourceMeta:
         schema,
         partitions,
         _member(item, "attributes", dict),
-        item["bucket_by"] and _member(item, "bucket_by", str),
-        item["inputs"] and bytes.fromhex(item["inputs"]),
+        _text_or_null(item, "bucket_by"),
+        None if item["inputs"] is None else bytes.fromhex(item["inputs"]),
     )
 
 
@@ -206,7 +220,7 @@ def _decode_partition(item: Any) -> PartitionMeta:
     if not 0 < run_rows <= MAX_RUN_ROWS:
         raise ValueError(f"run_rows is {run_rows}")
     return PartitionMeta(
-        item["bucket"] and _member(item, "bucket", str),
+        _text_or_null(item, "bucket"),
         node.checked(),
         run_rows,
         _member(item, "decoded_bytes", int),
@@ -218,9 +232,13 @@ def _decode_partition(item: Any) -> PartitionMeta:
 
 def _member(item: Any, key: str, kind: type[T]) -> T:
     value = item[key]
-    if not isinstance(value, kind):
+    if type(value) is not kind:
         raise TypeError(f"{key} is not of type {kind.__name__}")
     return value
+
+
+def _text_or_null(item: Any, key: str) -> str | None:
+    return None if item[key] is None else _member(item, key, str)
 
 
 def _distinct(names: list[Any], kind: str) -> None:

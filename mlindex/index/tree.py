@@ -4,16 +4,17 @@ import itertools
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from mlindex.errors import CorruptIndexError
+from mlindex.errors import CorruptIndexError, NotFoundError
 from mlindex.index.leaf import decode_blocks
-from mlindex.index.node import Branch, Node
-from mlindex.storage import Location
+from mlindex.index.node import Branch, Node, checksum, encode_branch
+from mlindex.storage import DiskCache, Location
 
 BRANCH_CACHE_BYTES = 32 << 20
 
@@ -30,8 +31,14 @@ class Span(NamedTuple):
 class TreeReader:
     """Descends the trees of the index in `folder`. Threads may share one."""
 
-    def __init__(self, folder: Location, cache_bytes: int = BRANCH_CACHE_BYTES) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        cache_bytes: int = BRANCH_CACHE_BYTES,
+        disk_cache: DiskCache | None = None,
+    ) -> None:
         self.folder = folder
+        self._disk = disk_cache
         self.cached_bytes = 0
         self._budget = cache_bytes
         self._branches: OrderedDict[Node, Branch] = OrderedDict()
@@ -52,6 +59,33 @@ class TreeReader:
             for row, block in self.blocks(child, start - first, stop - first):
                 yield first + row, block
 
+    def walk(
+        self,
+        tops: Iterable[Node],
+        seen: set[Node],
+        on_damage: Callable[[Node, Exception], None] | None = None,
+    ) -> Iterator[Node]:
+        """Every node under `tops`, parents first, but no branch that is in `seen` already.
+
+        Branches join `seen`, so a subtree that several parents or versions share is read once.
+        A damaged or missing branch goes to `on_damage` if that is given, and the walk goes on.
+        """
+        for node in tops:
+            if not node.height:
+                yield node
+            elif node not in seen:
+                seen.add(node)
+                yield node
+                try:
+                    branch = self._load(node)
+                    children = [self.child(node, branch, n) for n in range(len(branch))]
+                except (CorruptIndexError, NotFoundError) as error:
+                    if on_damage is None:
+                        raise
+                    on_damage(node, error)
+                else:
+                    yield from self.walk(children, seen, on_damage)
+
     def fetch(self, top: Node, start: int, stop: int) -> Span:
         """Read rows `start` to `stop`, in one request for each stretch of adjacent blocks."""
         found = list(self.blocks(top, start, stop))
@@ -62,13 +96,16 @@ class TreeReader:
     def read(self, nodes: Sequence[Node]) -> bytes:
         """The checked bytes of adjacent nodes of one file."""
         start = nodes[0].offset
-
-        def intact(data: bytes) -> bool:
-            view = memoryview(data)
-            return all(node.matches(view[node.offset - start :][: node.length]) for node in nodes)
-
-        length = sum(node.length for node in nodes)
-        return (self.folder / nodes[0].path).read_range(start, length, intact)
+        length = nodes[-1].offset + nodes[-1].length - start
+        intact = partial(all_match, nodes, start)
+        if self._disk is None:
+            return (self.folder / nodes[0].path).read_range(start, length, intact)
+        key = encode_branch(nodes)  # It names the content, so no rebuild can make an entry stale.
+        data = self._disk.get(key, length, intact)
+        if data is None:
+            data = (self.folder / nodes[0].path).read_range(start, length, intact)
+            self._disk.put(key, data)
+        return data
 
     def child(self, parent: Node, branch: Branch, number: int) -> Node:
         try:
@@ -115,6 +152,15 @@ class TreeReader:
 
     def _damaged(self, node: Node, error: CorruptIndexError) -> CorruptIndexError:
         return CorruptIndexError(f"{self.folder / node.path} is damaged: {error}")
+
+
+def all_match(nodes: Iterable[Node], start: int, data: bytes) -> bool:
+    """Whether `nodes` pass their checksums in `data`, which is their file from byte `start`."""
+    view = memoryview(data)
+    for _, _, expected, offset, length, _ in nodes:
+        if checksum(view[offset - start : offset - start + length]) != expected:
+            return False
+    return True
 
 
 def decode_spans(schema: pa.Schema, spans: Sequence[Span]) -> list[pa.RecordBatch]:

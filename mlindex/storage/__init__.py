@@ -1,8 +1,9 @@
 """Files at any fsspec URL, behind checked range reads, retries and atomic writes."""
 
 from mlindex.storage.connection import StorageOptions, Traffic
+from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.location import FileInfo, Location
 from mlindex.storage.pool import Pool
 from mlindex.storage.retry import RetryPolicy
 
-__all__ = ["FileInfo", "Location", "Pool", "RetryPolicy", "StorageOptions", "Traffic"]
+__all__ = ["DiskCache", "FileInfo", "Location", "Pool", "RetryPolicy", "StorageOptions", "Traffic"]

@@ -2,12 +2,14 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -23,21 +25,39 @@ class Pool(Executor):
         self._threads: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
-        self._closed = False
+        self._closed = self._cancelling = False
+        self._lock = threading.Lock()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((future, partial(fn, *args, **kwargs)))
-        if len(self._threads) < self._size:
-            self._threads.append(
-                threading.Thread(target=self._work, name="mlindex-io", daemon=True)
-            )
-            self._threads[-1].start()
+        with self._lock:
+            if self._closed:  # No thread would take it, and its caller would wait for ever.
+                future.cancel()
+                return future
+            self._jobs.put((future, partial(fn, *args, **kwargs)))
+            if len(self._threads) < self._size:
+                thread = threading.Thread(target=self._work, name="mlindex-io", daemon=True)
+                self._threads.append(thread)
+                thread.start()
+        if self._cancelling:  # A shutdown may have come in between.
+            future.cancel()
         return future
 
+    def in_order(self, fn: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
+        """Like `map`, but it runs only one item for each thread ahead of its caller."""
+        ahead: deque[Future[T]] = deque()
+        for item in items:
+            ahead.append(self.submit(fn, item))
+            if len(ahead) > self._size:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
-        self._closed = cancel_futures
-        for _ in self._threads:
+        # Without the lock, which a forked child may have inherited in its held state.
+        self._closed = True
+        self._cancelling |= cancel_futures
+        for _ in range(self._size):
             self._jobs.put(None)
         if wait:
             for thread in self._threads:
@@ -49,7 +69,7 @@ class Pool(Executor):
     def _work(self) -> None:
         while job := self._jobs.get():
             future, request = job
-            if self._closed:
+            if self._cancelling:
                 future.cancel()
             if future.set_running_or_notify_cancel():
                 try:

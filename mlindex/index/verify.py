@@ -1,0 +1,162 @@
+"""Checking all of one version of an index: every file's hash, every checksum and every count."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.errors import CorruptIndexError, NotFoundError, whole_number
+from mlindex.index.index import index_folder
+from mlindex.index.leaf import decode_blocks
+from mlindex.index.node import MAX_FANOUT, Node
+from mlindex.index.root import CURRENT_ROOT, Root, inputs_path, load_root, read_root, root_path
+from mlindex.index.tree import TreeReader, all_match
+from mlindex.storage import Location, Pool, StorageOptions
+
+_FILES_AT_ONCE = 16
+_PIECE_BYTES = 4 << 20
+_DECODED_BLOCKS = 16
+_READINGS = 4  # Bytes outside blocks have no checksum of their own, so only a new reading tells.
+_EARLIER_ROOTS = 1000
+
+_Check = tuple[str, Callable[[], int]]  # A file's path, and what checks it and returns its size.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify_index` found. `problems` maps a file's path in the index to what is wrong."""
+
+    version: int
+    records: int
+    files: int
+    bytes: int
+    problems: dict[str, str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        """So that `assert verify_index(url)` means what it says."""
+        return self.ok
+
+
+def verify_index(
+    url: str | os.PathLike[str],
+    storage_options: StorageOptions | None = None,
+    version: int | None = None,
+    *,
+    progress: Callable[[int], object] = lambda _: None,
+) -> Verification:
+    """Read all of the current version, or of `version`, and report each damaged or missing file.
+
+    It raises only if the root is unreadable or the store fails. `progress` is told bytes as they
+    are checked. The files below a damaged branch cannot be found, and so are not checked.
+    """
+    folder = index_folder(Location.of(url, storage_options))
+    version = None if version is None else whole_number("version", version, 1)
+    return verify_root(folder, read_root(folder, version), progress)
+
+
+def verify_root(
+    folder: Location, root: Root, progress: Callable[[int], object] = lambda _: None
+) -> Verification:
+    """`verify_index` for a root that is already read."""
+    sizes: dict[str, int] = {}
+    problems: dict[str, str] = {}
+
+    def run(check: _Check) -> tuple[str, int]:
+        path, action = check
+        try:
+            return path, action()
+        except (CorruptIndexError, NotFoundError) as error:
+            problems.setdefault(path, str(error))
+            return path, 0
+
+    with Pool(_FILES_AT_ONCE) as pool:
+        for path, size in pool.in_order(run, _checks(folder, root, problems)):
+            progress(0 if path in sizes else size)
+            sizes[path] = size
+    records = sum(source.rows for source in root.sources)
+    files = len(sizes.keys() | problems.keys())
+    in_order = dict(sorted(problems.items()))
+    return Verification(root.version, records, files, sum(sizes.values()), in_order)
+
+
+def _checks(folder: Location, root: Root, problems: dict[str, str]) -> Iterator[_Check]:
+    for version in range(root.version, max(0, root.version - _EARLIER_ROOTS), -1):
+        yield root_path(version), partial(_check_root, folder, version, root)
+    tree, branch_files = TreeReader(folder), set()
+
+    def on_damage(node: Node, error: Exception) -> None:
+        problems.setdefault(node.path, str(error))
+
+    for source in root.sources:
+        if source.inputs is not None:
+            path = inputs_path(source.inputs)
+            yield path, partial(_check_file, folder / path, source.inputs)
+        nodes = tree.walk([partition.top for partition in source.partitions], set(), on_damage)
+        blocks: dict[Node, None] = {}
+        for node in itertools.chain(nodes, [None]):
+            if node is not None and node.height:
+                if node.file not in branch_files:
+                    branch_files.add(node.file)
+                    yield node.path, partial(_check_file, folder / node.path, node.file)
+                continue
+            first = next(iter(blocks), None)
+            if first and (node is None or node.file != first.file or len(blocks) == MAX_FANOUT):
+                file = folder / first.path
+                yield first.path, partial(_check_file, file, first.file, blocks, source.schema)
+                blocks = {}
+            if node is not None:
+                blocks[node] = None
+
+
+def _check_root(folder: Location, version: int, checked: Root) -> int:
+    file = folder / root_path(version)
+    root = load_root(file, version)
+    if version == checked.version and root != checked:
+        raise CorruptIndexError(f"{file} differs from {CURRENT_ROOT}, which has the same version.")
+    return file.info().size
+
+
+def _check_file(
+    file: Location, name: bytes, blocks: Iterable[Node] = (), schema: pa.Schema = None
+) -> int:
+    """Check `file` against its ID and decode its `blocks`, reading it once, a piece at a time."""
+    size = file.info().size
+    for _ in range(_READINGS):
+        digest = xxhash.xxh3_128()
+        for start, end, nodes in _pieces(file, size, blocks):
+            data = memoryview(file.read_range(start, end - start, partial(all_match, nodes, start)))
+            digest.update(data)
+            for first in range(0, len(nodes), _DECODED_BLOCKS):
+                some = nodes[first : first + _DECODED_BLOCKS]
+                decode_blocks(schema, some, (data[n.offset - start :][: n.length] for n in some))
+        if digest.digest() == name:
+            return size
+    raise CorruptIndexError(f"{file} is damaged: its content does not match its name.")
+
+
+def _pieces(
+    file: Location, size: int, blocks: Iterable[Node]
+) -> Iterator[tuple[int, int, list[Node]]]:
+    """Ranges that cover the file and split no block, each with the blocks in it."""
+    ahead = deque(sorted(blocks, key=lambda node: node.offset))
+    if any(a.offset + a.length > b.offset for a, b in itertools.pairwise(ahead)):
+        raise CorruptIndexError(f"{file} is said by its branch to have blocks that overlap.")
+    if ahead and (needed := ahead[-1].offset + ahead[-1].length) > size:
+        raise CorruptIndexError(f"{file} is cut short: {size:,} bytes, expected over {needed:,}.")
+    start = 0
+    while start < size:
+        end, nodes = min(size, start + _PIECE_BYTES), []
+        while ahead and ahead[0].offset < end:
+            nodes.append(ahead.popleft())
+            end = max(end, nodes[-1].offset + nodes[-1].length)
+        yield start, end, nodes
+        start = end
