@@ -1,3 +1,5 @@
+from .build.builder import build_index as build_index
+from .build.source import Source as Source
 from .errors import ArgumentError as ArgumentError
 from .errors import ConflictError as ConflictError
 from .errors import CorruptIndexError as CorruptIndexError

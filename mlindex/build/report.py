@@ -1,0 +1,52 @@
+"""What a build tells its user, on stderr."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from mlindex.errors import MlindexWarning
+
+
+class Report:
+    """Progress bars and a closing summary. When it is not `shown`, only warnings are left."""
+
+    def __init__(self, *, shown: bool) -> None:
+        self.shown = shown
+        self._start = time.monotonic()
+        self._warnings: list[str] = []
+
+    @contextmanager
+    def stage(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+        """A bar, and the function that advances it. A log file gets no bars."""
+        if not (self.shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
+            yield lambda _: None
+            return
+        with tqdm(desc=title, total=total or None, unit=unit, unit_scale=True, leave=False) as bar:
+
+            def advance(amount: int) -> None:
+                bar.update(amount)
+
+            yield advance
+
+    def warn(self, message: str) -> None:
+        """Keep a warning for the end, as it is moot if the build fails."""
+        self._warnings.append(message)
+
+    def close(self, lines: list[str], outcome: str) -> None:
+        if self.shown:
+            seconds = time.monotonic() - self._start
+            print(*lines, f"{outcome} Took {seconds:,.1f} s.", sep="\n", file=sys.stderr)
+        for message in self._warnings:
+            warnings.warn(message, MlindexWarning, stacklevel=3)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def in_bytes(size: int) -> str:
+    return f"{size} B" if size < 1000 else tqdm.format_sizeof(size, "B")
