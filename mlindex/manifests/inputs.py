@@ -15,8 +15,9 @@ from mlindex.storage import FileInfo, Location, Pool, StorageOptions
 IMAGES = frozenset("jpg jpeg jfif png webp gif bmp tif tiff avif heic jxl jp2 ppm pgm".split())  # noqa: SIM905
 _SOUNDS = "wav flac mp3 ogg opus m4a aac aif aiff wma sph"
 _VIDEOS = "mp4 m4v mkv webm mov avi mpg mpeg wmv flv"
-_MEDIA = IMAGES.union(_SOUNDS.split(), _VIDEOS.split())
-_MANIFESTS = ("parquet", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv", "json", "txt")
+MEDIA = IMAGES.union(_SOUNDS.split(), _VIDEOS.split())
+_TABLES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv")
+_MANIFESTS = (*_TABLES, "json", "txt")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 # What Hugging Face's `save_to_disk` and downloaders such as img2dataset leave beside their shards.
 _BOOKKEEPING = ("dataset_info.json", "dataset_dict.json", "state.json", "_stats.json")
@@ -123,7 +124,7 @@ def _expand(location: Location) -> list[Input]:
 
 def _folder(folder: Location) -> list[Input]:
     files = [file for file in folder.files() if not _hidden(file, folder)]
-    if any(extension(file.location.name) in _MEDIA for file in files):
+    if any(extension(file.location.name) in MEDIA for file in files):
         return _media(files, folder)
     files = [
         file
@@ -143,7 +144,7 @@ def _folder(folder: Location) -> list[Input]:
 
 
 def _classify(files: list[FileInfo], root: Location | None) -> list[Input]:
-    if any(extension(file.location.name) in _MEDIA for file in files):
+    if any(extension(file.location.name) in MEDIA for file in files):
         return _media(files, root or files[0].location.parent)
     return [_input(file) for file in files]
 
@@ -156,11 +157,17 @@ def _hidden(file: FileInfo, root: Location) -> bool:
 
 
 def _media(files: list[FileInfo], root: Location) -> list[Input]:
+    kinds = [extension(f.location.name) for f in files if f.location.name not in _METADATA]
+    if sum(kind in _TABLES for kind in kinds) > sum(kind in MEDIA for kind in kinds):
+        raise ManifestError(
+            f"{root} holds both manifests and media. Say which to read by a glob, such as "
+            f"'{root}/*.{next(kind for kind in kinds if kind in _TABLES)}'."
+        )
     by_path = {file.location.path: file for file in files}
     tables = {f.location.parent.path: _input(f) for f in files if f.location.name in _METADATA}
     found = []
     for file in files:
-        if extension(file.location.name) not in _MEDIA:
+        if extension(file.location.name) not in MEDIA:
             continue
         path, folder = file.location.path, file.location.parent.path
         text = by_path.get(path.rpartition(".")[0] + ".txt") or by_path.get(path + ".txt")

@@ -1,27 +1,28 @@
-"""The first pass over a source."""
+"""The first pass over a source: formats, dialects, types and exact counts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
-import xxhash
 
+from mlindex.errors import ManifestError
+from mlindex.manifests import memory
+from mlindex.manifests.delimited import Delimited
+from mlindex.manifests.formats import open_file
 from mlindex.manifests.inputs import Input
+from mlindex.manifests.lines import LineFile
+from mlindex.manifests.manifest import Manifest, counted
+from mlindex.manifests.media import survey_media
 from mlindex.manifests.options import ReadingOptions
+from mlindex.manifests.rejects import Faults, write_rejects
+from mlindex.manifests.schema import SourceSchema
+from mlindex.manifests.spans import survey_files
 from mlindex.manifests.tasks import Runner, Scan
 from mlindex.storage import Location
 
-
-@dataclass(frozen=True)
-class _TablePiece:
-    table: pa.Table
-    rows: int
-    key: str
-
-    def read(self) -> Iterator[pa.RecordBatch]:
-        yield from self.table.to_batches(65536)
+_MOST_NOTES = 20
 
 
 def scan(
@@ -32,22 +33,157 @@ def scan(
     scratch: Location,
     rejects: Location,
     schema: pa.Schema | None = None,
-    piece_bytes: int = 64 << 20,
+    piece_bytes: int = 32 << 20,
     progress: Callable[[int], None] = lambda _: None,
 ) -> Scan:
-    """Read in-memory data, plain CSV or Parquet, whole."""
-    pieces = []
-    for one in inputs:
-        if one.location is None:
-            arrow = hasattr(one.data, "__arrow_c_stream__")
-            table = pa.table(one.data) if arrow else pa.Table.from_pylist(list(one.data))
-        else:
-            data = one.location.read()
-            read = pyarrow.parquet.read_table if data[:4] == b"PAR1" else pyarrow.csv.read_csv
-            table = read(pa.BufferReader(data))
-        table = table.replace_schema_metadata()
-        schema = schema or table.schema
-        key = xxhash.xxh3_128_hexdigest(str(table.to_pydict()).encode())
-        pieces.append(_TablePiece(table.cast(schema), len(table), key))
-        progress(one.size)
-    return Scan(schema, pieces, [], 0)
+    """Read all of `inputs` once, and return pieces that give their records under one schema.
+
+    A bad row raises ManifestError, or with `on_error="skip"` goes to the file `rejects`. Pieces
+    may need files under `scratch`, which the caller deletes. On an append, `schema` is the
+    source's own, and the result has exactly that. `progress` is told input bytes as they are done.
+    """
+    scanner = _Scanner(run, scratch, piece_bytes)
+    result = scanner.scan(inputs, options, schema, progress)
+    if rejected := sum(faults.count for faults in scanner.faults):
+        write_rejects(scanner.faults, rejects)
+    return replace(result, rejected=rejected)
+
+
+@dataclass
+class _Scanner:
+    run: Runner
+    scratch: Location
+    piece_bytes: int
+    faults: list[Faults] = field(default_factory=list)
+
+    def scan(
+        self,
+        inputs: Sequence[Input],
+        options: ReadingOptions,
+        schema: pa.Schema | None,
+        progress: Callable[[int], None],
+    ) -> Scan:
+        manifests = self._survey(inputs, options, schema.names if schema else (), progress)
+        faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
+        self.faults += faults
+        filled = [m for m in manifests if any(chunk.rows for chunk in m.chunks)]
+        if not any(manifest.columns for manifest in filled) and (schema is None or inputs):
+            raise _nothing_in(manifests, faults)
+        source = SourceSchema(filled, options.types or {}, schema)
+        pieces, unsure = [], []
+        for manifest in filled:
+            fitted, needs_check = source.pieces(manifest)
+            pieces += fitted
+            unsure += fitted if needs_check else []
+        for _ in self.run(piece.check for piece in unsure):
+            pass
+        notes = [*_notes(manifests), *source.notes, *_unused(options, inputs, manifests)]
+        return Scan(source.schema, pieces, notes, 0)
+
+    def _survey(
+        self,
+        inputs: Sequence[Input],
+        options: ReadingOptions,
+        expected: Sequence[str],
+        progress: Callable[[int], None],
+    ) -> list[Manifest]:
+        skipped = self.scratch if options.on_error == "skip" else None
+        files = [one for one in inputs if one.location and not one.media]
+        opened = list[LineFile | Manifest]()
+        # The first file's fields help to tell the others' headers.
+        for some in (files[:1], files[1:]):
+            arguments = (options, expected, skipped, self.piece_bytes)
+            tasks = [partial(open_file, file, *arguments) for file in some]
+            for file, found in zip(some, self.run(tasks), strict=True):
+                opened.append(found)
+                if isinstance(found, Manifest):
+                    for faults in found.faults:
+                        faults.check()
+                    progress(file.size)
+                elif isinstance(found.parser, Delimited):
+                    expected = expected or found.parser.names
+        of_lines = [found for found in opened if isinstance(found, LineFile)]
+        surveyed = iter(survey_files(of_lines, self.run, skipped, self.piece_bytes, progress))
+        of_files = (next(surveyed) if isinstance(found, LineFile) else found for found in opened)
+
+        manifests = []
+        for is_media, group in itertools.groupby(inputs, key=lambda one: one.media is not None):
+            if is_media:
+                manifests.append(self._media(list(group), options, Faults(skipped), progress))
+                continue
+            for one in group:
+                arguments = (options.types or {}, self.scratch, Faults(skipped, memory.NAME))
+                manifests.append(
+                    next(of_files)
+                    if one.location
+                    else memory.survey_memory(one.data, *arguments, self.piece_bytes)
+                )
+        return manifests
+
+    def _media(
+        self,
+        files: list[Input],
+        options: ReadingOptions,
+        faults: Faults,
+        progress: Callable[[int], None],
+    ) -> Manifest:
+        def scan_metadata(table: Input) -> Scan:
+            # Types must be forced on the text, before `007` has been taken for anything.
+            reading = replace(options, probe=False, types=None)
+            result = self.scan([table], reading, None, lambda _: None)
+            types = {k: t for k, t in (options.types or {}).items() if k in result.schema.names}
+            if not types:
+                return result
+            self.faults = [faults for faults in self.faults if faults.file != table.name]
+            return self.scan([table], replace(reading, types=types), None, lambda _: None)
+
+        return survey_media(
+            files,
+            options,
+            run=self.run,
+            scan_metadata=scan_metadata,
+            scratch=self.scratch,
+            faults=faults,
+            piece_bytes=self.piece_bytes,
+            progress=progress,
+        )
+
+
+def _nothing_in(manifests: Sequence[Manifest], faults: Sequence[Faults]) -> ManifestError:
+    if not manifests:
+        return ManifestError("The source has no inputs.")
+    name, why = _named([manifest.name for manifest in manifests]), manifests[0].description
+    if faults:
+        first = next(iter(faults[0].entries()))
+        why = f"every row is bad; the first: {first['reason']}"
+    elif "a header" in why:
+        why = "there is only a header; if that line is a record, pass --no-header"
+    return ManifestError(f"There are no records in {name} ({why}).")
+
+
+def _notes(manifests: Sequence[Manifest]) -> list[str]:
+    """What was detected, said once for all the files that it is true of."""
+    files = dict[str, list[str]]()
+    for manifest in manifests:
+        for note in (manifest.description, *manifest.notes):
+            files.setdefault(note, []).append(manifest.name.rpartition("/")[2] or manifest.name)
+    notes = [f"{_named(names)}: {note}" for note, names in files.items()]
+    more = len(notes) - _MOST_NOTES
+    return notes if more <= 1 else [*notes[:_MOST_NOTES], f"and {more:,} more notes"]
+
+
+def _named(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {counted(len(names) - 1, 'other')}"
+
+
+def _unused(
+    options: ReadingOptions, inputs: Sequence[Input], manifests: Sequence[Manifest]
+) -> Iterable[str]:
+    """Options may be meant for a build's other sources, so one that does not apply is no error."""
+    media = any(one.media for one in inputs)
+    if options.probe and not media:
+        yield "--probe was not used: it applies to folders of images"
+    if options.fields and not media and not any(" header" in m.description for m in manifests):
+        yield "--fields was not used: it applies to delimited text; --columns selects fields"
+    if options.records and not any("records under" in m.description for m in manifests):
+        yield "--records was not used: it applies to a JSON object that holds the records"

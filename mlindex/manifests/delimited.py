@@ -1,0 +1,187 @@
+"""CSV, TSV and other delimited text, once its dialect and names are known."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.csv
+
+from mlindex.manifests import cells
+from mlindex.manifests.arrays import strings
+from mlindex.manifests.cells import Cells, Seen
+from mlindex.manifests.dialect import Dialect, Row
+from mlindex.manifests.grid import Grid, find_grid
+from mlindex.manifests.lines import Block
+from mlindex.manifests.manifest import Manifest, Types, counted
+from mlindex.manifests.rejects import Fault
+from mlindex.manifests.text import is_utf8
+
+_BOM = b"\xef\xbb\xbf"
+_DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """A parser of delimited text.
+
+    `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
+    Unless `settled`, the whole file has the last word on the dialect's quoting.
+    """
+
+    dialect: Dialect
+    names: tuple[str, ...]
+    types: Mapping[str, str]
+    header: bytes | None
+    unnamed: tuple[str, ...]
+    settled: bool
+    undecodable: str
+
+    @property
+    def holds_gil(self) -> bool:
+        return self.dialect.padded
+
+    def surveyor(self) -> "_Surveyor":
+        return _Surveyor(self)
+
+    def first_record(self, data: bytes) -> int:
+        """After the last bad row among the first few, since those may be the inside of a cell."""
+        start = 0
+        if self.dialect.quoting and b'"' in data:
+            for _, row in zip(range(64), self.dialect.rows(data, len(data), False), strict=False):
+                if row.cells is None or (row.cells and len(row.cells) != self.dialect.width):
+                    start = row.end
+                elif start:
+                    break
+        return start
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        if clean:
+            columns = self._arrow_columns(data)
+        elif (grid := self.grid(data)) and not grid.clean:
+            columns = [grid.column(index) for index in range(len(self.names))]
+        else:
+            columns = self.parse(data, len(data), final=True)[1]
+        named = zip(self.names, columns, strict=True)
+        yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        dialect = self.dialect
+        delimiter = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
+        traits = [f"text delimited by {delimiter}" if dialect.delimiter else "one column of text"]
+        traits += ["spaces round delimiters dropped"] * dialect.padded
+        traits += ["the last field takes the rest of the line"] * (dialect.overflow == "last")
+        traits.append("no header" if self.header is None else "a header")
+        if tally["quoted"] or not dialect.quoting:
+            traits.append("CSV quoting" if dialect.quoting else "quotes are text")
+        manifest.description = ", ".join(traits)
+        for what in ("row of bare delimiters", "repeat of the header"):
+            if tally[what]:
+                noun, _, rest = what.partition(" ")
+                manifest.notes.append(f"skipped {counted(tally[what], noun)} {rest}")
+        for name in self.unnamed:
+            if not manifest.columns[name].seen and name not in self.types:
+                del manifest.columns[name]
+                manifest.notes = [note for note in manifest.notes if repr(name) not in note]
+                manifest.notes.append("dropped a column without a name or any value")
+
+    def grid(self, data: bytes) -> Grid | None:
+        """The block's cells, if every row is regular and good."""
+        if not is_utf8(data) or (self._repeatable_header and self._repeatable_header in data):
+            return None
+        grid = find_grid(data, self.dialect)
+        forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
+        if grid and all(t == "str" or cells.surely_fit(grid.column(i), t) for i, t in forced):
+            return grid
+        return None
+
+    def parse(self, data: bytes, limit: int, final: bool) -> tuple[Block, list[pa.Array]]:
+        """Take a block row by row, and return its good rows as columns of text."""
+        block, good = Block(0, Counter()), list[list[bytes]]()
+        tally, header, width = block.tally, self._repeatable_header, self.dialect.width
+        suspect = bool(self.types) or not is_utf8(data)
+        line, counted_to = 1, 0
+        for row in self.dialect.rows(data, limit, final):
+            start, block.size, found, quoted, sign = row
+            if quoted or sign:
+                tally["quoted"] += quoted
+                tally[sign] += 1
+            if found is not None and not quoted and not any(found):
+                tally["row of bare delimiters"] += bool(found)
+            elif header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
+                tally["repeat of the header"] += 1
+            elif found and len(found) == width and not suspect:
+                good.append(found)
+            elif reason := self._fault(data, row):
+                line, counted_to = line + data.count(b"\n", counted_to, start), start
+                text = data[start : row.end].rstrip(b"\r\n").decode(errors="backslashreplace")
+                block.faults.append(Fault(line, reason, text))
+            elif found:
+                good.append(found)
+        tally.update(rows=len(good), lines=data.count(b"\n", 0, block.size))
+        columns = zip(*good, strict=True) if good else [()] * width
+        return block, [strings(column) for column in columns]
+
+    @property
+    def _repeatable_header(self) -> bytes | None:
+        """Files joined by `cat` repeat their header. In one column, that could be a value."""
+        return self.header if self.dialect.width > 1 else None
+
+    def _fault(self, data: bytes, row: Row) -> str | None:
+        try:
+            data[row.start : row.end].decode()
+        except UnicodeDecodeError:
+            return self.undecodable
+        if row.cells is None:
+            return (
+                "a quote opens a value and does not close it at a delimiter. Double the quotes "
+                "inside a value, or pass --quoting none if quotes are text"
+            )
+        if len(row.cells) != self.dialect.width:
+            advice = "Check the row, or name the delimiter with --delimiter"
+            if len(row.cells) > self.dialect.width:
+                advice = (
+                    "Quote the value, or let the last field take the rest of the line with "
+                    f"--quoting none --fields {','.join(self.names):.200}"
+                )
+            return f"{counted(len(row.cells), 'field')}, expected {self.dialect.width}. {advice}"
+        for name, cell in zip(self.names, row.cells, strict=True):
+            try:
+                cells.parse(cell.decode(), self.types.get(name, "str"))
+            except ValueError as error:
+                return f"in the field {name!r}, {error}"
+        return None
+
+    def _arrow_columns(self, data: bytes) -> list[pa.Array]:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=self.names
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char='"' if self.dialect.quoting else False,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+            ),
+        )
+        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+
+
+class _Surveyor:
+    def __init__(self, parser: Delimited) -> None:
+        self._parser = parser
+        self.columns = dict.fromkeys(parser.names, Cells())
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
+        if all_ours and (grid := self._parser.grid(data)):
+            block, column = Block(grid.size, grid.tally, grid.clean), grid.column
+        else:
+            block, columns = self._parser.parse(data, limit, final)
+            column = columns.__getitem__
+        for index, (name, known) in enumerate(self.columns.items()):
+            if Seen.TEXT not in known.seen and name not in self._parser.types:
+                self.columns[name] = known | cells.classify(column(index))
+        return block

@@ -1,0 +1,132 @@
+"""The rules of delimited text, record by record. Every faster path must agree with these."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mlindex.manifests.text import MAX_RECORD_BYTES
+
+SCEPTER_DELIMITER = "#;#"
+
+_INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
+_PATH_AND_LABEL = re.compile(rb"(.*\.[A-Za-z][A-Za-z0-9]{1,4}) +([^ ]+)")
+
+
+class Row(NamedTuple):
+    """`data[start:end]` as cells: none for a blank line, and None if a quote is left open.
+
+    `quoted` counts the quoted cells. `sign` is what the row says of CSV quoting: "needed",
+    "against" (no CSV writer would write it) or "doubtful" (it may be several rows of plain text).
+    """
+
+    start: int
+    end: int
+    cells: list[bytes] | None
+    quoted: int = 0
+    sign: str = ""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How lines become cells. An empty `delimiter` makes one column.
+
+    Spaces round a `padded` delimiter belong to it. Surplus delimiters stay in the "last" cell, or
+    in the "path" of `path label`, as `overflow` says; it needs `width`, and no quoting.
+    """
+
+    delimiter: str
+    quoting: bool
+    padded: bool = False
+    overflow: Literal["last", "path"] | None = None
+    width: int = 0
+
+    def rows(self, data: bytes, limit: int, final: bool) -> Iterator[Row]:
+        """The rows that begin before `limit`, up to one that needs more data, unless `final`."""
+        start, limit, delimiter = 0, min(limit, len(data)), self.delimiter.encode()
+        simple = bool(delimiter) and not (self.padded or self.overflow or delimiter == b" ")
+        while start < limit:
+            end = data.index(b"\n", start) + 1
+            line = data[start:end].rstrip(b"\r\n")
+            if not line.strip(b" " if delimiter == b"\t" else b" \t"):
+                row = Row(start, end, [])
+            elif not (self.quoting and b'"' in line):
+                row = Row(start, end, line.split(delimiter) if simple else self._split(line))
+            elif found := self._quoted(data, start, final):
+                row = found
+            else:
+                return
+            yield row
+            start = row.end
+
+    def _split(self, line: bytes) -> list[bytes]:
+        if not self.delimiter:
+            return [line]
+        separator = _patterns(self.delimiter, self.padded)[0]
+        if self.delimiter == " ":
+            line = line.lstrip(b" ") if self.overflow == "last" else line.strip(b" ")
+        if self.overflow == "last":
+            return separator.split(line, self.width - 1) if self.width > 1 else [line]
+        cells = separator.split(line)
+        if self.overflow == "path" and len(cells) > 2 and (m := _PATH_AND_LABEL.fullmatch(line)):
+            return [m[1], m[2]]
+        return cells
+
+    def _quoted(self, data: bytes, start: int, final: bool) -> Row | None:
+        _, cell, unclosed = _patterns(self.delimiter, self.padded)
+        cells, inside, bare, position = [], [], False, start
+        horizon = min(len(data), start + MAX_RECORD_BYTES + 1)
+        while match := cell.match(data, position, horizon):
+            quoted, plain, more = match.groups()
+            if quoted is None:
+                cells.append(plain)
+                bare = bare or b'"' in plain
+            else:
+                cells.append(quoted.replace(b'""', b'"'))
+                inside.append(quoted)
+            position = match.end()
+            if more is None:
+                sign = "against" if bare else self._sign(b"\0".join(inside), len(cells))
+                return Row(start, position, cells, len(inside), sign)
+        if not final and horizon == len(data) and unclosed.match(data, position):
+            return None
+        return Row(start, data.index(b"\n", start) + 1, None, sign="against")
+
+    def _sign(self, inside: bytes, width: int) -> str:
+        breaks = inside.count(b"\n")
+        delimiters = inside.count(self.delimiter.encode()) if self.delimiter else 0
+        if b'"' in inside or delimiters != breaks * (width - 1):
+            return "needed"
+        return "doubtful" if breaks else ""
+
+
+def quoting_in_doubt(dialect: Dialect, tally: Counter[str]) -> bool:
+    """Whether a file that was read with CSV quoting should be tried without."""
+    quoted = tally["quoted"] - tally["doubtful"]
+    habitual = quoted >= 0.9 * (tally["rows"] + tally["bad"])
+    support = tally["needed"] + (quoted if habitual else 0)
+    if tally["against"]:
+        return support <= tally["against"]
+    never_quoted = dialect.delimiter in (SCEPTER_DELIMITER, " ")
+    return not support and bool(tally["doubtful"] or (never_quoted and quoted))
+
+
+def quoting_wins(dialect: Dialect, quoted: Counter[str], plain: Counter[str]) -> bool | None:
+    """Judge between a file's two readings. None means that both are sound, and they differ."""
+    if not quoting_in_doubt(dialect, quoted) or plain["bad"] > quoted["bad"]:
+        return True
+    if quoted["doubtful"] and not quoted["against"] and not quoted["bad"]:
+        return None
+    return plain["bad"] == quoted["bad"] > 0 and quoted["needed"] > 0
+
+
+@functools.cache
+def _patterns(delimiter: str, padded: bool) -> tuple[re.Pattern[bytes], ...]:
+    """Patterns for a separator, for a cell with what ends it, and for a quote that never ends."""
+    pad = b" *+" if padded else b""
+    separator = pad + re.escape(delimiter.encode()) + pad if delimiter else b"(?!)"
+    separator = b" ++" if delimiter == " " else separator
+    cell = rb'(?:"(%b)"|(?!")([^\n]*?))(?:(%b)|%b\r*\n)' % (_INSIDE_QUOTES, separator, pad)
+    return re.compile(separator), re.compile(cell), re.compile(rb'"%b\Z' % _INSIDE_QUOTES)

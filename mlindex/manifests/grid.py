@@ -1,0 +1,137 @@
+"""Blocks of regular delimited text, checked and cut into cells without a loop over rows.
+
+Arrow's CSV parser forgives broken quoting and takes a lone CR for a line end, so it only sees
+blocks that have passed here. Finding the cells also costs less than half of parsing them.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlindex.manifests.arrays import Ints, every, offsets_of, substrings
+from mlindex.manifests.dialect import Dialect
+
+_LF, _CR, _QUOTE = b'\n\r"'
+
+
+class Grid(NamedTuple):
+    """The first `size` bytes of a block. A `clean` one's columns leave doubled quotes doubled."""
+
+    size: int
+    tally: Counter[str]
+    column: Callable[[int], pa.Array]
+    clean: bool
+
+
+def find_grid(data: bytes, dialect: Dialect) -> Grid | None:
+    """None if a row is blank, bad or otherwise needs `Dialect.rows`."""
+    if dialect.padded or b"\0" in data or data.startswith(b"\xef\xbb\xbf"):
+        return None
+    if b"\r" in data:
+        text = np.frombuffer(data, np.uint8)
+        if (text[np.flatnonzero(text == _CR) + 1] != _LF).any():
+            return None
+    quotes = dialect.quoting and b'"' in data
+    one_byte = len(dialect.delimiter.encode()) == 1 and dialect.delimiter != " "
+    if one_byte and dialect.width > 1 and not dialect.overflow:
+        return _csv(data, ord(dialect.delimiter), dialect.width, quotes)
+    return None if quotes else _split(data, dialect)
+
+
+def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
+    text = np.frombuffer(data, np.uint8)
+    marked = text == delimiter
+    marked |= text == _LF
+    if quotes:
+        marked |= text == _QUOTE
+    marks = np.flatnonzero(marked)
+    kinds = text[marks]
+    ends, end_kinds = marks, kinds
+    if quotes:
+        is_quote = kinds == _QUOTE
+        enclosed = np.logical_xor.accumulate(is_quote)
+        outside = ~(enclosed | is_quote)
+        ends, end_kinds = marks[outside], kinds[outside]
+    row_ends = np.flatnonzero(end_kinds == _LF)
+    rows = len(row_ends)
+    if not rows or (row_ends != np.arange(width - 1, rows * width, width)).any():
+        return None
+    ends = ends[: rows * width].reshape(rows, width)  # Where each cell's delimiter is.
+    line_starts, line_ends = _line_bounds(text, ends[:, -1])
+    if (line_ends - line_starts < width).any():
+        return None
+    size = int(ends[-1, -1]) + 1
+    tally = Counter(rows=rows, lines=rows)
+    if quotes:
+        whole = np.searchsorted(marks, size)
+        positions = marks[:whole][is_quote[:whole]]
+        held = marks[:whole][(enclosed & ~is_quote)[:whole]]
+        if not _tally_quotes(text, delimiter, ends, positions, held, tally):
+            return None
+
+    def column(index: int) -> pa.Array:
+        starts = ends[:, index - 1] + 1 if index else line_starts
+        stops = ends[:, index] if index < width - 1 else line_ends
+        quoted = (text[starts] == _QUOTE) & quotes
+        return substrings(data, starts + quoted, stops - quoted)
+
+    return Grid(size, tally, column, clean=True)
+
+
+def _tally_quotes(
+    text: Ints, delimiter: int, ends: Ints, quotes: Ints, held: Ints, tally: Counter[str]
+) -> bool:
+    """Count as `Dialect.rows` does, given the delimiters and line breaks that quotes hold.
+
+    False if a quote is anywhere but round a cell or doubled within one.
+    """
+    rows, width = ends.shape
+    opening, closing = quotes[0::2], quotes[1::2]
+    before, after = text[opening - 1], text[closing + 1]  # Index -1 is the block's last line end.
+    allowed = np.zeros(256, bool)
+    allowed[[delimiter, _LF, _CR, _QUOTE]] = True
+    if not (allowed[before].all() and allowed[after].all()):
+        return False
+    row_ends = np.ascontiguousarray(ends[:, -1])
+
+    def per_row(positions: Ints) -> Ints:
+        return np.bincount(np.searchsorted(row_ends, positions), minlength=rows)
+
+    is_break, is_doubled = text[held] == _LF, before == _QUOTE
+    breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
+    needed = (per_row(opening[is_doubled]) > 0) | (delimiters != breaks * (width - 1))
+    tally["lines"] += int(breaks.sum())
+    tally["quoted"] = len(opening) - int(is_doubled.sum())
+    tally["needed"] = int(needed.sum())
+    tally["doubtful"] = int(((breaks > 0) & ~needed).sum())
+    return True
+
+
+def _split(data: bytes, dialect: Dialect) -> Grid | None:
+    """Lines without quoting, by Arrow's string kernels: any delimiter, and overflow."""
+    text, width, delimiter = np.frombuffer(data, np.uint8), dialect.width, dialect.delimiter
+    starts, ends = _line_bounds(text, np.flatnonzero(text == _LF))
+    if (ends - starts <= (width - 1) * len(delimiter.encode())).any() or (text[starts] <= 32).any():
+        return None
+    cells = substrings(data, starts, ends)
+    if delimiter and not (dialect.overflow == "last" and width == 1):
+        most = width - 1 if dialect.overflow == "last" else None
+        lists = pc.split_pattern(cells, delimiter, max_splits=most)
+        if (np.diff(offsets_of(lists)) != width).any():
+            return None
+        cells = lists.values
+        if delimiter == " " and not (
+            np.diff(offsets_of(cells)).all() and not pc.starts_with(cells, " ").true_count
+        ):
+            return None
+    tally = Counter(rows=len(starts), lines=len(starts))
+    return Grid(len(data), tally, lambda index: every(cells, index, width), clean=False)
+
+
+def _line_bounds(text: Ints, line_feeds: Ints) -> tuple[Ints, Ints]:
+    starts = np.concatenate(([0], line_feeds[:-1] + 1))
+    return starts, line_feeds - (text[line_feeds - 1] == _CR)

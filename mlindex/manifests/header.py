@@ -1,0 +1,269 @@
+"""Where the records of delimited text begin, and what their fields are called."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlindex.errors import ManifestError
+from mlindex.manifests import looks
+from mlindex.manifests.delimited import Delimited
+from mlindex.manifests.dialect import SCEPTER_DELIMITER
+from mlindex.manifests.lines import LineFile
+from mlindex.manifests.looks import look, share
+from mlindex.manifests.manifest import counted, usable_names
+from mlindex.manifests.options import ReadingOptions
+from mlindex.manifests.sniffing import Line, Sample, Trial, is_plain_list, sniff
+from mlindex.manifests.text import Text, is_utf8
+
+_MOST_TITLES = 30
+_EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
+
+
+def open_delimited(
+    text: Text, sample: Sample, start: int, options: ReadingOptions, expected: Sequence[str]
+) -> LineFile:
+    """Lay out a file whose `sample` begins at `start`. Its source has the `expected` fields."""
+    lines_before = 0
+    if hint := _EXCEL_HINT.match(sample.data):
+        options = replace(options, delimiter=options.delimiter or hint[1].decode("latin-1"))
+        sample = replace(sample, data=sample.data[hint.end() :])
+        start, lines_before = start + hint.end(), 1
+    trial, fields = sniff(sample, options), options.fields
+    scepter = trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.dialect.padded
+    scepter = (
+        scepter and options.quoting is None and not trial.tally["quoted"] * trial.dialect.quoting
+    )
+    if fields and (is_plain_list(options) or scepter) and trial.dialect.delimiter:
+        overflowing = replace(trial.dialect, quoting=False, overflow="last", width=len(fields))
+        trial = Trial(sample, overflowing)
+    titles, header = _Top(trial, sample, options, expected).find()
+
+    width = len(header.cells) if header else trial.dialect.width or trial.width
+    if header and not is_utf8(sample.data[header.start : header.end]):
+        line = lines_before + sample.data.count(b"\n", 0, header.start) + 1
+        raise ManifestError(f"{sample.name}, line {line}: {text.undecodable}.")
+    given = [cell.strip() for cell in header.cells] if header else None
+    names, notes = usable_names(_names(sample.name, given, fields, trial, width))
+    if titles:
+        skipped = counted(len(titles), "line")
+        notes.append(f"skipped {skipped} above the records, from {titles[0].text[:60]!r}")
+    if given and fields and sorted(given) != sorted(fields):
+        notes.append(f"--fields replaces the header {', '.join(given):.100}")
+    end = header.end if header else titles[-1].end if titles else 0
+    dialect = replace(trial.dialect, width=len(names))
+    listed = not dialect.delimiter and not sample.tabular
+    parser = Delimited(
+        dialect,
+        tuple(names),
+        {name: kind for name, kind in (options.types or {}).items() if name in names},
+        header.text.encode() if header else None,
+        tuple(n for n, old in zip(names, given or (), strict=False) if not old and not fields),
+        bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
+        text.undecodable,
+    )
+    lines_before += sample.data.count(b"\n", 0, end)
+    return LineFile(text, parser, start + end, lines_before, tuple(notes))
+
+
+def _names(
+    file: str, header: list[str] | None, fields: Sequence[str] | None, trial: Trial, width: int
+) -> Sequence[str]:
+    if not fields:
+        return header or [f"f{index}" for index in range(width)]
+    if header and sorted(header) == sorted(fields):
+        return header
+    if header and len(fields) != len(header) and set(fields) < set(header):
+        raise ManifestError(
+            f"{file} has the fields {', '.join(header)}. --fields names every column in order; "
+            "to keep only some, pass --columns."
+        )
+    if len(fields) != width and (header or all(len(x.cells) != len(fields) for x in trial.lines)):
+        delimiter = trial.dialect.delimiter
+        how = f"split at {delimiter!r}" if delimiter else "with no delimiter found"
+        raise ManifestError(
+            f"{file} has {counted(width, 'field')} ({how}), but --fields names {len(fields)}. "
+            "Check --fields and --delimiter. With --quoting none, the last field takes the rest "
+            "of the line."
+        )
+    return fields
+
+
+class _Top:
+    """The top of a file: titles and comments, then perhaps a header, then records."""
+
+    def __init__(
+        self, trial: Trial, sample: Sample, options: ReadingOptions, expected: Sequence[str]
+    ) -> None:
+        self._lines, self._width = trial.lines, trial.dialect.width or trial.width
+        self._sample, self._options = sample, options
+        self._expected = options.fields or expected
+
+    def find(self) -> tuple[list[Line], Line | None]:
+        lines, wanted = self._lines, self._options.header
+        if not lines:
+            return [], None
+        first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
+        if wanted is not False:
+            for index in self._candidates(first):
+                header = self._uncommented(lines[index])
+                droppable = not any(self._is_record(above) for above in range(index))
+                if droppable and self._verdict(header.cells, max(index, first - 1) + 1):
+                    return lines[:index], header
+        titles = next((i for i in range(first) if not self._is_title(i)), first)
+        top = lines[titles]
+        if wanted and not top.cells:
+            raise ManifestError(f"{self._sample.name}: the header's quotes are not closed.")
+        if wanted:
+            return lines[:titles], top
+        # Where the fields are named already, a first row that may be a record is one.
+        numbered = all(re.fullmatch(r"f\d+", name) for name in self._expected)
+        unnamed = not self._options.fields and not (self._expected and numbered)
+        if wanted is None and unnamed and self._verdict(top.cells, titles + 1) is None:
+            raise ManifestError(
+                f"{self._sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
+                "record. Pass --header or --no-header."
+            )
+        return lines[:titles], None
+
+    def _candidates(self, first: int) -> list[int]:
+        """Where a header may be, the likeliest first."""
+        lines, places = self._lines, [first]
+        if first + 2 < len(lines) and len(lines[first + 1].cells) == self._width:
+            upper, lower = (share(map(looks.is_field_name, x.cells)) for x in lines[first:][:2])
+            grouping = upper < lower or "" in lines[first].cells[1:]
+            if (
+                grouping
+                and lower > 0.5
+                and self._votes(lines[first + 1].cells, first + 2)["header"]
+            ):
+                places.insert(0, first + 1)  # A spreadsheet's row of groups is above it.
+        for index in reversed(range(first)):
+            cells = self._uncommented(lines[index]).cells
+            if lines[index].text.startswith("#"):
+                named = len(cells) == self._width and all(map(looks.could_be_name, cells))
+                if named and index == first - 1 and any(map(looks.is_field_name, cells)):
+                    places.append(index)
+            elif len(cells) > 1 and share(map(looks.is_field_name, cells)) > 0.5:
+                places.append(index)  # The rows do not match it, which is for them to report.
+        return places
+
+    def _uncommented(self, line: Line) -> Line:
+        if not line.cells or not re.match(r"#+ *\w", line.cells[0]):
+            return line
+        return replace(line, cells=[line.cells[0].lstrip("# "), *line.cells[1:]])
+
+    def _is_full(self, index: int) -> bool:
+        """Whether a line is as wide as a record, and is no comment or padded title."""
+        line = self._lines[index]
+        if len(line.cells) != self._width:
+            return False
+        if line.text.startswith("#") and line.cells[0] != "#":
+            return not line.text.startswith(("# ", "##")) and not self._names_below(index)
+        if line.text.startswith("# "):
+            return False
+        return self._width == 1 or any(line.cells[1:]) or not self._names_below(index, 1)
+
+    def _names_below(self, index: int, nearest: int = 0) -> bool:
+        """Whether this line (unless `nearest` is 1) or one of the next is a header."""
+        places = range(index + nearest, min(index + 4, len(self._lines)))
+        cells = {place: self._uncommented(self._lines[place]).cells for place in places}
+        return any(
+            len(row) == self._width
+            and any(map(looks.is_field_name, row))
+            and self._verdict(row, i + 1)
+            for i, row in cells.items()
+        )
+
+    def _is_record(self, index: int) -> bool:
+        line = self._lines[index]
+        if line.text.startswith("# ") and len(line.cells) != self._width:
+            return False
+        filled = [cell for cell in line.cells if cell]
+        if len(filled) == 1 and " " in filled[0]:
+            return False
+        votes = self._votes(line.cells, index + 1)
+        return bool(votes["file"]) or (
+            len(filled) == self._width
+            and votes["data"] > votes["header"] + votes["known"]
+            and not line.text.startswith("# ")
+        )
+
+    def _is_title(self, index: int) -> bool:
+        """Whether a line above headerless records is safely not one of them."""
+        line = self._lines[index]
+        if self._is_record(index):
+            return False
+        if line.text.startswith("#"):
+            votes = self._votes(line.cells, index + 1)
+            return len(line.cells) != self._width or votes["data"] <= votes["header"]
+        if self._options.header:
+            return True
+        keyed = share(looks.is_key(x.cells[0]) for x in self._lines[index + 1 :] if x.cells) > 0.9
+        worded = len(line.cells) == 1 and " " in line.text and look(line.text) == "text"
+        return keyed and worded and not looks.is_key(line.text.split()[0])
+
+    def _verdict(self, cells: list[str], below: int) -> bool | None:
+        """Whether `cells` name the columns of the lines from `below` on. None if unclear."""
+        names = [cell.strip() for cell in cells]
+        if sorted(name.lower() for name in names) == sorted(n.lower() for n in self._expected):
+            return bool(names)
+        votes = self._votes(names, below)
+        header, known, data = votes["header"], votes["known"], votes["data"]
+        numbered = [name for name in names if name] == [
+            str(n) for n in range(len(names) - (not all(names)))
+        ]
+        if numbered and len(names) > 1 and (not names[0] or votes["misfit"]):
+            return True  # pandas numbers the columns that have no names.
+        if votes["file"] or not names:
+            return False
+        if data:
+            if 2 * known > len(names) or min(header, known) >= data or header > 2 * data:
+                return True
+            return None if header or known > data or (known and len(names) > 2) else False
+        if self._options.fields and not header and known < len(names):
+            return False
+        lettered = (
+            len(names) > 1 and "".join(names).lower() in "abcdefghijklmnopqrstuvwxyz"[: len(names)]
+        )
+        if header or 2 * known > len(names) or votes["known over sentences"] or lettered:
+            return True
+        return None if len(names) > 1 or (self._sample.tabular and " " not in names[0]) else False
+
+    def _votes(self, cells: list[str], below: int) -> Counter[str]:
+        """What each cell says, by how it compares with the column under it."""
+        rows = [x.cells for x in self._lines[below:][:100] if len(x.cells) >= len(cells)]
+        rows = (
+            [row for row in rows if row != cells and not row[0].startswith("# ")] if cells else []
+        )
+        votes = Counter[str]()
+        for index, cell in enumerate(cells):
+            column = [row[index] for row in rows if look(row[index]) != "empty"]
+            votes.update(_cell_votes(cell.strip(), column))
+        return votes
+
+
+def _cell_votes(cell: str, column: list[str]) -> list[str]:
+    own, others = look(cell), Counter(map(look, column))
+    if own == "empty":
+        return []
+    if own == "file":
+        return ["file"] if others["file"] or not column or " " not in cell else ["data"]
+    if own in ("number", "bool"):
+        return ["data"] if others[own] or not column else ["data", "misfit"]
+    known = looks.is_field_name(cell)
+    votes = ["known"] * known
+    typed = others["number"] + others["bool"] + others["file"]
+    if column and typed >= 0.8 * len(column):
+        return [*votes, "header"] if own == "text" or looks.could_be_name(cell) else ["data"]
+    if cell in column or not looks.could_be_name(cell):
+        return ["data"]
+    if own == "code" and not known:
+        return ["data"] if others["code"] else []
+    if column and typed + others["code"] >= 0.8 * len(column):
+        # An id of random letters may happen to lack a digit, but it is as long as the others.
+        return [*votes, "header"] if known or len(cell) not in map(len, column) else []
+    sentences = share(value.count(" ") > 1 for value in column) > 0.5
+    if sentences and not known and cell.count(" ") > 1:
+        return ["data"]
+    return [*votes, "known over sentences"] if known and sentences else votes

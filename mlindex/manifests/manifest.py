@@ -1,0 +1,81 @@
+"""What the first pass learns of one input, in the same terms for every format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.manifests.cells import Cells
+from mlindex.manifests.rejects import Faults
+from mlindex.manifests.shapes import Shape, widen
+
+RESERVED = ("__source__", "__row__", "__bucket__", "__padding__", "__bytes__")
+
+Types = Mapping[str, pa.DataType]
+
+
+@dataclass(frozen=True)
+class Values:
+    """What is known of a field of JSON or Python values."""
+
+    shape: Shape
+
+    def __or__(self, other: "Values") -> "Values":
+        return Values(widen(self.shape, other.shape))
+
+
+class Chunk(Protocol):
+    """A run of one input's records, before the source's schema is known."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        """Text is parsed as `types`. A format with types of its own ignores them."""
+
+
+@dataclass
+class Manifest:
+    """One input. Each of its `columns` is Cells, Values or an Arrow type."""
+
+    name: str
+    description: str
+    columns: dict[str, Any] = field(default_factory=dict)
+    chunks: list[Chunk] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    faults: list[Faults] = field(default_factory=list)
+
+    def learn(self, columns: Mapping[str, Cells | Values]) -> None:
+        for name, column in columns.items():
+            self.columns[name] = self.columns[name] | column if name in self.columns else column
+
+
+def usable_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Names with the empty, repeated and reserved ones replaced, and a note for each of those."""
+    taken, usable, notes = set(names), dict[str, None](), []
+    for position, name in enumerate(names):
+        new = name
+        if not name or name in RESERVED or name in usable:
+            new = stem = name.strip("_") if name in RESERVED else name or f"f{position}"
+            number = 1
+            while new in taken:
+                new = f"{stem}_{(number := number + 1)}"
+            taken.add(new)
+            why = "is reserved" if name in RESERVED else "is repeated" if name else "is empty"
+            notes.append(f"the name {name!r} {why}, so field {position + 1} is called {new!r}")
+        usable[new] = None
+    return list(usable), notes
+
+
+def digest(*parts: object) -> str:
+    """A key made of values whose `repr` is the same in every process."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
