@@ -11,6 +11,7 @@ from tests import servers
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # Its gRPC client may not heed `endpoint_url`.
     AWS_ACCESS_KEY_ID=servers.KEY,
     AWS_SECRET_ACCESS_KEY=servers.SECRET,
     AWS_DEFAULT_REGION="us-east-1",
@@ -35,6 +36,20 @@ def minio(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    """For tests marked `cloud`."""
+    with servers.azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    """For tests marked `cloud`."""
+    with servers.gcs() as server:
+        yield server
+
+
 @pytest.fixture
 def http(tmp_path):
     """A request-counting server of `tmp_path`."""
@@ -50,7 +65,10 @@ class Store:
     options: dict = field(default_factory=dict)
 
 
-@pytest.fixture(params=["disk", "memory", "moto", pytest.param("minio", marks=pytest.mark.cloud)])
+CLOUDS = [pytest.param(name, marks=pytest.mark.cloud) for name in ("minio", "azurite", "gcs")]
+
+
+@pytest.fixture(params=["disk", "memory", "moto", *CLOUDS])
 def store(request, tmp_path):
     """Runs a test on every writable store."""
     if request.param == "disk":

@@ -1,13 +1,18 @@
 """Servers that the tests start for themselves, all on loopback."""
 
+import base64
 import contextlib
+import http.client
 import os
+import random
 import re
 import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -88,6 +93,43 @@ def minio(folder):
 
 
 @dataclass
+class Emulator:
+    """Another cloud's emulator with one bucket, at `url`."""
+
+    url: str
+    options: dict
+
+
+@contextlib.contextmanager
+def azurite(folder):
+    """Azurite's blob service, which must be on the PATH."""
+    import adlfs
+
+    port, key = free_port(), base64.b64encode(SECRET.encode()).decode()
+    command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--skipApiVersionCheck", "--disableTelemetry"]
+    with running(command, port, {"HOME": str(folder), "AZURITE_ACCOUNTS": f"account:{key}"}):
+        options = {
+            "connection_string": "DefaultEndpointsProtocol=http;AccountName=account;"
+            f"AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/account;"
+        }
+        adlfs.AzureBlobFileSystem(**options).mkdir("bucket")
+        yield Emulator("az://bucket", options)
+
+
+@contextlib.contextmanager
+def gcs():
+    """gcp-storage-emulator, which must be on the PATH. It ignores conditions on writes."""
+    port = free_port()
+    command = ["gcp-storage-emulator", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with running([*command, "--no-store-on-disk", "--default-bucket", "bucket", "--quiet"], port):
+        endpoint = f"http://127.0.0.1:{port}"
+        yield Emulator(
+            "gs://bucket", {"endpoint_url": endpoint, "token": "anon", "project": "test"}
+        )
+
+
+@dataclass
 class Request:
     method: str
     path: str
@@ -147,3 +189,106 @@ def http_server(folder, handler=FileHandler):
             yield server
         finally:
             server.shutdown()
+
+
+FAULTS = ("5xx", "throttle", "reset", "lost", "stall", "short", "corrupt", "expired", "no-range")
+_REFUSALS = {
+    "5xx": [(500, "InternalError"), (502, "BadGateway"), (504, "GatewayTimeout")],
+    "throttle": [(503, "SlowDown"), (429, "TooManyRequests")],
+    "expired": [(400, "ExpiredToken"), (403, "ExpiredToken")],
+}
+
+
+class FaultyHandler(BaseHTTPRequestHandler):
+    """Passes requests on to `server.upstream`, and spoils the share `server.rate` of them.
+
+    A "reset" comes before the upstream hears the request, and "lost" after it has acted on it.
+    """
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        server = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = (
+            server.random.choice(server.faults) if server.random.random() < server.rate else None
+        )
+        server.made[fault] += 1
+        if fault in _REFUSALS:
+            return self.refuse(*server.random.choice(_REFUSALS[fault]))
+        if fault == "reset":
+            return self.reset()
+        if fault == "corrupt" and self.command == "PUT" and body:
+            if not server.checks_uploads:
+                return self.refuse(400, "BadDigest")
+            body = self.flipped(body)
+        if fault == "no-range":
+            del self.headers["Range"]
+        with contextlib.closing(http.client.HTTPConnection(server.upstream)) as upstream:
+            upstream.request(self.command, self.path, body, dict(self.headers))
+            response = upstream.getresponse()
+            status, headers, body = response.status, dict(response.headers), response.read()
+        if fault == "lost":
+            return self.reset()
+        # Only TLS protects a listing, so only a file's content is flipped.
+        if fault == "corrupt" and body and status < 300 and "list-type" not in self.path:
+            body = self.flipped(body)
+        if self.command != "HEAD":
+            headers["Content-Length"] = len(body)
+        if fault not in ("short", "stall"):
+            return self.answer(status, headers, body)
+        if body:
+            self.answer(status, headers, body[: len(body) // 2])
+        if fault == "stall":
+            server.stalling.set()
+            server.closing.wait()
+        self.close_connection = True
+        return None
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def flipped(self, body):
+        data = bytearray(body)
+        data[self.server.random.randrange(len(data))] ^= 1 << self.server.random.randrange(8)
+        return bytes(data)
+
+    def refuse(self, status, code):
+        # Like a real server's, the message repeats the request, signature and all.
+        message = f"Refused {self.path.replace('&', '&amp;')}"
+        body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+        self.answer(status, {"Content-Length": len(body)}, b"" if self.command == "HEAD" else body)
+
+    def answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            if name.lower() not in ("connection", "transfer-encoding"):
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True
+
+    def log_message(self, *args):
+        pass
+
+
+@contextlib.contextmanager
+def faulty_proxy(upstream, rate=0.2, faults=FAULTS, *, checks_uploads=False):
+    """A proxy of the loopback server at the URL `upstream`. Set `rate` or `faults` at any time.
+
+    `made` counts each fault. Unless the upstream `checks_uploads` against their checksums, as S3
+    and MinIO do and moto does not, the proxy answers a corrupt upload in its place.
+    """
+    with http_server(".", FaultyHandler) as server:
+        server.upstream, server.checks_uploads = urlsplit(upstream).netloc, checks_uploads
+        server.rate, server.faults = rate, faults
+        server.random, server.made = random.Random(0), Counter()
+        server.stalling, server.closing = threading.Event(), threading.Event()
+        try:
+            yield server
+        finally:
+            server.closing.set()

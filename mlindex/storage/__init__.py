@@ -1,6 +1,7 @@
 """Files at any fsspec URL, behind checked range reads, retries and atomic writes."""
 
-from mlindex.storage.connection import StorageOptions, Traffic
+from mlindex.storage.clients import StorageOptions
+from mlindex.storage.connection import Traffic
 from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.location import FileInfo, Location
 from mlindex.storage.pool import Pool

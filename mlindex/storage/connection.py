@@ -1,36 +1,30 @@
-"""One file system client, made on first use in each process, and the requests sent through it."""
+"""Requests to one store: each is timed, retried, counted and, if it fails for good, explained."""
 
-import os
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
-import fsspec
+import fsspec.asyn
+import fsspec.utils
 
-from mlindex.errors import (
-    ArgumentError,
-    CorruptIndexError,
-    MissingExtraError,
-    MlindexError,
-    NotFoundError,
-    StorageError,
-)
+from mlindex.errors import CorruptIndexError, MlindexError, NotFoundError, StorageError
+from mlindex.storage.clients import CLIENTS, StorageOptions
 from mlindex.storage.redact import redact
-from mlindex.storage.retry import RetryPolicy, credentials_expired, may_pass
+from mlindex.storage.retry import Fault, RetryPolicy, classify, error_code
 
-StorageOptions: TypeAlias = Mapping[str, Any]
 T = TypeVar("T")
 
-_EXTRAS = {
-    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
-    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
-    **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
-    "oss": ("ossfs", "oss"),
+_BYTES_PER_TIMEOUT = 8 << 20
+_FEW_RETRIES = 2
+_BRIEF_PAUSE = 0.1
+_ADVICE = {
+    Fault.DENIED: " Check the credentials, and what they are allowed to do.",
+    Fault.EXPIRED: " The credentials have expired.",
+    Fault.UNREACHABLE: " Check the address and the network.",
 }
-_S3_CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
-_LOCAL_RETRIES = 2  # Enough for a network mount's hiccup; a damaged file will not heal.
 
 
 @dataclass
@@ -42,93 +36,106 @@ class Traffic:
     bytes_read: int = 0
 
 
-def filesystem_class(protocol: str) -> Any:
-    try:
-        return fsspec.get_filesystem_class(protocol)
-    except ImportError as error:
-        if protocol in _EXTRAS:
-            raise MissingExtraError.of(f"A {protocol}:// URL", *_EXTRAS[protocol]) from error
-        raise MissingExtraError(f"A {protocol}:// URL cannot be opened: {error}") from error
-    except ValueError:
-        raise ArgumentError(f"fsspec knows no {protocol}:// file system.") from None
-
-
-@dataclass(eq=False)
+@dataclass(unsafe_hash=True)
 class Connection:
-    """A client for `protocol`. It survives pickling and fork, which its file system does not."""
+    """The way to a store of `protocol`. It survives pickling and fork, which a client does not.
+
+    `proven` holds the kinds of request that have worked. Setting `closing` ends all retrying.
+    """
 
     protocol: str
-    options: StorageOptions = field(repr=False)
-    policy: RetryPolicy
-    traffic: Traffic = field(default_factory=Traffic)
-    closing: threading.Event = field(default_factory=threading.Event)
-    _client: tuple[int, Any] | None = field(default=None, repr=False)
+    options: StorageOptions = field(repr=False, compare=False)
+    policy: RetryPolicy = field(compare=False)
+    proven: set[str] = field(default_factory=set, repr=False, compare=False)
+    traffic: Traffic = field(default_factory=Traffic, compare=False)
+    closing: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.protocol, self.options, self.policy)
+        return Connection, (self.protocol, self.options, self.policy, self.proven.copy())
 
     @property
     def is_local(self) -> bool:
         return self.protocol in ("file", "memory")
 
     @property
+    def is_http(self) -> bool:
+        return self.protocol in ("http", "https")
+
+    @property
     def fs(self) -> Any:
-        client = self._client
-        if client is None or client[0] != os.getpid():
-            client = self._client = (os.getpid(), self._connect())
-        return client[1]
+        return CLIENTS.get(self._key, self.protocol, self.options)
 
     def call(self, method: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
         """Call the file system once. Where it can be cut off, a stall raises TimeoutError."""
         fs = self.fs
         if not fs.async_impl:
             return getattr(fs, method)(*args, **kwargs)
-        timeout = self.policy.timeout * max(1.0, size / 2**23)
-        coroutine = getattr(fs, f"_{method}")
-        return fsspec.asyn.sync(fs.loop, coroutine, *args, timeout=timeout, **kwargs)
+        return self.wait(lambda fs: getattr(fs, f"_{method}")(*args, **kwargs), size)
+
+    def wait(self, request: Callable[[Any], Awaitable[T]], size: int = 0) -> T:
+        """Run `request(fs)` on the client's loop, with time to move `size` bytes."""
+        fs = self.fs
+        timeout = self.policy.timeout * max(1.0, size / _BYTES_PER_TIMEOUT)
+        try:
+            result: T = fsspec.asyn.sync(fs.loop, request, fs, timeout=timeout)
+        except fsspec.FSTimeoutError:
+            raise TimeoutError(f"no whole answer came in {timeout:g} s") from None
+        return result
 
     def attempt(self, request: Callable[[], T], verb: str, name: Callable[[], str]) -> T:
         """Run `request` under the retry policy. The error of a lost cause names the file."""
-        pauses = self.policy.pauses()
-        attempts = 0
+        began, attempts = time.monotonic(), 0
         while True:
             attempts += 1
             self.traffic.requests += 1
             try:
-                return request()
+                result = request()
             except Exception as error:
-                hopeful = may_pass(error) and not (self.is_local and attempts > _LOCAL_RETRIES)
-                pause = next(pauses, None) if hopeful else None
+                fault = classify(error)
+                pause = self._pause(fault, verb, attempts, began)
                 if pause is None or self.closing.wait(pause):
-                    # Not chained: the client's own message may hold a signed URL.
-                    raise self._failure(error, verb, name(), attempts) from None
-                if credentials_expired(error):
-                    self._client = (os.getpid(), self._connect(skip_instance_cache=True))
+                    failure = self._failure(error, fault, verb, name(), attempts)
+                    break
+            else:
+                self.proven.add(verb)
+                return result
+            if fault in (Fault.EXPIRED, Fault.DENIED) and not self.is_http:
+                CLIENTS.renew(self._key)
             self.traffic.retries += 1
+        raise failure  # Out here, it is not chained to an error that may hold a signed URL.
 
-    def _failure(self, error: Exception, verb: str, name: str, attempts: int) -> MlindexError:
+    @cached_property
+    def _key(self) -> str:
+        return str(fsspec.utils.tokenize(self.protocol, dict(self.options)))
+
+    def _pause(self, fault: Fault, verb: str, attempts: int, began: float) -> float | None:
+        # What is likely a mistake, or damage, is reported soon. What is likely weather is sat out.
+        retries = self.policy.retries
+        if fault is Fault.LASTING:
+            retries = 0
+        elif self.is_local or (fault is Fault.DENIED and verb not in self.proven):
+            retries = _FEW_RETRIES
+        elif fault is Fault.UNREACHABLE and not self.proven:
+            retries = (retries + 1) // 2
+        if attempts > retries:
+            return None
+        if fault is Fault.BAD_BYTES:  # The server is answering, so there is nothing to wait for.
+            return self.policy.pause(attempts, began, _BRIEF_PAUSE)
+        return self.policy.pause(attempts, began)
+
+    def _failure(
+        self, error: Exception, fault: Fault, verb: str, name: str, attempts: int
+    ) -> MlindexError:
         if isinstance(error, CorruptIndexError):
             return CorruptIndexError(f"{name} is damaged: {error}")
         if isinstance(error, MlindexError):
             return error
+        if error_code(error) in ("NoSuchBucket", "ContainerNotFound"):
+            if verb != "write":
+                return NotFoundError(f"{name} does not exist, and nor does its bucket.")
+            return StorageError(f"Could not write {name}: its bucket does not exist.")
         if isinstance(error, FileNotFoundError | NotADirectoryError) and verb != "write":
             return NotFoundError(f"{name} does not exist.")
-        cause = redact(f"{type(error).__name__}: {error}".rstrip(": "), self.options)
+        cause = redact(f"{type(error).__name__}: {error}", self.options).rstrip(":. \n")
         tries = f" in {attempts} attempts" if attempts > 1 else ""
-        return StorageError(f"Could not {verb} {name}{tries}. {cause}")
-
-    def _connect(self, **extra: Any) -> Any:
-        # A cached listing gives false "not found" errors and truncated reads.
-        options = {**self.options, "use_listings_cache": False, **extra}
-        is_s3 = self.protocol in ("s3", "s3a")
-        if is_s3:
-            # The client's retries are off because they would multiply with ours.
-            options["config_kwargs"] = {
-                "max_pool_connections": _S3_CONNECTIONS,
-                "retries": {"total_max_attempts": 1},
-                **options.get("config_kwargs", {}),
-            }
-        fs = filesystem_class(self.protocol)(**options)
-        if is_s3:
-            fs.retries = 1
-        return fs
+        return StorageError(f"Could not {verb} {name}{tries}. {cause}.{_ADVICE.get(fault, '')}")

@@ -6,20 +6,27 @@ import contextlib
 import io
 import os
 import re
-import uuid
-from collections.abc import Callable, Iterator
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
-from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
-from mlindex.storage.connection import Connection, StorageOptions, Traffic, filesystem_class
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError
+from mlindex.storage import disk, http
+from mlindex.storage.clients import StorageOptions, filesystem_class
+from mlindex.storage.connection import Connection, Traffic
 from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy, causes, http_status
 
 T = TypeVar("T")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_CHAINED_URL = re.compile(r"\w+(://.*?)?::(\w+::)*\w+://")
+_BUCKET_STORES = ("s3", "s3a", "gs", "gcs", "oss")
+_READINGS_BACK = 5
+_CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 
@@ -40,7 +47,7 @@ class Location:
     Every request is retried, and `str()` is safe to log or store.
     """
 
-    connection: Connection = field(repr=False, compare=False)
+    connection: Connection = field(repr=False)
     path: str
     query: str = field(default="", repr=False)
 
@@ -52,27 +59,41 @@ class Location:
         policy: RetryPolicy | None = None,
     ) -> Location:
         """Parse `url`, without any request. A relative path is made absolute."""
-        if not isinstance(url, str | os.PathLike) or not os.fspath(url):
-            raise ArgumentError(f"Expected a path or URL, not {url!r}.")
-        text, policy = os.fspath(url), policy or RetryPolicy()
-        protocol = match[1].lower() if (match := _URL.match(text)) else None
-        if protocol is None or protocol in ("file", "local"):
+        text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+        if not text or not isinstance(text, str):
+            raise ArgumentError(f"Expected a path or URL, not {redact(repr(url)):.80}.")
+        if not isinstance(storage_options, Mapping | None):
+            kind = type(storage_options).__name__
+            raise ArgumentError(f"storage_options must be a dict, not of type {kind}.")
+        if _CHAINED_URL.match(text):
+            raise ArgumentError(
+                f"{redact(text)} is a chained URL, which is not supported. Give the store's own "
+                "URL; a sampler's cache_dir keeps a local copy of what it reads."
+            )
+        policy = policy or RetryPolicy()
+        match = _URL.match(text)
+        if match is None or (protocol := match[1].lower()) in ("file", "local"):
             path = text[match.end() :] if match else text
             return cls(Connection("file", {}, policy), os.path.abspath(os.path.expanduser(path)))
-        kind = filesystem_class(protocol)
-        options = {**kind._get_kwargs_from_urls(text), **(storage_options or {})}
+        text = f"{protocol}://{text[match.end() :]}"
+        if protocol in _BUCKET_STORES and re.match(r"\w+://[^/]*:[^@]*@", text):
+            raise ArgumentError(
+                f"Give the keys for {redact(text)} in storage_options, not its URL."
+            )
+        client = filesystem_class(protocol)
+        options = {**client._get_kwargs_from_urls(text), **(storage_options or {})}
         connection = Connection(protocol, options, policy)
-        if protocol in ("http", "https"):
-            path, mark, query = text.partition("?")
+        if connection.is_http:
+            path, mark, query = text.partition("#")[0].partition("?")
             return cls(connection, path.rstrip("/"), mark + query)
-        return cls(connection, kind._strip_protocol(text).rstrip("/"))
+        return cls(connection, client._strip_protocol(text).rstrip("/"))
 
     def __str__(self) -> str:
         if self.on_disk:
             return self.path
         if _URL.match(self.path):
             return redact(self.path)
-        return f"{self.connection.protocol}://{self.path.removeprefix('/')}"
+        return redact(f"{self.connection.protocol}://{self.path.removeprefix('/')}")
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
@@ -101,7 +122,8 @@ class Location:
     ) -> Location:
         """The same place on a connection of its own, to be counted and closed by itself."""
         old = self.connection
-        new = Connection(old.protocol, old.options, policy or old.policy, traffic or Traffic())
+        policy, traffic = policy or old.policy, traffic or Traffic()
+        new = Connection(old.protocol, old.options, policy, old.proven, traffic)
         return replace(self, connection=new)
 
     def read(self, limit: int | None = None) -> bytes:
@@ -120,15 +142,13 @@ class Location:
 
         def request() -> bytes:
             body = self._get(start, end)
-            # A server that ignores Range sends the whole file, and ossfs one byte too many.
-            whole_file = [body[start:end]] if len(body) >= end and start else []
-            just_range = [body[:length]] if length <= len(body) <= length + 1 or not start else []
-            candidates = [data for data in (*whole_file, *just_range) if len(data) == length]
-            for data in candidates:
-                if intact(data):
-                    return data
-            fault = "fail their checksum" if candidates else f"came as {len(body):,} bytes"
-            raise CorruptIndexError(f"bytes {start:,} to {end:,} {fault}.")
+            # A server that ignores Range sends the whole file.
+            data = body if len(body) == length else body[start:end]
+            if len(data) != length:
+                raise CorruptIndexError(f"bytes {start:,} to {end:,} came as {len(body):,} bytes.")
+            if not intact(data):
+                raise CorruptIndexError(f"bytes {start:,} to {end:,} fail their checksum.")
+            return data
 
         # S3 answers an empty range with the whole object.
         return self._attempt("read", request) if length else b""
@@ -142,6 +162,7 @@ class Location:
 
     def write(self, data: bytes | memoryview) -> None:
         """Replace the file, so that a reader sees the old content or the new."""
+        self.check_writable()
         self._attempt("write", lambda: self._put(data, exclusive=False))
 
     def create(self, data: bytes) -> bool:
@@ -159,11 +180,46 @@ class Location:
                 if not exists and http_status(error) != 412:
                     raise
 
-        self._attempt("write", request)
-        return self.read(len(data) + 1) == data
+        self.check_writable()
+        try:
+            self.read(1)  # Some stores ignore the condition. There, only a close race is missed.
+        except NotFoundError:
+            self._attempt("write", request)
+        # One harmed reading must not turn a commit that landed into one that is made again.
+        return any(self.read(len(data) + 1) == data for _ in range(_READINGS_BACK))
+
+    @contextlib.contextmanager
+    def writer(self, *, overwrite: bool) -> Iterator[BinaryIO]:
+        """A stream whose content becomes the file only if the block ends without an error.
+
+        Unless `overwrite`, it raises FileExistsError rather than replace a file. For another store
+        than the disk, the content waits in a temporary file, so that its upload can be retried.
+        """
+        self.check_writable()
+        if self.on_disk:
+            with disk.writing(self.path, exclusive=not overwrite) as file:
+                yield file
+            return
+        with tempfile.TemporaryDirectory(prefix="mlindex-") as folder:
+            spool = os.path.join(folder, "upload")
+            with open(spool, "wb") as file:
+                yield file
+            if not overwrite and self.exists():
+                raise FileExistsError(str(self))
+            call, size = self.connection.call, os.path.getsize(spool)
+            self._attempt("write", lambda: call("put_file", spool, self.path, size=size))
+
+    def check_writable(self) -> None:
+        """Refuse a store that can only be read."""
+        if self.connection.is_http:
+            raise StorageError(
+                f"Could not write to {self}: HTTP is read-only. Write to a disk or a bucket, and "
+                "serve the files from there."
+            )
 
     def delete(self) -> None:
         """Remove the file, if it is there."""
+        self.check_writable()
         with contextlib.suppress(NotFoundError):
             self._attempt("delete", lambda: self.connection.call("rm_file", self.path))
 
@@ -195,7 +251,10 @@ class Location:
         return self.connection.attempt(request, verb, self.__str__)
 
     def _details(self) -> Any:
-        return self._attempt("find", lambda: self.connection.call("info", self.path + self.query))
+        wait, url = self.connection.wait, self.path + self.query
+        if self.connection.is_http:
+            return self._attempt("find", lambda: wait(lambda fs: http.details(fs, url)))
+        return self._attempt("find", lambda: self.connection.call("info", self.path))
 
     def _list(self, method: str) -> list[FileInfo]:
         def request() -> Any:
@@ -205,7 +264,9 @@ class Location:
         def files() -> Iterator[FileInfo]:
             for path, details in sorted(self._attempt("list", request).items()):
                 found = replace(self, path=path)
-                details = found._details() if details.get("islink") else details
+                if details.get("islink"):  # One that leads nowhere stays, to fail when it is read.
+                    with contextlib.suppress(NotFoundError):
+                        details = found._details()
                 if details["type"] != "directory":
                     yield found._describe(details)
 
@@ -221,39 +282,34 @@ class Location:
 
     def _get(self, start: int, end: int | None) -> bytes:
         body: bytes
+        connection, size = self.connection, 0 if end is None else end - start
         if self.on_disk:
-            with open(self.path, "rb") as file:
-                file.seek(start)
-                body = file.read(-1 if end is None else end - start)
+            body = disk.read(self.path, start, end)
+        elif connection.is_http:
+            url = self.path + self.query
+            body = connection.wait(lambda fs: http.read(fs, url, start, end), size)
         else:
-            # By keyword, as s3fs's second argument is a version. `start=0` saves it a HEAD.
-            span = {} if end is None and _URL.match(self.path) else {"start": start, "end": end}
-            size = 0 if end is None else end - start
             try:
-                body = self.connection.call("cat_file", self.path + self.query, size=size, **span)
+                # By keyword, as s3fs's second argument is a version. `start=0` saves it a HEAD.
+                body = connection.call("cat_file", self.path, start=start, end=end, size=size)
             except Exception as error:
                 if http_status(error) != 416:  # The range begins past the end of the file.
                     raise
                 body = b""
-        self.traffic.bytes_read += len(body)
+            if connection.protocol == "oss" and len(body) == size + 1 and end is not None:
+                body = body[:size]  # ossfs sends one byte too many.
+        connection.traffic.bytes_read += len(body)
         return body
 
     def _put(self, data: bytes | memoryview, *, exclusive: bool) -> None:
-        if not self.on_disk:
-            mode = {"mode": "create"} if exclusive else {}
-            self.connection.call("pipe_file", self.path, bytes(data), size=len(data), **mode)
-            return
-        os.makedirs(self.parent.path, exist_ok=True)
-        temporary = f"{self.path}.{uuid.uuid4().hex}.tmp"
-        try:
-            with open(temporary, "wb") as file:
+        if self.on_disk:
+            with disk.writing(self.path, exclusive=exclusive) as file:
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            (os.link if exclusive else os.replace)(temporary, self.path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(temporary)
+            return
+        protocol = self.connection.protocol
+        mode = {"mode": "create"} if exclusive and protocol != "oss" else {}  # ossfs has none.
+        with _CREATING if mode and protocol == "memory" else contextlib.nullcontext():
+            self.connection.call("pipe_file", self.path, bytes(data), size=len(data), **mode)
 
 
 class _RangeReader(io.RawIOBase):

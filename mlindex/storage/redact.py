@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s:@]*:[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
-_SECRET_KEY = re.compile(r"key|secret|token|password|credential|auth|connection_string", re.I)
+# A lone user is a token over HTTP, but a container in Azure's abfs://container@account.
+_USER_INFO = re.compile(r"(?i)(https?://)[^/\s]*@|(://)[^/\s:@]*:(?!\d*/)[^\s@]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?]*)\?[^\s\"]*?(?='?[,)]*(?:[\s\"]|$))")
+_SIGNATURE = re.compile(r"(?i)\?[^\s?]*?(?:sig|signature|token|credential)=[^\s'\"]*")
+_SECRET_KEY = re.compile(r"(?i)key|secret|token|password|credential|auth|cookie|connection_string")
+_SECRET_PART = re.compile(r"(?i)(?:AccountKey=|sig=|Bearer |Basic )([^;&\s]{4,})")
 
 
 def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
     """Drop URLs' passwords and query strings from `text`, and any secret in `storage_options`."""
-    text = _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+    text = _SIGNATURE.sub("", _QUERY.sub(r"\1", _USER_INFO.sub(r"\1\2", text)))
     for secret in _secrets(storage_options or {}):
         text = text.replace(secret, "***")
     return text
@@ -23,3 +26,4 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _secrets(value)
         elif isinstance(value, str) and len(value) >= 4 and _SECRET_KEY.search(str(key)):
             yield value
+            yield from _SECRET_PART.findall(value)
