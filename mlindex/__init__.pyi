@@ -16,5 +16,22 @@ from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
 from .index.verify import verify_index as verify_index
+from .samplers.collate import EmptyBatchCollator as EmptyBatchCollator
+from .samplers.dataset import RecordDataset as RecordDataset
+from .samplers.distributed import DistributedSampler as DistributedSampler
+from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
+from .samplers.multilevel import MultiLevelBatchSampler as MultiLevelBatchSampler
+from .samplers.multilevel import (
+    MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,
+)
+from .samplers.poisson import (
+    DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,
+)
+from .samplers.poisson import UniformWithReplacementSampler as UniformWithReplacementSampler
+from .samplers.positions import EvalDistributedSampler as EvalDistributedSampler
+from .samplers.positions import LoopSampler as LoopSampler
+from .samplers.positions import MultiFoldDistributedSampler as MultiFoldDistributedSampler
+from .samplers.positions import TorchDefault as TorchDefault
+from .stream.options import ReadOptions as ReadOptions
 
 __version__: str
