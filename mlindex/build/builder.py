@@ -113,7 +113,7 @@ def _write(
     if must_grow and not partitions:
         reasons = "; ".join(f"source {build.name!r}: {build.why_empty()}" for build in builds)
         raise ManifestError(f"There are no records to index ({reasons}).")
-    with report.stage("Writing", sum(p.new_rows for p in partitions), " records") as progress:
+    with report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
         write_partitions(partitions, layout, journal, progress)
 
 

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
-from mlindex.errors import ConflictError, CorruptIndexError, IndexExistsError, NotFoundError
+from mlindex.errors import (
+    ConflictError,
+    CorruptIndexError,
+    IndexExistsError,
+    NotFoundError,
+    StorageError,
+)
 from mlindex.index.root import (
     CURRENT_ROOT,
     ForeignRootError,
@@ -68,7 +74,13 @@ class Transaction:
             file = self.folder / root_path(root.version)
             # Looking first narrows the race on a store that cannot refuse to replace a file.
             if not file.exists() and file.create(encode_root(root)):
-                _publish(self.folder, root)
+                try:
+                    _publish(self.folder, root)
+                except StorageError as error:
+                    raise StorageError(
+                        f"Version {root.version} is committed, so do not add its records again, "
+                        f"but readers may not see it until the next build. {error}"
+                    ) from None
                 return root
             version = _highest(self.folder, root.version)
             base = read_root(self.folder, version)

@@ -4,10 +4,9 @@ import itertools
 import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from joblib.externals import loky
 
@@ -34,26 +33,25 @@ def in_order(
 
 @contextmanager
 def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
-    """Threads, as Arrow releases the GIL. With `processes`, pure Python tasks get those instead."""
+    """Threads, as Arrow releases the GIL.
+
+    With `processes`, the first pure Python task moves the rest of the build to those: records that
+    took Python to scan will take it to read, too.
+    """
     count = workers or loky.cpu_count()
     processes = processes and count > 1 and not multiprocessing.current_process().daemon
-    threads = Pool(count)
+    pool: Executor
+    pool = threads = Pool(count)
     with ExitStack() as stack:
 
-        @cache
-        def process_pool() -> Any:
-            # Unlike multiprocessing, loky neither forks threads nor runs the user's script again.
-            pool = loky.ProcessPoolExecutor(count)
-            stack.callback(pool.shutdown, kill_workers=True)
-            return pool
-
         def run(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
-            def submit(task: Callable[[], T]) -> Future[T]:
-                pool = process_pool() if holds_gil and processes else threads
-                return pool.submit(task)
-
+            nonlocal pool
+            if holds_gil and processes and pool is threads:
+                # Unlike multiprocessing, loky neither forks threads nor reruns the user's script.
+                pool = children = loky.ProcessPoolExecutor(count)
+                stack.callback(children.shutdown, kill_workers=True)
             try:
-                for future in in_order(tasks, submit, lambda: 2 * count + 1):
+                for future in in_order(tasks, pool.submit, lambda: 2 * count + 1):
                     yield future.result()
             except loky.BrokenProcessPool:
                 raise MlindexError(

@@ -35,7 +35,7 @@ def record_bytes(pieces: Sequence[Piece], columns: Sequence[str]) -> float:
         while batch.num_rows:
             stop = next(count for count in _SAMPLE_ROWS if count > rows)
             head, batch = batch[: stop - rows], batch[stop - rows :]
-            digest, rows = digest.extended(head), rows + head.num_rows
+            digest, rows = digest.extended(head), rows + len(head)
             if rows == _SAMPLE_ROWS[-1] or (rows == stop and digest.nbytes >= _SAMPLE_BYTES):
                 return digest.nbytes / rows
     return digest.nbytes / rows

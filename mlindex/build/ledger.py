@@ -13,7 +13,7 @@ from mlindex.build.shaping import Shaping
 from mlindex.build.where import Condition
 from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError
 from mlindex.index.node import file_id
-from mlindex.index.root import SourceMeta
+from mlindex.index.root import SourceMeta, inputs_path
 from mlindex.manifests import Input
 from mlindex.storage import Location
 
@@ -51,7 +51,7 @@ class Ledger:
                 {bucket: Digest(streams) for bucket, streams in saved["digests"].items()},
             )
 
-        return (index / _path(source.inputs)).read_as(parse)
+        return (index / inputs_path(source.inputs)).read_as(parse)
 
     def write(self, index: Location) -> bytes:
         """Store the ledger, and return its ID."""
@@ -63,7 +63,7 @@ class Ledger:
             "digests": {bucket: digest.streams for bucket, digest in self.digests.items()},
         }
         data = json.dumps(document).encode()
-        (index / _path(file_id(data))).write(data)
+        (index / inputs_path(file_id(data))).write(data)
         return file_id(data)
 
     def unseen(self, inputs: Sequence[Input]) -> list[Input]:
@@ -87,7 +87,7 @@ class Ledger:
         for flag, was, now in (
             ("where", sorted(map(str, old.where)), sorted(map(str, given.where))),
             ("columns", old.columns, given.columns),
-            ("bucket", old.bucket and str(old.bucket), given.bucket and str(given.bucket)),
+            ("bucket", str(old.bucket or ""), str(given.bucket or "")),
         ):
             if now and now != was:
                 raise ArgumentError(
@@ -95,10 +95,6 @@ class Ledger:
                     " Leave the flag out, add a new source, or build again with --overwrite."
                 )
         return replace(old, seed=given.seed)
-
-
-def _path(name: bytes) -> str:
-    return f"inputs/{name.hex()}.json"
 
 
 def _flag(name: str, value: Sequence[str] | None) -> str:

@@ -1,5 +1,6 @@
 """Writing partitions: their leaves in tasks, and the trees over those in the driver."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +10,13 @@ import pyarrow as pa
 
 from mlindex.build.fingerprint import Digest
 from mlindex.build.leaves import WriteLeaves, record_bytes, run_rows_for
-from mlindex.build.tasks import Journal, grouped
+from mlindex.build.tasks import Journal, Output, grouped
 from mlindex.index.root import PartitionMeta
 from mlindex.index.tree_writer import TreeWriter
 from mlindex.manifests import Piece
-from mlindex.storage import Location
+from mlindex.storage import Location, Pool
+
+_TREES_AT_ONCE = 16  # With a thousand buckets, the requests for their branches add up.
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Layout:
 
 @dataclass(eq=False)
 class Partition:
-    """New records for a partition, and what it holds so far, which `write_partitions` advances."""
+    """A partition's new records. `meta` and `digest` are of its old ones, until it is written."""
 
     schema: pa.Schema
     bucket: str | None
@@ -34,9 +37,32 @@ class Partition:
     meta: PartitionMeta | None
     digest: Digest
 
+    def __post_init__(self) -> None:
+        self._decoded_bytes = self.meta.decoded_bytes if self.meta else 0
+        self._stored_bytes = self.meta.stored_bytes if self.meta else 0
+
     @property
     def new_rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
+
+    def add(self, output: Output, tree: TreeWriter) -> None:
+        streams, decoded_bytes = output.details
+        self.digest += Digest(streams)
+        self._decoded_bytes += decoded_bytes
+        for node in output.nodes():
+            tree.add([node])
+            self._stored_bytes += node.length
+
+    def finish(self, tree: TreeWriter, run_rows: int) -> None:
+        self.meta = PartitionMeta(
+            self.bucket,
+            tree.finish(),
+            run_rows,
+            self._decoded_bytes,
+            self._stored_bytes,
+            self.digest.fingerprint(self.schema),
+            self.attributes,
+        )
 
 
 def write_partitions(
@@ -50,28 +76,16 @@ def write_partitions(
     plans = [_plan(folder, p, size, layout) for p, size in zip(partitions, sizes, strict=True)]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
     outputs = journal.outputs(task for plan in plans for task in plan)
-    for partition, plan in zip(partitions, plans, strict=True):
-        old = partition.meta
-        tree = TreeWriter(folder, layout.fanout, old.top if old else None)
-        decoded, stored = (old.decoded_bytes, old.stored_bytes) if old else (0, 0)
-        for _ in plan:
-            output = next(outputs)
-            streams, nbytes = output.details
-            partition.digest += Digest(streams)
-            decoded += nbytes
-            for node in output.nodes():
-                tree.add([node])
-                stored += node.length
-            progress(output.rows)
-        partition.meta = PartitionMeta(
-            partition.bucket,
-            tree.finish(),
-            plan[0].run_rows,
-            decoded,
-            stored,
-            partition.digest.fingerprint(partition.schema),
-            partition.attributes,
-        )
+    with Pool(_TREES_AT_ONCE) as pool:
+        finishing = []
+        for partition, plan in zip(partitions, plans, strict=True):
+            tree = TreeWriter(folder, layout.fanout, partition.meta.top if partition.meta else None)
+            for output in itertools.islice(outputs, len(plan)):
+                partition.add(output, tree)
+                progress(output.rows)
+            finishing.append(pool.submit(partition.finish, tree, plan[0].run_rows))
+        for future in finishing:
+            future.result()
 
 
 def _plan(folder: Location, partition: Partition, size: float, layout: Layout) -> list[WriteLeaves]:

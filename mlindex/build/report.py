@@ -20,7 +20,9 @@ class Report:
         self._warnings: list[str] = []
 
     @contextmanager
-    def stage(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    def stage(
+        self, title: str, total: int, unit: str = " records"
+    ) -> Iterator[Callable[[int], None]]:
         """A bar, and the function that advances it. A log file gets no bars."""
         if not (self.shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
             yield lambda _: None
@@ -49,4 +51,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def in_bytes(size: int) -> str:
-    return f"{size} B" if size < 1000 else tqdm.format_sizeof(size, "B")
+    power = min(4, (len(str(size)) - 1) // 3)
+    return f"{size / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{size} B"

@@ -6,7 +6,6 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
 from mlindex.build.buckets import Assignment, Bucketing
@@ -14,6 +13,7 @@ from mlindex.build.where import Condition
 from mlindex.errors import unknown
 from mlindex.index.arrays import int_array
 from mlindex.index.records import ROW
+from mlindex.order.hashing import derive_key, hashed
 
 SHUFFLE_KEY = ROW  # A name that no stored field can have.
 
@@ -47,7 +47,8 @@ class Shaping:
         """
         kept = batch.select(self.columns) if self.columns else batch
         if self.seed is not None:
-            keys = _shuffle_keys(self.seed, first, batch.num_rows)
+            # The hash is a bijection, so no two records have one key.
+            keys = hashed(derive_key("shuffle", self.seed), np.arange(first, first + len(batch)))
             kept = kept.append_column(SHUFFLE_KEY, int_array(keys.view(np.int64)))
         if self.where:
             mask = reduce(pc.and_, (condition.mask(batch) for condition in self.where))
@@ -60,16 +61,4 @@ class Shaping:
 
 def keys_of(batch: pa.RecordBatch) -> NDArray[np.uint64]:
     keys: NDArray[np.uint64] = batch[SHUFFLE_KEY].to_numpy().view(np.uint64)
-    return keys
-
-
-def _shuffle_keys(seed: int, first: int, count: int) -> NDArray[np.uint64]:
-    """Two keyed rounds of SplitMix64's finaliser. Each step is a bijection, so no keys tie."""
-    keys = np.arange(first, first + count, dtype=np.uint64)
-    for salt in np.frombuffer(xxhash.xxh3_128_digest(b"shuffle %d" % seed), "<u8"):
-        keys += salt
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            keys ^= keys >> np.uint64(shift)
-            keys *= np.uint64(factor)
-        keys ^= keys >> np.uint64(31)
     return keys

@@ -1,10 +1,14 @@
 """One source's way through a build: from its inputs to its entry in the root."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
+
+import pyarrow as pa
 
 from mlindex.build.buckets import NULL_BUCKET
 from mlindex.build.commit import Transaction
@@ -16,12 +20,9 @@ from mlindex.build.source import Settings
 from mlindex.build.spills import reshape
 from mlindex.build.tasks import Journal
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.records import BUCKET, PADDING, ROW, SOURCE
 from mlindex.index.root import SourceMeta
-from mlindex.manifests import Piece, Runner, find_inputs, scan
+from mlindex.manifests import Input, Piece, Runner, find_inputs, scan
 from mlindex.storage import Location
-
-_NOTES_SHOWN = 12
 
 
 class SourceBuild:
@@ -37,6 +38,7 @@ class SourceBuild:
         self._shaping, self._attributes = settings.shaping, settings.attributes
         self._partitions: list[Partition] = []
         self._notes: list[str] = []
+        self._rows_read = 0
         with self._named_errors():
             found = self.inputs = find_inputs(inputs, settings.storage_options)
             if self._old is not None:
@@ -62,8 +64,9 @@ class SourceBuild:
         rejects = self._folder / f"rejects/{quote(self.name, safe='')[:64]}-{writer[:8]}.jsonl"
         stage = self._report.stage(f"Reading {self.name}", self.input_bytes, "B")
         with self._named_errors(), stage as progress:
+            stand_in = _stand_in(self.inputs)
             self._scan = scan(
-                self.inputs,
+                stand_in or self.inputs,
                 self._settings.reading,
                 run=run,
                 scratch=scratch,
@@ -71,12 +74,12 @@ class SourceBuild:
                 schema=self._ledger.schema if self._ledger else None,
                 progress=progress,
             )
+            if stand_in:
+                self._scan = replace(self._scan, pieces=[])
             self._schema = self._shaping.stored_schema(self._scan.schema)
             self._check_names()
-        notes = list(dict.fromkeys(self._scan.notes))
-        self._notes += notes[:_NOTES_SHOWN]
-        if len(notes) > _NOTES_SHOWN:
-            self._notes.append(f"and {counted(len(notes) - _NOTES_SHOWN, 'more note')}")
+        self._rows_read = sum(piece.rows for piece in self._scan.pieces)
+        self._notes += self._scan.notes
         self._notes.append("fields: " + ", ".join(f"{f.name} ({f.type})" for f in self._schema))
         if self._scan.rejected:
             note = f"rejected {counted(self._scan.rejected, 'bad row')}, listed in {rejects}"
@@ -87,22 +90,20 @@ class SourceBuild:
     def divide(self, journal: Journal, scratch: Location) -> list[Partition]:
         """Filter, bucket and shuffle the records, and return the partitions that get some."""
         pieces = [piece for piece in self._scan.pieces if piece.rows]
-        rows = sum(piece.rows for piece in pieces)
         found = {"": pieces} if pieces else {}
         with self._named_errors():
             if pieces and self._shaping.moves_rows:
-                with self._report.stage(f"Shaping {self.name}", rows, " records") as progress:
-                    found = reshape(
-                        pieces,
-                        self._shaping,
-                        self._scan.schema,
-                        first_row=self._old.rows if self._old else 0,
-                        scratch=scratch,
-                        journal=journal,
-                        progress=progress,
-                    )
+                found = reshape(
+                    pieces,
+                    self._shaping,
+                    self._scan.schema,
+                    first_row=self._old.rows if self._old else 0,
+                    scratch=scratch,
+                    journal=journal,
+                    stage=partial(self._report.stage, f"Shaping {self.name}"),
+                )
             self._partitions = self._merged(found)
-        self._describe_shaping(rows)
+        self._describe_shaping()
         return [partition for partition in self._partitions if partition.pieces]
 
     def finish(self) -> SourceMeta:
@@ -151,13 +152,6 @@ class SourceBuild:
 
     def _check_names(self) -> None:
         fields = self._schema.names
-        if not fields:
-            raise ManifestError("Its records have no fields.")
-        for name in (SOURCE, ROW, BUCKET, PADDING):
-            if name in fields:
-                raise ArgumentError(
-                    f"The field {name!r} has a name that samplers use. Leave it out with --columns."
-                )
         buckets = (NULL_BUCKET, *self._settings.bucket_attributes)
         for attributes in (self._attributes, *map(self._bucket_attributes, buckets)):
             for name in attributes.keys() & fields:
@@ -166,11 +160,11 @@ class SourceBuild:
                     "them, or leave the field out with --columns."
                 )
 
-    def _describe_shaping(self, rows_read: int) -> None:
+    def _describe_shaping(self) -> None:
         shaping, source = self._shaping, f"Source {self.name!r}"
         conditions = " and ".join(map(str, shaping.where))
         if conditions:
-            dropped = counted(rows_read - self.new_rows, "record")
+            dropped = counted(self._rows_read - self.new_rows, "record")
             self._notes.append(f"dropped {dropped}, keeping those where {conditions}")
         if shaping.bucket:
             self._notes.append(f"{counted(len(self._partitions), 'bucket')} by {shaping.bucket}")
@@ -188,10 +182,9 @@ class SourceBuild:
             self._report.warn(f"{source} has attributes for {unused[0]!r}, but no such bucket.")
 
     def why_empty(self) -> str:
-        rows = sum(piece.rows for piece in self._scan.pieces)
-        if rows:
-            return f"--where dropped all of its {counted(rows, 'record')}"
-        return "all of its rows were rejected" if self._scan.rejected else "it has no records"
+        if self._rows_read:
+            return f"--where dropped all of its {counted(self._rows_read, 'record')}"
+        return "it has no records"
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -200,6 +193,14 @@ class SourceBuild:
         except (ArgumentError, ManifestError) as error:
             error.args = (f"Source {self.name!r}: {error}",)
             raise
+
+
+def _stand_in(inputs: Sequence[Input]) -> list[Input] | None:
+    """For an empty table, a row of nulls with its fields: a scan refuses input without records."""
+    if not all(isinstance(one.data, pa.Table | pa.RecordBatch) and not one.data for one in inputs):
+        return None
+    schema = inputs[0].data.schema
+    return find_inputs(pa.table([pa.nulls(1, field.type) for field in schema], schema.names))
 
 
 def _unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:

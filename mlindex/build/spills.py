@@ -9,6 +9,7 @@ input order or in key order, however the work was divided.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -89,6 +90,10 @@ class Scatter:
     bits: int
 
     @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    @property
     def key(self) -> str:
         keys = [piece.key for piece in self.pieces]
         return key_of("scatter", keys, self.shaping, self.first_row, self.skip, self.bits)
@@ -145,9 +150,12 @@ def reshape(
     first_row: int,
     scratch: Location,
     journal: Journal,
-    progress: Callable[[int], object],
+    stage: Callable[[int], AbstractContextManager[Callable[[int], None]]],
 ) -> dict[str, list[Piece]]:
-    """Each bucket's pieces, in order; without buckets, those of "". `progress` counts records."""
+    """Each bucket's pieces, in order; without buckets, those of "".
+
+    `stage(records)` gives the progress bar of one round.
+    """
     schema = shaping.stored_schema(read_schema)
     shuffled = shaping.seed is not None
     if shuffled:
@@ -158,19 +166,18 @@ def reshape(
     work: list[tuple[Cell, Scatter]] = []
     for group in grouped(pieces, lambda piece: piece.rows * size):
         work.append((("", ""), Scatter(scratch, group, shaping, first_row, 0, bits)))
-        first_row += sum(piece.rows for piece in group)
+        first_row += work[-1][1].rows
 
     cells: dict[Cell, list[Block]] = defaultdict(list)
-    buckets: set[str] = set()
     while work:
-        outputs = journal.outputs(task for _, task in work)
-        for ((parent, prefix), task), output in zip(work, outputs, strict=True):
-            for node, (bucket, suffix, nbytes) in zip(output.nodes(), output.details, strict=True):
-                cells[parent + bucket, prefix + suffix].append(Block(node, nbytes))
-                buckets.add(parent + bucket)
-            if shaping.bucket is not None:
-                shaping.bucket.check_count(len(buckets))
-            progress(sum(piece.rows for piece in task.pieces))
+        with stage(sum(task.rows for _, task in work)) as progress:
+            outputs = journal.outputs(task for _, task in work)
+            for (parent, task), output in zip(work, outputs, strict=True):
+                for cell, block in _filed(parent, output):
+                    cells[cell].append(block)
+                if task.shaping.bucket is not None:  # In this round, a cell is a whole bucket.
+                    task.shaping.bucket.check_count(len(cells))
+                progress(task.rows)
         work = list(_next_round(cells, scratch, schema)) if shuffled else []
 
     found: dict[str, list[Piece]] = defaultdict(list)
@@ -178,6 +185,12 @@ def reshape(
         groups = [blocks] if shuffled else grouped(blocks, lambda block: block.decoded_bytes)
         found[bucket] += (Spilled(scratch, schema, group, shuffled) for group in groups)
     return found
+
+
+def _filed(parent: Cell, output: Output) -> Iterator[tuple[Cell, Block]]:
+    """A task's blocks, each after the part of `parent` that it belongs to."""
+    for node, (bucket, bits, size) in zip(output.nodes(), output.details, strict=True):
+        yield (parent[0] or bucket, parent[1] + bits), Block(node, size)
 
 
 def _next_round(

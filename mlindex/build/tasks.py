@@ -90,11 +90,14 @@ class Journal:
     index: Location
     run: Runner
     reused: int = 0
-    entries: list[Location] = field(default_factory=list)
+    entries: set[Location] = field(default_factory=set)
 
     def outputs(self, tasks: Iterable[Task]) -> Iterator[Output]:
         def call(task: Task) -> Callable[[], Output]:
-            self.entries.append(entry := self.index / f"tasks/{task.key}.json")
+            entry = self.index / f"tasks/{task.key}.json"
+            if entry in self.entries:  # Two sources have the same records.
+                return task
+            self.entries.add(entry)
             return partial(_reuse_or_run, task, self.index, entry)
 
         for output in self.run(map(call, tasks)):

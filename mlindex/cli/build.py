@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_source_flags(parser)
 
     add = parser.add_argument_group("running").add_argument
-    count = {"type": flags.at_least(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
     add("--workers", **count, help="tasks at once (default: one for each core)")
     add("--engine", choices=ENGINES, default="local", help="where tasks run (default: local)")
     add("--ray-address", metavar="ADDRESS", help="the Ray cluster to use")
