@@ -17,8 +17,8 @@ _MOST_SLOTS_PER_LANE = 32
 def choose_lanes(target: Fraction, batch: int, runs: int) -> int:
     """The divisor or multiple of the global batch size that is nearest `target`, as a ratio."""
     fewest = -(-batch // _MOST_SLOTS_PER_LANE)
-    # Lanes shorter than a run would put neighbouring slots in one run, unless a step spans them all.
-    target = Fraction(max(fewest, min(target, max(batch, runs))))
+    # With more lanes than runs, a step that spans only some lanes would draw on few runs.
+    target = max(Fraction(fewest), min(target, Fraction(max(batch, runs))))
     below = max(1, target // batch) * batch
     candidates = [*(d for d in _divisors(batch) if d >= fewest), below, below + batch]
     lanes = min(candidates, key=lambda count: (max(count / target, target / count), count))

@@ -1,8 +1,8 @@
 """The order of a partition's rows in each pass.
 
 The rows are cut into runs. A pass permutes the runs (a short one stays last) and the rows inside
-each, which gives its *sequence*. That is rotated and cut into lanes, and *position* p of the pass is
-the next row of lane p % lanes. So a batch draws on many runs, and yet each run is read once.
+each, which gives its *sequence*. That is rotated and cut into lanes, and *position* p of the pass
+is the next row of lane p % lanes. So a batch draws on many runs, and yet each run is read once.
 """
 
 from dataclasses import dataclass

@@ -57,4 +57,5 @@ def _feistel(values: Keys, bits: int, keys: Keys, inverse: bool) -> Keys:
     for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
         side = number % 2
         halves[side] ^= hashed(keys, halves[1 - side] | np.uint64(number << 32)) & masks[side]
-    return halves[1] << low_bits | halves[0]
+    joined: Keys = halves[1] << low_bits | halves[0]
+    return joined

@@ -89,6 +89,6 @@ def _variable(name: str, minimum: int) -> int | None:
         return None
     if not text.strip().isdecimal() or int(text) < minimum:
         raise ArgumentError(
-            f"The environment variable {name} is {text!r}, not a whole number of at least {minimum}."
+            f"The environment's {name} is {text!r}, not a whole number of at least {minimum}."
         )
     return int(text)

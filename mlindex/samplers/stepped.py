@@ -39,7 +39,7 @@ class SteppedSampler(ABC, Generic[T]):
 
     @property
     def step(self) -> int:
-        """The next step to hand out. A loader that prefetches keeps it ahead of the training loop."""
+        """The next step to hand out. A loader's prefetching keeps it ahead of the training loop."""
         return self._step
 
     def __iter__(self) -> Iterator[T]:

@@ -1,0 +1,97 @@
+"""What the records of a sampler hold, checked against the sources that it draws."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from mlindex.errors import ArgumentError, unknown
+from mlindex.index.records import RecordMaker
+from mlindex.index.root import SourceMeta
+from mlindex.order.phase import PartitionName
+from mlindex.stream.partition import Partition
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A column or prefix applies to the sources that have that field or attribute."""
+
+    columns: Sequence[str] | None = None
+    prefixes: Mapping[str, str] | None = None
+    with_source: bool = False
+    with_ids: bool = False
+
+    def partitions(self, sources: Iterable[SourceMeta]) -> dict[PartitionName, Partition]:
+        found = {}
+        for source in sources:
+            firsts = itertools.accumulate((meta.rows for meta in source.partitions), initial=0)
+            for meta, first_row in zip(source.partitions, firsts, strict=False):
+                maker = RecordMaker(
+                    source,
+                    meta,
+                    columns=self.columns,
+                    prefixes=self.prefixes,
+                    with_source=self.with_source or self.with_ids,
+                    with_row=self.with_ids,
+                )
+                found[source.name, meta.bucket] = Partition(source, meta, first_row, maker)
+        return found
+
+    def check(self, sources: Sequence[SourceMeta]) -> None:
+        """Refuse columns and prefixes that do not fit `sources`."""
+        if isinstance(self.columns, str) or not isinstance(self.columns, Sequence | None):
+            raise ArgumentError(f"columns must be a list of names, not {self.columns!r}.")
+        if not isinstance(self.prefixes, Mapping | None):
+            raise ArgumentError(f"prefixes must map fields to text, not be {self.prefixes!r}.")
+        is_text = {source.name: _is_text(source) for source in sources}
+        known = dict.fromkeys(name for names in is_text.values() for name in names)
+        for name in [*(self.columns or ()), *(self.prefixes or ())]:
+            if name not in known:
+                raise unknown("field", name, known)
+        if self.columns is not None and len(set(self.columns)) < max(1, len(self.columns)):
+            raise ArgumentError(f"columns must name each field once, not be {self.columns!r}.")
+        for source, names in is_text.items():
+            if self.columns is not None and not names.keys() & set(self.columns):
+                raise ArgumentError(f"Source {source!r} has none of the columns {self.columns!r}.")
+            for name, prefix in (self.prefixes or {}).items():
+                if not isinstance(prefix, str):
+                    raise ArgumentError(f"prefixes[{name!r}] must be text, not {prefix!r}.")
+                if not names.get(name, True):
+                    raise ArgumentError(
+                        f"{name!r} of {source!r} is not text, so it takes no prefix."
+                    )
+
+
+def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
+    """Refuse partitions whose records cannot share a batch."""
+    first = partitions[0]
+    for partition in partitions:
+        name = partition.source.name
+        if partition.meta.bucket is not None:
+            raise ArgumentError(
+                f"mix='record' would put the buckets of {name!r} in one batch. Use mix='batch' "
+                "or 'rank'."
+            )
+        differing = set(first.maker.keys) ^ set(partition.maker.keys)
+        if same_types and not differing:
+            ours, theirs = _arrow_schema(first), _arrow_schema(partition)
+            differing = {a.name for a, b in zip(ours, theirs, strict=True) if a != b}
+        if differing:
+            raise ArgumentError(
+                f"mix='record' needs sources with the same fields, but {first.source.name!r} and "
+                f"{name!r} differ in {sorted(differing)}. Pick common ones with `columns`."
+            )
+
+
+def _arrow_schema(partition: Partition) -> pa.Schema:
+    empty = pa.RecordBatch.from_pylist([], partition.source.schema)
+    return partition.maker.arrow(partition.maker.shape(empty)).schema
+
+
+def _is_text(source: SourceMeta) -> dict[str, bool]:
+    """Whether each field and attribute is text."""
+    attributes = [source.attributes, *(partition.attributes for partition in source.partitions)]
+    return {field.name: field.type == pa.string() for field in source.schema} | {
+        name: isinstance(value, str) for group in attributes for name, value in group.items()
+    }

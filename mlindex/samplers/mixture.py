@@ -1,0 +1,222 @@
+"""A mix of any samplers."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mlindex.errors import ArgumentError, StateError, whole_number
+from mlindex.order.hashing import derive_key
+from mlindex.order.schedule import WINDOW, Schedule, integer_weights, window_end
+from mlindex.samplers.base import BaseSampler
+from mlindex.samplers.ranks import find_ranks
+from mlindex.samplers.shares import exact_share
+from mlindex.samplers.stepped import SteppedSampler, require_same
+
+_END = object()
+
+
+class _Phase(NamedTuple):
+    """`weights` from step `start` on, by when each child had yielded `counts` items."""
+
+    start: int
+    weights: list[int]
+    counts: list[int]
+
+
+class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
+    """Each step is the next item of one of `samplers`, ours or not, in exact shares.
+
+    It is endless: a finite child starts its next epoch when it ends. The mixture owns its
+    children's positions, and can seek and save only if they all can.
+
+    Args:
+        samplers: Anything that can be iterated again and again. Each shards itself.
+        probabilities: Each child's share of the steps, in any scale.
+        rank: This process in the data-parallel group. By default it is detected.
+        seed: Decides which child each step takes.
+        keep_order: Whether all ranks take the same child at each step.
+        num_replicas: The size of the data-parallel group. By default it is detected.
+    """
+
+    _state_kind = "mixture"
+
+    def __init__(
+        self,
+        samplers: Iterable[Iterable[Any]],
+        probabilities: Iterable[float],
+        rank: int | None = None,
+        seed: int = 8888,
+        *,
+        keep_order: bool = False,
+        num_replicas: int | None = None,
+    ) -> None:
+        super().__init__(find_ranks(rank, num_replicas))
+        self.samplers = _listed("samplers", samplers)
+        self.seed, self.keep_order = whole_number("seed", seed, None), bool(keep_order)
+        given = _listed("probabilities", probabilities)
+        shares = [exact_share(f"probabilities[{n}]", value) for n, value in enumerate(given)]
+        if len(shares) != len(self.samplers):
+            raise ArgumentError(f"{len(shares)} probabilities for {len(self.samplers)} samplers.")
+        if not any(shares):
+            raise ArgumentError("At least one sampler needs a probability above 0.")
+        for number, child in enumerate(self.samplers):
+            if not isinstance(child, Iterable):
+                raise ArgumentError(f"{self._named(number)} cannot be iterated.")
+            if any(child is other for other in self.samplers[:number]):
+                raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
+        self._weights = integer_weights(shares)
+        self._phases = [_Phase(0, self._weights, [0] * len(shares))]
+        self._stream = 0 if keep_order else self.rank
+        self._schedules: dict[int, Schedule] = {}
+        self._children: dict[int, Iterator[Any]] = {}
+        self._children_at = 0  # The step that the children's iterators are ready for.
+        self._epochs = [0] * len(shares)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_children": {}}
+
+    def seek(self, step: int) -> None:
+        if step != self.step:
+            self._require_seekable()
+        super().seek(step)
+
+    def _items_from(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+        if step != self._children_at:
+            self._children = {}
+        while True:
+            number = self._phase_number(step)
+            window, first = divmod(step, WINDOW)
+            later = [phase.start for phase in self._phases[number + 1 :]]
+            end = min([(window + 1) * WINDOW, *later]) - window * WINDOW
+            streams = range(self._stream, self._stream + 1)
+            counts = self._counts(step)
+            for child in (
+                self._schedule(number).window(window, streams).drawn[0, first:end].tolist()
+            ):
+                item = self._next_of(child, counts[child])
+                counts[child] += 1
+                self._children_at = step = step + 1
+                yield item
+
+    def _next_of(self, number: int, count: int) -> Any:
+        """The item that follows the first `count` of a child."""
+        # Taken out while it runs, so that an iterator that has raised is not asked again.
+        child, iterator = self.samplers[number], self._children.pop(number, None)
+        item = _END if iterator is None else next(iterator, _END)
+        if iterator is None or item is _END:
+            if _can_seek(child):
+                child.seek(count)
+            elif iterator is not None:
+                self._epochs[number] += 1
+                _set_epoch(child, self._epochs[number])
+            iterator = iter(child)
+            item = next(iterator, _END)
+        if item is _END:
+            raise ArgumentError(f"{self._named(number)} yields nothing when it is iterated.")
+        self._children[number] = iterator
+        return item
+
+    def _state(self, step: int) -> dict[str, Any]:
+        self._require_seekable()
+        phases = self._phases[: max(1, bisect_left([p.start for p in self._phases], step))]
+        # Unless they keep order, ranks stand at different places of a child until the window ends.
+        counts = self._counts(self._agreed_step(step))
+        return self._settings() | {
+            "num_replicas": self.num_replicas,
+            "phases": [[p.start, list(p.weights), list(p.counts)] for p in phases],
+            "samplers": [
+                child.state_dict(step=count)
+                for child, count in zip(self.samplers, counts, strict=True)
+            ],
+        }
+
+    def _restore(self, state: Mapping[str, Any], step: int) -> None:
+        self._require_seekable()
+        require_same(state, **self._settings())
+        agreed = self._agreed_step(step)
+        if agreed != step and state["num_replicas"] != self.num_replicas:
+            raise StateError(
+                f"The state was saved on {state['num_replicas']} ranks, and there are now "
+                f"{self.num_replicas}. Without keep_order=True, a mixture can change that only at "
+                f"a multiple of {WINDOW:,} steps."
+            )
+        if len(state["samplers"]) != len(self.samplers):
+            raise StateError(
+                f"The state is of {len(state['samplers'])} samplers, and this mixture has "
+                f"{len(self.samplers)}. To leave one out, give it probability 0."
+            )
+        phases = [_Phase(start, list(ws), list(cs)) for start, ws, cs in state["phases"]]
+        self._restore_children(state["samplers"])
+        self._phases, self._schedules, self._children = phases, {}, {}
+        if phases[-1].weights != self._weights:
+            changed = _Phase(agreed, self._weights, self._counts(agreed))
+            self._phases = [*(phase for phase in phases if phase.start < agreed), changed]
+            self._schedules = {}
+
+    def _restore_children(self, states: Sequence[Mapping[str, Any]]) -> None:
+        before = [child.state_dict() for child in self.samplers]
+        for number, child in enumerate(self.samplers):
+            try:
+                child.load_state_dict(states[number])
+            except StateError as error:
+                for earlier, state in zip(self.samplers[:number], before, strict=False):
+                    earlier.load_state_dict(state)
+                raise StateError(f"{self._named(number)}: {error}") from error
+
+    def _settings(self) -> dict[str, Any]:
+        return {"seed": self.seed, "keep_order": self.keep_order}
+
+    def _agreed_step(self, step: int) -> int:
+        """The first step from `step` on by which all ranks have drawn each child equally often."""
+        return step if self.keep_order else window_end(step)
+
+    def _phase_number(self, step: int) -> int:
+        return bisect_right([phase.start for phase in self._phases], step) - 1
+
+    def _schedule(self, number: int) -> Schedule:
+        if number not in self._schedules:
+            weights = self._phases[number].weights
+            names = [(f"{n:09}", "") for n in range(len(weights))]
+            self._schedules[number] = Schedule(derive_key(self.seed, "mixture"), names, weights)
+        return self._schedules[number]
+
+    def _counts(self, step: int) -> list[int]:
+        """How many items each child yields on this rank before `step`."""
+        number = self._phase_number(step)
+        phase, schedule = self._phases[number], self._schedule(number)
+        now, then = (schedule.counts(at, self._stream) for at in (step, phase.start))
+        counts: list[int] = (now - then + phase.counts).tolist()
+        return counts
+
+    def _require_seekable(self) -> None:
+        for number, child in enumerate(self.samplers):
+            if isinstance(child, MixtureOfSamplers):
+                child._require_seekable()
+            elif not _can_seek(child):
+                raise StateError(
+                    f"{self._named(number)} cannot seek, so the mixture cannot save, restore or "
+                    "seek. A child needs seek(step), state_dict(step) and load_state_dict(state)."
+                )
+
+    def _named(self, number: int) -> str:
+        return f"samplers[{number}] ({type(self.samplers[number]).__name__})"
+
+
+def _can_seek(sampler: Any) -> bool:
+    if isinstance(sampler, MixtureOfSamplers):
+        return all(map(_can_seek, sampler.samplers))
+    return all(hasattr(sampler, name) for name in ("seek", "state_dict", "load_state_dict"))
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    # torch's BatchSampler has no epoch of its own, but the sampler inside it may.
+    for target in (sampler, getattr(sampler, "sampler", None)):
+        if target is not None and hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
+            return
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, Mapping | str) or not isinstance(values, Iterable):
+        raise ArgumentError(f"{name} must be a list, not {values!r}.")
+    return list(values)

@@ -1,0 +1,83 @@
+"""Gathering a pick's records from the runs that hold them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mlindex.index.arrays import int_array
+from mlindex.index.tree import join
+from mlindex.order.draws import Pick
+from mlindex.order.hashing import Ints
+from mlindex.order.passes import PassOrder
+from mlindex.stream.partition import Partition
+
+_RUNS_AT_ONCE = 32  # Decoded in one call, and held until their part is copied out.
+
+
+class Run(NamedTuple):
+    """Rows `start` to `stop`, in the order that pass `pass_number` has them, or else as stored.
+
+    A partition that is permuted whole is one such run, as stored.
+    """
+
+    start: int
+    stop: int
+    pass_number: int | None
+
+
+class Gather:
+    """The plan for one pick.
+
+    A run is permuted once, when it arrives. A lane then wants consecutive rows of it, which is a
+    slice and costs no copy, and one `take` interleaves all the lanes.
+    """
+
+    def __init__(self, partition: Partition, pick: Pick) -> None:
+        self.partition, self.track, self.records = partition, pick.track, len(pick.positions)
+        self.order: PassOrder = pick.order
+        order, passes = pick.order, pick.passes
+        self._restore: Ints | None = None
+        if order.is_whole:
+            self.runs = [Run(0, order.rows, None)]
+            self._within, self._bounds = order.rows_at(passes, pick.positions), [0, self.records]
+            return
+        places = order.places(passes, pick.positions)
+        if order.key is None:  # All passes are alike, so they share their runs.
+            passes = np.zeros_like(passes)
+        by_run = np.argsort((passes - passes.min()) * order.rows + places)
+        self._restore = np.empty_like(by_run)
+        self._restore[by_run] = np.arange(self.records)
+        # From here on the records are sorted by run: those of run i are bounds[i] to bounds[i + 1].
+        passes = passes[by_run]
+        run_places, self._within = np.divmod(places[by_run], order.run_rows)
+        firsts = np.flatnonzero(np.diff(run_places, prepend=-1) | np.diff(passes, prepend=-1))
+        self._bounds = [*firsts.tolist(), self.records]
+        starts = order.runs(passes[firsts], run_places[firsts]) * order.run_rows
+        stops = np.minimum(starts + order.run_rows, order.rows)
+        numbers = itertools.repeat(None) if order.key is None else passes[firsts].tolist()
+        self.runs = list(map(Run, starts.tolist(), stops.tolist(), numbers))
+
+    def collect(self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]]) -> pa.RecordBatch:
+        """The records, as they are handed out. `load` gives the content of runs."""
+        if self._restore is None:
+            return load(self.runs)[0].take(int_array(self._within))
+        parts = [
+            self._part(first, load(self.runs[first : first + _RUNS_AT_ONCE]))
+            for first in range(0, len(self.runs), _RUNS_AT_ONCE)
+        ]
+        return join(parts).take(int_array(self._restore))
+
+    def _part(self, first: int, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        """The wanted rows of `batches`, which are the runs from number `first` on."""
+        bounds = np.array(self._bounds[first : first + len(batches) + 1])
+        lows = self._within[bounds[:-1]]
+        lengths = self._within[bounds[1:] - 1] + 1 - lows
+        part = join(list(map(pa.RecordBatch.slice, batches, lows.tolist(), lengths.tolist())))
+        shifts = np.repeat(lengths.cumsum() - lengths - lows, np.diff(bounds))
+        wanted = self._within[bounds[0] : bounds[-1]] + shifts
+        # Usually all are wanted. But rows in between may belong to other ranks or other chunks.
+        everything = np.array_equal(wanted, np.arange(part.num_rows))
+        return part if everything else part.take(int_array(wanted))

@@ -1,0 +1,185 @@
+"""The thread that plans chunks, reads ahead for them and gathers them."""
+
+import itertools
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlindex.errors import StateError
+from mlindex.index.tree import BRANCH_CACHE_BYTES, TreeReader
+from mlindex.order.draws import Share, draw
+from mlindex.order.phase import PartitionName, Phase, Track
+from mlindex.order.timeline import Timeline
+from mlindex.storage import Location, Pool, Traffic
+from mlindex.storage.disk_cache import DiskCache
+from mlindex.stream.cache import RunCache
+from mlindex.stream.chunk import Chunk, Step, steps_of
+from mlindex.stream.gather import Gather
+from mlindex.stream.options import ReadOptions
+from mlindex.stream.partition import Partition
+
+# A chunk is large enough that its slice of each run is worth the call.
+_CHUNK_RUNS = 32  # As many records as that many runs have.
+_CHUNK_BYTES = 6 << 20
+_CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
+_CHUNKS_READY = 2
+_CHUNKS_AHEAD = {True: 2, False: 6}  # By whether the store is local.
+_LOCAL_THREADS = 4
+# With mix="record", slots that share a lane drift this many steps apart at most, in practice.
+_DRIFT_STEPS = 128
+
+
+@dataclass(frozen=True)
+class Feed:
+    """All that a rank needs to read its share of a run."""
+
+    folder: Location
+    partitions: Mapping[PartitionName, Partition]
+    timeline: Timeline
+    share: Share
+    options: ReadOptions
+
+    def partition_of(self, track: Track) -> Partition:
+        """Only a step before a restored state's can fail here, by needing what is gone."""
+        partition, ranks = self.partitions.get(track.name), self.share.num_replicas
+        if partition is None or track.batch % ranks:
+            cause = f"in batches of {track.batch}, which {ranks} ranks cannot share evenly"
+            raise StateError(
+                f"At that step the run drew source {track.source!r} "
+                f"{cause if partition else 'from records that this index does not hold'}."
+            )
+        return partition
+
+
+class _Plan(NamedTuple):
+    number: int
+    phase: Phase
+    steps: list[Step]
+    gathers: list[Gather]
+
+
+class Producer:
+    """Makes the chunks of steps `start` to `stop`, a few ahead of `take`, until it is closed."""
+
+    def __init__(self, feed: Feed, start: int, stop: int | None, traffic: Traffic) -> None:
+        self._feed, options = feed, feed.options
+        self.process = os.getpid()
+        folder = feed.folder.reconnected(options.retry_policy, traffic)
+        self._connection = folder.connection
+        local = self._connection.is_local
+        # An eighth of the memory is for branches and a quarter for chunks, if they can use it.
+        branch_bytes = min(BRANCH_CACHE_BYTES, options.memory_bytes // 8)
+        self._chunk_bytes = min(_CHUNK_BYTES, options.memory_bytes // 24)
+        run_bytes = options.memory_bytes - branch_bytes - 6 * self._chunk_bytes
+        disk = DiskCache(options.cache_dir, options.cache_bytes) if options.cache_dir else None
+        self._tree = TreeReader(folder, branch_bytes, disk_cache=disk)
+        self._pool = Pool(
+            min(_LOCAL_THREADS, options.concurrency) if local else options.concurrency
+        )
+        self._stopped: Future[None] = Future()
+        self._cache = RunCache(self._tree, self._pool, run_bytes, self._stopped)
+        self._ready: queue.SimpleQueue[Chunk | BaseException] = queue.SimpleQueue()
+        self._room = threading.Semaphore(_CHUNKS_READY)
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(start, stop, _CHUNKS_AHEAD[local]),
+            name="mlindex-producer",
+            daemon=True,
+        )
+        self._thread.start()
+
+    @property
+    def cached_bytes(self) -> int:
+        return self._cache.nbytes + self._tree.cached_bytes
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the budget has forced out a run that a lane was still reading."""
+        return self._cache.overflowed
+
+    def take(self) -> Chunk:
+        chunk = self._ready.get()
+        self._room.release()
+        if isinstance(chunk, BaseException):
+            raise chunk
+        return chunk
+
+    def close(self) -> None:
+        """Stop at once. Requests in flight are abandoned, and their threads end with them."""
+        if self.process != os.getpid() or self._stopped.done():
+            return
+        self._stopped.set_result(None)
+        self._connection.closing.set()
+        self._room.release()
+        # A daemon thread that is inside Arrow when the interpreter exits would abort the process.
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self, start: int, stop: int | None, ahead: int) -> None:
+        try:
+            self._produce(self._plans(start, stop), ahead)
+        except BaseException as error:
+            self._ready.put(error)
+        finally:
+            self._pool.shutdown()
+            self._cache.keep_only(())
+
+    def _produce(self, upcoming: Iterator[_Plan], ahead: int) -> None:
+        plans = deque(itertools.islice(upcoming, 1))
+        requested = -1  # The last plan whose runs have all been asked for.
+        phase = None
+        while plans:
+            for plan in plans:
+                if plan.number > requested:
+                    if not all(self._cache.prefetch(g, plan.number) for g in plan.gathers):
+                        break
+                    requested = plan.number
+            self._room.acquire()
+            if self._stopped.done():
+                return
+            if plans[0].phase is not phase:
+                phase = plans[0].phase
+                wanted = {t.name for plan in plans for t in plan.phase.tracks if t.weight}
+                self._cache.keep_only([self._feed.partitions[name] for name in wanted])
+            self._ready.put(self._gathered(plans.popleft()))
+            plans.extend(itertools.islice(upcoming, ahead + 1 - len(plans)))
+
+    def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
+        feed, most, phase, limit = self._feed, 1, None, 1
+        for number in itertools.count():
+            if step == stop:
+                return
+            current, _ = feed.timeline.phase_at(step)
+            if current is not phase:
+                phase, limit = current, self._steps_per_chunk(current)
+            most = min(most, limit, limit if stop is None else stop - step)
+            draws = draw(feed.timeline, step, most, feed.share)
+            gathers = [Gather(feed.partitions[pick.track.name], pick) for pick in draws.picks]
+            yield _Plan(number, current, steps_of(draws), gathers)
+            step += len(draws.sizes)
+            most *= _CHUNK_GROWTH
+
+    def _steps_per_chunk(self, phase: Phase) -> int:
+        tracks = [track for track in phase.tracks if track.weight]
+        total = sum(track.weight for track in tracks)
+        runs = nbytes = 0.0  # What an average step takes.
+        for track in tracks:
+            records = track.weight / total * track.batch / self._feed.share.num_replicas
+            runs += records / track.run_rows
+            nbytes += records * self._feed.partition_of(track).row_bytes
+        return max(1, int(min(_CHUNK_RUNS / runs, self._chunk_bytes / nbytes)))
+
+    def _gathered(self, plan: _Plan) -> Chunk:
+        drift = _DRIFT_STEPS if plan.phase.rules.mix == "record" else 0
+        batches = []
+        for gather in plan.gathers:
+            # A run is finished once all lanes have had two turns without it.
+            steps = 2 * -(-gather.order.lanes // gather.track.batch) + drift
+            horizon = steps * gather.track.batch // self._feed.share.num_replicas
+            batches.append(self._cache.collect(gather, plan.number, horizon))
+        return Chunk(plan.steps, [gather.partition for gather in plan.gathers], batches)
