@@ -128,7 +128,7 @@ def _plain(array: pa.Array) -> pa.Array:
 
 def _batches(reader: Any, which: range | None) -> Iterable[pa.RecordBatch]:
     if isinstance(reader, pa.RecordBatchReader):
-        return iter(reader)
+        return (batch for batch in reader)
     return map(reader.get_batch, which or range(reader.num_record_batches))
 
 

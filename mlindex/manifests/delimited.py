@@ -57,13 +57,14 @@ class Delimited:
 
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         if clean:
-            columns = self._arrow_columns(data)
+            batches = [batch.columns for batch in self._arrow_table(data).to_batches()]
         elif (grid := self.grid(data)) and not grid.clean:
-            columns = [grid.column(index) for index in range(len(self.names))]
+            batches = [[grid.column(index) for index in range(len(self.names))]]
         else:
-            columns = self.parse(data, len(data), final=True)[1]
-        named = zip(self.names, columns, strict=True)
-        yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+            batches = [self.parse(data, len(data), final=True)[1]]
+        for columns in batches:
+            named = zip(self.names, columns, strict=True)
+            yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
 
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         dialect = self.dialect
@@ -87,9 +88,11 @@ class Delimited:
 
     def grid(self, data: bytes) -> Grid | None:
         """The block's cells, if every row is regular and good."""
-        if not is_utf8(data) or (self._repeatable_header and self._repeatable_header in data):
-            return None
-        grid = find_grid(data, self.dialect)
+        grid = find_grid(data, self.dialect) if is_utf8(data) else None
+        if grid and (header := self._repeatable_header):
+            surplus = grid.row_lengths - len(header)
+            if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
+                return None
         forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
         if grid and all(t == "str" or cells.surely_fit(grid.column(i), t) for i, t in forced):
             return grid
@@ -152,8 +155,8 @@ class Delimited:
                 return f"in the field {name!r}, {error}"
         return None
 
-    def _arrow_columns(self, data: bytes) -> list[pa.Array]:
-        table = pyarrow.csv.read_csv(
+    def _arrow_table(self, data: bytes) -> pa.Table:
+        return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=len(data) + 1, column_names=self.names
@@ -166,7 +169,6 @@ class Delimited:
                 check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
             ),
         )
-        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
 
 
 class _Surveyor:
@@ -176,12 +178,14 @@ class _Surveyor:
 
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
-        if all_ours and (grid := self._parser.grid(data)):
+        if grid := self._parser.grid(data) if all_ours else None:
             block, column = Block(grid.size, grid.tally, grid.clean), grid.column
         else:
             block, columns = self._parser.parse(data, limit, final)
             column = columns.__getitem__
         for index, (name, known) in enumerate(self.columns.items()):
             if Seen.TEXT not in known.seen and name not in self._parser.types:
-                self.columns[name] = known | cells.classify(column(index))
+                ints = grid and grid.surely_ints(index)
+                found = Cells(Seen.INT) if ints else cells.classify(column(index))
+                self.columns[name] = known | found
         return block

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlindex.errors import ManifestError
 from mlindex.manifests.columnar import survey_columnar
@@ -68,11 +69,11 @@ def open_file(
     if format == "json":
         return survey_document(text, file.stamp, options.records, types, Faults(scratch, name))
     if format == "jsonl":
-        shapes = Shapes(types)
-        JsonLines(types, "").parse(head[start : start + 8192], shapes)
-        return LineFile(
-            text, JsonLines(types, text.undecodable, "json" in shapes.fields.values()), start
-        )
+        positional = head[start:].lstrip().startswith(b"[")
+        parser, shapes = JsonLines(types, text.undecodable, positional), Shapes(types)
+        parser.parse(head[start : start + 8192], shapes)
+        holds_gil = positional or "json" in shapes.fields.values()
+        return LineFile(text, replace(parser, holds_gil=holds_gil), start)
     data, complete = _whole_lines(text, head)
     sample = Sample(name, data[start:], complete, extension(location.name) in ("csv", "tsv"))
     return open_delimited(text, sample, start, options, expected)
@@ -96,7 +97,9 @@ def _text_format(name: str, head: bytes, options: ReadingOptions) -> str:
     whole = lines[:-1] if len(head) >= SAMPLE_BYTES - len(_BOM) else lines
     objects = share(re.match(_OBJECT, line) and line.endswith(b"}") for line in whole)
     if re.match(_ARRAY, head):
-        return "csv" if kind not in ("json", "jsonl") and _more_on_line(lines[0]) else "json"
+        if kind not in ("json", "jsonl") and _more_on_line(lines[0]):
+            return "csv"
+        return "jsonl" if len(lines) > 1 and _is_json(lines[0]) else "json"
     if re.match(_OBJECT, head):
         if kind not in ("json", "jsonl", "ndjson") and _more_on_line(lines[0]):
             return "csv"

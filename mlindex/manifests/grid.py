@@ -1,11 +1,12 @@
 """Blocks of regular delimited text, checked and cut into cells without a loop over rows.
 
 Arrow's CSV parser forgives broken quoting and takes a lone CR for a line end, so it only sees
-blocks that have passed here. Finding the cells also costs less than half of parsing them.
+blocks that have passed here. Finding the cells is also all that the first pass needs of a block.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +17,20 @@ from mlindex.manifests.arrays import Ints, every, offsets_of, substrings
 from mlindex.manifests.dialect import Dialect
 
 _LF, _CR, _QUOTE = b'\n\r"'
+_SLICE = 128 << 10
 
 
 class Grid(NamedTuple):
-    """The first `size` bytes of a block. A `clean` one's columns leave doubled quotes doubled."""
+    """The first `size` bytes of a block. A `clean` one's columns leave doubled quotes doubled.
+
+    `surely_ints` says of a column, without copying it, that it holds small whole numbers.
+    """
 
     size: int
     tally: Counter[str]
+    row_lengths: Ints
     column: Callable[[int], pa.Array]
+    surely_ints: Callable[[int], bool]
     clean: bool
 
 
@@ -33,7 +40,7 @@ def find_grid(data: bytes, dialect: Dialect) -> Grid | None:
         return None
     if b"\r" in data:
         text = np.frombuffer(data, np.uint8)
-        if (text[np.flatnonzero(text == _CR) + 1] != _LF).any():
+        if (text[_positions(text, (_CR,)) + 1] != _LF).any():
             return None
     quotes = dialect.quoting and b'"' in data
     one_byte = len(dialect.delimiter.encode()) == 1 and dialect.delimiter != " "
@@ -44,18 +51,15 @@ def find_grid(data: bytes, dialect: Dialect) -> Grid | None:
 
 def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     text = np.frombuffer(data, np.uint8)
-    marked = text == delimiter
-    marked |= text == _LF
-    if quotes:
-        marked |= text == _QUOTE
-    marks = np.flatnonzero(marked)
-    kinds = text[marks]
-    ends, end_kinds = marks, kinds
+    marks = _positions(text, (delimiter, _LF, _QUOTE) if quotes else (delimiter, _LF))
+    kinds = text.take(marks)
+    ends: Ints = marks
+    end_kinds = kinds
     if quotes:
         is_quote = kinds == _QUOTE
         enclosed = np.logical_xor.accumulate(is_quote)
         outside = ~(enclosed | is_quote)
-        ends, end_kinds = marks[outside], kinds[outside]
+        ends, end_kinds = marks.compress(outside), kinds.compress(outside)
     row_ends = np.flatnonzero(end_kinds == _LF)
     rows = len(row_ends)
     if not rows or (row_ends != np.arange(width - 1, rows * width, width)).any():
@@ -67,19 +71,50 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     size = int(ends[-1, -1]) + 1
     tally = Counter(rows=rows, lines=rows)
     if quotes:
-        whole = np.searchsorted(marks, size)
-        positions = marks[:whole][is_quote[:whole]]
-        held = marks[:whole][(enclosed & ~is_quote)[:whole]]
+        positions, held = marks.compress(is_quote), marks.compress(enclosed & ~is_quote)
+        positions, held = positions[positions < size], held[held < size]
         if not _tally_quotes(text, delimiter, ends, positions, held, tally):
             return None
 
-    def column(index: int) -> pa.Array:
+    def bounds(index: int) -> tuple[Ints, Ints]:
         starts = ends[:, index - 1] + 1 if index else line_starts
         stops = ends[:, index] if index < width - 1 else line_ends
-        quoted = (text[starts] == _QUOTE) & quotes
-        return substrings(data, starts + quoted, stops - quoted)
+        if quotes and (quoted := text.take(starts) == _QUOTE).any():
+            return starts + quoted, stops - quoted
+        return starts, stops
 
-    return Grid(size, tally, column, clean=True)
+    return Grid(
+        size,
+        tally,
+        line_ends - line_starts,
+        lambda index: substrings(data, *bounds(index)),
+        lambda index: _small_ints(text, *bounds(index)),
+        clean=True,
+    )
+
+
+def _positions(text: Ints, wanted: tuple[int, ...]) -> Ints:
+    """Where the `wanted` bytes are. Working in slices keeps the masks in the processor's cache."""
+    found = []
+    for start in range(0, len(text), _SLICE):
+        part = text[start : start + _SLICE]
+        marked = part == wanted[0]
+        for byte in wanted[1:]:
+            marked |= part == byte
+        found.append(marked.nonzero()[0].astype(np.int32) + start)
+    return np.concatenate(found)
+
+
+def _small_ints(text: Ints, starts: Ints, stops: Ints) -> bool:
+    """Whether every cell is a few digits without a leading zero, as sizes and labels are."""
+    lengths = stops - starts
+    if lengths.min() < 1 or (longest := lengths.max()) > 6:
+        return False
+    if ((text.take(starts) == ord("0")) & (lengths > 1)).any():
+        return False
+    last = stops - 1
+    digits = (text.take(np.minimum(starts + place, last)) for place in range(longest))
+    return all((digit - ord("0")).max() <= 9 for digit in digits)  # Lower bytes wrap round.
 
 
 def _tally_quotes(
@@ -114,7 +149,7 @@ def _tally_quotes(
 def _split(data: bytes, dialect: Dialect) -> Grid | None:
     """Lines without quoting, by Arrow's string kernels: any delimiter, and overflow."""
     text, width, delimiter = np.frombuffer(data, np.uint8), dialect.width, dialect.delimiter
-    starts, ends = _line_bounds(text, np.flatnonzero(text == _LF))
+    starts, ends = _line_bounds(text, _positions(text, (_LF,)))
     if (ends - starts <= (width - 1) * len(delimiter.encode())).any() or (text[starts] <= 32).any():
         return None
     cells = substrings(data, starts, ends)
@@ -129,7 +164,8 @@ def _split(data: bytes, dialect: Dialect) -> Grid | None:
         ):
             return None
     tally = Counter(rows=len(starts), lines=len(starts))
-    return Grid(len(data), tally, lambda index: every(cells, index, width), clean=False)
+    column = partial(every, cells, step=width)
+    return Grid(len(data), tally, ends - starts, column, lambda _: False, clean=False)
 
 
 def _line_bounds(text: Ints, line_feeds: Ints) -> tuple[Ints, Ints]:

@@ -232,7 +232,8 @@ class _Top:
 
     def _votes(self, cells: list[str], below: int) -> Counter[str]:
         """What each cell says, by how it compares with the column under it."""
-        rows = [x.cells for x in self._lines[below:][:100] if len(x.cells) >= len(cells)]
+        lines = (x for x in self._lines[below:][:100] if not x.text.startswith("\ufeff"))
+        rows = [x.cells for x in lines if len(x.cells) >= len(cells)]
         rows = (
             [row for row in rows if row != cells and not row[0].startswith("# ")] if cells else []
         )

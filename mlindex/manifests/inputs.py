@@ -51,9 +51,10 @@ def find_inputs(inputs: Any, storage_options: StorageOptions | None = None) -> l
     """Expand a path, glob, URL, folder, table, stream of batches or dicts, or a list of them."""
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
+    elif _is_arrow(inputs):
+        return [_in_memory(inputs)]
     elif isinstance(inputs, Iterable) and not isinstance(inputs, list | tuple | Mapping | bytes):
-        if not _is_arrow(inputs):
-            inputs = _peeked(inputs)
+        inputs = _peeked(inputs)
     if not isinstance(inputs, list | tuple) or (inputs and isinstance(inputs[0], Mapping)):
         return [_in_memory(inputs)]
     if not inputs:

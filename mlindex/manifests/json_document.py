@@ -17,7 +17,7 @@ from mlindex.errors import ManifestError
 from mlindex.manifests import looks
 from mlindex.manifests.manifest import Manifest, Types, Values, digest
 from mlindex.manifests.rejects import Fault, Faults
-from mlindex.manifests.shapes import TOO_DEEP, Record, Shapes, to_batch
+from mlindex.manifests.shapes import TOO_DEEP, Record, Shapes, by_position, to_batch
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
 
 _WINDOW = 1 << 20
@@ -84,7 +84,7 @@ def survey_document(
 
 def _find_records(cursor: "_Cursor") -> str | None:
     """The key of a lone object's only array of objects, or None if objects are the records."""
-    arrays, count, containers, keyed = [], 0, 0, False
+    arrays, count, containers, keyed = list[str](), 0, 0, False
     for key in cursor.members():
         count, keyed = count + 1, keyed or looks.look(key) in ("file", "number")
         containers += cursor.peek() in "[{"
@@ -211,10 +211,7 @@ class _Cursor:
         for _ in self._items("[", "]"):
             value = self.value()
             objects = isinstance(value, dict) if objects is None else objects
-            if not objects and not isinstance(value, dict):
-                row = value if isinstance(value, list) else [value]
-                value = {f"f{index}": item for index, item in enumerate(row)}
-            yield value
+            yield value if objects else by_position(value)
 
     def _keyed(self) -> Iterator[Record]:
         for key in self.members():

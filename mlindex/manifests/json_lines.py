@@ -21,7 +21,7 @@ from mlindex.manifests.cells import EXACT_IN_FLOAT
 from mlindex.manifests.lines import Block
 from mlindex.manifests.manifest import Manifest, Types, Values
 from mlindex.manifests.rejects import Fault
-from mlindex.manifests.shapes import TOO_DEEP, Record, Shape, Shapes, to_batch, type_of
+from mlindex.manifests.shapes import TOO_DEEP, Record, Shape, Shapes, by_position, to_batch, type_of
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = re.compile(rb"[:,\[ ]-?0{19}")
@@ -30,10 +30,14 @@ _LEARNING_BYTES = 8 << 10
 
 @dataclass(frozen=True)
 class JsonLines:
-    """A parser of JSON Lines. `holds_gil` is the guess that Arrow will be of no help."""
+    """A parser of JSON Lines. The lines of a `positional` file are arrays, not objects.
+
+    `holds_gil` is the guess that Arrow will be of no help.
+    """
 
     types: Mapping[str, str]
     undecodable: str
+    positional: bool
     holds_gil: bool = False
 
     def surveyor(self) -> "_Surveyor":
@@ -60,7 +64,8 @@ class JsonLines:
             if not line.strip():
                 continue
             try:
-                records.append(shapes.admit(load(line)))
+                value = load(line)
+                records.append(shapes.admit(by_position(value) if self.positional else value))
             except (ValueError, RecursionError) as error:
                 text = line.rstrip(b"\r").decode(errors="backslashreplace")
                 faults.append(Fault(number, self._reason(error), text))

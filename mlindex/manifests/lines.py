@@ -21,6 +21,7 @@ from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
 from mlindex.storage import Location
 
 BLOCK_BYTES = 1 << 20
+_ARROW_BYTES = 7 << 20
 _ENOUGH_FAULTS = 1000
 
 
@@ -69,6 +70,22 @@ class _Cut(NamedTuple):
     size: int
     clean: bool
     checksum: int
+
+
+class _Cuts:
+    """Where the second pass cuts a span. Clean blocks are joined, as Arrow is slow to start."""
+
+    def __init__(self) -> None:
+        self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
+
+    def add(self, data: bytes, clean: bool) -> None:
+        size = len(data)
+        if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
+            size += self.all.pop().size
+        else:
+            self._hash.reset()
+        self._hash.update(data)
+        self.all.append(_Cut(size, clean, self._hash.intdigest()))
 
 
 @dataclass(frozen=True)
@@ -123,7 +140,7 @@ def survey_span(
 ) -> Survey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
     surveyor, faults = file.parser.surveyor(), Faults(scratch, str(file.text.location))
-    tally, cuts, pending = Counter[str](), list[_Cut](), b""
+    tally, cuts, pending = Counter[str](), _Cuts(), b""
     with file.text.open(start if exact else start - 1) as stream:
         if not exact:
             start += len(stream.readline(MAX_RECORD_BYTES)) - 1
@@ -150,7 +167,7 @@ def survey_span(
             for fault in block.faults:
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
-                cuts.append(_Cut(len(used), block.clean, xxhash.xxh3_64_intdigest(used)))
+                cuts.add(used, block.clean)
             tally.update(block.tally)
             position += len(used)
             if faults.blocking and faults.count >= _ENOUGH_FAULTS:
@@ -158,7 +175,7 @@ def survey_span(
     faults.flush()
     tally["bad"] = faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
-    chunk = LineChunk(file, start, tuple(cuts), tally["rows"])
+    chunk = LineChunk(file, start, tuple(cuts.all), tally["rows"])
     return Survey(chunk, None if gave_up else position, tally, surveyor.columns, faults)
 
 

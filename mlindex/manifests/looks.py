@@ -18,8 +18,8 @@ _FIELD_WORDS = """
     address age alt annotation answer artist aspect audio author bbox body caption category
     channels city class client clip code col column comment completion content context count
     country created dataset date depth desc description dir doc document dur duration emotion end
-    fname field file filename filepath first folder format fps frame genre gender group hash headline
-    height id idx image img index input instruction item key keyword label lang language last len
+    fname field file filename filepath first folder format fps frame genre gender group hash
+    headline height id idx image img index input instruction item key keyword label lang language last len
     length license link locale location mask meta metadata name negative normalized note num
     number output page path photo positive prompt query question rate rating ratio raw reference
     response review score sentence sentiment set size source speaker split src start status style

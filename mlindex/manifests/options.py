@@ -99,7 +99,7 @@ def _types(types: object) -> dict[str, str]:
         pairs = (pair.rpartition("=") for pair in types.split(","))
         given = {field.strip(): kind.strip() for field, _, kind in pairs}
     elif isinstance(types, Mapping):
-        given = {field: getattr(kind, "__name__", kind) for field, kind in types.items()}
+        given = {field: str(getattr(kind, "__name__", kind)) for field, kind in types.items()}
     else:
         given = {"": ""}
     for field, kind in given.items():

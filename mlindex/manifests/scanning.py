@@ -112,11 +112,11 @@ class _Scanner:
                 manifests.append(self._media(list(group), options, Faults(skipped), progress))
                 continue
             for one in group:
-                arguments = (options.types or {}, self.scratch, Faults(skipped, memory.NAME))
+                rest = (options.types or {}, self.scratch, Faults(skipped, memory.NAME))
                 manifests.append(
                     next(of_files)
                     if one.location
-                    else memory.survey_memory(one.data, *arguments, self.piece_bytes)
+                    else memory.survey_memory(one.data, *rest, self.piece_bytes)
                 )
         return manifests
 

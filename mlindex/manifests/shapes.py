@@ -52,6 +52,13 @@ class Shapes:
         return record  # type: ignore[no-any-return]
 
 
+def by_position(value: Any) -> Record:
+    """An array or a lone value as a record with the fields f0, f1, ..."""
+    if isinstance(value, dict):
+        return value
+    return {f"f{i}": item for i, item in enumerate(value if isinstance(value, list) else [value])}
+
+
 def shape_of(value: Any, depth: int) -> Shape:
     kind = type(value)
     if kind is str:

@@ -12,7 +12,7 @@ from mlindex.manifests.looks import share
 from mlindex.manifests.options import ReadingOptions
 
 _RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
-_CANDIDATES = (*_RARE_IN_TEXT, "|||", "||", "|", ";", ",", "::")
+_CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
 _MOST_ROWS = 300
 
 
@@ -71,9 +71,7 @@ def sniff(sample: Sample, options: ReadingOptions) -> Trial:
         return _trial(sample, "" if options.delimiter == "none" else options.delimiter, options)
     trials = [_trial(sample, d, options) for d in _CANDIDATES if d.encode() in sample.data]
     trials = [trial for trial in trials if _delimits(trial, sample)]
-    delimiters = [trial.dialect.delimiter for trial in trials]
-    # `#;#` holds a semicolon, and `|||` a bar.
-    trials = [t for t in trials if sum(t.dialect.delimiter in other for other in delimiters) == 1]
+    trials = [trial for trial in trials if not any(_is_part(trial, other) for other in trials)]
     trials.sort(key=_merit, reverse=True)
     best = trials[0] if trials else None
     if _keys_then_spaces(sample, best):
@@ -128,6 +126,8 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
     delimiter, split = trial.dialect.delimiter, trial.split
     if not split:
         return False
+    if delimiter == "|||" and "|" in trial.body[0].text.replace(delimiter, ""):
+        return False  # Empty cells between bars.
     if trial.named and (split[0] is trial.body[0] or trial.width > 1):
         return True
     after_path = share(looks.has_extension(line.cells[0]) for line in split) > 0.9
@@ -151,6 +151,14 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
     return delimiter != "::" or regular
 
 
+def _is_part(short: Trial, long: Trial) -> bool:
+    """Whether a delimiter is only seen as part of another: `;` of `#;#`, or `|` of `|||`."""
+    part, whole = short.dialect.delimiter, long.dialect.delimiter
+    if part == whole or part not in whole:
+        return False
+    return share(part not in line.cells[0] for line in long.split) > 0.5 and not short.named
+
+
 def _delimits_urls(trial: Trial, sample: Sample) -> bool:
     """Lines that are each one valid URL, and whose first cell is not a whole file name."""
     later = [cell for line in trial.split for cell in line.cells[1:]]
@@ -167,16 +175,18 @@ def _delimits_urls(trial: Trial, sample: Sample) -> bool:
 
 def _merit(trial: Trial) -> tuple[object, ...]:
     delimiter, split = trial.dialect.delimiter, trial.split
-    others = "".join(set("|;,") - set(delimiter))
+    others = "".join(set("|;,\t") - set(delimiter))
     firsts = [line.cells[0] for line in split]
     return (
-        delimiter in _RARE_IN_TEXT and trial.regularity > 0.9 and trial.width > 1,
         trial.named,
+        bool(trial.tally["quoted"]) and not trial.tally["against"] and trial.regularity == 1,
+        delimiter in _RARE_IN_TEXT and trial.regularity > 0.9 and len(split) > 2,
         round(len(split) / len(trial.body) + trial.regularity, 2),
         -trial.tally["against"],
         round(share(looks.is_key(c) and not set(c) & set(others) for c in firsts), 1),
         round(share(looks.is_key(line.cells[-1]) for line in split), 1),
         not any(f"{delimiter} " in line.text for line in split),
+        delimiter in _RARE_IN_TEXT,
     )
 
 
@@ -232,8 +242,8 @@ def _paths_and_labels(rows: list[list[str]]) -> bool:
         return paths[-1:] == [True] and sum(paths) == 1
 
     whole_numbers = share(re.fullmatch(r"-?\d+", row[-1]) for row in rows) > 0.9
-    spaced_paths = any(len(row) > 2 and fits(row) and "/" not in row[-2] for row in rows)
-    leading_ids = all(len(row) == 3 and row[0].isdigit() for row in rows)
+    spaced_paths = any(len(row) > 2 and fits(row) and row[-1].isalnum() for row in rows)
+    leading_ids = all(len(row) > 2 and looks.is_key(row[0]) and "/" not in row[0] for row in rows)
     return share(map(fits, rows)) > 0.9 and (whole_numbers or spaced_paths) and not leading_ids
 
 

@@ -40,6 +40,8 @@ class _Reading:
                 yield index, end, True
 
     def accept(self, index: int, survey: Survey) -> None:
+        if index < self.sound:
+            return  # The first guess proved right after all.
         self.surveys[index] = survey
         while following := self.surveys.get(self.sound):
             if self.sound and self.surveys[self.sound - 1].end != following.chunk.start:
@@ -91,8 +93,8 @@ def survey_files(
         if (other := reading.other_quoting())
     }
     _survey(list(others.values()), run, scratch, lambda _: None)
-    for index, other in others.items():
-        readings[index] = _better(readings[index], other)
+    for index, second in others.items():
+        readings[index] = _better(readings[index], second)
     return [reading.manifest() for reading in readings]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from mlindex.errors import ManifestError, MlindexError
@@ -110,6 +111,8 @@ class Text:
 
 def is_utf8(data: bytes) -> bool:
     """Checked by Arrow, which copies nothing and releases the GIL."""
+    if np.frombuffer(data, np.uint8).max(initial=0) < 128:
+        return True
     offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))
     try:
         whole = pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)])

@@ -1,0 +1,280 @@
+import bz2
+import gzip
+
+import pyarrow as pa
+import pytest
+
+from mlindex.errors import ManifestError
+
+F2, F3 = "f0,f1", "f0,f1,f2"
+PETS = [("a.jpg", 1, "a cat"), ("b.jpg", 2, "two dogs")]
+PETS_CSV = "path,n,caption\na.jpg,1,a cat\nb.jpg,2,two dogs\n"
+
+# name: (content, fields, rows). A name's extension is the file's.
+FILES = {
+    "imagenet.txt": ("n01/a.JPEG 0\nn02/b.JPEG 1\n", F2, [("n01/a.JPEG", 0), ("n02/b.JPEG", 1)]),
+    "spaced-paths.txt": (
+        "my cats/a b.jpg 0\nc.jpg 1\n",
+        F2,
+        [("my cats/a b.jpg", 0), ("c.jpg", 1)],
+    ),
+    "captions.txt": (
+        "a.jpg a cat,  asleep\nb.jpg a dog, awake\n",
+        F2,
+        [("a.jpg", "a cat,  asleep"), ("b.jpg", "a dog, awake")],
+    ),
+    "even-captions.txt": (
+        "a.jpg a cat\nb.jpg a dog\n",
+        F2,
+        [("a.jpg", "a cat"), ("b.jpg", "a dog")],
+    ),
+    "spaced-header.txt": ("path label\na.jpg cat\n", "path,label", [("a.jpg", "cat")]),
+    "librispeech.txt": (
+        "84-121-0000 GO DO YOU HEAR\n84-121-0001 IT'S LATE\n",
+        F2,
+        [("84-121-0000", "GO DO YOU HEAR"), ("84-121-0001", "IT'S LATE")],
+    ),
+    "wav.scp": (
+        "u1 flac -d a.flac |\nu2 flac -d b.flac |\n",
+        F2,
+        [("u1", "flac -d a.flac |"), ("u2", "flac -d b.flac |")],
+    ),
+    "paths.scp": ("u1 /d/a.wav\nu2 /d/b.wav\n", F2, [("u1", "/d/a.wav"), ("u2", "/d/b.wav")]),
+    "segments": (
+        "u1 r1 0.0 1.5\nu2  r1 1.5 3.25\n",
+        "f0,f1,f2,f3",
+        [("u1", "r1", 0.0, 1.5), ("u2", "r1", 1.5, 3.25)],
+    ),
+    "synsets.txt": (
+        "n01 tench, Tinca tinca\nn02 goldfish, Carassius\nn03 shark, man-eater, great white\n",
+        F2,
+        [
+            ("n01", "tench, Tinca tinca"),
+            ("n02", "goldfish, Carassius"),
+            ("n03", "shark, man-eater, great white"),
+        ],
+    ),
+    "flickr.token": (
+        "a.jpg#0\tA dog , wet .\na.jpg#1\tA dog , dry .\n",
+        F2,
+        [("a.jpg#0", "A dog , wet ."), ("a.jpg#1", "A dog , dry .")],
+    ),
+    "conceptual.tsv": (
+        'a "big" day, out\thttp://x.org/a.jpg?w=1,2\n"wow" he said\thttp://x.org/b\n',
+        F2,
+        [('a "big" day, out', "http://x.org/a.jpg?w=1,2"), ('"wow" he said', "http://x.org/b")],
+    ),
+    "fairseq.tsv": ("/data/root\na.wav\t16\nb.wav\t32\n", None, "line 1: 1 field, expected 2"),
+    "audioset.csv": (
+        "# Segments created today\n# num_ytids=2, num_segs=2, num_labels=3\n"
+        '# YTID, start_seconds, labels\n--PJHx1, 30.000, "/m/09,/t/dd"\n--ZhevV, 50.000, "/m/01"\n',
+        "YTID,start_seconds,labels",
+        [("--PJHx1", 30.0, "/m/09,/t/dd"), ("--ZhevV", 50.0, "/m/01")],
+    ),
+    "space-before-quote.csv": (
+        'a.jpg,1, "a cat, asleep"\nb.jpg,2, "a dog"\n',
+        F3,
+        [("a.jpg", 1, "a cat, asleep"), ("b.jpg", 2, "a dog")],
+    ),
+    "leading-spaces.csv": ("path,text\na.wav, Hello\n", "path,text", [("a.wav", " Hello")]),
+    "scepter.jsonl": (
+        'a.jpg#;#"a cat"\nb.jpg#;#a dog; wet, cold\n',
+        F2,
+        [("a.jpg", '"a cat"'), ("b.jpg", "a dog; wet, cold")],
+    ),
+    "bars.txt": (
+        "a.wav|Yes, sir\nb.wav|No, sir\n",
+        F2,
+        [("a.wav", "Yes, sir"), ("b.wav", "No, sir")],
+    ),
+    "tags.csv": ("a.jpg,x|y\nb.jpg,y|z\n", F2, [("a.jpg", "x|y"), ("b.jpg", "y|z")]),
+    "decimal-commas.csv": ("a.jpg;1,5\nb.jpg;2,5\n", F2, [("a.jpg", "1,5"), ("b.jpg", "2,5")]),
+    "urls.txt": (
+        "https://x.org/w_3,h_2/a.jpg\nhttps://x.org/w_5,h_4/b.jpg\n",
+        "f0",
+        [("https://x.org/w_3,h_2/a.jpg",), ("https://x.org/w_5,h_4/b.jpg",)],
+    ),
+    "urls.csv": (
+        "url\nhttp://x.org/a?s=1,2\nhttp://x.org/b\nhttp://x.org/c,d,e\n",
+        "url",
+        [("http://x.org/a?s=1,2",), ("http://x.org/b",), ("http://x.org/c,d,e",)],
+    ),
+    "url-labels.txt": (
+        "http://x.org/a.jpg,cat\nhttp://x.org/b.jpg,dog\n",
+        F2,
+        [("http://x.org/a.jpg", "cat"), ("http://x.org/b.jpg", "dog")],
+    ),
+    "prompts.txt": (
+        'a cat, asleep\n"a dog"\n3 birds, red, small\n',
+        "f0",
+        [("a cat, asleep",), ('"a dog"',), ("3 birds, red, small",)],
+    ),
+    "files.txt": ("my pics/a.jpg\nmy pics/b.jpg\n", "f0", [("my pics/a.jpg",), ("my pics/b.jpg",)]),
+    "pandas.csv": (",path\n0,a.jpg\n1,b.jpg\n", "f0,path", [(0, "a.jpg"), (1, "b.jpg")]),
+    "pandas-unnamed.csv": ("0,1\na.jpg,3\nb.jpg,4\n", "0,1", [("a.jpg", 3), ("b.jpg", 4)]),
+    "savetxt.csv": ("# width,height\n1,2\n", "width,height", [(1, 2)]),
+    "numbered.csv": ("#,name\n1,ant\n2,bee\n", "#,name", [(1, "ant"), (2, "bee")]),
+    "hash-first.csv": ("#1.jpg,cat\n#2.jpg,dog\n", F2, [("#1.jpg", "cat"), ("#2.jpg", "dog")]),
+    "hashtags.csv": (
+        "#sun day,a.jpg\nrain,b.jpg\n",
+        F2,
+        [("#sun day", "a.jpg"), ("rain", "b.jpg")],
+    ),
+    "hash-space.csv": (
+        "# 1 fan,a.jpg\nrain,b.jpg\n",
+        F2,
+        [("# 1 fan", "a.jpg"), ("rain", "b.jpg")],
+    ),
+    "hash-under-header.csv": ("tag,n\n# a,1\n#b,2\n", "tag,n", [("# a", 1), ("#b", 2)]),
+    "comment.txt": ("# made by a.py\na.jpg 1\nb.jpg 2\n", F2, [("a.jpg", 1), ("b.jpg", 2)]),
+    "missing-first.csv": ("a.jpg,NA\nb.jpg,3\n", F2, [("a.jpg", "NA"), ("b.jpg", "3")]),
+    "empty-first.csv": ("a.jpg,\nb.jpg,cat\n", F2, [("a.jpg", ""), ("b.jpg", "cat")]),
+    "letter-id.csv": ("abcDEFgh,3\nab1DEFgh,4\n", F2, [("abcDEFgh", 3), ("ab1DEFgh", 4)]),
+    "foreign.csv": ("bild,größe\na.jpg,3\n", "bild,größe", [("a.jpg", 3)]),
+    "odd-names.csv": (
+        "path,path,__row__, size \na.jpg,b.jpg,1,2\n",
+        "path,path_2,row,size",
+        [("a.jpg", "b.jpg", 1, 2)],
+    ),
+    "brackets.tsv": ('["a"]\tx.jpg\n["b"]\ty.jpg\n', F2, [('["a"]', "x.jpg"), ('["b"]', "y.jpg")]),
+    "inches.csv": (
+        'path,text\na.jpg,"x, y"\nb.jpg,a 5" nail\n',
+        "path,text",
+        [("a.jpg", "x, y"), ("b.jpg", 'a 5" nail')],
+    ),
+    "all-words.csv": ("cat,animal\noak,plant\n", None, "--header or --no-header"),
+    "url-or-label.txt": ("http://x.org/a,b\nhttp://x.org/c,d\n", None, "--delimiter"),
+    "id-or-name.txt": ("IMG_1 copy.jpg\nIMG_2 copy.jpg\n", None, "--delimiter"),
+    "swallowed.txt": ('a.wav|"Go\nb.wav|away"\nc.wav|he said\n', None, "--quoting none 3"),
+    "unquoted.csv": ("path,text\na.jpg,x, y\nb.jpg,x, z\n", None, "line 2: 3 fields, expected 2"),
+    "short-first.csv": ("a.jpg\nb.jpg,1\nc.jpg,2\n", None, "line 1: 1 field, expected 2"),
+    "cut-off.csv": ('"path","text"\n"a.jpg","x"\n"b.jpg","y', None, "line 3: a quote opens"),
+    "header-only.csv": ("path,caption\n", None, "only a header"),
+    "empty.csv": ("", None, "no records"),
+    "blank.csv": ("\ufeff\n \n", None, "no records"),
+    "latin.csv": ("path,text\na.jpg,café\n".encode("cp1252"), None, "line 2.*UTF-8.*--encoding"),
+    "book.csv": (b"PK\x03\x04\x14\x00", None, "Excel workbook"),
+    "packed.csv": (bz2.compress(b"a,b\n"), None, "not by gzip or zstd"),
+    "cut.csv.gz": (gzip.compress(PETS_CSV.encode() * 99)[:-20], None, "cut-off gzip"),
+    "pointer.csv": ("version https://git-lfs.github.com/spec/v1\n", None, "git lfs pull"),
+    "page.csv": ("<!DOCTYPE html>\n<html>\n", None, "HTML"),
+    "noise.bin": (bytes(range(256)) * 4, None, "not text"),
+}
+
+SAME_AS_PETS = {
+    "crlf": PETS_CSV.replace("\n", "\r\n"),
+    "cr": PETS_CSV.replace("\n", "\r"),
+    "cr-cr-lf": PETS_CSV.replace("\n", "\r\r\n"),
+    "no final newline": PETS_CSV.rstrip(),
+    "blank lines": "\n" + PETS_CSV.replace("\n", "\n  \n\n"),
+    "bom": "\ufeff" + PETS_CSV,
+    "utf-16": PETS_CSV.encode("utf-16"),
+    "utf-16 without a mark": PETS_CSV.encode("utf-16-be"),
+    "utf-32": PETS_CSV.encode("utf-32"),
+    "gzip": gzip.compress(PETS_CSV[:20].encode()) + gzip.compress(PETS_CSV[20:].encode()),
+    "gzip of utf-16": gzip.compress(PETS_CSV.encode("utf-16")),
+    "zstd": pa.compress(PETS_CSV.encode(), "zstd", asbytes=True),
+    "semicolons": PETS_CSV.replace(",", ";"),
+    "tabs": PETS_CSV.replace(",", "\t"),
+    "bars": PETS_CSV.replace(",", " | "),
+    "scepter": PETS_CSV.replace(",", "#;#"),
+    "comma-space": PETS_CSV.replace(",", ", "),
+    "excel hint": "sep=;\n" + PETS_CSV.replace(",", ";"),
+    "title": "Pets, by size\n\n" + PETS_CSV,
+    "padded title": "Pet report,,\n,,\n" + PETS_CSV,
+    "comments": "# Exported: 2024-01-02\n# one, two, three\n" + PETS_CSV,
+    "groups": "Details,,Values\n" + PETS_CSV,
+    "trailing delimiter": PETS_CSV.replace("\n", ",\n"),
+    "bare delimiters": PETS_CSV + ",,\n,,\n",
+    "joined files": PETS_CSV.replace("b.jpg", "\ufeffpath,n,caption\nb.jpg"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_is_read_rightly_without_flags_or_refused_by_cause(read, name):
+    content, fields, expected = FILES[name]
+    if fields is None:
+        with pytest.raises(ManifestError, match=expected):
+            read.text(content, name)
+    else:
+        result = read.text(content, name)
+        assert (",".join(result.names), result.rows) == (fields, expected)
+
+
+@pytest.mark.parametrize("name", ["pets.csv", "pets"])
+@pytest.mark.parametrize("form", SAME_AS_PETS)
+def test_the_way_a_table_was_saved_does_not_change_it(read, form, name):
+    result = read.text(SAME_AS_PETS[form], name)
+    assert (result.names, result.rows) == (["path", "n", "caption"], PETS)
+
+
+def test_the_notes_say_what_was_detected_and_what_was_skipped(read):
+    content = "Pet report\n" + PETS_CSV.replace(",", ";") + ";;\n"
+    assert read.text(gzip.compress(content.encode("utf-16")), "p.gz").scan.notes == [
+        "p.gz: text delimited by semicolons, a header, gzip, utf-16-le",
+        "p.gz: skipped 1 line above the records, from 'Pet report'",
+        "p.gz: skipped 1 row of bare delimiters",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("all-words.csv", {"header": True}, [("oak", "plant")]),
+        ("all-words.csv", {"header": False}, [("cat", "animal"), ("oak", "plant")]),
+        ("all-words.csv", {"fields": "x,y"}, [("cat", "animal"), ("oak", "plant")]),
+        ("id-or-name.txt", {"delimiter": "none"}, [("IMG_1 copy.jpg",), ("IMG_2 copy.jpg",)]),
+        ("id-or-name.txt", {"delimiter": "space"}, [("IMG_1", "copy.jpg"), ("IMG_2", "copy.jpg")]),
+        ("swallowed.txt", {"quoting": "csv"}, [("a.wav", "Go\nb.wav|away"), ("c.wav", "he said")]),
+        (
+            "swallowed.txt",
+            {"quoting": "none"},
+            [("a.wav", '"Go'), ("b.wav", 'away"'), ("c.wav", "he said")],
+        ),
+        (
+            "unquoted.csv",
+            {"quoting": "none", "fields": "path,text"},
+            [("a.jpg", "x, y"), ("b.jpg", "x, z")],
+        ),
+        ("latin.csv", {"encoding": "cp1252"}, [("a.jpg", "café")]),
+        ("fairseq.tsv", {"on_error": "skip"}, [("a.wav", 16), ("b.wav", 32)]),
+    ],
+)
+def test_the_flag_that_an_error_names_settles_it(read, name, options, rows):
+    assert read.text(FILES[name][0], name, **options).rows == rows
+
+
+@pytest.mark.parametrize("piece_bytes", [1 << 20, 20_000])
+def test_a_late_stray_quote_makes_all_quotes_text(read, piece_bytes):
+    texts = ['"Yes."', *["plain words"] * 9000, '"Go, he said', "more", 'and "went" off']
+    content = "".join(f"{n}.wav|{text}\n" for n, text in enumerate(texts))
+    result = read.text(content, piece_bytes=piece_bytes)
+    assert [row[1] for row in result.rows] == texts
+    assert "quotes are text" in result.notes
+
+
+def test_a_late_quoted_delimiter_makes_quotes_quoting(read):
+    content = 'a.jpg,5" nail\n' + "b.jpg,plain words\n" * 9000 + 'c.jpg,"x, y"\n'
+    rows = read.text(content).rows
+    assert (rows[0], rows[-1]) == (("a.jpg", '5" nail'), ("c.jpg", "x, y"))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "options"),
+    [("#;#", {}), ("#;#", {"quoting": "none"}), (",", {"quoting": "none"}), (" ", {})],
+)
+def test_the_last_field_of_a_plain_list_keeps_further_delimiters(read, delimiter, options):
+    rows = [("a.jpg", f'"x{delimiter}y{delimiter}z'), ("b.jpg", "x")]
+    content = "".join(delimiter.join(row) + "\n" for row in rows)
+    assert read.text(content, fields="path,prompt", delimiter=delimiter, **options).rows == rows
+
+
+def test_fields_rename_a_header_by_position_unless_they_are_its_own_names(read):
+    renamed = read.text(PETS_CSV, fields="img,count,text")
+    assert (renamed.names, renamed.rows) == (["img", "count", "text"], PETS)
+    assert "--fields replaces the header path, n, caption" in renamed.notes
+    assert read.text(PETS_CSV, fields="n,caption,path").records[0]["path"] == "a.jpg"
+    with pytest.raises(ManifestError, match="--columns"):
+        read.text(PETS_CSV, fields="path,caption")
+    with pytest.raises(ManifestError, match=r"has 2 fields .* but --fields names 3"):
+        read.text("a.jpg,1\n", fields="x,y,z")
