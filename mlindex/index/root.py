@@ -144,7 +144,7 @@ def decode_root(data: bytes, name: str) -> Root:
     if data != _sealed(data[: -16 - len(_END)]):
         raise CorruptIndexError("it fails its checksum.")
     try:
-        sources = tuple(_decode_source(source) for source in document["sources"])
+        sources = tuple(_decode_source(source) for source in _member(document, "sources", list))
         _distinct([source.name for source in sources], "sources")
         if sum(source.rows for source in sources) > MAX_ROWS:
             raise ValueError("it counts too many records")
@@ -195,7 +195,9 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
 
 
 def _decode_source(item: Any) -> SourceMeta:
-    partitions = tuple(_decode_partition(partition) for partition in item["partitions"])
+    partitions = tuple(
+        _decode_partition(partition) for partition in _member(item, "partitions", list)
+    )
     _distinct([partition.bucket for partition in partitions], "buckets")
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(item["schema"], validate=True)))
     _distinct(schema.names, "fields")

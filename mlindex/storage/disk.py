@@ -48,6 +48,20 @@ def writing(path: str, *, exclusive: bool) -> Iterator[BinaryIO]:
             os.unlink(temporary)
 
 
+def delete_if_older(path: str, cutoff: float) -> bool:
+    """Remove the file unless it was written since `cutoff`, and say whether it was removed."""
+    if os.stat(path).st_mtime > cutoff:
+        return False
+    # A writer may have replaced it by now. Under another name it can be judged in peace.
+    aside = path if path.endswith(".tmp") else f"{path}.{uuid.uuid4().hex}.tmp"
+    os.rename(path, aside)
+    if os.stat(aside).st_mtime > cutoff:
+        os.replace(aside, path)
+        return False
+    os.unlink(aside)
+    return True
+
+
 def _link(temporary: str, path: str) -> None:
     try:
         os.link(temporary, path)

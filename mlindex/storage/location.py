@@ -39,6 +39,10 @@ class FileInfo:
     modified: float | None
     etag: str
 
+    def is_older(self, cutoff: float) -> bool:
+        """Whether the file is known not to have been written since the time `cutoff`."""
+        return self.modified is not None and self.modified <= cutoff
+
 
 @dataclass(frozen=True)
 class Location:
@@ -222,6 +226,22 @@ class Location:
         self.check_writable()
         with contextlib.suppress(NotFoundError):
             self._attempt("delete", lambda: self.connection.call("rm_file", self.path))
+
+    def delete_if_older(self, cutoff: float) -> bool:
+        """Remove the file unless it was written since `cutoff`, and say whether it was removed.
+
+        On a disk no write is ever lost. Other stores have no such condition, so one that lands
+        between the look and the deletion is.
+        """
+        try:
+            if self.on_disk:
+                return self._attempt("delete", lambda: disk.delete_if_older(self.path, cutoff))
+            if not self.info().is_older(cutoff):
+                return False
+        except NotFoundError:
+            return False
+        self.delete()
+        return True
 
     def info(self) -> FileInfo:
         return self._describe(self._details())

@@ -1,0 +1,57 @@
+"""Write an index's records to a file, with no value changed."""
+
+import argparse
+import shlex
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from mlindex.build.export import FORMATS, export_index
+from mlindex.build.report import counted
+from mlindex.cli import UsageError, flags
+from mlindex.index.index import Index
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a path or URL")
+    parser.add_argument("--format", choices=FORMATS, help="by default, the extension of OUT")
+    parser.add_argument(
+        "--source", action="append", metavar="NAME", help="export only this source; repeatable"
+    )
+    parser.add_argument("--columns", metavar="A,B", help="export only these fields or attributes")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    flags.add_index(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output == "-":
+        raise UsageError("-o needs the name of a file; `mlindex sample` prints records")
+    options = flags.storage_options(args)
+    index = Index.open(args.index, options, args.index_version)
+    total = sum(len(index.sources[name]) for name in set(args.source or index.sources))
+    with tqdm(total=total, unit=" records", unit_scale=True, disable=None, leave=False) as bar:
+        done = export_index(
+            index,
+            args.output,
+            format=args.format,
+            sources=args.source,
+            columns=None if args.columns is None else [n.strip() for n in args.columns.split(",")],
+            overwrite=args.overwrite,
+            storage_options=options,
+            progress=bar.update,
+        )
+    print(f"Exported {counted(done.records, 'record')}.", file=sys.stderr)
+    if done.build_options:
+        words = shlex.join(word for item in done.build_options.items() for word in _flag(*item))
+        print(f"For `mlindex build` to read the same values, pass: {words}", file=sys.stderr)
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = ",".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        value = ",".join(value)
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}", value]

@@ -1,0 +1,44 @@
+"""Remove the files that no recent version of an index uses, and print their paths."""
+
+import argparse
+import math
+import sys
+
+from mlindex.build.gc import KEEP_DAYS, gc_index
+from mlindex.build.report import counted, in_bytes
+from mlindex.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_index(parser, versioned=False)
+    parser.add_argument(
+        "--keep-days",
+        type=_days,
+        default=KEEP_DAYS,
+        metavar="DAYS",
+        help="keep the versions that were current, and the files that were written, in this time "
+        f"(default {KEEP_DAYS}); make it longer than any training job or build",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
+
+def run(args: argparse.Namespace) -> None:
+    done = gc_index(
+        args.index, flags.storage_options(args), keep_days=args.keep_days, dry_run=args.dry_run
+    )
+    for path in done.removed:
+        print(path)
+    files, size = counted(len(done.removed), "file"), in_bytes(sum(done.removed.values()))
+    first, last = done.versions[0], done.versions[-1]
+    kept = f"version {last}" if first == last else f"versions {first} to {last}"
+    verb = "Would remove" if args.dry_run else "Removed"
+    print(f"{verb} {files} ({size}), keeping {kept}.", file=sys.stderr)
+
+
+def _days(text: str) -> float:
+    try:
+        if 0 <= (days := float(text)) < math.inf:
+            return days
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of at least 0, not {text!r}")
