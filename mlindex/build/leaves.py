@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -22,6 +23,8 @@ _SAMPLE_BYTES = 4 << 20
 
 _BLOCK_BYTES = 8 << 20
 _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
+
+_Sized: TypeAlias = tuple[pa.RecordBatch, float]  # A block and its decoded bytes.
 
 
 def record_bytes(pieces: Sequence[Piece], columns: Sequence[str]) -> float:
@@ -71,7 +74,7 @@ class WriteLeaves:
         return key_of("leaves", keys, self.schema.serialize().to_pybytes(), layout)
 
     def __call__(self) -> Output:
-        digest, decoded, row = Digest(), 0, self.first_row
+        digest, decoded, row = Digest(), 0.0, self.first_row
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal digest
@@ -80,12 +83,12 @@ class WriteLeaves:
                 digest = digest.extended(batch)
                 yield batch
 
-        def one_leaf(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        def one_leaf(blocks: Iterator[_Sized]) -> Iterator[pa.RecordBatch]:
             nonlocal decoded, row
             full = decoded + _LEAF_BYTES
-            for block in blocks:
+            for block, size in blocks:
                 yield block
-                decoded, row = decoded + block.nbytes, row + block.num_rows
+                decoded, row = decoded + size, row + len(block)
                 if decoded >= full or row % self._leaf_period == 0:
                     return
 
@@ -96,7 +99,7 @@ class WriteLeaves:
             (self.folder / nodes[0].path).write(data)
             packed.append(encode_branch(nodes))
             del data  # Or it would stay beside the next leaf.
-        return Output(b"".join(packed), row - self.first_row, [digest.streams, decoded])
+        return Output(b"".join(packed), row - self.first_row, [digest.streams, round(decoded)])
 
     @property
     def _leaf_period(self) -> int:
@@ -104,30 +107,31 @@ class WriteLeaves:
         rows = self.leaf_rows or 1 << 62
         return rows - rows % self.run_rows or rows
 
-    def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[_Sized]:
         row, period = self.first_row, self._leaf_period
         held: list[pa.RecordBatch] = []
-        held_bytes = 0
+        size = 0.0
         for batch in batches:
-            start = 0
-            while start < batch.num_rows:
+            start, total = 0, batch.nbytes
+            while start < len(batch):
                 room = min(self.run_rows - row % self.run_rows, period - row % period)
                 part = batch.slice(start, room)
                 held.append(part)
-                start, row = start + part.num_rows, row + part.num_rows
-                held_bytes += part.nbytes
-                if part.num_rows == room or held_bytes > _BLOCK_BYTES:
-                    yield from _split(join(held), held_bytes)
-                    held, held_bytes = [], 0
+                start, row = start + len(part), row + len(part)
+                # Measuring each part is slow, and no part of a small batch can be too large.
+                size += part.nbytes if total > _BLOCK_BYTES else total * len(part) / len(batch)
+                if len(part) == room or size > _BLOCK_BYTES:
+                    yield from _split(join(held), size)
+                    held, size = [], 0
         if held:
-            yield join(held)
+            yield join(held), size
 
 
-def _split(block: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
+def _split(block: pa.RecordBatch, size: float) -> Iterator[_Sized]:
     """The block, in parts if its records are far larger than those that set `run_rows`."""
-    if size <= _BLOCK_BYTES or block.num_rows == 1:
-        yield block
+    if size <= _BLOCK_BYTES or len(block) == 1:
+        yield block, size
         return
-    middle = block.num_rows // 2
+    middle = len(block) // 2
     for half in (block[:middle], block[middle:]):
         yield from _split(half, half.nbytes)

@@ -94,7 +94,8 @@ def _plan(folder: Location, partition: Partition, size: float, layout: Layout) -
         (old.rows, old.run_rows) if old else (0, layout.block_rows or run_rows_for(size))
     )
     plan = []
-    for pieces in grouped(partition.pieces, lambda piece: piece.rows * size):
+    # These tasks stream their records, so they can take more, and their leaves are the larger.
+    for pieces in grouped(partition.pieces, lambda piece: piece.rows * size / 1.5):
         plan.append(WriteLeaves(folder, partition.schema, pieces, row, run_rows, layout.leaf_rows))
         row += sum(piece.rows for piece in pieces)
     return plan

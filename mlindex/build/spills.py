@@ -30,6 +30,8 @@ from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 
 Cell: TypeAlias = tuple[str, str]  # A bucket, and bits such as "0110".
+# Records with their cells' numbers. No task splits both by bucket and by bits, so those are small.
+_Routed: TypeAlias = tuple[pa.RecordBatch, NDArray[np.uint16]]
 
 _ROUND_BITS = 6  # Finer splits would make spilled blocks too small to be worth a request.
 _SORTED_BATCH_ROWS = 16_384
@@ -102,30 +104,29 @@ class Scatter:
         buckets: dict[str, int] = {}
         nodes, details = [], []
         for held in grouped(self._shaped(buckets), lambda item: item[0].nbytes):
-            batch, cells = join([b for b, _ in held]), np.concatenate([c for _, c in held])
-            held.clear()
-            # A stable sort of 16-bit numbers is a radix sort.
-            order = np.argsort(cells.astype(np.min_scalar_type(cells.max())), kind="stable")
-            counts = np.bincount(cells)
-            present = np.flatnonzero(counts).tolist()
-            if len(present) > 1:
-                batch = batch.take(int_array(order))
-            ends = itertools.accumulate(counts[present].tolist(), initial=0)
-            blocks = [batch[start:stop] for start, stop in itertools.pairwise(ends)]
-            data, written = encode_leaf(batch.schema, blocks)
-            (self.folder / written[0].path).write(data)
-            nodes += written
             names = list(buckets)
-            for cell, block in zip(present, blocks, strict=True):
+            for node, cell, size in self._spill(held):
                 bucket, slot = divmod(cell, 1 << self.bits)
-                bits = f"{slot:0{self.bits}b}" if self.bits else ""
-                details.append((names[bucket], bits, block.nbytes))
+                nodes.append(node)
+                details.append((names[bucket], f"{slot:0{self.bits}b}" if self.bits else "", size))
         return Output(encode_branch(nodes), sum(node.rows for node in nodes), details)
 
-    def _shaped(
-        self, buckets: dict[str, int]
-    ) -> Iterator[tuple[pa.RecordBatch, NDArray[np.int64]]]:
-        """Batches with their records' cell numbers. `buckets` are numbered as they appear."""
+    def _spill(self, held: list[_Routed]) -> list[tuple[Node, int, int]]:
+        """Empty `held` into one file, and return each block's node, cell and decoded bytes."""
+        batch, cells = join([b for b, _ in held]), np.concatenate([c for _, c in held])
+        held.clear()
+        counts = np.bincount(cells)
+        present = np.flatnonzero(counts).tolist()
+        if len(present) > 1:
+            batch = batch.take(int_array(np.argsort(cells, kind="stable")))
+        ends = itertools.accumulate(counts[present].tolist(), initial=0)
+        blocks = [batch[start:stop] for start, stop in itertools.pairwise(ends)]
+        data, nodes = encode_leaf(batch.schema, blocks)
+        (self.folder / nodes[0].path).write(data)
+        return list(zip(nodes, present, (block.nbytes for block in blocks), strict=True))
+
+    def _shaped(self, buckets: dict[str, int]) -> Iterator[_Routed]:
+        """The records to keep. `buckets` are numbered as they appear."""
         row = self.first_row
         for whole in read_pieces(self.pieces):
             batch, (codes, names) = self.shaping.apply(whole, row)
@@ -135,10 +136,10 @@ class Scatter:
             numbers = [buckets.setdefault(name, len(buckets)) for name in names]
             if self.shaping.bucket is not None:
                 self.shaping.bucket.check_count(len(buckets))
-            cells = np.array(numbers, np.int64)[codes] << self.bits
+            cells = (np.array(numbers) << self.bits).astype(np.uint16)[codes]
             if self.bits:
                 slots = keys_of(batch) << np.uint64(self.skip) >> np.uint64(64 - self.bits)
-                cells |= slots.view(np.int64)
+                cells |= slots.astype(np.uint16)
             yield batch, cells
 
 

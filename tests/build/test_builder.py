@@ -1,9 +1,11 @@
 import datetime
 import decimal
 import json
+import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -13,12 +15,14 @@ from mlindex import (
     Index,
     IndexExistsError,
     ManifestError,
+    MlindexError,
     MlindexWarning,
     NotFoundError,
     Source,
     build_index,
     verify_index,
 )
+from mlindex.build.engines import local_engine
 from tests.build.helpers import files, records, write_parts
 
 
@@ -216,3 +220,8 @@ def test_pure_python_tasks_get_processes_even_in_an_unguarded_script(tmp_path):
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (["started", "True", "False"], "")
+
+
+def test_a_worker_process_that_dies_fails_the_build():
+    with pytest.raises(MlindexError, match="died"), local_engine(2, processes=True) as run:
+        list(run([partial(os._exit, 1)], holds_gil=True))

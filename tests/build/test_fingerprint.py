@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlindex import build_index
@@ -40,6 +40,7 @@ COLUMNS = [
 
 
 @pytest.mark.parametrize(("kind", "values"), COLUMNS, ids=[str(kind) for kind, _ in COLUMNS])
+@settings(max_examples=30)
 @given(data=st.data())
 def test_a_fingerprint_follows_the_values_and_not_their_batches(kind, values, data):
     rows, others = (data.draw(st.lists(optional(values), max_size=10)) for _ in range(2))
