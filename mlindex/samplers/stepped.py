@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from mlindex.errors import ArgumentError, FormatVersionError, StateError, whole_number
 from mlindex.order.phase import Epoch
+from mlindex.samplers import guards
 from mlindex.samplers.ranks import Ranks
 
 STATE_VERSION = 1
@@ -27,6 +28,7 @@ class SteppedSampler(ABC, Generic[T]):
         self._ranks = ranks
         self._step = 0
         self._placed = False  # Whether the next iteration starts at `_step`, even in mid-epoch.
+        self._asked: int | None = None  # What `set_epoch` chose for the next iteration.
         self._moves = 0  # Tells a live iterator that someone else has moved the step.
 
     @property
@@ -44,6 +46,7 @@ class SteppedSampler(ABC, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """This has no effect until the first `next()`, as a DataLoader may call it twice."""
+        guards.refuse_second_sharding(self.num_replicas)
         return _Iteration(self)
 
     def __len__(self) -> int:
@@ -53,15 +56,23 @@ class SteppedSampler(ABC, Generic[T]):
     def seek(self, step: int) -> None:
         """Make `step` the next one, at a cost that does not depend on it."""
         self._move(self._checked_step(step), placed=True)
+        self._asked = None
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next iteration, but keep a restored position inside that epoch.
 
-        An endless sampler has no epochs, and ignores this.
+        A position restored at the very end of that epoch leaves the next iteration empty. An
+        endless sampler has no epochs, and ignores this.
         """
         number, current = whole_number("epoch", epoch), self._epoch_at(self._step)
-        if current is not None and not (self._placed and current.number == number):
-            self._move(self._epoch_start(number), placed=False)
+        if current is None:
+            return
+        if current.number != number:
+            if self._placed:
+                guards.refuse_stale_epoch(number, current.number)
+            if not self._placed_at_end_of(number):
+                self._move(self._epoch_start(number), placed=False)
+        self._asked = number
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Plain JSON, the same on every rank, from which the run goes on at `step`.
@@ -108,6 +119,9 @@ class SteppedSampler(ABC, Generic[T]):
     def _epoch_start(self, number: int) -> int:
         return number * len(self)
 
+    def _placed_at_end_of(self, number: int) -> bool:
+        return self._placed and self._step == self._epoch_start(number + 1)
+
     def _checked_step(self, step: int) -> int:
         number = whole_number("step", step)
         if number > _LAST_STEP // self._largest_step():
@@ -152,6 +166,8 @@ class _Iteration(Generic[T]):
 
     def __next__(self) -> T:
         sampler = self._sampler
+        if self._items is None and not self._finished:
+            self._finished = not self._begins()
         if self._finished:
             raise StopIteration
         if self._items is None or self._moves != sampler._moves:
@@ -170,6 +186,20 @@ class _Iteration(Generic[T]):
             self._finished = True
             self._items.close()
         return item
+
+    def _begins(self) -> bool:
+        """Whether this iteration yields anything. The first one after a restore may not."""
+        sampler = self._sampler
+        if sampler._placed and guards.is_discarded_iteration():
+            return False
+        asked, sampler._asked = sampler._asked, None
+        if asked is not None and sampler._placed_at_end_of(asked):
+            sampler._placed = False
+            return False
+        if sampler._placed:
+            epoch = sampler._epoch_at(sampler._step)
+            guards.refuse_second_skip(sampler._step - (epoch.start if epoch else 0))
+        return True
 
     def _open(self) -> Generator[T, None, None]:
         sampler = self._sampler
