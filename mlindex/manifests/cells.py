@@ -30,6 +30,8 @@ class Seen(enum.Flag):
     INT = enum.auto()
     LONG = enum.auto()  # A whole number that a float would round.
     DECIMAL = enum.auto()
+    GROUPED = enum.auto()  # 1.024: a decimal, or in some places a whole number.
+    LOCAL = enum.auto()  # 4,25 or 1,024: text, though meant as a number.
     FLOATISH = enum.auto()  # 1e5, nan or inf: a number only in the company of decimals.
     BOOL = enum.auto()
     TEXT = enum.auto()
@@ -40,12 +42,14 @@ _POWER = r"(?:[0-2]?[0-9]{1,2}|30[0-7])"
 _PATTERNS = {
     Seen.NOTHING: "",
     Seen.INT: r"0|-?[1-9][0-9]{0,14}",
+    Seen.GROUPED: r"-?[1-9][0-9]{0,2}\.[0-9]{3}",
     Seen.DECIMAL: rf"-?(?:{_WHOLE}?\.[0-9]+|[0-9](?:\.[0-9]+)?[eE][-+]{_POWER})"
     rf"|-?[0-9]\.[0-9]+[eE]{_POWER}|-?[0-9](?:\.[0-9]+)?[eE]-3[0-2][0-9]"
     r"|-?1(?:\.[0-7][0-9]*)?[eE]\+308",
     Seen.FLOATISH: rf"-0|-?[0-9][eE]{_POWER}|-?{_WHOLE}\.|(?i:nan|-?inf|-?infinity)",
     Seen.BOOL: "true|false|True|False|TRUE|FALSE",
     Seen.LONG: r"-?[1-9][0-9]{15,18}",
+    Seen.LOCAL: "-?[0-9][0-9.\xa0]*,[0-9]+|-?[0-9]{1,3}(?:[,\xa0][0-9]{3})+(?:\\.[0-9]+)?",
 }
 _BOOLS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -58,13 +62,14 @@ _FORCED = {
 
 @dataclass(frozen=True)
 class Cells:
-    """What is known of a column. `example` is a cell that keeps numbers from being numbers."""
+    """What is known of a column. `example` is its oddest cell, for a note to show."""
 
     seen: Seen = Seen.NOTHING
     example: str | None = None
 
     def __or__(self, other: "Cells") -> "Cells":
-        return Cells(self.seen | other.seen, self.example or other.example)
+        odder, plainer = sorted((self, other), key=lambda c: c.seen.value, reverse=True)
+        return Cells(self.seen | other.seen, odder.example or plainer.example)
 
     @property
     def type(self) -> pa.DataType:
@@ -73,7 +78,8 @@ class Cells:
             return pa.null()
         if self.seen in Seen.INT | Seen.LONG:
             return pa.int64()
-        if Seen.DECIMAL in self.seen and self.seen in Seen.INT | Seen.DECIMAL | Seen.FLOATISH:
+        decimals = Seen.DECIMAL | Seen.GROUPED
+        if self.seen & decimals and self.seen in decimals | Seen.INT | Seen.FLOATISH:
             return pa.float64()
         return pa.bool_() if self.seen == Seen.BOOL else pa.string()
 
@@ -89,7 +95,7 @@ def classify(column: pa.Array) -> Cells:
         matches = _matching(left, pattern)
         if not matches.true_count:
             continue
-        if sort in Seen.LONG | Seen.FLOATISH:
+        if sort not in Seen.INT | Seen.DECIMAL:
             found = pc.ascii_trim(left.filter(matches), " ")
             sort = _size_of(found) if sort == Seen.LONG else sort
             example = example if sort == Seen.INT else found[0].as_py()

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, which bring their own types."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,10 @@ def survey_columnar(
             start, rows, held = end, 0, 0
     manifest = typed_manifest(str(location), format.capitalize(), schema)
     manifest.chunks = chunks
+    keys = [
+        key for key in re.findall(r"/(\w+)=[^/]*(?=/)", location.path) if key not in schema.names
+    ]
+    manifest.notes += [f"the folders' {key}=... is not read as a field" for key in keys]
     return manifest
 
 

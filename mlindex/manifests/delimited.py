@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
+from mlindex.errors import ManifestError
 from mlindex.manifests import cells
 from mlindex.manifests.arrays import strings
 from mlindex.manifests.cells import Cells, Seen
@@ -18,6 +20,7 @@ from mlindex.manifests.rejects import Fault
 from mlindex.manifests.text import is_utf8
 
 _BOM = b"\xef\xbb\xbf"
+_TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
 
@@ -26,16 +29,20 @@ class Delimited:
     """A parser of delimited text.
 
     `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
-    Unless `settled`, the whole file has the last word on the dialect's quoting.
+    Unless `settled`, the whole file has the last word on the dialect's quoting. Unless `literal`,
+    rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a row that
+    begins with "Total" instead of a path is bad.
     """
 
     dialect: Dialect
     names: tuple[str, ...]
     types: Mapping[str, str]
-    header: bytes | None
-    unnamed: tuple[str, ...]
-    settled: bool
     undecodable: str
+    header: bytes | None = None
+    unnamed: tuple[str, ...] = ()
+    settled: bool = True
+    literal: bool = False
+    paths_first: bool = False
 
     @property
     def holds_gil(self) -> bool:
@@ -80,6 +87,14 @@ class Delimited:
             if tally[what]:
                 noun, _, rest = what.partition(" ")
                 manifest.notes.append(f"skipped {counted(tally[what], noun)} {rest}")
+        for name, column in manifest.columns.items():
+            if column.seen == Seen.INT | Seen.GROUPED:
+                doubt = f"in the field {name!r}, {column.example} may be a decimal or thousands"
+                if dialect.delimiter == ";":  # The delimiter of places that write 1.024 for 1024.
+                    raise ManifestError(
+                        f"{manifest.name}: {doubt}. Pass --types {name}=float or {name}=str."
+                    )
+                manifest.notes.append(f"{doubt}; it is read as a decimal")
         for name in self.unnamed:
             if not manifest.columns[name].seen and name not in self.types:
                 del manifest.columns[name]
@@ -93,6 +108,9 @@ class Delimited:
             surplus = grid.row_lengths - len(header)
             if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
                 return None
+        if grid and self.paths_first and ord("T") in grid.initials():
+            words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
+            grid = None if words.true_count else grid
         forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
         if grid and all(t == "str" or cells.surely_fit(grid.column(i), t) for i, t in forced):
             return grid
@@ -107,13 +125,12 @@ class Delimited:
         for row in self.dialect.rows(data, limit, final):
             start, block.size, found, quoted, sign = row
             if quoted or sign:
-                tally["quoted"] += quoted
-                tally[sign] += 1
-            if found is not None and not quoted and not any(found):
+                row.vote(tally)
+            if found == [] or (found and not any(found) and not quoted and not self.literal):
                 tally["row of bare delimiters"] += bool(found)
             elif header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
                 tally["repeat of the header"] += 1
-            elif found and len(found) == width and not suspect:
+            elif found and len(found) == width and not suspect and found[0] not in _TOTALS:
                 good.append(found)
             elif reason := self._fault(data, row):
                 line, counted_to = line + data.count(b"\n", counted_to, start), start
@@ -128,7 +145,7 @@ class Delimited:
     @property
     def _repeatable_header(self) -> bytes | None:
         """Files joined by `cat` repeat their header. In one column, that could be a value."""
-        return self.header if self.dialect.width > 1 else None
+        return self.header if self.dialect.width > 1 and not self.literal else None
 
     def _fault(self, data: bytes, row: Row) -> str | None:
         try:
@@ -148,6 +165,8 @@ class Delimited:
                     f"--quoting none --fields {','.join(self.names):.200}"
                 )
             return f"{counted(len(row.cells), 'field')}, expected {self.dialect.width}. {advice}"
+        if self.paths_first and row.cells[0] in _TOTALS:
+            return "this is a spreadsheet's row of totals, not a record"
         for name, cell in zip(self.names, row.cells, strict=True):
             try:
                 cells.parse(cell.decode(), self.types.get(name, "str"))

@@ -28,6 +28,12 @@ class Row(NamedTuple):
     quoted: int = 0
     sign: str = ""
 
+    def vote(self, tally: Counter[str]) -> None:
+        """Add what the row says of quoting to a file's tally."""
+        tally["quoted"] += self.quoted
+        tally["quoted rows"] += bool(self.quoted)
+        tally[self.sign] += bool(self.sign)
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -105,7 +111,7 @@ class Dialect:
 def quoting_in_doubt(dialect: Dialect, tally: Counter[str]) -> bool:
     """Whether a file that was read with CSV quoting should be tried without."""
     quoted = tally["quoted"] - tally["doubtful"]
-    habitual = quoted >= 0.9 * (tally["rows"] + tally["bad"])
+    habitual = min(quoted, tally["quoted rows"]) >= 0.9 * (tally["rows"] + tally["bad"])
     support = tally["needed"] + (quoted if habitual else 0)
     if tally["against"]:
         return support <= tally["against"]

@@ -6,7 +6,6 @@ blocks that have passed here. Finding the cells is also all that the first pass 
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +22,14 @@ _SLICE = 128 << 10
 class Grid(NamedTuple):
     """The first `size` bytes of a block. A `clean` one's columns leave doubled quotes doubled.
 
-    `surely_ints` says of a column, without copying it, that it holds small whole numbers.
+    `initials` gives the first byte of each row's first cell. `surely_ints` says of a column,
+    without copying it, that it holds small whole numbers.
     """
 
     size: int
     tally: Counter[str]
     row_lengths: Ints
+    initials: Callable[[], Ints]
     column: Callable[[int], pa.Array]
     surely_ints: Callable[[int], bool]
     clean: bool
@@ -87,6 +88,7 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
         size,
         tally,
         line_ends - line_starts,
+        lambda: text.take(bounds(0)[0]),
         lambda index: substrings(data, *bounds(index)),
         lambda index: _small_ints(text, *bounds(index)),
         clean=True,
@@ -139,6 +141,7 @@ def _tally_quotes(
     is_break, is_doubled = text[held] == _LF, before == _QUOTE
     breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
     needed = (per_row(opening[is_doubled]) > 0) | (delimiters != breaks * (width - 1))
+    tally["quoted rows"] = int(np.count_nonzero(per_row(opening)))
     tally["lines"] += int(breaks.sum())
     tally["quoted"] = len(opening) - int(is_doubled.sum())
     tally["needed"] = int(needed.sum())
@@ -164,8 +167,15 @@ def _split(data: bytes, dialect: Dialect) -> Grid | None:
         ):
             return None
     tally = Counter(rows=len(starts), lines=len(starts))
-    column = partial(every, cells, step=width)
-    return Grid(len(data), tally, ends - starts, column, lambda _: False, clean=False)
+    return Grid(
+        len(data),
+        tally,
+        ends - starts,
+        lambda: text.take(starts),
+        lambda index: every(cells, index, width),
+        lambda _: False,
+        clean=False,
+    )
 
 
 def _line_bounds(text: Ints, line_feeds: Ints) -> tuple[Ints, Ints]:

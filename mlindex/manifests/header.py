@@ -1,6 +1,7 @@
 """Where the records of delimited text begin, and what their fields are called."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from mlindex.manifests.lines import LineFile
 from mlindex.manifests.looks import look, share
 from mlindex.manifests.manifest import counted, usable_names
 from mlindex.manifests.options import ReadingOptions
-from mlindex.manifests.sniffing import Line, Sample, Trial, is_plain_list, sniff
+from mlindex.manifests.sniffing import Line, Sample, Trial, is_literal, is_plain_list, sniff
 from mlindex.manifests.text import Text, is_utf8
 
 _MOST_TITLES = 30
@@ -30,11 +31,7 @@ def open_delimited(
         sample = replace(sample, data=sample.data[hint.end() :])
         start, lines_before = start + hint.end(), 1
     trial, fields = sniff(sample, options), options.fields
-    scepter = trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.dialect.padded
-    scepter = (
-        scepter and options.quoting is None and not trial.tally["quoted"] * trial.dialect.quoting
-    )
-    if fields and (is_plain_list(options) or scepter) and trial.dialect.delimiter:
+    if fields and trial.dialect.delimiter and (is_plain_list(options) or _is_scepter(trial)):
         overflowing = replace(trial.dialect, quoting=False, overflow="last", width=len(fields))
         trial = Trial(sample, overflowing)
     titles, header = _Top(trial, sample, options, expected).find()
@@ -53,17 +50,29 @@ def open_delimited(
     end = header.end if header else titles[-1].end if titles else 0
     dialect = replace(trial.dialect, width=len(names))
     listed = not dialect.delimiter and not sample.tabular
+    unnamed = [new for new, old in zip(names, given or (), strict=False) if not old and not fields]
     parser = Delimited(
         dialect,
         tuple(names),
         {name: kind for name, kind in (options.types or {}).items() if name in names},
-        header.text.encode() if header else None,
-        tuple(n for n, old in zip(names, given or (), strict=False) if not old and not fields),
-        bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
         text.undecodable,
+        header=header.text.encode() if header else None,
+        unnamed=tuple(unnamed),
+        settled=bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
+        literal=is_literal(options),
+        paths_first=_has_paths_first(trial) and not is_literal(options),
     )
     lines_before += sample.data.count(b"\n", 0, end)
     return LineFile(text, parser, start + end, lines_before, tuple(notes))
+
+
+def _is_scepter(trial: Trial) -> bool:
+    return trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+
+
+def _has_paths_first(trial: Trial) -> bool:
+    records = [line for line in trial.split[1:] if line.cells[0] and look(line.cells[0]) != "text"]
+    return 2 * len(records) > len(trial.split) and all(look(x.cells[0]) == "file" for x in records)
 
 
 def _names(
@@ -103,6 +112,8 @@ class _Top:
         lines, wanted = self._lines, self._options.header
         if not lines:
             return [], None
+        if is_literal(self._options):
+            return [], lines[0] if wanted else None
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
             for index in self._candidates(first):
@@ -162,7 +173,17 @@ class _Top:
             return not line.text.startswith(("# ", "##")) and not self._names_below(index)
         if line.text.startswith("# "):
             return False
-        return self._width == 1 or any(line.cells[1:]) or not self._names_below(index, 1)
+        if self._width == 1 or any(line.cells[1:]):
+            return True
+        return not self._names_below(index, 1) and not self._is_heading(index)
+
+    def _is_heading(self, index: int) -> bool:
+        """Whether a line is a phrase on its own, above rows that begin with a path or an id."""
+        first, *others = self._lines[index].cells or [""]
+        if any(others) or " " not in first or look(first) != "text":
+            return False
+        below = [line.cells[0] for line in self._lines[index + 1 :] if line.cells]
+        return share(map(looks.is_key, below)) > 0.9 and not looks.is_key(first.split()[0])
 
     def _names_below(self, index: int, nearest: int = 0) -> bool:
         """Whether this line (unless `nearest` is 1) or one of the next is a header."""
@@ -197,11 +218,8 @@ class _Top:
         if line.text.startswith("#"):
             votes = self._votes(line.cells, index + 1)
             return len(line.cells) != self._width or votes["data"] <= votes["header"]
-        if self._options.header:
-            return True
-        keyed = share(looks.is_key(x.cells[0]) for x in self._lines[index + 1 :] if x.cells) > 0.9
-        worded = len(line.cells) == 1 and " " in line.text and look(line.text) == "text"
-        return keyed and worded and not looks.is_key(line.text.split()[0])
+        alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
+        return bool(self._options.header and alone) or self._is_heading(index)
 
     def _verdict(self, cells: list[str], below: int) -> bool | None:
         """Whether `cells` name the columns of the lines from `below` on. None if unclear."""
@@ -210,10 +228,8 @@ class _Top:
             return bool(names)
         votes = self._votes(names, below)
         header, known, data = votes["header"], votes["known"], votes["data"]
-        numbered = [name for name in names if name] == [
-            str(n) for n in range(len(names) - (not all(names)))
-        ]
-        if numbered and len(names) > 1 and (not names[0] or votes["misfit"]):
+        numbers = list(map(str, range(len(names))))
+        if len(names) > 1 and (names == ["", *numbers[:-1]] or (names == numbers and votes["odd"])):
             return True  # pandas numbers the columns that have no names.
         if votes["file"] or not names:
             return False
@@ -223,20 +239,15 @@ class _Top:
             return None if header or known > data or (known and len(names) > 2) else False
         if self._options.fields and not header and known < len(names):
             return False
-        lettered = (
-            len(names) > 1 and "".join(names).lower() in "abcdefghijklmnopqrstuvwxyz"[: len(names)]
-        )
+        lettered = len(names) > 1 and names == list(string.ascii_lowercase[: len(names)])
         if header or 2 * known > len(names) or votes["known over sentences"] or lettered:
             return True
         return None if len(names) > 1 or (self._sample.tabular and " " not in names[0]) else False
 
     def _votes(self, cells: list[str], below: int) -> Counter[str]:
         """What each cell says, by how it compares with the column under it."""
-        lines = (x for x in self._lines[below:][:100] if not x.text.startswith("\ufeff"))
-        rows = [x.cells for x in lines if len(x.cells) >= len(cells)]
-        rows = (
-            [row for row in rows if row != cells and not row[0].startswith("# ")] if cells else []
-        )
+        lines = [x for x in self._lines[below:][:60] if not x.text.startswith(("\ufeff", "# "))]
+        rows = [x.cells for x in lines if len(x.cells) >= len(cells) and x.cells != cells]
         votes = Counter[str]()
         for index, cell in enumerate(cells):
             column = [row[index] for row in rows if look(row[index]) != "empty"]
@@ -251,7 +262,7 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
     if own == "file":
         return ["file"] if others["file"] or not column or " " not in cell else ["data"]
     if own in ("number", "bool"):
-        return ["data"] if others[own] or not column else ["data", "misfit"]
+        return ["data"] if others[own] or not column else ["data", "odd"]
     known = looks.is_field_name(cell)
     votes = ["known"] * known
     typed = others["number"] + others["bool"] + others["file"]
@@ -263,8 +274,9 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
         return ["data"] if others["code"] else []
     if column and typed + others["code"] >= 0.8 * len(column):
         # An id of random letters may happen to lack a digit, but it is as long as the others.
-        return [*votes, "header"] if known or len(cell) not in map(len, column) else []
+        like_ids = len(cell) >= 8 and share(len(value) == len(cell) for value in column) > 0.9
+        return [*votes, "header"] if known else ["data"] * like_ids
     sentences = share(value.count(" ") > 1 for value in column) > 0.5
-    if sentences and not known and cell.count(" ") > 1:
+    if sentences and not known and " " in cell:
         return ["data"]
     return [*votes, "known over sentences"] if known and sentences else votes

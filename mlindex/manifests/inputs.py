@@ -1,5 +1,6 @@
 """From what a user names to the files, or the data in memory, that it stands for."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -109,10 +110,10 @@ def _in_memory(data: Any) -> Input:
 
 
 def _expand(location: Location) -> list[Input]:
-    if location.exists():
-        if not location.is_folder():
-            return _classify([location.info()], None)
+    if location.is_folder():
         return _folder(location)
+    with contextlib.suppress(NotFoundError):
+        return _classify([location.info()], None)
     if not set(location.path) & set("*?["):
         raise NotFoundError(f"{location} does not exist.")
     matches = location.glob()

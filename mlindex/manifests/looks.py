@@ -19,13 +19,13 @@ _FIELD_WORDS = """
     channels city class client clip code col column comment completion content context count
     country created dataset date depth desc description dir doc document dur duration emotion end
     fname field file filename filepath first folder format fps frame genre gender group hash
-    headline height id idx image img index input instruction item key keyword label lang language last len
-    length license link locale location mask meta metadata name negative normalized note num
-    number output page path photo positive prompt query question rate rating ratio raw reference
-    response review score sentence sentiment set size source speaker split src start status style
-    subject subset summary tag target text tgt time timestamp title token topic transcript
-    transcription translation txt type uid uri url user utt utterance uuid val value video wav
-    weight width word year ytid
+    headline height id idx image img index input instruction item key keyword label lang language
+    last len length license link locale location mask meta metadata name negative normalized note
+    num number output page path photo positive prompt query question rate rating ratio raw
+    reference response review score sentence sentiment set size source speaker split src start
+    status style subject subset summary tag target text tgt time timestamp title token topic
+    transcript transcription translation txt type uid uri url user utt utterance uuid val value
+    video wav weight width word year ytid
 """
 _FIELD_NAMES = frozenset(_FIELD_WORDS.split())
 
@@ -54,6 +54,8 @@ def has_extension(cell: str) -> bool:
 
 def is_key(cell: str) -> bool:
     """Whether a cell could be the path or id that begins a line."""
+    if cell.endswith((".", ")")):
+        return False  # The number of an item in a list.
     return look(cell) in ("file", "code", "number") or ("_" in cell and " " not in cell)
 
 

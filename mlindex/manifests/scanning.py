@@ -11,7 +11,7 @@ from mlindex.errors import ManifestError
 from mlindex.manifests import memory
 from mlindex.manifests.delimited import Delimited
 from mlindex.manifests.formats import open_file
-from mlindex.manifests.inputs import Input
+from mlindex.manifests.inputs import Input, extension
 from mlindex.manifests.lines import LineFile
 from mlindex.manifests.manifest import Manifest, counted
 from mlindex.manifests.media import survey_media
@@ -94,7 +94,8 @@ class _Scanner:
         for some in (files[:1], files[1:]):
             arguments = (options, expected, skipped, self.piece_bytes)
             tasks = [partial(open_file, file, *arguments) for file in some]
-            for file, found in zip(some, self.run(tasks), strict=True):
+            documents = any(extension(str(file.name)) == "json" for file in some)
+            for file, found in zip(some, self.run(tasks, holds_gil=documents), strict=True):
                 opened.append(found)
                 if isinstance(found, Manifest):
                     for faults in found.faults:

@@ -14,7 +14,7 @@ from mlindex.manifests.cells import ARROW_TYPES, Cells, Seen
 from mlindex.manifests.manifest import Chunk, Manifest, Types, Values, digest, usable_names
 from mlindex.manifests.shapes import to_json, type_of
 
-_NUMBERS = Seen.INT | Seen.DECIMAL
+_NUMBERS = Seen.INT | Seen.DECIMAL | Seen.GROUPED | Seen.LOCAL
 
 
 @dataclass(frozen=True)

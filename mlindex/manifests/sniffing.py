@@ -43,8 +43,7 @@ class Trial:
         self.dialect, self.tally, self.lines = dialect, Counter[str](), list[Line]()
         rows = dialect.rows(sample.data, len(sample.data), sample.complete)
         for row in itertools.islice((row for row in rows if row.cells != []), _MOST_ROWS):
-            self.tally["quoted"] += row.quoted
-            self.tally[row.sign] += 1
+            row.vote(self.tally)
             if row.cells is None or row.quoted or any(row.cells):
                 text = sample.data[row.start : row.end].decode(errors="replace").rstrip("\r\n")
                 cells = [cell.decode(errors="replace") for cell in row.cells or ()]
@@ -90,6 +89,8 @@ def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
     spaced = f"{delimiter} "
     if delimiter.strip() in ("", SCEPTER_DELIMITER) or spaced.encode() not in sample.data:
         return trial
+    if is_plain_list(options) or is_literal(options):
+        return trial
     padded = _quoting(sample, Dialect(delimiter, quoting=True, padded=True), options)
     quotes_after_spaces = (
         padded.dialect.quoting
@@ -97,14 +98,20 @@ def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
         and not padded.tally["against"]
         and padded.tally["bad"] <= trial.tally["bad"]
     )
-    later_cells = [cell for line in trial.split for cell in line.cells[1:] if cell]
-    # With --quoting none and --fields, nothing about a line is left to detection.
-    always = share(cell[0] == " " for cell in later_cells) == 1 and not is_plain_list(options)
+    tight = [sum(cell[:1] not in " " for cell in line.cells[1:]) for line in trial.split]
+    begins_so = bool(tight) and any(cell.startswith(" ") for cell in trial.split[0].cells[1:])
+    always = begins_so and sum(tight) <= trial.tally["quoted"]
     return padded if quotes_after_spaces or always else trial
 
 
 def is_plain_list(options: ReadingOptions) -> bool:
+    """Whether the last field takes the rest of the line."""
     return options.quoting == "none" and options.fields is not None
+
+
+def is_literal(options: ReadingOptions) -> bool:
+    """Whether the user has left nothing to detect, so that every row is a record."""
+    return None not in (options.delimiter, options.header, options.quoting)
 
 
 def _quoting(sample: Sample, dialect: Dialect, options: ReadingOptions) -> Trial:
@@ -198,11 +205,9 @@ def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
     if trial.body and all(line.text.startswith('"') or line.cells[1:] for line in trial.body):
         quoted = Trial(sample, Dialect(" ", quoting=True))
         trial = quoted if not quoted.tally["against"] and quoted.regularity == 1 else trial
-    rows = [line.cells for line in trial.body]
-    if len(rows) > 1 and (len(rows) > 20 or all(map(looks.is_field_name, rows[0]))):
-        rows = rows[1:]
+    header, rows = _under_header(trial)
     split = [row for row in rows if len(row) > 1]
-    if not split or 2 * len(split) < len(rows):
+    if not split or 2 * len(split) < len(rows) or len(header) == 1:
         return False
     if rival:
         delimiter = rival.dialect.delimiter
@@ -228,6 +233,15 @@ def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
     if any(len(row) > 2 for row in split) and trial.regularity < 1:
         return False
     raise _ambiguous(sample, "a space could be the delimiter or part of a file's name", "space")
+
+
+def _under_header(trial: Trial) -> tuple[list[str], list[list[str]]]:
+    """A row of familiar names near the top, if there is one, and the rows after it."""
+    rows = [line.cells for line in trial.body]
+    for index, row in enumerate(rows[:-1][:3]):
+        if row and all(map(looks.is_field_name, row)):
+            return row, rows[index + 1 :]
+    return [], rows
 
 
 def _paths_first(trial: Trial) -> bool:
@@ -256,10 +270,8 @@ def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
         return trial
     plain = Dialect(" ", quoting=False)
     trial = Trial(sample, plain)
-    rows = [line.cells for line in trial.body]
-    header = len(rows) > 1 and len(rows[0]) > 1 and all(map(looks.is_field_name, rows[0]))
-    width = len(options.fields) if options.fields else len(rows[0]) if header else None
-    rows = rows[header:]
+    header, rows = _under_header(trial)
+    width = len(options.fields or header) or None
     if width in (None, 2) and not is_plain_list(options) and _paths_and_labels(rows):
         return Trial(sample, replace(plain, overflow="path", width=2))
     regular = [row for row in rows if len(row) == trial.width]

@@ -25,7 +25,11 @@ class _Reading:
 
     @property
     def settled(self) -> bool:
-        return not isinstance(self.file.parser, Delimited) or self.file.parser.settled
+        """Whether nothing so far suggests that reading quotes the other way would help."""
+        parser = self.file.parser
+        if not isinstance(parser, Delimited) or parser.settled:
+            return True
+        return parser.dialect.quoting and not (self.tally["against"] or self.tally["doubtful"])
 
     def todo(self) -> Iterator[tuple[int, int, bool]]:
         """The spans to survey (again), each with its start and whether that is exact."""
@@ -49,7 +53,6 @@ class _Reading:
             following.faults.lines_before = self.file.lines_before + self.tally["lines"]
             self.tally.update(following.tally)
             self.sound += 1
-            # Stop at once, unless the other way of reading quotes may yet clear the fault.
             if self.settled:
                 following.faults.check()
 

@@ -142,6 +142,14 @@ FILES = {
         "path,text",
         [("a.jpg", "x, y"), ("b.jpg", 'a 5" nail')],
     ),
+    "padded-title.csv": ("Pet report,,\n,,\na.jpg,1,x\n", F3, [("a.jpg", 1, "x")]),
+    "half-padded.csv": (
+        'a.jpg, 1, x\nb.jpg, 2,"y, z"\n',
+        F3,
+        [("a.jpg", 1, "x"), ("b.jpg", 2, "y, z")],
+    ),
+    "totals.csv": (PETS_CSV + "c.jpg,3,x\nTotal,6,\n", None, "line 5: .*row of totals"),
+    "thousands.csv": ("width;height\n512;1\n1.024;2\n", None, "--types width=float"),
     "all-words.csv": ("cat,animal\noak,plant\n", None, "--header or --no-header"),
     "url-or-label.txt": ("http://x.org/a,b\nhttp://x.org/c,d\n", None, "--delimiter"),
     "id-or-name.txt": ("IMG_1 copy.jpg\nIMG_2 copy.jpg\n", None, "--delimiter"),
@@ -267,6 +275,12 @@ def test_the_last_field_of_a_plain_list_keeps_further_delimiters(read, delimiter
     rows = [("a.jpg", f'"x{delimiter}y{delimiter}z'), ("b.jpg", "x")]
     content = "".join(delimiter.join(row) + "\n" for row in rows)
     assert read.text(content, fields="path,prompt", delimiter=delimiter, **options).rows == rows
+
+
+def test_with_nothing_left_to_detect_every_row_is_a_record(read):
+    options = {"delimiter": ",", "header": True, "quoting": "csv"}
+    rows = read.text("# x, y\n,\n# x, y\n", **options).records
+    assert rows == [{"# x": "", "y": ""}, {"# x": "# x", "y": " y"}]
 
 
 def test_fields_rename_a_header_by_position_unless_they_are_its_own_names(read):

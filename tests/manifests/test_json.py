@@ -15,10 +15,10 @@ COCO = {
 
 def test_an_object_with_several_arrays_needs_records(read):
     path = read.write("coco.json", json.dumps(COCO))
-    with pytest.raises(ManifestError, match="'images', 'annotations'.*--records"):
+    with pytest.raises(ManifestError, match=r"'images', 'annotations'.*--records"):
         read(path)
     assert read(path, records="annotations").records == COCO["annotations"]
-    with pytest.raises(ManifestError, match="no records under 'image'.*'images'"):
+    with pytest.raises(ManifestError, match=r"no records under 'image'.*'images'"):
         read(path, records="image")
 
 
