@@ -18,7 +18,9 @@ from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
 from .index.verify import verify_index as verify_index
+from .samplers.base import BaseSampler as BaseSampler
 from .samplers.collate import EmptyBatchCollator as EmptyBatchCollator
+from .samplers.config_keys import dict_to_yaml as dict_to_yaml
 from .samplers.dataset import RecordDataset as RecordDataset
 from .samplers.distributed import DistributedSampler as DistributedSampler
 from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
@@ -34,6 +36,8 @@ from .samplers.positions import EvalDistributedSampler as EvalDistributedSampler
 from .samplers.positions import LoopSampler as LoopSampler
 from .samplers.positions import MultiFoldDistributedSampler as MultiFoldDistributedSampler
 from .samplers.positions import TorchDefault as TorchDefault
+from .samplers.registry import SAMPLERS as SAMPLERS
+from .samplers.resolution import ResolutionBatchSampler as ResolutionBatchSampler
 from .stream.options import ReadOptions as ReadOptions
 
 __version__: str

@@ -13,6 +13,7 @@ from mlindex.build.engines import local_engine
 from mlindex.build.partitions import Layout, write_partitions
 from mlindex.build.ray_engine import ray_engine
 from mlindex.build.report import Report, counted, in_bytes
+from mlindex.build.scepter import with_scepter_indexes
 from mlindex.build.source import Settings, Source, named_sources, switch
 from mlindex.build.source_build import SourceBuild
 from mlindex.build.tasks import Journal
@@ -72,7 +73,7 @@ def build_index(
     transaction = Transaction.begin(folder, mode)
     builds = [
         SourceBuild(name, source.inputs, Settings.of(source.options, shared), transaction, report)
-        for name, source in named.items()
+        for name, source in with_scepter_indexes(named, shared).items()
     ]
     growing = [build for build in builds if build.inputs]
     if transaction.base is not None and not growing:

@@ -16,6 +16,7 @@ from mlindex.build.fingerprint import Digest
 from mlindex.build.ledger import Ledger
 from mlindex.build.partitions import Partition
 from mlindex.build.report import Report, counted, in_bytes
+from mlindex.build.scepter import ScepterLists
 from mlindex.build.source import Settings
 from mlindex.build.spills import reshape
 from mlindex.build.tasks import Journal
@@ -39,8 +40,10 @@ class SourceBuild:
         self._partitions: list[Partition] = []
         self._notes: list[str] = []
         self._rows_read = 0
+        self._lists = lists = inputs if isinstance(inputs, ScepterLists) else None
         with self._named_errors():
-            found = self.inputs = find_inputs(inputs, settings.storage_options)
+            found = lists.inputs if lists else find_inputs(inputs, settings.storage_options)
+            self.inputs = found
             if self._old is not None:
                 self._ledger = Ledger.read(self._folder, self._old)
                 self._shaping = self._ledger.continued(settings.shaping)
@@ -65,7 +68,7 @@ class SourceBuild:
         stage = self._report.stage(f"Reading {self.name}", self.input_bytes, "B")
         with self._named_errors(), stage as progress:
             stand_in = _stand_in(self.inputs)
-            self._scan = scan(
+            self._scan = (self._lists.scan if self._lists else scan)(
                 stand_in or self.inputs,
                 self._settings.reading,
                 run=run,

@@ -1,0 +1,177 @@
+"""Reading SCEPTER's JSON indexes, and the lists below them."""
+
+import json
+import math
+import os
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mlindex.errors import ManifestError, NotFoundError
+from mlindex.storage import Location, Pool
+
+DEFAULT_FIELDS = ("img_path", "prompt")
+DEFAULT_DELIMITER = ","
+USUAL_DELIMITER = "#;#"
+
+_MOST_LEVELS = 32
+_PEEK_BYTES = 64 << 10
+
+
+class LineFormat(NamedTuple):
+    """How a line becomes a record. The last field keeps any further delimiters."""
+
+    fields: tuple[str, ...]
+    delimiter: str
+
+    @classmethod
+    def of(cls, line: str, fields: Sequence[str] | None, delimiter: str | None) -> "LineFormat":
+        """SCEPTER's defaults for what is not given, unless `line` shows that they are wrong."""
+        if delimiter is None and USUAL_DELIMITER in line:
+            delimiter, width = USUAL_DELIMITER, line.count(USUAL_DELIMITER) + 1
+            if fields is None and width > len(DEFAULT_FIELDS):
+                fields = [f"f{number}" for number in range(width)]
+        return cls(tuple(fields or DEFAULT_FIELDS), delimiter or DEFAULT_DELIMITER)
+
+    def reading_options(self) -> dict[str, Any]:
+        """What makes a build read lines in this way, and detect nothing but types."""
+        return {"format": "csv", "header": False, "quoting": "none", **self._asdict()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tree of lists. Only those of a multi-source index have a key and attributes."""
+
+    source: str
+    key: str | None
+    total: float
+    level: int
+    items: Sequence[str] = field(repr=False)
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ScepterIndex:
+    """The JSON file at `location`. `folders` are the ways in which a path may spell its folder."""
+
+    location: Location
+    entries: Sequence[Entry]
+    folders: Sequence[str]
+    oss_prefix: str
+
+    @classmethod
+    def read(
+        cls, location: Location, given: str | os.PathLike[str], oss_prefix: str = ""
+    ) -> "ScepterIndex | None":
+        """The index at the path `given`, or None if that is some other file."""
+        if not location.name.endswith(".json") or not _mentions_levels(location):
+            return None
+        try:
+            document = json.loads(location.read())
+        except (ValueError, RecursionError):
+            return None
+        if not isinstance(document, dict):
+            return None
+        if "index_level" in document:
+            entries = [_entry(str(location), None, document)]
+        elif any(isinstance(one, dict) and "index_level" in one for one in document.values()):
+            entries = [_entry(f"{location}, key {k!r},", k, one) for k, one in document.items()]
+        else:
+            return None
+        folders = (str(location.parent), posixpath.dirname(os.fspath(given)))
+        return cls(location, entries, folders, oss_prefix or bucket_prefix(location))
+
+    def child(self, path: str) -> Location:
+        """Where a list is. Whatever the index says, that is inside the index's folder."""
+        path = under(self.oss_prefix, path)
+        parts = path.split("/")[-2:]
+        for folder in self.folders:
+            if path.startswith(f"{folder}/") if folder else not ("://" in path or path[:1] == "/"):
+                parts = path[len(folder) :].split("/")
+                break
+        if ".." in parts:
+            raise ManifestError(f"{self.location} names {path!r}, which is outside its folder.")
+        return self.location.parent / "/".join(part for part in parts if part not in ("", "."))
+
+    def lines(self, file: Location) -> list[str]:
+        """The lines of a list, without blank ones."""
+        try:
+            text = file.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ManifestError(f"{file} is not UTF-8, at byte {error.start:,}.") from None
+        except NotFoundError as error:
+            raise NotFoundError(f"{self.location} names a list that is missing: {error}") from None
+        lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
+        if not lines:
+            raise ManifestError(f"{file}, a list of {self.location}, is empty.")
+        return lines
+
+    def leaves(self, entry: Entry) -> list[Location]:
+        """The files that hold the records of an entry above level 1, each once."""
+        files = list(dict.fromkeys(map(self.child, entry.items)))
+        with Pool(16) as pool:
+            for _ in range(entry.level - 2):
+                paths = (path for lines in pool.map(self.lines, files) for path in lines)
+                files = list(dict.fromkeys(map(self.child, paths)))
+        return files
+
+    def line_format(self, fields: Sequence[str] | None, delimiter: str | None) -> LineFormat:
+        items = self.entries[0].items
+        if delimiter is None:
+            for _ in range(self.entries[0].level - 1):
+                items = self.lines(self.child(items[0]))
+        return LineFormat.of(items[0], fields, delimiter)
+
+
+def under(prefix: str, path: str) -> str:
+    """`path` with `prefix` joined to it, unless it has that already or is absolute."""
+    return path if path.startswith(prefix) else posixpath.join(prefix, path)
+
+
+def bucket_prefix(location: Location) -> str:
+    """What OSS_PREFIX is by default: the paths in a file on OSS are keys of its bucket."""
+    return "/".join(str(location).split("/")[:3]) if location.connection.protocol == "oss" else ""
+
+
+def size_pair(value: Any) -> list[int] | None:
+    """`[height, width]` from one side or both, or None if `value` is neither."""
+    sides = list(value) if isinstance(value, list | tuple) else [value, value]
+    return sides if len(sides) == 2 and all(type(n) is int and n > 0 for n in sides) else None
+
+
+def _mentions_levels(location: Location) -> bool:
+    """A look at both ends, which spares parsing a large file of another kind."""
+    if not location.exists() or location.is_folder():
+        return False
+    size = location.info().size
+    length = min(size, _PEEK_BYTES)
+    return any(b'"index_level"' in location.read_range(at, length) for at in {0, size - length})
+
+
+def _entry(name: str, key: str | None, given: Any) -> Entry:
+    def member(member: str, expected: str, fits: Any) -> Any:
+        value = given.get(member) if isinstance(given, dict) else None
+        if not fits(value):
+            found = "none" if value is None else f"{value!r:.60}"
+            raise ManifestError(f"{name} needs {expected} as {member!r}, but has {found}.")
+        return value
+
+    level = member(
+        "index_level",
+        f"a whole number from 1 to {_MOST_LEVELS}",
+        lambda n: type(n) is int and 1 <= n <= _MOST_LEVELS,
+    )
+    items = member(
+        "list",
+        "a list of one or more texts",
+        lambda items: isinstance(items, list) and items and all(type(x) is str for x in items),
+    )
+    if key is None:
+        return Entry("default", None, 1, level, items, {})
+    source = member("data_name", "a name", lambda text: isinstance(text, str) and text)
+    total = member("total", "a count", lambda n: type(n) in (int, float) and 0 <= n < math.inf)
+    attributes = {"image_type": given["image_type"]} if "image_type" in given else {}
+    if "image_size" in given:
+        attributes["image_size"] = size_pair(member("image_size", "[height, width]", size_pair))
+    return Entry(source, key, total, level, items, attributes)

@@ -1,0 +1,140 @@
+"""Configs as SCEPTER writes them, and where in one the sampler's keys are."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import yaml
+
+from mlindex.errors import ArgumentError, unknown
+from mlindex.storage import Location, StorageOptions
+
+ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+
+_DATA_BLOCK_BATCH_SIZE = 4  # SCEPTER's default.
+_MAX_BYTES = 16 << 20
+_MAX_VALUES = 1_000_000
+
+
+class Config(dict[str, Any]):
+    """A dict that also works as SCEPTER's config does: `cfg.KEY`, `cfg.get` and `cfg.have`."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(str(unknown("config key", key, map(str, self))))
+        return self[key]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+    def have(self, key: str) -> bool:
+        return key in self
+
+    def get_dict(self) -> dict[str, Any]:
+        return {k: v.get_dict() if isinstance(v, Config) else v for k, v in self.items()}
+
+    def get_lowercase_dict(self) -> dict[str, Any]:
+        return {
+            k.lower() if isinstance(k, str) else k: (
+                v.get_lowercase_dict() if isinstance(v, Config) else v
+            )
+            for k, v in self.items()
+        }
+
+
+def as_config(cfg: Any) -> Config:
+    """A copy of a mapping or of SCEPTER's own config, in which every dict is a `Config`."""
+    budget = iter(range(_MAX_VALUES))  # YAML's aliases can nest without end.
+
+    def copied(value: Any) -> Any:
+        if next(budget, None) is None:
+            raise RecursionError
+        if hasattr(type(value), "get_dict") and not isinstance(value, Mapping):
+            value = value.get_dict()
+        if isinstance(value, dict) or value is cfg:
+            # A dataset may be a long list, and must stay the same object.
+            return Config({k: v if k == "DATASET" else copied(v) for k, v in value.items()})
+        return list(map(copied, value)) if type(value) is list else value
+
+    if not (isinstance(cfg, Mapping) or hasattr(type(cfg), "get_dict")):
+        raise ArgumentError(f"A config must be a mapping, not of type {type(cfg).__name__}.")
+    try:
+        config: Config = copied(cfg)
+    except RecursionError:
+        raise ArgumentError("The config contains itself, or is far too large.") from None
+    return config
+
+
+def sampler_block(
+    cfg: ConfigSource, storage_options: StorageOptions | None = None
+) -> tuple[Config, dict[str, Any]]:
+    """The sampler's own keys in `cfg`, and the defaults that the blocks around them give.
+
+    `cfg` is a sampler's block, the data block around one, a whole training config, or a YAML or
+    JSON file of any of those.
+    """
+    is_file = isinstance(cfg, str | os.PathLike)
+    config = as_config(_load(Location.of(cfg, storage_options)) if is_file else cfg)  # type: ignore[arg-type]
+    seed = config["ENV"].get("SEED") if isinstance(config.get("ENV"), Config) else None
+    if config.keys() == {"SAMPLERS"} and isinstance(config.SAMPLERS, Config):  # A template.
+        return config.SAMPLERS, {}
+    blocks = dict(_data_blocks(config, ()))
+    if not blocks:
+        return config, {}
+    training = [path for path in blocks if path[-1:] == ("TRAIN_DATA",)]
+    if len(training or blocks) > 1:
+        paths = ", ".join(".".join(path) for path in training or blocks)
+        raise ArgumentError(f"The config has several samplers, in {paths}. Pass one of the blocks.")
+    data = blocks[next(iter(training or blocks))]
+    around = {"BATCH_SIZE": _DATA_BLOCK_BATCH_SIZE, "SEED": seed}
+    around |= {key: data[key] for key in ("BATCH_SIZE", "SEED", "NUM_FOLDS") if data.get(key)}
+    around |= {key: data[key] for key in ("BATCH_SIZE", "SEED") if data.get(key) == 0}
+    if data.SAMPLER.get("NAME") == "TorchDefault":
+        around["SHUFFLE"] = data.get("MODE") == "train"
+    return data.SAMPLER, {key: value for key, value in around.items() if value is not None}
+
+
+def _data_blocks(config: Config, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Config]]:
+    # Elsewhere in SCEPTER's configs, SAMPLER is the name of a diffusion solver.
+    if isinstance(config.get("SAMPLER"), Config):
+        yield path, config
+    elif path or "NAME" not in config or "TRAIN_DATA" in config:
+        for key, value in config.items():
+            if isinstance(value, Config):
+                yield from _data_blocks(value, (*path, str(key)))
+
+
+class _Loader(yaml.SafeLoader):
+    """As SCEPTER's, this reads `1e-5` as a number, and `${NAME}` from the environment."""
+
+
+def _expanded(loader: _Loader, node: yaml.ScalarNode) -> str:
+    return re.sub(r"\$\{(\w+)\}", lambda found: os.environ.get(found[1], found[0]), node.value)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\de-\d+$"), "0123456789")
+_Loader.add_implicit_resolver("!environment", re.compile(r".*\$\{\w+\}"), None)
+_Loader.add_constructor("!environment", _expanded)
+
+
+def _load(file: Location) -> Any:
+    data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ArgumentError(f"{file} is too large to be a config.")
+    try:
+        document = yaml.load(data, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # The parser's own message quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or getattr(error, "reason", type(error).__name__)
+        place = f"{file}, line {mark.line + 1}" if mark else file
+        raise ArgumentError(f"{place}: this is not YAML ({problem}).") from None
+    if not isinstance(document, dict):
+        raise ArgumentError(f"{file} must hold a mapping, such as `NAME: MultiLevelBatchSampler`.")
+    for key in document.keys() & {"_BASE", "_BASE_RUN", "_BASE_MODEL"}:
+        raise ArgumentError(
+            f"{file} includes another file by {key}, which is not followed. Load it with "
+            "SCEPTER's Config, and pass that."
+        )
+    return document

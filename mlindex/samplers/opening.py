@@ -1,0 +1,188 @@
+"""Opening whatever is given as `index_file`, without torch."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from mlindex.compat.lists import USUAL_DELIMITER, LineFormat, ScepterIndex, bucket_prefix
+from mlindex.compat.records import ScepterOptions
+from mlindex.errors import ArgumentError, ManifestError, NotFoundError
+from mlindex.index.index import Index, index_folder, internals
+from mlindex.index.root import CURRENT_ROOT, ForeignRootError, read_root
+from mlindex.manifests import Input, ReadingOptions, find_inputs
+from mlindex.manifests.delimited import Delimited
+from mlindex.manifests.formats import open_file
+from mlindex.manifests.inputs import extension
+from mlindex.manifests.lines import LineFile
+from mlindex.storage import Location, RetryPolicy, StorageOptions
+
+IndexFile: TypeAlias = str | os.PathLike[str] | Index
+
+MAX_CONVERTED_BYTES = 256_000_000
+
+_NO_OPTIONS = ScepterOptions()
+_LINE_BYTES = 64 << 10
+
+
+class Opened(NamedTuple):
+    """`data` is a ScepterIndex only if that has several levels, which are never converted here.
+
+    `lines` is set for SCEPTER's files. `command` converts any file for good.
+    """
+
+    data: Index | ScepterIndex
+    lines: LineFormat | None = None
+    oss_prefix: str = ""
+    command: str = ""
+
+
+def open_index_file(
+    index_file: IndexFile,
+    storage_options: StorageOptions | None = None,
+    policy: RetryPolicy | None = None,
+    scepter: ScepterOptions = _NO_OPTIONS,
+    *,
+    as_text: bool = False,
+    bucket: str | None = None,
+) -> Opened:
+    """Open our index, one of SCEPTER's, a plain list or a small manifest.
+
+    What has to be converted is built in memory, into buckets if `bucket` is given. With `as_text`,
+    the values of delimited files stay as they are written.
+    """
+    if isinstance(index_file, Index):
+        return Opened(index_file)
+    if not isinstance(index_file, str | os.PathLike):
+        raise ArgumentError(
+            f"index_file comes first, and must be a path, a URL or an Index, not of type "
+            f"{type(index_file).__name__}. To make a sampler from a config, use SAMPLERS.build."
+        )
+    location = Location.of(index_file, storage_options, policy)
+    folder = index_folder(location)
+    try:
+        return Opened(Index(folder, read_root(folder)))
+    except ForeignRootError:
+        if location.name != CURRENT_ROOT:
+            location, index_file = folder / CURRENT_ROOT, f"{os.fspath(index_file)}/{CURRENT_ROOT}"
+        if ScepterIndex.read(location, index_file) is None:
+            raise
+    except NotFoundError:
+        is_glob = set(location.name) & set("*?[")
+        if not is_glob and (not location.exists() or location.is_folder()):
+            raise
+
+    inputs = find_inputs(index_file, storage_options)
+    index = ScepterIndex.read(location, index_file, scepter.oss_prefix)
+    lines: LineFormat | None
+    if index is None:
+        lines, options, names = _reading(inputs[0], scepter)
+    else:
+        lines = index.line_format(scepter.fields, scepter.delimiter)
+        options, names = lines.reading_options(), lines.fields
+    options |= {"bucket": bucket} if bucket else {}
+    command = _command(location, options)
+    oss_prefix = bucket_prefix(location) if lines else ""
+    if index is not None and any(entry.level > 1 for entry in index.entries):
+        return Opened(index, lines, oss_prefix, command)
+    if (size := sum(one.size for one in inputs)) > MAX_CONVERTED_BYTES:
+        raise ArgumentError(
+            f"{location} has {size:,} bytes, and only up to {MAX_CONVERTED_BYTES:,} are converted "
+            f"on opening. Run this once, and open INDEX instead: {command}"
+        )
+    if as_text:
+        numbers = ("width", "height") if bucket else ()
+        options["types"] = {name: "str" for name in names if name.lower() not in numbers} or None
+    converted = _converted(index_file, str(location), storage_options, options)
+    return Opened(converted, lines, oss_prefix, command)
+
+
+def _reading(
+    file: Input, scepter: ScepterOptions
+) -> tuple[LineFormat | None, dict[str, Any], tuple[str, ...]]:
+    """Tell a plain list from a manifest. Also returns build options, and a text file's columns."""
+    fields, delimiter = scepter.fields, scepter.delimiter
+    if file.location is None or file.media:
+        return None, {}, ()
+    head = file.location.read(_LINE_BYTES) if file.size else b""
+    if head.startswith(b'{\n "format": "mlindex"'):
+        raise ArgumentError(f"{file.name} is one root of an index. Open the index's folder.")
+    line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+    lines = LineFormat.of(line, fields, delimiter)
+    plain = lines, lines.reading_options(), lines.fields
+    tabular = extension(file.location.name) in ("csv", "tsv")
+    try:
+        found = open_file(file, ReadingOptions(delimiter=delimiter), (), None, MAX_CONVERTED_BYTES)
+    except ManifestError:
+        # Free captions can defeat detection. Anything else is for the build to explain.
+        is_list = lines.delimiter in line and line[:1] not in "{[<" and "\0" not in line
+        return plain if is_list and (fields or not tabular) else (None, {}, ())
+    if not isinstance(found, LineFile) or not isinstance(parser := found.parser, Delimited):
+        return None, {}, ()
+
+    options: dict[str, Any] = {"delimiter": delimiter} if delimiter else {}
+    if parser.header is not None:
+        if set(fields or ()) <= set(parser.names) and (fields or tabular or not delimiter):
+            return None, options, parser.names
+        if tabular and fields:
+            return None, options | {"fields": fields}, tuple(fields)
+    detected = parser.dialect.delimiter
+    if delimiter or detected in (",", USUAL_DELIMITER) or lines.delimiter == USUAL_DELIMITER:
+        return plain if fields or delimiter or not tabular else (None, {}, parser.names)
+    if fields and (len(fields) == 1 or lines.delimiter in line):
+        return plain
+    return None, {"fields": fields} if fields else {}, tuple(fields or parser.names)
+
+
+def _command(location: Location, options: Mapping[str, Any]) -> str:
+    words = ["mlindex", "build", str(location)]
+    for name, value in options.items():
+        if name == "header":
+            words.append("--no-header")
+        elif name != "format":
+            words.append(f"--{name}={','.join(value) if name == 'fields' else value}")
+    return shlex.join([*words, "-o", "INDEX"])
+
+
+def _converted(
+    inputs: Any, origin: str, storage_options: StorageOptions | None, options: Mapping[str, Any]
+) -> Index:
+    # Imported here, as most samplers open an index and never need the builder.
+    from mlindex.build.builder import build_index
+    from mlindex.build.source import Source
+
+    url = f"memory://mlindex-{uuid.uuid4().hex}"
+    folder = Location.of(url)
+    try:
+        source = Source(inputs, storage_options=storage_options, **options)
+        _, root = internals(build_index(source, url))
+        files = {file.location.path: file.location.read() for file in folder.files()}
+    finally:
+        for file in folder.files():
+            file.location.delete()
+    return Index(_Held(folder.connection, folder.path, origin=origin, contents=files), root)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _Held(Location):
+    """A converted index's folder. It owns its files, so they are pickled and freed with it."""
+
+    origin: str
+    contents: Mapping[str, bytes] = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.origin
+
+    def __truediv__(self, name: str) -> _Held:
+        return replace(self, path=f"{self.path}/{name}")
+
+    def _get(self, start: int, end: int | None) -> bytes:
+        if self.path not in self.contents:
+            raise FileNotFoundError(self.path)
+        body = self.contents[self.path][start:end]
+        self.traffic.bytes_read += len(body)
+        return body
