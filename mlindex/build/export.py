@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from mlindex.build.scepter_export import write_scepter
 from mlindex.errors import ArgumentError, IndexExistsError, unknown
 from mlindex.index.index import Index, internals, scan
 from mlindex.index.jsonlines import json_line
@@ -209,6 +210,7 @@ FORMATS: dict[str, Callable[[Job], dict[str, Any]]] = {
     "jsonl": _write_jsonl,
     "csv": _write_csv,
     "parquet": _write_parquet,
+    "scepter": write_scepter,
 }
 
 
