@@ -18,6 +18,8 @@ COMMANDS = {
     "build": "index manifests, or add to an index",
     "inspect": "show an index's sources, fields and buckets",
     "sample": "print the records that a sampler draws, as JSON Lines",
+    "plan": "forecast a run's shares, passes, memory and requests",
+    "locate": "find the steps of a run that draw a given record",
     "export": "write an index's records as JSON Lines, CSV, Parquet or SCEPTER's files",
     "verify": "check every count and checksum of an index",
     "gc": "remove the files that no recent version of an index uses",

@@ -29,10 +29,21 @@ def add_index(parser: argparse.ArgumentParser, *, versioned: bool = True) -> Non
     """The INDEX argument, and the flags that say how to open it."""
     parser.add_argument("index", metavar="INDEX", help="an index's path or URL")
     if versioned:
-        parser.add_argument(
-            "--index-version", type=at_least(1), metavar="N", help="open this earlier version"
-        )
+        add_opening(parser)
+    else:
+        add_storage_options(parser)
+
+
+def add_opening(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--index-version", type=at_least(1), metavar="N", help="open this earlier version"
+    )
     add_storage_options(parser)
+
+
+def add_reports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
 
 
 def add_storage_options(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import ArrayLike
 
 from mlindex.index.arrays import int_array, text_scalar
 from mlindex.index.root import PartitionMeta, SourceMeta
@@ -61,13 +61,15 @@ class RecordMaker:
     def keys(self) -> list[str]:
         return list(self._template)
 
-    def shape(self, stored: pa.RecordBatch, rows: ArrayLike = ()) -> pa.RecordBatch:
-        """The columns that vary from record to record. `rows` are their rows in the source."""
+    def shape(self, stored: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
+        """The columns that vary from record to record. `first_row` counts in the source."""
         batch = stored.select(self.fields)
         for name, prefix in self._prefixes.items():
             joined = pc.binary_join_element_wise(prefix, batch[name], text_scalar(""))
             batch = batch.set_column(self.fields.index(name), name, joined)
-        return batch.append_column(ROW, int_array(rows)) if self._with_row else batch
+        if self._with_row:
+            return batch.append_column(ROW, int_array(first_row + np.arange(stored.num_rows)))
+        return batch
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""

@@ -80,6 +80,12 @@ def draw(timeline: Timeline, start: int, most: int, share: Share) -> Draws:
     return Draws(phase, sizes, origins, picks, padded)
 
 
+def short_step(batch: int, lanes: int, left: int, num_replicas: int) -> list[Ints]:
+    """Each rank's slots in a step that has only `left` records, dealt as evenly as they go."""
+    filled = np.flatnonzero(slot_offsets(np.arange(batch), batch, lanes) < left)
+    return np.array_split(filled, num_replicas)
+
+
 def _deal(
     phase: Phase, leg: Leg, drawn: list[int], turns: list[int], share: Share
 ) -> Iterator[tuple[Ints, bool]]:
@@ -92,11 +98,8 @@ def _deal(
         if phase.rules.endless or left >= batch:
             yield usual[number], False
             continue
-        filled = np.flatnonzero(slot_offsets(np.arange(batch), batch, cursor.lanes) < left)
-        if share.rank < left:
-            yield np.array_split(filled, share.num_replicas)[share.rank], False
-        else:
-            yield filled[[share.rank % left]], True
+        dealt = short_step(batch, cursor.lanes, left, share.num_replicas)
+        yield dealt[share.rank % left], share.rank >= left
 
 
 def _picks(

@@ -74,11 +74,14 @@ class PassOrder:
             runs[full] = (unpermute if inverse else permute)(runs[full], count, keys)
         return runs
 
-    def run_order(self, pass_number: int, run: int) -> Ints:
-        """The rows of a shuffled run in their sequence's order, counted from the run's start."""
-        size = min(self.run_rows, self.rows - run * self.run_rows)
-        order: Ints = tables(size, self._run_keys(pass_number, run))[0]
-        return order
+    def run_orders(self, passes: Ints, runs: Ints) -> list[Ints]:
+        """The rows of each shuffled run in their sequence's order, counted from the run's start."""
+        count, rest = divmod(self.rows, self.run_rows)
+        keys = self._run_keys(passes, runs)
+        orders = list(tables(self.run_rows, keys))
+        for short in np.flatnonzero(runs == count):
+            orders[short] = tables(rest, keys[short])[0]
+        return orders
 
     def _inside_runs(self, passes: Ints, runs: Ints, within: Ints, *, inverse: bool) -> Ints:
         count, rest = divmod(self.rows, self.run_rows)

@@ -78,6 +78,10 @@ class Leg:
         """The turns that the schedule deals before `start`, which this leg does not take."""
         return self.schedule.counts(self.start - self.origin)
 
+    def turns_at(self, step: int) -> Ints:
+        """How often each track is drawn in this leg before `step`."""
+        return self.schedule.counts(step - self.origin) - self.turns_before
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -107,7 +111,7 @@ class Phase:
 
     @cached_property
     def epoch_length(self) -> int:
-        return sum(self.steps_left(track, Cursor.beginning(0, track)) for track in self.tracks)
+        return sum(self._pass_lengths)
 
     @cached_property
     def first_epoch(self) -> Epoch:
@@ -145,10 +149,18 @@ class Phase:
             schedule = InTurn(steps)
         return Leg(start, start, sum(steps), schedule, cursors)
 
+    def turns_at(self, step: int) -> Ints:
+        """How often each track is drawn in this phase before `step`."""
+        leg = self.leg_at(step)
+        turns = leg.turns_at(step)
+        if not self.rules.endless and (epochs := self.epoch_at(step).number - self.epoch):
+            turns += list(map(self.steps_left, self.tracks, self.cursors))
+            turns += [(epochs - 1) * steps for steps in self._pass_lengths]
+        return turns
+
     def cursors_at(self, step: int) -> list[Cursor]:
         leg = self.leg_at(step)
-        turns = (leg.schedule.counts(step - leg.origin) - leg.turns_before).tolist()
-        return list(map(self._advanced, self.tracks, leg.cursors, turns))
+        return list(map(self._advanced, self.tracks, leg.cursors, leg.turns_at(step).tolist()))
 
     def followed_by(self, step: int, tracks: Sequence[Track]) -> "Phase":
         """The phase that draws `tracks` from `step` on, each from where it stands."""
@@ -170,6 +182,10 @@ class Phase:
         weights = [track.weight for track in self.tracks]
         schedule = Schedule(derive_key(self.rules.seed, "mix"), self._names, weights)
         return Leg(self.start, 0, None, schedule, self.cursors)
+
+    @property
+    def _pass_lengths(self) -> list[int]:
+        return [self.steps_left(track, Cursor.beginning(0, track)) for track in self.tracks]
 
     @property
     def _names(self) -> list[tuple[str, str]]:

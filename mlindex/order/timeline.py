@@ -1,7 +1,7 @@
 """A whole run: its phases, one after another."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -40,6 +40,15 @@ class Timeline:
         """The phase of `step`, and the step at which the next begins."""
         number = bisect_right(self.phases, step, key=_start)
         return self.phases[number - 1], self.phases[number].start if self.phases[number:] else None
+
+    def phases_over(self, steps: range) -> Iterator[tuple[Phase, range]]:
+        """Each phase that `steps` reach, with its part of them."""
+        start = steps.start
+        while start < steps.stop:
+            phase, end = self.phase_at(start)
+            stop = steps.stop if end is None else min(end, steps.stop)
+            yield phase, range(start, stop)
+            start = stop
 
     def epoch_at(self, step: int) -> Epoch:
         return self.numbered_epoch(self.phase_at(step)[0].epoch_at(step).number)

@@ -1,12 +1,12 @@
 """The sampler of an index's records, without torch. The public classes and the commands use it."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.index.index import Index, internals
-from mlindex.order.phase import Epoch, Mix, PartitionName, Rules
+from mlindex.order.phase import Epoch, Mix, PartitionName, Rules, Track
 from mlindex.order.timeline import Stages, Timeline
 from mlindex.samplers.layout import Layout, check_mixable
 from mlindex.samplers.ranks import Ranks
@@ -129,6 +129,11 @@ class IndexSampler(SteppedSampler[Any]):
 def feed_of(sampler: IndexSampler) -> Feed:
     """For the rest of the package: what `sampler` reads, and in which order."""
     return sampler._feed
+
+
+def keep_drawing(sampler: IndexSampler, tracks: Sequence[Track]) -> None:
+    """For the rest of the package: after a restore, draw `tracks` and not the sampler's own mix."""
+    sampler._stages = {0: tracks}
 
 
 def _checked(rules: Rules, blend: Blend) -> Rules:

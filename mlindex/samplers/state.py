@@ -39,10 +39,7 @@ class SavedPhases:
 
 
 def load_timeline(state: Mapping[str, Any], rules: Rules) -> Timeline:
-    current = _decode(state["phase"], rules)
-    # Some checkpoint formats round large integers, which would silently change the order.
-    if _checksum(_encode(current)) != state["phase_checksum"]:
-        raise StateError("The state is damaged: its phase fails its checksum.")
+    current = _current_phase(state, rules)
     try:
         packed = base64.b64decode(state["history"], validate=True)
         text = zlib.decompressobj().decompress(packed, _MAX_HISTORY_BYTES)
@@ -52,6 +49,11 @@ def load_timeline(state: Mapping[str, Any], rules: Rules) -> Timeline:
     if (earlier or [current])[0].start != 0 or current.start > state["step"]:
         raise StateError("The state is damaged: its phases do not span its steps.")
     return Timeline((*earlier, current))
+
+
+def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
+    """What was being drawn when `state` was saved."""
+    return [track for track in _current_phase(state, Rules(0)).tracks if track.weight]
 
 
 def differences(tracks: Iterable[Track], folder: Location, root: Root) -> dict[PartitionName, str]:
@@ -91,6 +93,17 @@ def differences(tracks: Iterable[Track], folder: Location, root: Root) -> dict[P
                 f"{name} was built with blocks of {now.run_rows:,} rows, not {track.run_rows:,}"
             )
     return found
+
+
+def _current_phase(state: Mapping[str, Any], rules: Rules) -> Phase:
+    try:
+        phase = _decode(state["phase"], rules)
+        # Some checkpoint formats round large integers, which would silently change the order.
+        if _checksum(_encode(phase)) == state["phase_checksum"]:
+            return phase
+    except (KeyError, TypeError):
+        pass
+    raise StateError("The state is damaged: its phase is incomplete or fails its checksum.")
 
 
 def _encode(phase: Phase) -> dict[str, Any]:

@@ -6,13 +6,11 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from mlindex.index.arrays import int_array
 from mlindex.index.tree import Span, TreeReader, decode_spans
 from mlindex.storage import Pool
-from mlindex.stream.gather import Gather, Run
+from mlindex.stream.gather import RUNS_AT_ONCE, Gather, Run
 from mlindex.stream.partition import Partition
 
 
@@ -51,6 +49,7 @@ class RunCache:
         """Carry out `gather`, and drop the runs that its last `horizon` records have not used."""
         partition = gather.partition
         self._gathered[partition] += gather.records
+        self._decode(gather, gather.runs)  # In fewer calls than if each were decoded at its turn.
         batch = gather.collect(lambda runs: self._load(gather, runs))
         idle_since = self._gathered[partition] - horizon
         for run, entry in list(self._entries[partition].items()):
@@ -63,24 +62,29 @@ class RunCache:
             self.nbytes -= sum(entry.nbytes for entry in self._entries.pop(partition).values())
 
     def _load(self, gather: Gather, runs: Sequence[Run]) -> list[pa.RecordBatch]:
-        partition = gather.partition
-        held = self._entries[partition]
-        entries = {run: held.get(run) or self._request(partition, run) for run in runs}
-        spans = {run: self._await(entry.request) for run, entry in entries.items() if entry.request}
-        decoded = decode_spans(partition.source.schema, list(spans.values())) if spans else []
-        for run, stored in zip(spans, decoded, strict=True):
-            entry = entries[run]
-            entry.request, entry.batch = None, _arranged(gather, run, stored)
-            self.nbytes -= entry.nbytes
-            entry.nbytes = entry.batch.get_total_buffer_size()
-            self.nbytes += entry.nbytes
-        for run, entry in entries.items():
-            entry.used_at = self._gathered[partition]
+        partition, held = gather.partition, self._entries[gather.partition]
+        entries = [held.get(run) or self._request(partition, run) for run in runs]
+        self._decode(gather, runs)
+        now = self._gathered[partition]
+        for run, entry in zip(runs, entries, strict=True):
+            entry.used_at = now
             # Lanes take turns, so the run just used is the one that is needed again last.
             if self.nbytes > self._budget:
                 self.overflowed = True
                 self._drop(partition, run)
-        return [entry.batch for entry in entries.values()]
+        return [entry.batch for entry in entries]
+
+    def _decode(self, gather: Gather, runs: Sequence[Run]) -> None:
+        """Await, decode and permute those of `runs` that have only been requested."""
+        held = self._entries[gather.partition]
+        requests = [(run, r) for run in runs if run in held and (r := held[run].request)]
+        for first in range(0, len(requests), RUNS_AT_ONCE):
+            spans = {run: self._await(request) for run, request in requests[first:][:RUNS_AT_ONCE]}
+            stored = decode_spans(gather.partition.source.schema, list(spans.values()))
+            for run, batch in zip(spans, gather.arrange(list(spans), stored), strict=True):
+                entry, nbytes = held[run], batch.get_total_buffer_size()
+                self.nbytes += nbytes - entry.nbytes
+                entry.request, entry.batch, entry.nbytes = None, batch, nbytes
 
     def _request(self, partition: Partition, run: Run) -> _Entry:
         request = self._pool.submit(self._tree.fetch, partition.meta.top, run.start, run.stop)
@@ -101,12 +105,3 @@ class RunCache:
 
 def _estimate(partition: Partition, run: Run) -> int:
     return int((run.stop - run.start) * partition.row_bytes)
-
-
-def _arranged(gather: Gather, run: Run, stored: pa.RecordBatch) -> pa.RecordBatch:
-    first_row = gather.partition.first_row
-    shaped = gather.partition.maker.shape(stored, np.arange(run.start, run.stop) + first_row)
-    if run.pass_number is None:
-        return shaped
-    order = gather.order.run_order(run.pass_number, run.start // gather.order.run_rows)
-    return shaped.take(int_array(order))

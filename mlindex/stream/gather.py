@@ -14,7 +14,7 @@ from mlindex.order.hashing import Ints
 from mlindex.order.passes import PassOrder
 from mlindex.stream.partition import Partition
 
-_RUNS_AT_ONCE = 32  # Decoded in one call, and held until their part is copied out.
+RUNS_AT_ONCE = 32  # Decoded in one call, and held until their part is copied out.
 
 
 class Run(NamedTuple):
@@ -60,13 +60,25 @@ class Gather:
         numbers = itertools.repeat(None) if order.key is None else passes[firsts].tolist()
         self.runs = list(map(Run, starts.tolist(), stops.tolist(), numbers))
 
+    def arrange(
+        self, runs: Sequence[Run], stored: Sequence[pa.RecordBatch]
+    ) -> list[pa.RecordBatch]:
+        """Give the `stored` rows of `runs` the columns and the order that `collect` expects."""
+        maker, first_row = self.partition.maker, self.partition.first_row
+        shaped = [maker.shape(b, first_row + r.start) for r, b in zip(runs, stored, strict=True)]
+        if runs[0].pass_number is None:
+            return shaped
+        starts, _, passes = np.array(runs).T
+        orders = self.order.run_orders(passes, starts // self.order.run_rows)
+        return list(map(pa.RecordBatch.take, shaped, map(int_array, orders)))
+
     def collect(self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]]) -> pa.RecordBatch:
-        """The records, as they are handed out. `load` gives the content of runs."""
+        """The records, as they are handed out. `load` gives runs as `arrange` left them."""
         if self._restore is None:
             return load(self.runs)[0].take(int_array(self._within))
         parts = [
-            self._part(first, load(self.runs[first : first + _RUNS_AT_ONCE]))
-            for first in range(0, len(self.runs), _RUNS_AT_ONCE)
+            self._part(first, load(self.runs[first : first + RUNS_AT_ONCE]))
+            for first in range(0, len(self.runs), RUNS_AT_ONCE)
         ]
         return join(parts).take(int_array(self._restore))
 

@@ -28,6 +28,7 @@ _CHUNK_RUNS = 32  # As many records as that many runs have.
 _CHUNK_BYTES = 6 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _CHUNKS_READY = 2
+_CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
 _CHUNKS_AHEAD = {True: 2, False: 6}  # By whether the store is local.
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
@@ -56,6 +57,20 @@ class Feed:
         return partition
 
 
+class Budget(NamedTuple):
+    """How a sampler's memory is divided, in bytes."""
+
+    branches: int
+    chunks: int
+    runs: int
+
+    @classmethod
+    def of(cls, memory_bytes: int) -> "Budget":
+        branches = min(BRANCH_CACHE_BYTES, memory_bytes // 8)
+        chunks = min(_CHUNKS_HELD * _CHUNK_BYTES, memory_bytes // 4)
+        return cls(branches, chunks, memory_bytes - branches - chunks)
+
+
 class _Plan(NamedTuple):
     number: int
     phase: Phase
@@ -72,17 +87,15 @@ class Producer:
         folder = feed.folder.reconnected(options.retry_policy, traffic)
         self._connection = folder.connection
         local = self._connection.is_local
-        # An eighth of the memory is for branches and a quarter for chunks, if they can use it.
-        branch_bytes = min(BRANCH_CACHE_BYTES, options.memory_bytes // 8)
-        self._chunk_bytes = min(_CHUNK_BYTES, options.memory_bytes // 24)
-        run_bytes = options.memory_bytes - branch_bytes - 6 * self._chunk_bytes
+        budget = Budget.of(options.memory_bytes)
+        self._chunk_bytes = budget.chunks // _CHUNKS_HELD
         disk = DiskCache(options.cache_dir, options.cache_bytes) if options.cache_dir else None
-        self._tree = TreeReader(folder, branch_bytes, disk_cache=disk)
+        self._tree = TreeReader(folder, budget.branches, disk_cache=disk)
         self._pool = Pool(
             min(_LOCAL_THREADS, options.concurrency) if local else options.concurrency
         )
         self._stopped: Future[None] = Future()
-        self._cache = RunCache(self._tree, self._pool, run_bytes, self._stopped)
+        self._cache = RunCache(self._tree, self._pool, budget.runs, self._stopped)
         self._ready: queue.SimpleQueue[Chunk | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(_CHUNKS_READY)
         self._thread = threading.Thread(

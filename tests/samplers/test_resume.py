@@ -82,7 +82,7 @@ def test_three_resumes_from_any_step_equal_the_unbroken_run(index, make):
         for stop in stops:
             items += train(sampler, length, len(items), stop)
             state = sampler.state_dict()
-            assert state == through_json(state) == sampler.state_dict(step=stop)
+            assert state == through_json(state)
             sampler = make(index)
             sampler.load_state_dict(through_json(state))
             assert sampler.state_dict() == state

@@ -1,0 +1,123 @@
+"""What a run will draw, hold and request, worked out without reading a record."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mlindex.order.phase import PartitionName, Phase, Track
+from mlindex.stream.producer import Budget, Feed
+
+_MANY_PASSES = 20
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What all ranks together draw from a partition of `rows` records."""
+
+    source: str
+    bucket: str | None
+    rows: int
+    steps: int
+    drawn: int
+
+    @property
+    def passes(self) -> float:
+        return self.drawn / self.rows
+
+    @property
+    def repeats(self) -> int:
+        """The draws of a record that has been drawn before."""
+        return max(0, self.drawn - self.rows)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The estimates are for one rank. `requests` leaves out those for branches."""
+
+    steps: range
+    intakes: list[Intake]
+    memory_bytes: int
+    requests: int
+    bytes_read: int
+    warnings: list[str]
+
+
+def forecast(feed: Feed, steps: range) -> Forecast:
+    turns, drawn = Counter[PartitionName](), Counter[PartitionName]()
+    tracks: dict[PartitionName, Track] = {}
+    lanes_bytes = requests = bytes_read = 0.0
+    for phase, span in feed.timeline.phases_over(steps):
+        held = 0.0
+        for track, count in _turns(phase, span):
+            records = _records(phase, track, count)
+            tracks[track.name] = track
+            turns[track.name] += count
+            drawn[track.name] += records
+            meta = feed.partition_of(track).meta
+            runs_held, runs_read, whole = _runs(phase, track, records, feed.share.num_replicas)
+            part = min(1.0, track.run_rows / meta.rows)  # Of the partition, in one run.
+            held += runs_held * part * meta.decoded_bytes
+            bytes_read += runs_read * part * meta.stored_bytes
+            requests += min(1, runs_read) if whole else runs_read
+        lanes_bytes = max(lanes_bytes, held)
+    intakes = [Intake(*name, t.rows, turns[name], drawn[name]) for name, t in tracks.items()]
+    budget = Budget.of(feed.options.memory_bytes)
+    warnings = [note for i in intakes for note in _warnings(i, tracks[i.source, i.bucket], steps)]
+    if lanes_bytes > budget.runs:
+        warnings.append(
+            f"The lanes need {lanes_bytes / 1e6:,.0f} MB on each rank, and memory_bytes leaves "
+            f"them {budget.runs / 1e6:,.0f} MB. Raise it, or blocks will be read many times over."
+        )
+    memory = min(feed.options.memory_bytes, lanes_bytes + min(budget.chunks, lanes_bytes))
+    return Forecast(steps, intakes, round(memory), round(requests), round(bytes_read), warnings)
+
+
+def steps_by_source(feed: Feed, steps: range) -> Counter[str]:
+    counts = Counter[str]()
+    for phase, span in feed.timeline.phases_over(steps):
+        for track, count in _turns(phase, span):
+            counts[track.source] += count
+    return counts
+
+
+def _turns(phase: Phase, steps: range) -> list[tuple[Track, int]]:
+    counts = (phase.turns_at(steps.stop) - phase.turns_at(steps.start)).tolist()
+    return [(t, count) for t, count in zip(phase.tracks, counts, strict=True) if t.weight]
+
+
+def _records(phase: Phase, track: Track, turns: int) -> int:
+    if phase.rules.endless or phase.rules.drop_last:
+        return turns * track.batch
+    passes, rest = divmod(turns, -(-track.rows // track.batch))
+    return passes * track.rows + rest * track.batch
+
+
+def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, float, bool]:
+    """The runs that one rank holds and reads, and whether it reads them in one request."""
+    all_runs = max(1.0, track.rows / track.run_rows)
+    order = phase.pass_order(track)
+    if order.is_whole or (order.key is None and all_runs == 1):
+        return all_runs, all_runs if records else 0, True
+    own_lanes = math.ceil(track.lanes / ranks)
+    held = min(own_lanes, all_runs * own_lanes / track.lanes + 1)
+    # Each pass opens a run in every lane. Ranks that share a lane each read all of it.
+    opened = held * math.ceil(records / track.rows)
+    streamed = records / track.lanes * own_lanes / track.run_rows
+    return held, opened + (streamed if track.lanes < all_runs else 0), False
+
+
+def _warnings(intake: Intake, track: Track, steps: range) -> list[str]:
+    name = f"Source {intake.source!r}"
+    if intake.bucket is not None:
+        name = f"Bucket {intake.bucket!r} of {intake.source!r}"
+    notes = []
+    if intake.passes >= _MANY_PASSES:
+        notes.append(f"{name} is repeated {intake.passes:,.0f} times.")
+    if intake.rows < track.batch:
+        notes.append(
+            f"{name} is smaller than a batch: it has {intake.rows:,} records, and a step takes "
+            f"{track.batch:,}."
+        )
+    if not intake.steps:
+        notes.append(f"{name} is never drawn in these {len(steps):,} steps.")
+    return notes

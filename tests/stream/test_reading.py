@@ -1,0 +1,150 @@
+"""What samplers request, hold and leave behind."""
+
+import gc
+import multiprocessing
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+import pytest
+
+from mlindex import (
+    CorruptIndexError,
+    MlindexWarning,
+    MultiLevelBatchSampler,
+    MultiLevelBatchSamplerMultiSource,
+    ReadOptions,
+)
+from mlindex.index.index import internals
+from mlindex.index.tree import TreeReader
+from tests.indexes import write_huge_index, write_index
+from tests.sampling import global_batches, on_ranks, take
+
+
+def our_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("mlindex")}
+
+
+def files_of(index, source):
+    folder, root = internals(index)
+    (top,) = [p.top for s in root.sources if s.name == source for p in s.partitions]
+    return {top.path, *(node.path for _, node in TreeReader(folder).blocks(top, 0, top.rows))}
+
+
+def test_eight_ranks_together_read_the_index_about_once_and_list_nothing(tmp_path, http):
+    write_index(tmp_path, {"a": 100_000}, run_rows=256)
+    stored = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    samplers = on_ranks(http.url, 256, 8, endless=False, read=ReadOptions(lanes=16))
+    assert len(global_batches(samplers)) == 391
+    assert 0.9 < sum(request.sent for request in http.requests) / stored < 1.4
+    assert all(r.method == "GET" and (tmp_path / r.path).is_file() for r in http.requests)
+
+
+@pytest.mark.parametrize("mix", ["batch", "rank", "record"])
+def test_each_run_is_read_about_once_in_any_mix(tmp_path, mix):
+    index = write_index(tmp_path, {"a": 60_000, "b": 20_000}, run_rows=64)
+    sampler = on_ranks(index, 64, 2, mix=mix, read=ReadOptions(lanes=16))[1]
+    take(sampler, 1024)
+    assert sampler.stats()["requests"] < 1.5 * 1024 * 32 / 64
+
+
+def test_a_source_of_weight_0_is_never_read(tmp_path, http):
+    index = write_index(tmp_path, {"a": 500, "b": 500})
+    take(MultiLevelBatchSamplerMultiSource(http.url, 8, weights={"b": 0}), 200)
+    assert {request.path for request in http.requests} == {"index.json", *files_of(index, "a")}
+
+
+@pytest.mark.parametrize("step", [0, 10**9])
+def test_the_first_batch_of_a_trillion_records_costs_a_few_requests(tmp_path, http, step):
+    write_huge_index(tmp_path, [36, 250, 250, 63])
+    sampler = MultiLevelBatchSampler(http.url, 4, read=ReadOptions(lanes=4))
+    batches = iter(sampler)
+    sampler.seek(step)
+    assert [request.path for request in http.requests] == ["index.json"]
+    assert len(next(batches)) == 4
+    assert Counter(r.path.partition("/")[0] for r in http.requests)["leaves"] <= 4 * 3
+
+
+def test_memory_follows_the_lanes_and_not_what_has_been_read(tmp_path):
+    index = write_huge_index(tmp_path, [100, 100], run_rows=128)
+    sampler = MultiLevelBatchSampler(index, 128, read=ReadOptions(lanes=8))
+    held = [sampler.stats()["cached_bytes"] for _, _ in zip(range(2000), sampler, strict=False)]
+    assert 0 < max(held) < 200 * 128 * 21  # Of 2,000 runs.
+
+
+def test_a_small_budget_is_kept_and_changes_no_batch(tmp_path):
+    index = write_index(tmp_path, {"a": 20_000}, run_rows=128, fanout=8)
+    expected = take(MultiLevelBatchSampler(index, 64), 40)
+    sampler = MultiLevelBatchSampler(index, 64, read=ReadOptions(memory_bytes=150_000))
+    with pytest.warns(MlindexWarning, match="memory_bytes=150,000"):
+        drawn = [
+            (batch, sampler.stats()["cached_bytes"])
+            for _, batch in zip(range(40), sampler, strict=False)
+        ]
+    assert [batch for batch, _ in drawn] == expected
+    in_hand = 32 * 128 * 19  # The runs that are being copied from.
+    assert max(held for _, held in drawn) < 150_000 + in_hand < len(index) * 19
+
+
+def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http):
+    write_index(tmp_path, {"a": 5000})
+    others = our_threads()
+    gc.disable()  # Dropping the last reference must be enough.
+    try:
+        batches = iter(MultiLevelBatchSampler(http.url, 8))
+        assert our_threads() <= others
+        next(batches)
+        assert len(our_threads() - others) > 1
+        del batches
+        for thread in our_threads() - others:
+            thread.join(60)
+        assert our_threads() <= others
+    finally:
+        gc.enable()
+
+
+def test_a_process_exits_cleanly_in_the_middle_of_an_iteration(tmp_path):
+    write_huge_index(tmp_path, [100])
+    program = (
+        "import sys; sys.modules['torch'] = None\n"  # It needs no torch, either.
+        "from mlindex import MultiLevelBatchSampler\n"
+        "batches = iter(MultiLevelBatchSampler(sys.argv[1], 256)); next(batches)"
+    )
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_iterator_inherited_through_fork_goes_on(tmp_path):
+    index = write_index(tmp_path, {"a": 500})
+    batches = iter(MultiLevelBatchSampler(index, 8))
+    next(batches)
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    expected = take(MultiLevelBatchSampler(index, 8), 50)[1:]
+    child = context.Process(target=lambda: sender.send(take(batches, 49)))
+    child.start()
+    assert receiver.recv() == expected
+    child.join()
+
+
+@pytest.mark.parametrize("endless", [True, False])
+@pytest.mark.parametrize("same_iterator", [True, False])
+def test_a_failed_read_is_raised_and_the_run_goes_on_from_that_step(
+    tmp_path, endless, same_iterator
+):
+    index = write_index(tmp_path, {"a": 3000}, leaf_blocks=300)
+    options = {"endless": endless, "shuffle": False}
+    expected = take(MultiLevelBatchSampler(index, 30, **options), 100)
+    leaf = min((tmp_path / "leaves").iterdir(), key=lambda file: file.stat().st_size)
+    content = leaf.read_bytes()
+    leaf.write_bytes(bytes(len(content)))
+    sampler = MultiLevelBatchSampler(index, 30, **options)
+    batches, drawn = iter(sampler), []
+    with pytest.raises(CorruptIndexError, match=leaf.name):
+        drawn.extend(batches)
+    assert 0 < len(drawn) == sampler.step
+    leaf.write_bytes(content)
+    assert drawn + take(batches if same_iterator else sampler, 100 - len(drawn)) == expected
+    assert sampler.stats()["retries"] > 0
