@@ -133,8 +133,7 @@ def _within(name: str, value: Any, least: int, most: int) -> int:
 
 def _output_folder(output: str | os.PathLike[str], options: StorageOptions | None) -> Location:
     folder = index_folder(Location.of(output, options))
-    if folder.connection.protocol in ("http", "https"):
-        raise ArgumentError(f"{folder} is read-only. Build elsewhere, and copy the index there.")
+    folder.check_writable()
     if folder.on_disk and os.path.isfile(folder.path):
         raise ArgumentError(f"{folder} is a file, but an index is a folder. Choose another output.")
     return folder

@@ -19,6 +19,7 @@ from mlindex import (
     MlindexWarning,
     NotFoundError,
     Source,
+    StorageError,
     build_index,
     verify_index,
 )
@@ -201,7 +202,7 @@ def test_outputs_that_cannot_hold_an_index_are_refused(tmp_path, http):
     (tmp_path / "a.csv").write_text("id\n1\n")
     with pytest.raises(ArgumentError, match="is a file"):
         build_index(records(0, 3), tmp_path / "a.csv")
-    with pytest.raises(ArgumentError, match="read-only"):
+    with pytest.raises(StorageError, match="read-only"):
         build_index(records(0, 3), f"{http.url}/index")
     with pytest.raises(ArgumentError, match="cannot see memory://"):
         build_index(records(0, 3), "memory://unseen", engine="ray")
