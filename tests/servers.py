@@ -154,7 +154,7 @@ class FileHandler(BaseHTTPRequestHandler):
                 status = 206 if start < size else 416
                 headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
             with file.open("rb") as reader:
-                reader.seek(start)
+                reader.seek(min(start, size))
                 body = reader.read(max(0, end - start))
         self.server.requests.append(Request(self.command, path, len(body)))
         self.send_response(status)
@@ -214,7 +214,9 @@ class FaultyHandler(BaseHTTPRequestHandler):
         fault = (
             server.random.choice(server.faults) if server.random.random() < server.rate else None
         )
+        fault = server.script.pop(0) if server.script else fault
         server.made[fault] += 1
+        server.authorization = self.headers.get("Authorization")
         if fault in _REFUSALS:
             return self.refuse(*server.random.choice(_REFUSALS[fault]))
         if fault == "reset":
@@ -223,10 +225,11 @@ class FaultyHandler(BaseHTTPRequestHandler):
             if not server.checks_uploads:
                 return self.refuse(400, "BadDigest")
             body = self.flipped(body)
-        if fault == "no-range":
-            del self.headers["Range"]
+        sent = dict(self.headers)
+        if fault == "no-range" and sent.pop("Range", None) and "X-Amz-Date" in sent:
+            sent = self.signed_again(sent)
         with contextlib.closing(http.client.HTTPConnection(server.upstream)) as upstream:
-            upstream.request(self.command, self.path, body, dict(self.headers))
+            upstream.request(self.command, self.path, body, sent)
             response = upstream.getresponse()
             status, headers, body = response.status, dict(response.headers), response.read()
         if fault == "lost":
@@ -247,6 +250,15 @@ class FaultyHandler(BaseHTTPRequestHandler):
         return None
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def signed_again(self, headers):
+        """S3's signature covers the Range header."""
+        from botocore import auth, awsrequest, credentials
+
+        url = f"http://{headers['Host']}{self.path}"
+        request = awsrequest.AWSRequest(self.command, url, headers)
+        auth.S3SigV4Auth(credentials.Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+        return dict(request.headers)
 
     def flipped(self, body):
         data = bytearray(body)
@@ -280,12 +292,12 @@ class FaultyHandler(BaseHTTPRequestHandler):
 def faulty_proxy(upstream, rate=0.2, faults=FAULTS, *, checks_uploads=False):
     """A proxy of the loopback server at the URL `upstream`. Set `rate` or `faults` at any time.
 
-    `made` counts each fault. Unless the upstream `checks_uploads` against their checksums, as S3
-    and MinIO do and moto does not, the proxy answers a corrupt upload in its place.
+    The faults in `script` come first, and `made` counts all. Unless the upstream `checks_uploads`
+    against their checksums, as MinIO does, the proxy refuses a corrupt upload in its place.
     """
     with http_server(".", FaultyHandler) as server:
         server.upstream, server.checks_uploads = urlsplit(upstream).netloc, checks_uploads
-        server.rate, server.faults = rate, faults
+        server.rate, server.faults, server.script = rate, faults, []
         server.random, server.made = random.Random(0), Counter()
         server.stalling, server.closing = threading.Event(), threading.Event()
         try:

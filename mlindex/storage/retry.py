@@ -91,6 +91,8 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 def http_status(error: BaseException) -> int | None:
     """The status of the response behind `error`, if there was one."""
+    if any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes(error)):
+        return None  # aiohttp makes up a 400 for an answer that is cut short or garbled.
     for cause in causes(error):
         response = getattr(cause, "response", None)
         found = [getattr(cause, name, None) for name in ("status", "status_code", "code")]

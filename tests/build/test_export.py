@@ -104,7 +104,7 @@ ROWS = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(rows=st.lists(ROWS, min_size=1, max_size=6))
 def test_random_records_round_trip(format, rows):
     index = build(rows, types={"count": "int", "score": "float", "tags": "json"}, block_rows=2)

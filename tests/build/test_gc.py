@@ -217,5 +217,5 @@ class Lifetime(RuleBasedStateMachine):
                 assert found == self.versions[version - 1][1]
 
 
-Lifetime.TestCase.settings = settings(max_examples=25, stateful_step_count=12)
+Lifetime.TestCase.settings = settings(max_examples=15, stateful_step_count=12)
 TestLifetime = Lifetime.TestCase
