@@ -111,7 +111,8 @@ class Dialect:
 def quoting_in_doubt(dialect: Dialect, tally: Counter[str]) -> bool:
     """Whether a file that was read with CSV quoting should be tried without."""
     quoted = tally["quoted"] - tally["doubtful"]
-    habitual = min(quoted, tally["quoted rows"]) >= 0.9 * (tally["rows"] + tally["bad"])
+    rows = tally["rows"]
+    habitual = tally["quoted rows"] >= 0.9 * rows and quoted >= 0.9 * (rows + tally["bad"])
     support = tally["needed"] + (quoted if habitual else 0)
     if tally["against"]:
         return support <= tally["against"]

@@ -48,6 +48,9 @@ def open_delimited(
     if given and fields and sorted(given) != sorted(fields):
         notes.append(f"--fields replaces the header {', '.join(given):.100}")
     end = header.end if header else titles[-1].end if titles else 0
+    if header and not is_literal(options) and (units := _units_row(trial, end)):
+        notes.append(f"skipped a row of units under the header, {units.text[:60]!r}")
+        end = units.end
     dialect = replace(trial.dialect, width=len(names))
     listed = not dialect.delimiter and not sample.tabular
     unnamed = [new for new, old in zip(names, given or (), strict=False) if not old and not fields]
@@ -68,6 +71,21 @@ def open_delimited(
 
 def _is_scepter(trial: Trial) -> bool:
     return trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+
+
+def _units_row(trial: Trial, header_end: int) -> Line | None:
+    """The row under a header, if it has a short word over each column of numbers and no more."""
+    lines = [line for line in trial.lines if line.start >= header_end][:60]
+    if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
+        return None
+    has_paths = False
+    for unit, *column in zip(*(line.cells for line in lines), strict=True):
+        below = set(map(look, column))
+        has_paths |= below == {"file"}
+        is_unit = 0 < len(unit) <= 8 and look(unit) != "number"
+        if not (is_unit if below == {"number"} else not unit):
+            return None
+    return lines[0] if has_paths else None
 
 
 def _has_paths_first(trial: Trial) -> bool:

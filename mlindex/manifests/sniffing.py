@@ -71,7 +71,8 @@ def sniff(sample: Sample, options: ReadingOptions) -> Trial:
     trials = [_trial(sample, d, options) for d in _CANDIDATES if d.encode() in sample.data]
     trials = [trial for trial in trials if _delimits(trial, sample)]
     trials = [trial for trial in trials if not any(_is_part(trial, other) for other in trials)]
-    trials.sort(key=_merit, reverse=True)
+    if len(trials) > 1:
+        trials.sort(key=_merit, reverse=True)
     best = trials[0] if trials else None
     if _keys_then_spaces(sample, best):
         return _spaced(sample, options)
@@ -91,6 +92,9 @@ def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
         return trial
     if is_plain_list(options) or is_literal(options):
         return trial
+    begins_so = any(cell.startswith(" ") for line in trial.split[:1] for cell in line.cells[1:])
+    if not begins_so and not re.search(re.escape(spaced.encode()) + b' *"', sample.data):
+        return trial
     padded = _quoting(sample, Dialect(delimiter, quoting=True, padded=True), options)
     quotes_after_spaces = (
         padded.dialect.quoting
@@ -99,7 +103,6 @@ def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
         and padded.tally["bad"] <= trial.tally["bad"]
     )
     tight = [sum(cell[:1] not in " " for cell in line.cells[1:]) for line in trial.split]
-    begins_so = bool(tight) and any(cell.startswith(" ") for cell in trial.split[0].cells[1:])
     always = begins_so and sum(tight) <= trial.tally["quoted"]
     return padded if quotes_after_spaces or always else trial
 

@@ -192,6 +192,7 @@ SAME_AS_PETS = {
     "padded title": "Pet report,,\n,,\n" + PETS_CSV,
     "comments": "# Exported: 2024-01-02\n# one, two, three\n" + PETS_CSV,
     "groups": "Details,,Values\n" + PETS_CSV,
+    "units": PETS_CSV.replace("a.jpg", ",pets,\na.jpg"),
     "trailing delimiter": PETS_CSV.replace("\n", ",\n"),
     "bare delimiters": PETS_CSV + ",,\n,,\n",
     "joined files": PETS_CSV.replace("b.jpg", "\ufeffpath,n,caption\nb.jpg"),

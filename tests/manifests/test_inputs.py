@@ -1,5 +1,5 @@
+import gzip
 import io
-import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -67,8 +67,8 @@ def test_a_cut_off_parquet_file_is_named(read):
         read.text(parquet()[:-50], "a.bin")
 
 
-def test_every_format_is_read_from_a_url(read):
-    folder, stream = Location.of(f"memory://{uuid.uuid4().hex}"), io.BytesIO()
+def test_every_format_is_read_from_every_store(read, store):
+    folder, stream = Location.of(store.url, store.options), io.BytesIO()
     with pa.ipc.new_stream(stream, TABLE.schema) as writer:
         writer.write_table(TABLE, max_chunksize=7)
     files = {
@@ -78,7 +78,21 @@ def test_every_format_is_read_from_a_url(read):
     }
     for name, data in files.items():
         (folder / name).write(data)
-    assert read(f"{folder}/*", piece_bytes=500).records == TABLE.to_pylist() * 3
+    result = read(f"{store.url}/*", storage=store.options, piece_bytes=1000)
+    assert result.records == TABLE.to_pylist() * 3
+
+
+def test_a_folder_of_media_is_read_from_every_store(read, store):
+    folder = Location.of(store.url, store.options)
+    (folder / "cat/a.png").write(png(3, 2))
+    (folder / "cat/a.txt").write(b"a cat")
+    result = read(store.url, storage=store.options, probe=True)
+    assert result.rows == [(str(folder / "cat/a.png"), "a cat", "cat", 3, 2)]
+
+
+def test_compressed_text_is_read_over_http(read, http):
+    read.write("a.csv.gz", gzip.compress(b"path,n\na.jpg,1\n"))
+    assert read(f"{http.url}/a.csv.gz").rows == [("a.jpg", 1)]
 
 
 def test_a_generator_may_reuse_its_dict(read):
