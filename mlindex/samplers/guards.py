@@ -13,6 +13,7 @@ from mlindex.errors import ArgumentError, StateError
 
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_FIT_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _LIGHTNING = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
 
@@ -58,6 +59,17 @@ def refuse_stale_epoch(asked: int, restored: int) -> None:
             f"move it to epoch {asked}. Call loader.set_epoch({restored}) first, or leave the "
             "loader out of accelerator.prepare()."
         )
+
+
+def refuse_dropped_state() -> None:
+    """Refuse to start over where Lightning has a loader's state and has chosen not to load it."""
+    for found in _callers("_FitLoop.setup_data", *_FIT_LOOP):
+        if getattr(found["self"], "_combined_loader_states_to_load", None):
+            raise StateError(
+                "Lightning has left the loader's state in the checkpoint unused, so this sampler "
+                "would start over. It does that at the end of an epoch unless the Trainer has "
+                "max_steps. Set max_steps, to sys.maxsize if only max_epochs should count."
+            )
 
 
 def is_discarded_iteration() -> bool:

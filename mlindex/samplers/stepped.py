@@ -47,6 +47,8 @@ class SteppedSampler(ABC, Generic[T]):
     def __iter__(self) -> Iterator[T]:
         """This has no effect until the first `next()`, as a DataLoader may call it twice."""
         guards.refuse_second_sharding(self.num_replicas)
+        if self._step == 0:
+            guards.refuse_dropped_state()
         return _Iteration(self)
 
     def __len__(self) -> int:
