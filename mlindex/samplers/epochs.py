@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
-from mlindex.errors import whole_number
 from mlindex.order.phase import Epoch
+from mlindex.samplers import guards
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.stepped import SteppedSampler
 
@@ -23,7 +23,6 @@ class EpochSampler(SteppedSampler[T]):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
-        self._asked: int | None = None  # What `set_epoch` chose for the next iteration.
         self._begun: int | None = None  # The last iteration's epoch, unless the step was moved.
 
     @property
@@ -40,6 +39,7 @@ class EpochSampler(SteppedSampler[T]):
         self.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[T]:
+        guards.refuse_second_sharding(self.num_replicas)
         self._ranks.check_unchanged()
         step, stop = self._begin()
         moves = self._moves
@@ -52,40 +52,25 @@ class EpochSampler(SteppedSampler[T]):
         if step < stop and moves == self._moves:  # This rank sits the last step out.
             self._step = stop
 
-    def seek(self, step: int) -> None:
-        super().seek(step)
-        self._asked = None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next iteration, but keep a restored position inside that epoch.
-
-        A position restored at the very end of that epoch leaves the next iteration empty.
-        """
-        number = whole_number("epoch", epoch)
-        if self._epoch_at(self._step).number != number and not self._placed_at_end_of(number):
-            self._move(self._checked_step(self._epoch_start(number)), placed=False)
-        self._asked = number
-
     @abstractmethod
     def _epoch_at(self, step: int) -> Epoch: ...
 
     def _begin(self) -> tuple[int, int]:
         """The first step of a new iteration, and its stop."""
-        asked = self._asked
-        if asked is not None and self._placed_at_end_of(asked):
+        if self._placed and guards.is_discarded_iteration():
+            # The loader had finished its epoch. What is left of it is what `drop_last` dropped.
+            epoch = self._epoch_at(self._step)
+            self._move(epoch.start if self._step == epoch.start else epoch.stop, placed=True)
+            return self._step, self._step
+        if self._asked is not None and self._placed_at_end_of(self._asked):
             self._placed, self._asked = False, None
             return self._step, self._step
         if not self._placed:
             self._stand_at(self._epoch_start(self.epoch))
         epoch = self._epoch_at(self._step)
-        # StatefulDataLoader restores after the loop's `set_epoch`. If it had finished its epoch, it
-        # then throws one iteration away, which holds what `drop_last` left over.
-        self._asked = asked if asked == epoch.number + 1 else None
-        self._placed, self._begun = False, epoch.number
+        guards.refuse_second_skip(self._step - epoch.start)
+        self._placed, self._asked, self._begun = False, None, epoch.number
         return self._step, epoch.stop
-
-    def _placed_at_end_of(self, number: int) -> bool:
-        return self._placed and self._step == self._epoch_start(number + 1)
 
     def _move(self, step: int, *, placed: bool) -> None:
         self._stand_at(step)

@@ -18,6 +18,8 @@ from mlindex.samplers.epochs import EpochSampler
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.stepped import require_same
 
+_ITEMS_TOGETHER = 16384
+
 
 class _PoissonSampler(EpochSampler[list[int]], BaseSampler[list[int]]):
     """Draws from `num_samples` items. `seed` is None where the draws are secret."""
@@ -35,12 +37,20 @@ class _PoissonSampler(EpochSampler[list[int]], BaseSampler[list[int]]):
         return self.steps
 
     def _items_from(self, step: int, stop: int | None) -> Generator[list[int], None, None]:
-        for at in range(step, stop or step):
-            words = secret_words
-            if self.seed is not None:
-                words = keyed_words(derive_key(self.seed, "poisson", self.rank, at))
-            chosen = subset(self.num_samples, self.sample_rate, words)
-            yield self._positions(chosen, at // self.steps).tolist()
+        # Shuffling costs far less for each item when it takes many batches at once.
+        together = max(1, int(_ITEMS_TOGETHER / (self.num_samples * self.sample_rate + 256)))
+        steps = range(step, stop or step)
+        for first in range(0, len(steps), together):
+            batches = [self._chosen(at) for at in steps[first : first + together]]
+            positions = self._positions(np.concatenate(batches), step // self.steps)
+            for batch in np.split(positions, np.cumsum([len(batch) for batch in batches[:-1]])):
+                yield batch.tolist()
+
+    def _chosen(self, step: int) -> Ints:
+        if self.seed is None:
+            return subset(self.num_samples, self.sample_rate, secret_words)
+        words = keyed_words(derive_key(self.seed, "poisson", self.rank, step))
+        return subset(self.num_samples, self.sample_rate, words)
 
     def _positions(self, chosen: Ints, epoch: int) -> Ints:
         return chosen

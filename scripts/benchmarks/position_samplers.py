@@ -70,15 +70,15 @@ def main() -> None:
     ours = UniformWithReplacementSampler
     for label, sampler, items, rate, steps in [
         ("Opacus", OpacusSampler, 10**8, 1e-5, 5),
-        ("mlindex", ours, 10**8, 1e-5, 5000),
-        ("mlindex", ours, 10**10, 1e-7, 5000),
-        ("mlindex", ours, 10**12, 1e-9, 5000),
+        ("mlindex", ours, 10**8, 1e-5, 2000),
+        ("mlindex", ours, 10**10, 1e-7, 2000),
+        ("mlindex", ours, 10**12, 1e-9, 2000),
     ]:
         make = partial(sampler, num_samples=items, sample_rate=rate)
         report(f"{label}, {items:.0e} items, rate {rate}", make, steps, per=steps)
     shared = DistributedUniformWithReplacementSampler
     make = partial(shared, total_size=10**10, sample_rate=8e-7, **ranks)
-    report("mlindex, one rank of 8, 1e10 items", make, 1000, per=1000)
+    report("mlindex, one rank of 8, 1e10 items", make, 500, per=500)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,17 @@ TorchSampler = torch.utils.data.DistributedSampler
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("drop_last", [True, False])
 def test_indices_and_attributes_are_exactly_torchs(size, shuffle, drop_last):
-    names = "dataset num_replicas rank epoch drop_last num_samples total_size shuffle seed".split()
+    names = [
+        "dataset",
+        "num_replicas",
+        "rank",
+        "epoch",
+        "drop_last",
+        "num_samples",
+        "total_size",
+        "shuffle",
+        "seed",
+    ]
     for ranks, seed in itertools.product([1, 2, 5], [0, -3, 2**63 + 1]):
         for rank in range(ranks):
             arguments = (range(size), ranks, rank, shuffle, seed, drop_last)
@@ -102,7 +112,7 @@ def test_a_dataset_that_changed_length_is_refused():
     dataset = [0, 1, 2]
     sampler = DistributedSampler(dataset)
     dataset.append(3)
-    with pytest.raises(ArgumentError, match="had 3 items .* now has 4"):
+    with pytest.raises(ArgumentError, match=r"had 3 items .* now has 4"):
         list(sampler)
 
 

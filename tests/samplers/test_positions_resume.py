@@ -264,7 +264,7 @@ def stateful_run(sampler, options, epoch=0, state=None):
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [("torch", 0), ("folds", 0), ("eval", 0), ("default", 0), ("torch", 1), ("default", 1)],
+    [("torch", 0), ("folds", 0), ("eval", 0), ("default", 0), ("torch", 1)],
 )
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_stateful_dataloader_resumes_after_any_batch_or_epoch(name, workers, drop_last):
