@@ -19,7 +19,7 @@ from mlindex.compat.lists import Entry, ScepterIndex
 from mlindex.compat.records import DATA_KEY
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import text_scalar
-from mlindex.manifests import Input, Piece, ReadingOptions, Scan, scan
+from mlindex.manifests import Input, Piece, ReadingOptions, Runner, Scan, scan
 from mlindex.storage import Location, Pool
 
 _KEY_FIELD = pa.field(DATA_KEY, pa.string())
@@ -101,18 +101,18 @@ class ScepterLists:
         inputs: Sequence[Input],
         options: ReadingOptions,
         *,
+        run: Runner,
         scratch: Location,
         rejects: Location,
         schema: pa.Schema | None,
         progress: Callable[[int], None],
-        **rest: Any,
     ) -> Scan:
         """As `manifests.scan`, but if there are several keys, records gain `data_key`."""
         files = [_as_file(one, scratch / f"list-{n}.txt") for n, one in enumerate(inputs)]
-        read = partial(scan, options=options, scratch=scratch, **rest)
+        read = partial(scan, run=run, scratch=scratch)
         if self._keyed and schema is not None and DATA_KEY in schema.names:
             schema = schema.remove(schema.get_field_index(DATA_KEY))
-        whole = read(files, rejects=rejects, schema=schema, progress=progress)
+        whole = read(files, options, rejects=rejects, schema=schema, progress=progress)
         if not self._keyed:
             return whole
         # Types come from all the lists, but only a scan of one key's lists tells its pieces.
@@ -121,7 +121,7 @@ class ScepterLists:
             by_key[self._keys[file.name]].append(file)
         pieces: list[Piece] = []
         for number, (key, some) in enumerate(by_key.items()):
-            part = read(some, rejects=scratch / f"rejects-{number}", schema=whole.schema)
+            part = read(some, options, rejects=scratch / f"rejects-{number}", schema=whole.schema)
             pieces += [_Keyed(p, key, p.rows, f"{p.key}#{key}") for p in part.pieces]
         return replace(whole, schema=whole.schema.append(_KEY_FIELD), pieces=pieces)
 

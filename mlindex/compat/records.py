@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import itertools
 import json
+import operator
 import os
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -117,49 +119,70 @@ class Finisher:
             )
 
     def __call__(self, records: list[Record]) -> list[Any]:
-        return [self._finished(record) for record in records]
+        runs = itertools.groupby(records, operator.itemgetter(SOURCE))
+        return [record for source, run in runs for record in self._finished(source, list(run))]
 
-    def _finished(self, record: Record) -> Any:
-        options, form, source = self._options, self._form, record[SOURCE]
-        stored = self._stored[source]
-        key = record.get(DATA_KEY) or "/".join(filter(None, (source, record.get(BUCKET))))
-        size = record.get("image_size") or options.sub_resolution_map.get(
-            str(record.get("image_type")).lower(), self._image_size
-        )
-        if not self._with_source:
-            del record[SOURCE]
-        if options.fields:
-            rest = {k: value for k, value in record.items() if k not in stored or k == DATA_KEY}
-            record = {name: record[name] for name in options.fields if name in record} | rest
-        path = self._path_field or (options.fields or stored)[0]
-        joins = (options.path_prefix or options.oss_prefix) and form != "multi"
-        if joins and record.get(path) is not None:
-            joined = posixpath.join(options.path_prefix, as_text(record[path]))
-            record[path] = under(options.oss_prefix, joined)
-        if form != "dict":
-            record.update({name: as_text(record[name]) for name in stored if name in record})
-            for name in (BUCKET, "image_type", "image_size"):
-                if name not in stored or name == "image_size":
-                    record.pop(name, None)
-        if self._extras[source]:
-            record.update(copy.deepcopy(self._extras[source]))
-        if size is not None:
-            record["image_size"] = copy.copy(size)
+    def _finished(self, source: str, records: list[Record]) -> list[Any]:
+        """`records` are of one source and one bucket, so they have the same keys."""
+        options, stored, first = self._options, self._stored[source], records[0]
+        names = self._names(stored, first)
+        sizes = [record.get("image_size") or self._default_size(record) for record in records]
+        records = [{name: record[name] for name in names} for record in records]
 
-        if form == "single":
-            record["prompt_prefix"] = options.prompt_prefix
-            return [*record.values(), list(record)]
-        if form == "multi":
-            record |= {DATA_KEY: key, "prefix": under(options.oss_prefix, options.path_prefix)}
-            if options.prompt_prefix:
-                record["prompt_prefix"] = options.prompt_prefix
-        elif options.prompt_prefix and (prompt := next((n for n in _PROMPTS if n in record), None)):
-            record[prompt] = options.prompt_prefix + as_text(record[prompt])
-        return record
+        def change(name: str | None, function: Callable[[Any], Any]) -> None:
+            if name is not None and name in names:
+                for record in records:
+                    record[name] = function(record[name])
+
+        if self._form != "dict":
+            for name in stored:
+                change(name, as_text)
+        elif options.prompt_prefix:
+            prompt = next((name for name in _PROMPTS if name in names), None)
+            change(prompt, lambda text: options.prompt_prefix + as_text(text))
+        if (options.path_prefix or options.oss_prefix) and self._form != "multi":
+            change(self._path_field or (options.fields or stored)[0], self._joined)
+        for record, size in zip(records, sizes, strict=True):
+            if self._extras[source]:
+                record.update(copy.deepcopy(self._extras[source]))
+            if size is not None:
+                record["image_size"] = size.copy() if isinstance(size, list) else size
+
+        if self._form == "single":
+            names = [*records[0], "prompt_prefix"]
+            return [[*record.values(), options.prompt_prefix, names.copy()] for record in records]
+        if self._form == "multi":
+            key = "/".join(filter(None, (source, first.get(BUCKET))))
+            added = {} if DATA_KEY in names else {DATA_KEY: key}
+            added["prefix"] = under(options.oss_prefix, options.path_prefix)
+            added |= {"prompt_prefix": options.prompt_prefix} if options.prompt_prefix else {}
+            return [record | added for record in records]
+        return records
+
+    def _names(self, stored: Sequence[str], record: Record) -> list[str]:
+        """The keys to keep of `record`, in order."""
+        fields = self._options.fields or [name for name in record if name in stored]
+        others = [name for name in record if name not in stored or name == DATA_KEY]
+        dropped = set() if self._with_source else {SOURCE}
+        if self._form != "dict":
+            dropped |= {BUCKET, "image_type"}.difference(fields) | {"image_size"}
+        return [n for n in dict.fromkeys([*fields, *others]) if n in record and n not in dropped]
+
+    def _default_size(self, record: Record) -> Any:
+        sizes = self._options.sub_resolution_map
+        return (sizes and sizes.get(str(record.get("image_type")).lower())) or self._image_size
+
+    def _joined(self, path: Any) -> str | None:
+        if path is None:
+            return None
+        joined = posixpath.join(self._options.path_prefix, as_text(path))
+        return under(self._options.oss_prefix, joined)
 
 
 def as_text(value: Any) -> str:
     """A value as a plain list would hold it."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

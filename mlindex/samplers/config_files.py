@@ -74,8 +74,9 @@ def sampler_block(
     `cfg` is a sampler's block, the data block around one, a whole training config, or a YAML or
     JSON file of any of those.
     """
-    is_file = isinstance(cfg, str | os.PathLike)
-    config = as_config(_load(Location.of(cfg, storage_options)) if is_file else cfg)  # type: ignore[arg-type]
+    if isinstance(cfg, str | os.PathLike):
+        cfg = _load(Location.of(cfg, storage_options))
+    config = as_config(cfg)
     seed = config["ENV"].get("SEED") if isinstance(config.get("ENV"), Config) else None
     if config.keys() == {"SAMPLERS"} and isinstance(config.SAMPLERS, Config):  # A template.
         return config.SAMPLERS, {}
@@ -88,8 +89,8 @@ def sampler_block(
         raise ArgumentError(f"The config has several samplers, in {paths}. Pass one of the blocks.")
     data = blocks[next(iter(training or blocks))]
     around = {"BATCH_SIZE": _DATA_BLOCK_BATCH_SIZE, "SEED": seed}
-    around |= {key: data[key] for key in ("BATCH_SIZE", "SEED", "NUM_FOLDS") if data.get(key)}
-    around |= {key: data[key] for key in ("BATCH_SIZE", "SEED") if data.get(key) == 0}
+    around |= {key: data[key] for key in around if data.get(key) is not None}
+    around["NUM_FOLDS"] = data.get("NUM_FOLDS") or None  # SCEPTER's 0 means that it is not set.
     if data.SAMPLER.get("NAME") == "TorchDefault":
         around["SHUFFLE"] = data.get("MODE") == "train"
     return data.SAMPLER, {key: value for key, value in around.items() if value is not None}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shlex
 import uuid
 from collections.abc import Mapping
@@ -19,6 +21,7 @@ from mlindex.manifests.delimited import Delimited
 from mlindex.manifests.formats import open_file
 from mlindex.manifests.inputs import extension
 from mlindex.manifests.lines import LineFile
+from mlindex.manifests.text import SAMPLE_BYTES, Text
 from mlindex.storage import Location, RetryPolicy, StorageOptions
 
 IndexFile: TypeAlias = str | os.PathLike[str] | Index
@@ -26,7 +29,8 @@ IndexFile: TypeAlias = str | os.PathLike[str] | Index
 MAX_CONVERTED_BYTES = 256_000_000
 
 _NO_OPTIONS = ScepterOptions()
-_LINE_BYTES = 64 << 10
+# One word, or a file's name with spaces in it. Detection may take either line for `path caption`.
+_PATH_THEN_COMMA = re.compile(r"[^\s|;]*,|(?:(?!\.\w+\s)[^,\t|;])*\.\w+,")
 
 
 class Opened(NamedTuple):
@@ -77,19 +81,25 @@ def open_index_file(
             raise
 
     inputs = find_inputs(index_file, storage_options)
-    index = ScepterIndex.read(location, index_file, scepter.oss_prefix)
-    lines: LineFormat | None
-    if index is None:
-        lines, options, names = _reading(inputs[0], scepter)
-    else:
+    size = sum(one.size for one in inputs)
+    # A relative path stays as it is, since the paths inside SCEPTER's indexes may begin with it.
+    shown = os.path.expanduser(index_file) if location.on_disk else str(location)
+    index, lines = None, None
+    options: dict[str, Any]
+    if size > MAX_CONVERTED_BYTES and extension(location.name) == "json":  # Too large to look into.
+        given = {"fields": scepter.fields, "delimiter": scepter.delimiter}
+        options, names = {k: value for k, value in given.items() if value}, tuple[str, ...]()
+    elif index := ScepterIndex.read(location, index_file, scepter.oss_prefix):
         lines = index.line_format(scepter.fields, scepter.delimiter)
         options, names = lines.reading_options(), lines.fields
+    else:
+        lines, options, names = _reading(inputs[0], scepter)
     options |= {"bucket": bucket} if bucket else {}
-    command = _command(location, options)
+    command = _command(shown, options)
     oss_prefix = bucket_prefix(location) if lines else ""
     if index is not None and any(entry.level > 1 for entry in index.entries):
         return Opened(index, lines, oss_prefix, command)
-    if (size := sum(one.size for one in inputs)) > MAX_CONVERTED_BYTES:
+    if size > MAX_CONVERTED_BYTES:
         raise ArgumentError(
             f"{location} has {size:,} bytes, and only up to {MAX_CONVERTED_BYTES:,} are converted "
             f"on opening. Run this once, and open INDEX instead: {command}"
@@ -108,10 +118,7 @@ def _reading(
     fields, delimiter = scepter.fields, scepter.delimiter
     if file.location is None or file.media:
         return None, {}, ()
-    head = file.location.read(_LINE_BYTES) if file.size else b""
-    if head.startswith(b'{\n "format": "mlindex"'):
-        raise ArgumentError(f"{file.name} is one root of an index. Open the index's folder.")
-    line = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+    line = _first_line(file.location, file.size)
     lines = LineFormat.of(line, fields, delimiter)
     plain = lines, lines.reading_options(), lines.fields
     tabular = extension(file.location.name) in ("csv", "tsv")
@@ -126,20 +133,37 @@ def _reading(
 
     options: dict[str, Any] = {"delimiter": delimiter} if delimiter else {}
     if parser.header is not None:
+        # A list has no header, so the file's name or the fields must confirm one.
         if set(fields or ()) <= set(parser.names) and (fields or tabular or not delimiter):
             return None, options, parser.names
         if tabular and fields:
             return None, options | {"fields": fields}, tuple(fields)
     detected = parser.dialect.delimiter
-    if delimiter or detected in (",", USUAL_DELIMITER) or lines.delimiter == USUAL_DELIMITER:
-        return plain if fields or delimiter or not tabular else (None, {}, parser.names)
-    if fields and (len(fields) == 1 or lines.delimiter in line):
+    if tabular and detected == "," and not (fields or delimiter):
+        is_pair = len(parser.names) == len(lines.fields)
+        return (
+            (lines, {"fields": lines.fields}, lines.fields) if is_pair else (None, {}, parser.names)
+        )
+    if delimiter or detected == lines.delimiter or lines.delimiter == USUAL_DELIMITER:
+        return plain
+    if (fields and len(fields) == 1) or _PATH_THEN_COMMA.match(line):
         return plain
     return None, {"fields": fields} if fields else {}, tuple(fields or parser.names)
 
 
-def _command(location: Location, options: Mapping[str, Any]) -> str:
-    words = ["mlindex", "build", str(location)]
+def _first_line(file: Location, size: int) -> str:
+    """The first line of a text file, which may be compressed. For any other file, some noise."""
+    head = file.read(SAMPLE_BYTES) if size else b""
+    if head.startswith(b'{\n "format": "mlindex"'):
+        raise ArgumentError(f"{file} is one root of an index. Open the index's folder.")
+    with contextlib.suppress(ManifestError):
+        text = Text.detect(file, size, head, None)
+        head = head if text.splittable else text.head()
+    return head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+
+
+def _command(path: str, options: Mapping[str, Any]) -> str:
+    words = ["mlindex", "build", path]
     for name, value in options.items():
         if name == "header":
             words.append("--no-header")

@@ -116,7 +116,7 @@ class Registry:
         if issubclass(cls, LoopSampler):
             arguments.pop("seed", None)
             return cls(Config({k: v for k, v in cfg.items() if v is not None}), logger, **arguments)
-        if not _is_mixture(cls):
+        if not issubclass(cls, MixtureOfSamplers):
             return cls(**arguments)
         blocks, around = arguments.pop("sub_samplers"), inherited(block, around)
         shares = _shares(blocks)

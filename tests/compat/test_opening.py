@@ -43,6 +43,18 @@ def test_a_plain_list_has_scepters_defaults(tmp_path, name, delimiter):
     assert in_order(path) == expected
 
 
+def test_a_compressed_list_and_a_csv_without_a_header_have_the_defaults_too(tmp_path):
+    (tmp_path / "list.txt.gz").write_bytes(gzip.compress("\n".join(lines("a", 9)).encode()))
+    write(tmp_path / "list.csv", [f'a/{n}.jpg,"a a, number {n}"' for n in range(9)])
+    expected = [{"img_path": f"a/{n}.jpg", "prompt": f"a a, number {n}"} | SIZE for n in range(9)]
+    assert in_order(tmp_path / "list.txt.gz") == in_order(tmp_path / "list.csv") == expected
+
+
+def test_a_path_with_spaces_ends_at_the_comma(tmp_path):
+    path = write(tmp_path / "list.txt", ["img/a b 0.png,it is", "img/a b 1.png,a cat, it is"])
+    assert [record["prompt"] for record in in_order(path)] == ["it is", "a cat, it is"]
+
+
 def test_a_first_line_that_looks_like_a_header_is_a_record_of_a_plain_list(tmp_path):
     path = write(tmp_path / "list.txt", ["image|text", *lines("a", 30, "|")])
     assert len(in_order(path, fields=["img_path", "prompt"], delimiter="|")) == 31
@@ -125,8 +137,9 @@ def test_conversion_leaves_nothing_behind(tmp_path, monkeypatch):
     assert files() is None
 
 
-def test_a_large_list_is_refused_with_a_command_that_converts_it(tmp_path, monkeypatch):
-    path = write(tmp_path / "my list.txt", lines("a", 50))
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_large_list_is_refused_with_a_command_that_converts_it(tmp_path, monkeypatch, inline):
+    path = multi_level(tmp_path, 1) if inline else write(tmp_path / "my list.txt", lines("a", 50))
     expected = MultiLevelBatchSampler(path, 4).index.fingerprint
     monkeypatch.setattr(opening, "MAX_CONVERTED_BYTES", 100)
     with pytest.raises(ArgumentError, match="mlindex build") as error:

@@ -1,12 +1,14 @@
 import pytest
+from torch.utils.data import DataLoader
 
 from mlindex import (
     ArgumentError,
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
+    RecordDataset,
     build_index,
 )
-from tests.compat.files import multi_source, records, write
+from tests.compat.files import multi_level, multi_source, records, take, write
 
 KEYS = {
     "fields": ["img_path", "width", "score", "prompt"],
@@ -32,6 +34,15 @@ def test_scepters_format_keeps_text_as_written_and_passes_the_prompt_prefix_alon
         ["data/a.jpg", "640", "1.50", "a cat", [1024, 1024], "<sce> ", names],
         ["/b.jpg", "8", "2", "a dog", [1024, 1024], "<sce> ", names],
     ]
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no counts")
+@pytest.mark.parametrize("level", [1, 2])
+def test_scepters_records_pass_through_a_loaders_workers(tmp_path, level):
+    path = multi_level(tmp_path, level)
+    samplers = [MultiLevelBatchSampler(path, 4, record_format="scepter") for _ in range(2)]
+    loader = DataLoader(RecordDataset(), batch_sampler=samplers[0], collate_fn=list, num_workers=1)
+    assert take(loader, 5) == take(samplers[1], 5)
 
 
 def test_dicts_have_types_and_the_prefixes_applied(plain):

@@ -97,6 +97,9 @@ def test_lists_are_found_as_scepter_finds_them(tmp_path, monkeypatch, child):
     document = {"index_level": 2, "list": [child.format(folder=tmp_path / "data")]}
     write(tmp_path / "data/i.json", [json.dumps(document)])
     assert records(walking("data/i.json", 1), 1)[0]["img_path"] == "a.jpg"
+    with pytest.raises(ArgumentError) as error:
+        MultiLevelBatchSampler("data/i.json", 1, endless=False)
+    assert main(shlex.split(str(error.value).partition("instead: mlindex ")[2])) == 0
 
 
 @pytest.mark.parametrize(
