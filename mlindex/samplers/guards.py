@@ -67,8 +67,10 @@ def refuse_dropped_state() -> None:
         if getattr(found["self"], "_combined_loader_states_to_load", None):
             raise StateError(
                 "Lightning has left the loader's state in the checkpoint unused, so this sampler "
-                "would start over. It does that at the end of an epoch unless the Trainer has "
-                "max_steps. Set max_steps, to sys.maxsize if only max_epochs should count."
+                "would start over. It does that with a checkpoint from the end of an epoch. Save "
+                "with every_n_train_steps instead. To use this checkpoint, call sampler.seek() in "
+                "train_dataloader with the batches consumed: self.global_step, unless gradients "
+                "are accumulated."
             )
 
 
