@@ -1,14 +1,11 @@
 """One source's way through a build: from its inputs to its entry in the root."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import quote
-
-import pyarrow as pa
 
 from mlindex.build.buckets import NULL_BUCKET
 from mlindex.build.commit import Transaction
@@ -22,7 +19,7 @@ from mlindex.build.spills import reshape
 from mlindex.build.tasks import Journal
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
-from mlindex.manifests import Input, Piece, Runner, find_inputs, scan
+from mlindex.manifests import Piece, Runner, find_inputs, scan
 from mlindex.storage import Location
 
 
@@ -67,9 +64,8 @@ class SourceBuild:
         rejects = self._folder / f"rejects/{quote(self.name, safe='')[:64]}-{writer[:8]}.jsonl"
         stage = self._report.stage(f"Reading {self.name}", self.input_bytes, "B")
         with self._named_errors(), stage as progress:
-            stand_in = _stand_in(self.inputs)
             self._scan = (self._lists.scan if self._lists else scan)(
-                stand_in or self.inputs,
+                self.inputs,
                 self._settings.reading,
                 run=run,
                 scratch=scratch,
@@ -77,8 +73,6 @@ class SourceBuild:
                 schema=self._ledger.schema if self._ledger else None,
                 progress=progress,
             )
-            if stand_in:
-                self._scan = replace(self._scan, pieces=[])
             self._schema = self._shaping.stored_schema(self._scan.schema)
             self._check_names()
         self._rows_read = sum(piece.rows for piece in self._scan.pieces)
@@ -196,14 +190,6 @@ class SourceBuild:
         except (ArgumentError, ManifestError) as error:
             error.args = (f"Source {self.name!r}: {error}",)
             raise
-
-
-def _stand_in(inputs: Sequence[Input]) -> list[Input] | None:
-    """For an empty table, a row of nulls with its fields: a scan refuses input without records."""
-    if not all(isinstance(one.data, pa.Table | pa.RecordBatch) and not one.data for one in inputs):
-        return None
-    schema = inputs[0].data.schema
-    return find_inputs(pa.table([pa.nulls(1, field.type) for field in schema], schema.names))
 
 
 def _unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -67,6 +67,8 @@ class _Scanner:
         faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
         self.faults += faults
         filled = [m for m in manifests if any(chunk.rows for chunk in m.chunks)]
+        if not filled and all(isinstance(one.data, pa.Table | pa.RecordBatch) for one in inputs):
+            filled = manifests  # An empty table is no accident, and has fields all the same.
         if not any(manifest.columns for manifest in filled) and (schema is None or inputs):
             raise _nothing_in(manifests, faults)
         source = SourceSchema(filled, options.types or {}, schema)

@@ -38,7 +38,7 @@ def test_what_names_no_records_is_an_error(read):
         (read.folder / "*.tsv", NotFoundError, "No file matches"),
         ([], ManifestError, "empty"),
         (iter([]), ManifestError, "empty"),
-        (TABLE[:0], ManifestError, "no records"),
+        (pa.table({}), ManifestError, "no records"),
         ([{}], ManifestError, "no records"),
         ([path, read.folder / "*.csv"], ArgumentError, "named twice"),
         ({"n": [1]}, ArgumentError, "not dict"),
@@ -46,6 +46,12 @@ def test_what_names_no_records_is_an_error(read):
     ]:
         with pytest.raises(error, match=cause):
             read(source)
+
+
+def test_an_empty_table_gives_its_fields_and_no_pieces(read):
+    result = read(TABLE[:0]).scan
+    assert (result.schema, result.pieces) == (read(TABLE).scan.schema, [])
+    assert read(TABLE[:0], schema=result.schema).scan.schema == result.schema
 
 
 def test_a_folder_of_shards_is_read_without_its_bookkeeping(read):
