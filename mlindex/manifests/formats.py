@@ -69,7 +69,7 @@ def open_file(
     if format == "json":
         return survey_document(text, file.stamp, options.records, types, Faults(scratch, name))
     if format == "jsonl":
-        positional = head[start:].lstrip().startswith(b"[")
+        positional = head[start:].lstrip().startswith((b"[", b'"'))
         parser, shapes = JsonLines(types, text.undecodable, positional), Shapes(types)
         parser.parse(head[start : start + 8192], shapes)
         holds_gil = positional or "json" in shapes.fields.values()
@@ -108,7 +108,8 @@ def _text_format(name: str, head: bytes, options: ReadingOptions) -> str:
         if kind in ("jsonl", "ndjson"):
             return "jsonl"
         return "jsonl" if len(lines) > 1 and _is_json(lines[0]) else "json"
-    if objects >= 0.5:
+    strings = kind in ("json", "jsonl", "ndjson") and lines[0][:1] == b'"' and _is_json(lines[0])
+    if objects >= 0.5 or strings:
         return "jsonl"
     if kind in ("json", "jsonl") and any(line[:1] in (b"{", b"[") for line in lines[:3]):
         return kind  # Its parser will say what is wrong with it.

@@ -21,6 +21,7 @@ from mlindex.manifests.shapes import TOO_DEEP, Record, Shapes, by_position, to_b
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
 
 _WINDOW = 1 << 20
+_MANY = 100  # More members than a record is likely to have.
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _decode = json.JSONDecoder().raw_decode
 
@@ -84,21 +85,25 @@ def survey_document(
 
 def _find_records(cursor: "_Cursor") -> str | None:
     """The key of a lone object's only array of objects, or None if objects are the records."""
-    arrays, count, containers, keyed = list[str](), 0, 0, False
+    arrays, others, count, containers, keyed = list[str](), list[str](), 0, 0, False
     for key in cursor.members():
         count, keyed = count + 1, keyed or looks.look(key) in ("file", "number")
         containers += cursor.peek() in "[{"
-        if cursor.skip() == "[{" and len(arrays) < 20:
-            arrays.append(key)
+        start, items = cursor.skip()
+        if start == "[{":
+            arrays += [key] * (len(arrays) < 20)
+        elif start[1:] in ("[", "{") or items > _MANY:
+            others += [key] * (len(others) < 20)
     if cursor.peek():
         return None
-    keyed = keyed or count > 100
-    if len(arrays) == 1 and not keyed:
+    keyed = keyed or count > _MANY
+    if len(arrays) == 1 and not others and not keyed:
         return arrays[0]
-    if arrays and not keyed:
+    if not keyed and (arrays or (others and containers < count)):
+        places = arrays + others
         raise ManifestError(
-            f"{cursor.name} holds several arrays: {', '.join(map(repr, arrays))}. Say which one "
-            f"has the records, as in --records {arrays[-1]}."
+            f"{cursor.name} may have its records under {', '.join(map(repr, places))}. Say where, "
+            f"as in --records {places[-1]}."
         )
     if keyed or containers == count > 0:
         raise ManifestError(
@@ -172,17 +177,17 @@ class _Cursor:
             self._expect(":")
             yield key
 
-    def skip(self, depth: int = 0) -> str:
-        """Pass a value of any size, and return its first character and that of its first item."""
+    def skip(self, depth: int = 0) -> tuple[str, int]:
+        """Pass a value of any size. Return how it and its first item begin, and its length."""
         start = self.peek()
         if start not in ("[", "{") or (depth and start == "{") or depth > 1:
             self.value()
-            return start
-        firsts = ""
+            return start, 0
+        firsts, items = "", 0
         for _ in self.members() if start == "{" else self._items("[", "]"):
-            first = self.skip(depth + 1)
-            firsts = firsts or first[0]
-        return start + firsts
+            first, _ = self.skip(depth + 1)
+            firsts, items = firsts or first[0], items + 1
+        return start + firsts, items
 
     def _under(self, path: str) -> Iterator[Any]:
         if path == "*":

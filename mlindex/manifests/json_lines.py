@@ -30,7 +30,7 @@ _LEARNING_BYTES = 8 << 10
 
 @dataclass(frozen=True)
 class JsonLines:
-    """A parser of JSON Lines. The lines of a `positional` file are arrays, not objects.
+    """A parser of JSON Lines. The lines of a `positional` file are arrays or strings.
 
     `holds_gil` is the guess that Arrow will be of no help.
     """

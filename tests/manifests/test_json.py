@@ -22,6 +22,22 @@ def test_an_object_with_several_arrays_needs_records(read):
         read(path, records="image")
 
 
+@pytest.mark.parametrize(
+    ("document", "rows"),
+    [
+        ({"taxonomy": [{"id": 1}], "data": {"u": {"n": 1}}}, [("u", 1)]),
+        ({"fields": [{"name": "n"}], "data": [[1], [2]]}, [(1,), (2,)]),
+        ({"version": 1, "data": {"u": {"n": 1}}}, [("u", 1)]),
+        ({"version": 1, "data": ["a cat"] * 101}, [("a cat",)] * 101),
+    ],
+)
+def test_records_of_another_form_are_not_passed_over(read, document, rows):
+    path = read.write("a.json", json.dumps(document))
+    with pytest.raises(ManifestError, match="--records data"):
+        read(path)
+    assert read(path, records="data").rows == rows
+
+
 def test_records_may_be_nested_or_keyed(read):
     nested = read.write("a.json", json.dumps({"v": 1, "data": COCO}))
     assert read(nested, records="data.images").records == COCO["images"]
@@ -40,6 +56,7 @@ def test_records_may_be_nested_or_keyed(read):
         ("one.json", '{"a": 1, "b": [2]}', [(1, [2])]),
         ("one.jsonl", '{"turns": [{"a": 1}]}\n', [([{"a": 1}],)]),
         ("strings.json", '["a cat", "a dog"]', [("a cat",), ("a dog",)]),
+        ("strings.jsonl", '"a cat, wet"\n"caf\\u00e9"\n', [("a cat, wet",), ("café",)]),
         ("pairs.json", '[["a.jpg", 1], ["b.jpg", 2]]', [("a.jpg", 1), ("b.jpg", 2)]),
         ("pairs.jsonl", '["a.jpg", 1]\n["b.jpg", 2]\n', [("a.jpg", 1), ("b.jpg", 2)]),
         ("infinite.jsonl", '{"a": Infinity}\n{"a": 1}\n', [(math.inf,), (1.0,)]),
