@@ -14,10 +14,19 @@ from mlindex.manifests.lines import LineFile
 from mlindex.manifests.looks import look, share
 from mlindex.manifests.manifest import counted, usable_names
 from mlindex.manifests.options import ReadingOptions
-from mlindex.manifests.sniffing import Line, Sample, Trial, is_literal, is_plain_list, sniff
+from mlindex.manifests.sniffing import (
+    Line,
+    Sample,
+    Trial,
+    is_literal,
+    is_plain_list,
+    names_over_numbers,
+    sniff,
+)
 from mlindex.manifests.text import Text, is_utf8
 
 _MOST_TITLES = 30
+_FOLDER = re.compile(r"(?:~|\.\.?|[A-Za-z]:)?[/\\]|.*/$|\.$")
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
 
 
@@ -124,6 +133,7 @@ class _Top:
     ) -> None:
         self._lines, self._width = trial.lines, trial.dialect.width or trial.width
         self._sample, self._options = sample, options
+        self._spaced = trial.dialect.delimiter == " "
         self._expected = options.fields or expected
 
     def find(self) -> tuple[list[Line], Line | None]:
@@ -134,6 +144,9 @@ class _Top:
             return [], lines[0] if wanted else None
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
+            if first and self._omits_first_name(first - 1):
+                short = lines[first - 1]
+                return lines[: first - 1], replace(short, cells=["", *short.cells])
             for index in self._candidates(first):
                 header = self._uncommented(lines[index])
                 droppable = not any(self._is_record(above) for above in range(index))
@@ -177,6 +190,17 @@ class _Top:
                 places.append(index)  # The rows do not match it, which is for them to report.
         return places
 
+    def _omits_first_name(self, index: int) -> bool:
+        """Whether a line names all columns but the first: CelebA's paths, or R's row numbers."""
+        line, below = self._lines[index], self._lines[index + 1 :]
+        if len(line.cells) != self._width - 1 or any(map(self._is_record, range(index))):
+            return False
+        spaced = self._spaced and not line.text.startswith("#")
+        if spaced and names_over_numbers(line.cells, [x.cells for x in below]):
+            return True
+        numbered = all(x.text.startswith(f'"{n}"') for n, x in enumerate(below[:3], 1))
+        return numbered and line.text[0] == '"' and all(map(looks.could_be_name, line.cells))
+
     def _uncommented(self, line: Line) -> Line:
         if not line.cells or not re.match(r"#+ *\w", line.cells[0]):
             return line
@@ -200,6 +224,8 @@ class _Top:
         first, *others = self._lines[index].cells or [""]
         if any(others) or " " not in first or look(first) != "text":
             return False
+        if len(others) == 1 and any(x.start == self._lines[index].end for x in self._lines):
+            return False  # With no gap under it, it may be a record that lacks its one value.
         below = [line.cells[0] for line in self._lines[index + 1 :] if line.cells]
         return share(map(looks.is_key, below)) > 0.9 and not looks.is_key(first.split()[0])
 
@@ -237,7 +263,22 @@ class _Top:
             votes = self._votes(line.cells, index + 1)
             return len(line.cells) != self._width or votes["data"] <= votes["header"]
         alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
-        return bool(self._options.header and alone) or self._is_heading(index)
+        return (
+            bool(self._options.header and alone)
+            or self._is_heading(index)
+            or self._is_preamble(index)
+        )
+
+    def _is_preamble(self, index: int) -> bool:
+        """Whether a line is a count, or the folder that the paths below are in, as in fairseq."""
+        line = self._lines[index]
+        if index or len(line.cells) != 1 or look(line.text) == "file":
+            return False
+        paths = [x.cells[0] for x in self._lines[1:] if x.cells]
+        if share(map(looks.has_extension, paths)) <= 0.9:
+            return False
+        relative = not any(_FOLDER.match(path.removeprefix("./")) for path in paths)
+        return line.text.isdecimal() or (relative and bool(_FOLDER.match(line.text)))
 
     def _verdict(self, cells: list[str], below: int) -> bool | None:
         """Whether `cells` name the columns of the lines from `below` on. None if unclear."""
@@ -247,25 +288,37 @@ class _Top:
         votes = self._votes(names, below)
         header, known, data = votes["header"], votes["known"], votes["data"]
         numbers = list(map(str, range(len(names))))
-        if len(names) > 1 and (names == ["", *numbers[:-1]] or (names == numbers and votes["odd"])):
+        table = len(names) > 1 or self._sample.tabular
+        if table and (names == ["", *numbers[:-1]] or (names == numbers and votes["odd"])):
             return True  # pandas numbers the columns that have no names.
         if votes["file"] or not names:
             return False
         if data:
             if 2 * known > len(names) or min(header, known) >= data or header > 2 * data:
                 return True
+            if header and known and data == votes["over numbers"]:
+                return True  # As in `label,1x1,1x2`.
             return None if header or known > data or (known and len(names) > 2) else False
         if self._options.fields and not header and known < len(names):
             return False
+        if known and not table and not header and not self._names_a_list(names[0], below):
+            return None
         lettered = len(names) > 1 and names == list(string.ascii_lowercase[: len(names)])
         if header or 2 * known > len(names) or votes["known over sentences"] or lettered:
             return True
         return None if len(names) > 1 or (self._sample.tabular and " " not in names[0]) else False
 
+    def _names_a_list(self, name: str, below: int) -> bool:
+        """Whether a familiar word is over phrases. Among words, `video` may be a class."""
+        values = [line.text for line in self._lines[below:][:60]]
+        return " " not in name and share(" " in x or not x.isascii() for x in values) > 0.5
+
     def _votes(self, cells: list[str], below: int) -> Counter[str]:
         """What each cell says, by how it compares with the column under it."""
         lines = [x for x in self._lines[below:][:60] if not x.text.startswith(("\ufeff", "# "))]
-        rows = [x.cells for x in lines if len(x.cells) >= len(cells) and x.cells != cells]
+        rows = [x.cells for x in lines if len(x.cells) >= len(cells)]
+        if len(cells) > 1 or any(map(looks.is_field_name, cells)):
+            rows = [row for row in rows if row != cells]  # Joined files repeat their header.
         votes = Counter[str]()
         for index, cell in enumerate(cells):
             column = [row[index] for row in rows if look(row[index]) != "empty"]
@@ -285,7 +338,9 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
     votes = ["known"] * known
     typed = others["number"] + others["bool"] + others["file"]
     if column and typed >= 0.8 * len(column):
-        return [*votes, "header"] if own == "text" or looks.could_be_name(cell) else ["data"]
+        if own == "text" or looks.could_be_name(cell):
+            return [*votes, "header"]
+        return ["data", "over numbers"] if others["number"] == len(column) else ["data"]
     if cell in column or not looks.could_be_name(cell):
         return ["data"]
     if own == "code" and not known:

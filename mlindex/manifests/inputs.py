@@ -13,9 +13,10 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError
 from mlindex.storage import FileInfo, Location, Pool, StorageOptions
 
-IMAGES = frozenset("jpg jpeg jfif png webp gif bmp tif tiff avif heic jxl jp2 ppm pgm".split())  # noqa: SIM905
-_SOUNDS = "wav flac mp3 ogg opus m4a aac aif aiff wma sph"
-_VIDEOS = "mp4 m4v mkv webm mov avi mpg mpeg wmv flv"
+_IMAGES = "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif jxl jp2 ppm pgm pbm pnm tga"
+_SOUNDS = "wav flac mp3 ogg opus m4a aac aif aiff wma sph au amr oga"
+_VIDEOS = "mp4 m4v mkv webm mov avi mpg mpeg wmv flv 3gp ogv mts m2ts"
+IMAGES = frozenset(_IMAGES.split())
 MEDIA = IMAGES.union(_SOUNDS.split(), _VIDEOS.split())
 _TABLES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv")
 _MANIFESTS = (*_TABLES, "json", "txt")

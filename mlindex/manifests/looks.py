@@ -12,7 +12,7 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://\S+")
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 _EXTENSION = re.compile(r"\.([A-Za-z][A-Za-z0-9]{0,10})(?:[#:]\d+)?$")
-_MISSING = frozenset(("", "-", "na", "n/a", "nan", "null", "none"))
+_MISSING = frozenset(("", "-", "na", "n/a", "nan", "null", "none", "unknown", "?"))
 _EXTENSIONS = MEDIA.union(("npy", "npz", "pt", "pkl", "txt", "json", "xml", "pdf", "gz", "tar"))
 _FIELD_WORDS = """
     address age alt annotation answer artist aspect audio author bbox body caption category
@@ -54,8 +54,10 @@ def has_extension(cell: str) -> bool:
 
 def is_key(cell: str) -> bool:
     """Whether a cell could be the path or id that begins a line."""
-    if cell.endswith((".", ")")):
-        return False  # The number of an item in a list.
+    if cell.endswith((".", ")", ",")):
+        return False  # An item in a list, or its number.
+    if re.fullmatch(r"\d\d?(?:[dDkK]|[a-z]{2,})", cell):
+        return False  # Words of prompts: 4k, 35mm, 1girl.
     return look(cell) in ("file", "code", "number") or ("_" in cell and " " not in cell)
 
 

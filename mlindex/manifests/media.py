@@ -82,7 +82,8 @@ def _metadata_rows(table: Input, scan: Scan) -> Iterator[tuple[str, Record]]:
     if key is None or table.location is None:
         raise ManifestError(
             f"{table.name} needs a field called file_name, with each file's path from its folder. "
-            f"Its fields are {', '.join(scan.schema.names)}."
+            f"Its fields are {', '.join(scan.schema.names)}. To read it as a manifest, name that "
+            "file instead of the folder."
         )
     encoded = [field.name for field in scan.schema if field.type == pa.json_()]
     for piece in scan.pieces:

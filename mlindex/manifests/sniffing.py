@@ -14,6 +14,7 @@ from mlindex.manifests.options import ReadingOptions
 _RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
 _CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
 _MOST_ROWS = 300
+_OPEN_BRACKET = re.compile(r"[(\[{][^)\]}]*$")
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
         return after_path and delimiter in _RARE_IN_TEXT
     if delimiter in _RARE_IN_TEXT or after_path:
         return True
+    if share(_OPEN_BRACKET.search(line.cells[0]) for line in split) > 0.9:
+        return False  # As in the prompt `a {red|blue} car`.
     if not any(cell.strip() for line in split for cell in line.cells[1:]):
         return sample.tabular  # Kaldi's commands end with a bar.
     if all(looks.URL.fullmatch(line.text) for line in split):
@@ -227,6 +230,8 @@ def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
     if share(looks.is_key(row[0]) for row in rows) <= 0.9:
         return False
     if share(looks.has_extension(row[-1]) for row in rows) <= 0.9:
+        if _counts_and_words(rows):
+            raise _ambiguous(sample, "each line's number could be a field or part of it", "space")
         return not (rival and rival.regularity > 0.9 and _paths_first(rival))
     # Either `id path`, or paths with spaces in them.
     if any("/" in row[0] or "\\" in row[0] for row in rows) or len(split) < len(rows):
@@ -239,12 +244,33 @@ def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
 
 
 def _under_header(trial: Trial) -> tuple[list[str], list[list[str]]]:
-    """A row of familiar names near the top, if there is one, and the rows after it."""
+    """A row of names near the top, if there is one, and the rows after it."""
     rows = [line.cells for line in trial.body]
     for index, row in enumerate(rows[:-1][:3]):
         if row and all(map(looks.is_field_name, row)):
             return row, rows[index + 1 :]
+        if names := names_over_numbers(row, rows[index + 1 :]):
+            return names, rows[index + 1 :]
     return [], rows
+
+
+def names_over_numbers(row: list[str], below: list[list[str]]) -> list[str]:
+    """`row` as the header of rows of a path and numbers, or []. The path may have no name."""
+    if len(row) < 2 or not below or not {"number", "file"}.isdisjoint(map(looks.look, row)):
+        return []
+    names = ["", *row] if len(below[0]) == len(row) + 1 else row
+    expected = ["file", *["number"] * (len(names) - 1)]
+    fits = share(list(map(looks.look, cells)) == expected for cells in below[:20])
+    return names if fits > 0.9 else []
+
+
+def _counts_and_words(rows: list[list[str]]) -> bool:
+    """Whether rows are like `3 dogs on a beach`: small numbers, not in order, before phrases."""
+    if not all(re.fullmatch(r"[1-9]\d?", row[0]) for row in rows):
+        return False
+    numbers = [int(row[0]) for row in rows]
+    phrases = share(len(row) > 2 and not any(map(looks.is_key, row[1:])) for row in rows)
+    return phrases > 0.9 and numbers != sorted(set(numbers))
 
 
 def _paths_first(trial: Trial) -> bool:
@@ -278,8 +304,9 @@ def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
     if width in (None, 2) and not is_plain_list(options) and _paths_and_labels(rows):
         return Trial(sample, replace(plain, overflow="path", width=2))
     regular = [row for row in rows if len(row) == trial.width]
+    regularity = len(regular) / max(len(rows), 1)
     wordy = [share(map(looks.is_key, column)) < 0.9 for column in zip(*regular, strict=True)]
-    tabular = trial.regularity > 0.9 and trial.width > 2 and 2 * sum(wordy[1:]) < trial.width
+    tabular = regularity > 0.9 and trial.width > 2 and 2 * sum(wordy[1:]) < trial.width
     if tabular and width in (None, trial.width) and not is_plain_list(options):
         return trial
     return Trial(sample, replace(plain, overflow="last", width=width or 2))

@@ -54,6 +54,14 @@ def test_an_empty_table_gives_its_fields_and_no_pieces(read):
     assert read(TABLE[:0], schema=result.schema).scan.schema == result.schema
 
 
+def test_metadata_without_file_names_is_refused_with_a_way_out(read):
+    read.write("lj/wavs/a1.wav", "x")
+    metadata = read.write("lj/metadata.csv", "a1|Go on.\n")
+    with pytest.raises(ManifestError, match="name that file instead of the folder"):
+        read(read.folder / "lj")
+    assert read(metadata).rows == [("a1", "Go on.")]
+
+
 def test_a_folder_of_shards_is_read_without_its_bookkeeping(read):
     for name in ("part-1.parquet", "part-0.parquet"):
         read.write(f"out/{name}", parquet())
