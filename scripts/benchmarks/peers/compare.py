@@ -66,7 +66,7 @@ class Run:
 
     def __init__(self, work: Workspace, records: int, seconds: float) -> None:
         self.work, self.records, self.seconds = work, records, seconds
-        self.brief = seconds / 3  # For peers' figures on which no target rests.
+        self.brief = seconds / 5  # For peers' figures on which no target rests.
         self.few = min(records, COVERAGE_RECORDS)
 
     def prepare(self, row: str, name: str) -> None:

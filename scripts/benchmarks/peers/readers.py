@@ -63,6 +63,7 @@ def datasets_mapped(url: str, size: int) -> Batches:
 def datasets_streaming(url: str, size: int) -> Batches:
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Or each epoch ends with a pause of 5 s.
     files = sorted(map(str, Path(url).glob("*.parquet")))
     dataset = datasets.IterableDataset.from_parquet(files).shuffle(seed=0, buffer_size=10_000)
     for epoch in itertools.count():
@@ -158,7 +159,7 @@ READERS = {
         datasets_streaming,
         ("datasets", "torch.utils.data"),
         "Local zstd Parquet shards, `shuffle(buffer_size=10_000).iter(batch_size)`, its columns "
-        "zipped into dicts",
+        "zipped into dicts, and its pause of 5 s after each epoch turned off",
     ),
     "grain": Reader(
         "Grain",

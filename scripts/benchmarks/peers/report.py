@@ -165,7 +165,7 @@ def markdown(results: Results) -> str:
     parts = [
         f"{results['records']:,} records, shuffled, in batches of 256. Each rate was measured for "
         f"{results['seconds']:g} s in a fresh process; peers' batches of 32, their waits and "
-        f"MDSWriter got a third of that. Run on {results['date']}: {results['machine']}; "
+        f"MDSWriter got a fifth of that. Run on {results['date']}: {results['machine']}; "
         f"{versions}."
     ]
     for title, body, note in sections:

@@ -1,11 +1,13 @@
 """The work folder: the peers' environments, the prepared data, and processes that use them."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,18 @@ def warm(files: list[Path]) -> None:
         with file.open("rb", buffering=0) as reader:
             while reader.readinto(buffer):
                 pass
+
+
+def finish(process: subprocess.Popen[bytes], result: Path) -> None:
+    """Wait for a process. One that is stopped in mid-epoch may hang after it gave its result."""
+    try:
+        while process.poll() is None and not result.exists():
+            time.sleep(0.2)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+    finally:
+        process.kill()
+        process.wait()
 
 
 class Workspace:
@@ -120,13 +134,14 @@ class Workspace:
             result, log = Path(home, "result.json"), Path(home, "log")
             env = {name: os.environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
             with log.open("w") as output:
-                process = subprocess.run(
+                process = subprocess.Popen(
                     [python, HERE / "measure.py", name, json.dumps(arguments), result],
                     env={**env, **OFFLINE, "HOME": home, "TMPDIR": home},
                     cwd=home,
                     stdout=output,
                     stderr=output,
                 )
-            if process.returncode or not result.exists():
+            finish(process, result)
+            if not result.exists():
                 raise MeasurementError(log.read_text()[-3000:] or f"status {process.returncode}")
             return json.loads(result.read_text())
