@@ -163,6 +163,11 @@ def _write_csv(job: Job) -> dict[str, Any]:
     schema = _one_schema(job, "CSV")
     for field in schema:
         _check_plain(field, "the index", "CSV")
+        if field.name != field.name.strip():
+            raise ArgumentError(
+                f"The name {field.name!r} would lose its outer spaces in a CSV header. Export as "
+                "jsonl or parquet, or leave it out with --columns."
+            )
     with job.file() as file:
         file.write(_csv_lines([_quoted(pa.array([name])) for name in schema.names]))
         for source, row, layout, batch in job.batches():

@@ -108,7 +108,7 @@ def _used(folder: Location, versions: list[int], published: int) -> set[str]:
         if not isinstance(error, NotFoundError):
             raise error
 
-    tree, seen, used = TreeReader(folder), set[Node](), set()
+    tree, seen, used = TreeReader(folder), set[Node](), set[str]()
     for version in reversed(versions):  # So that a shared branch is judged as a current one.
         on_damage = unless_collected if version < published else None
         for source in load_root(folder / root_path(version), version).sources:

@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,6 +49,30 @@ class Verification:
         return self.ok
 
 
+class _Decoder:
+    """Decodes on any thread. One that is inside Arrow as Python exits would abort the process."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}
+        self._closed = False
+
+    def check(self, schema: pa.Schema, nodes: Sequence[Node], start: int, data: bytes) -> None:
+        view = memoryview(data)
+        for first in range(0, len(nodes), _DECODED_BLOCKS):
+            some = nodes[first : first + _DECODED_BLOCKS]
+            with self._locks.setdefault(threading.get_ident(), threading.Lock()):
+                if self._closed:
+                    raise CancelledError
+                decode_blocks(schema, some, (view[n.offset - start :][: n.length] for n in some))
+
+    def close(self) -> None:
+        """Wait for the decoding that has begun, but not for any request, and allow no more."""
+        self._closed = True
+        for lock in list(self._locks.values()):
+            with lock:
+                pass
+
+
 def verify_index(
     url: str | os.PathLike[str],
     storage_options: StorageOptions | None = None,
@@ -78,8 +105,8 @@ def verify_root(
             problems.setdefault(path, str(error))
             return path, 0
 
-    with Pool(_FILES_AT_ONCE) as pool:
-        for path, size in pool.in_order(run, _checks(folder, root, problems)):
+    with closing(_Decoder()) as decoder, Pool(_FILES_AT_ONCE) as pool:
+        for path, size in pool.in_order(run, _checks(folder, root, decoder, problems)):
             progress(0 if path in sizes else size)
             sizes[path] = size
     records = sum(source.rows for source in root.sources)
@@ -88,7 +115,9 @@ def verify_root(
     return Verification(root.version, records, files, sum(sizes.values()), in_order)
 
 
-def _checks(folder: Location, root: Root, problems: dict[str, str]) -> Iterator[_Check]:
+def _checks(
+    folder: Location, root: Root, decoder: _Decoder, problems: dict[str, str]
+) -> Iterator[_Check]:
     for version in range(root.version, max(0, root.version - _EARLIER_ROOTS), -1):
         yield root_path(version), partial(_check_root, folder, version, root)
     tree, branch_files = TreeReader(folder), set()
@@ -101,6 +130,7 @@ def _checks(folder: Location, root: Root, problems: dict[str, str]) -> Iterator[
             path = inputs_path(source.inputs)
             yield path, partial(_check_file, folder / path, source.inputs)
         nodes = tree.walk([partition.top for partition in source.partitions], set(), on_damage)
+        decode = partial(decoder.check, source.schema)
         blocks: dict[Node, None] = {}
         for node in itertools.chain(nodes, [None]):
             if node is not None and node.height:
@@ -111,7 +141,7 @@ def _checks(folder: Location, root: Root, problems: dict[str, str]) -> Iterator[
             first = next(iter(blocks), None)
             if first and (node is None or node.file != first.file or len(blocks) == MAX_FANOUT):
                 file = folder / first.path
-                yield first.path, partial(_check_file, file, first.file, blocks, source.schema)
+                yield first.path, partial(_check_file, file, first.file, blocks, decode)
                 blocks = {}
             if node is not None:
                 blocks[node] = None
@@ -126,18 +156,19 @@ def _check_root(folder: Location, version: int, checked: Root) -> int:
 
 
 def _check_file(
-    file: Location, name: bytes, blocks: Iterable[Node] = (), schema: pa.Schema = None
+    file: Location,
+    name: bytes,
+    blocks: Iterable[Node] = (),
+    decode: Callable[[Sequence[Node], int, bytes], None] = lambda *_: None,
 ) -> int:
     """Check `file` against its ID and decode its `blocks`, reading it once, a piece at a time."""
     size = file.info().size
     for _ in range(_READINGS):
         digest = xxhash.xxh3_128()
         for start, end, nodes in _pieces(file, size, blocks):
-            data = memoryview(file.read_range(start, end - start, partial(all_match, nodes, start)))
+            data = file.read_range(start, end - start, partial(all_match, nodes, start))
             digest.update(data)
-            for first in range(0, len(nodes), _DECODED_BLOCKS):
-                some = nodes[first : first + _DECODED_BLOCKS]
-                decode_blocks(schema, some, (data[n.offset - start :][: n.length] for n in some))
+            decode(nodes, start, data)
         if digest.digest() == name:
             return size
     raise CorruptIndexError(f"{file} is damaged: its content does not match its name.")

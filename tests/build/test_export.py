@@ -118,6 +118,11 @@ def test_an_ordinary_table_comes_back_without_options(tmp_path, format):
     assert repr(list(build(tmp_path / f"out.{format}"))) == repr(rows)
 
 
+def test_a_name_that_a_csv_header_would_change_is_refused(tmp_path):
+    with pytest.raises(ArgumentError, match="' a' would lose its outer spaces"):
+        export_index(build(pa.table({" a": [1]})), tmp_path / "out.csv")
+
+
 def test_null_text_is_refused_by_csv_only(tmp_path):
     index = build([{"caption": ""}] * 5 + [{"caption": None}], block_rows=1)
     (tmp_path / "out.csv").write_text("old")
