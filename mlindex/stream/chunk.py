@@ -61,7 +61,8 @@ class Chunk:
 
         for size, origin, padded in self.steps:
             if isinstance(origin, int):
-                batch = following(origin, size)
+                # A copy, as a slice would take all of the chunk along when it is pickled or kept.
+                batch = pa.concat_batches([following(origin, size)])
             else:
                 picks, sizes = np.unique(origin, return_counts=True)
                 by_pick = join(list(map(following, picks.tolist(), sizes.tolist())))

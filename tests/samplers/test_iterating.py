@@ -87,6 +87,12 @@ def test_arrow_batches_hold_the_same_records(index, options):
     assert [batch.to_pylist() for batch in arrow] == dicts
 
 
+def test_an_arrow_batch_goes_to_a_worker_without_the_rest_of_its_chunk(tmp_path):
+    index = write_index(tmp_path, {"a": 20_000}, run_rows=1024)
+    batches = take(MultiLevelBatchSampler(index, 8, record_format="arrow"), 300)
+    assert max(len(pickle.dumps(batch)) for batch in batches) < 2000
+
+
 def test_records_hold_fields_attributes_prefixes_and_ids(tmp_path):
     records = [{"path": "a.png", "extra": [1, "x"]}, {"path": None, "extra": {"k": 2}}]
     source = Source(records, attributes={"size": [4, 3], "style": "ink"})
