@@ -8,6 +8,7 @@ from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import RowError
 from mlindex.order.locate import locate
 from mlindex.samplers.index_sampler import feed_of
+from mlindex.stream.producer import Feed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,11 @@ def run(args: argparse.Namespace) -> None:
             f"Source {source.name!r} has {len(source):,} records, so no row {args.row:,}."
         )
     feed, uses = feed_of(sampler), []
+    if args.index_version is None and source.buckets and _has_grown(feed, source.name):
+        raise UsageError(
+            f"source {source.name!r} has been appended to during the run, which renumbers the rows "
+            "of its buckets. Give the --index-version that --row counts in"
+        )
     for name, partition in feed.partitions.items():
         row = args.row - partition.first_row
         if name[0] == source.name and 0 <= row < partition.meta.rows:
@@ -36,3 +42,10 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"step": step, "rank": rank, "place": place, "pass": pass_number}))
     if not uses:
         print(f"No step from {steps[0]:,} to {steps[-1]:,} draws that record.", file=sys.stderr)
+
+
+def _has_grown(feed: Feed, source: str) -> bool:
+    phases = feed.timeline.phases
+    sizes = ({t.bucket: t.rows for t in phase.tracks if t.source == source} for phase in phases)
+    now = {bucket: p.meta.rows for (name, bucket), p in feed.partitions.items() if name == source}
+    return any(then not in ({}, now) for then in sizes)

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from mlindex.cli import UsageError, flags
-from mlindex.errors import StateError
+from mlindex.errors import StateError, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Rules, Track
 from mlindex.samplers.config import index_sampler_from
@@ -56,7 +56,9 @@ def open_run(
 ) -> tuple[IndexSampler, range]:
     """The sampler that the flags describe, standing at the first of the steps that they ask for."""
     state = _read_state(args) if args.state else None
-    world_size = args.world_size or (state or {}).get("num_replicas", 1)
+    world_size = args.world_size or whole_number(
+        "num_replicas", (state or {}).get("num_replicas", 1), 1
+    )
     if rank >= world_size:
         raise UsageError(f"--rank {rank} needs a --world-size above {rank}")
     ranks = find_ranks(rank, world_size)
@@ -71,9 +73,10 @@ def open_run(
         if not (args.config or _given(args, "batch_size", "lanes", *_SHARES)):
             keep_drawing(sampler, saved_tracks(state))
         sampler.load_state_dict(state)
-    if args.start_step is not None:
-        sampler.seek(args.start_step)
-    return sampler, range(sampler.step, sampler.step + args.steps)
+    start = sampler.step if args.start_step is None else args.start_step
+    sampler.seek(start + args.steps)  # It refuses steps that no run can reach.
+    sampler.seek(start)
+    return sampler, range(start, start + args.steps)
 
 
 def _from_flags(

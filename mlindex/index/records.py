@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlindex.errors import ArgumentError
 from mlindex.index.arrays import int_array, text_scalar
 from mlindex.index.root import PartitionMeta, SourceMeta
 
@@ -76,7 +77,14 @@ class RecordMaker:
         copy = self._template.copy
         records = [copy() for _ in range(shaped.num_rows)]
         for name, column in zip(shaped.schema.names, shaped.columns, strict=True):
-            for record, value in zip(records, python_values(column), strict=True):
+            try:
+                values = python_values(column)
+            except (ValueError, OverflowError) as error:  # Nanoseconds, or a year past 9999.
+                raise ArgumentError(
+                    f"The field {name!r} has a value that Python cannot hold ({error}). Leave it "
+                    "out with `columns`, or use record_format='arrow'."
+                ) from None
+            for record, value in zip(records, values, strict=True):
                 record[name] = value
         for name, value in self._mutable.items():
             for record in records:

@@ -7,11 +7,44 @@ few lanes at every step, so the ranks do not read each other's runs.
 import math
 from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 
 from mlindex.order.hashing import Ints
 
 # With more slots than this on a lane, ranks with small batches would all read the same runs.
 _MOST_SLOTS_PER_LANE = 32
+
+
+class Laning(NamedTuple):
+    """A sequence of `size` items, cut into near-equal lanes that take turns."""
+
+    size: int
+    lanes: int
+
+    def place_of(self, positions: Ints) -> Ints:
+        depth, lane = np.divmod(positions, self.lanes)
+        places: Ints = _dealt(self.size, self.lanes)[lane] + depth
+        return places
+
+    def position_of(self, places: Ints) -> Ints:
+        starts = _dealt(self.size, self.lanes)
+        lane = np.searchsorted(starts, places, "right") - 1
+        positions: Ints = (places - starts[lane]) * self.lanes + lane
+        return positions
+
+    def place_of_rest(self, taken: int, rest: Ints) -> Ints:
+        """The places of the items that are left after `taken` positions, counted by `rest`."""
+        gone = _dealt(taken, self.lanes)
+        lane = np.searchsorted(_dealt(self.size, self.lanes) - gone, rest, "right") - 1
+        places: Ints = rest + gone[lane + 1]
+        return places
+
+    def rest_of(self, taken: int, places: Ints) -> Ints:
+        """The inverse of `place_of_rest`."""
+        rest: Ints = places - _dealt(taken, self.lanes)[self.position_of(places) % self.lanes + 1]
+        return rest
 
 
 def choose_lanes(target: Fraction, batch: int, runs: int) -> int:
@@ -32,6 +65,13 @@ def slot_offsets(slots: Ints, batch: int, lanes: int) -> Ints:
         return slots
     per_lane = batch // lanes
     return slots % per_lane * lanes + slots // per_lane
+
+
+def _dealt(count: int, lanes: int) -> Ints:
+    """Of `count` items dealt to the lanes in turn, how many go before each lane, and then all."""
+    numbers = np.arange(lanes + 1)
+    before: Ints = numbers * (count // lanes) + np.minimum(numbers, count % lanes)
+    return before
 
 
 @lru_cache(maxsize=64)

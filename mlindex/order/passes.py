@@ -3,18 +3,29 @@
 The rows are cut into runs. A pass permutes the runs (a short one stays last) and the rows inside
 each, which gives its *sequence*. That is rotated and cut into lanes, and *position* p of the pass
 is the next row of lane p % lanes. So a batch draws on many runs, and yet each run is read once.
+
+A pass can be *recut*: what its lanes have left is joined, and cut into another number of lanes.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlindex.order.hashing import Ints, Keys, hashed
+from mlindex.order.lanes import Laning
 from mlindex.order.permutation import permute, tables, unpermute
 
 _MOST_RUNS_PERMUTED_WHOLE = 16
 _RUNS, _ROWS, _ROTATION = range(3)
+
+
+class Recut(NamedTuple):
+    """A pass had `lanes` lanes up to position `offset`."""
+
+    offset: int
+    lanes: int
 
 
 @dataclass(frozen=True)
@@ -22,12 +33,14 @@ class PassOrder:
     """Every pass through `rows` rows. Without a `key` they come in row order.
 
     Methods take the pass number of each element, so that one call can span many short passes.
+    They know nothing of the positions before the last of `recuts`.
     """
 
     key: int | None
     rows: int
     run_rows: int
     lanes: int
+    recuts: tuple[Recut, ...] = ()
 
     @property
     def is_whole(self) -> bool:
@@ -44,7 +57,7 @@ class PassOrder:
         return runs * self.run_rows + self._inside_runs(passes, runs, within, inverse=False)
 
     def positions_of(self, passes: Ints, rows: Ints) -> Ints:
-        """The inverse of `rows_at`."""
+        """The inverse of `rows_at`. It gives -1 for a row that came before the last recut."""
         if self.key is None:
             return rows
         if self.is_whole:
@@ -53,17 +66,25 @@ class PassOrder:
         places = self.runs(passes, runs, inverse=True) * self.run_rows
         places += self._inside_runs(passes, runs, within, inverse=True)
         places = (places - self._rotations(passes)) % self.rows
-        lane = np.searchsorted(self._lane_starts(np.arange(self.lanes)), places, "right") - 1
-        positions: Ints = (places - self._lane_starts(lane)) * self.lanes + lane
-        return positions
+        start, drawn = 0, np.zeros(len(rows), bool)
+        for offset, lanes in self.recuts:
+            laning = Laning(self.rows - start, lanes)
+            drawn |= laning.position_of(places) < offset - start
+            places = np.where(drawn, 0, laning.rest_of(offset - start, places))
+            start = offset
+        return np.where(
+            drawn, -1, start + Laning(self.rows - start, self.lanes).position_of(places)
+        )
 
     def places(self, passes: Ints, positions: Ints) -> Ints:
         """Where `positions` are in their passes' sequences."""
         if self.key is None:
             return positions
-        depth, lane = np.divmod(positions, self.lanes)
-        places: Ints = (self._lane_starts(lane) + depth + self._rotations(passes)) % self.rows
-        return places
+        starts = [0, *(recut.offset for recut in self.recuts)]
+        places = Laning(self.rows - starts[-1], self.lanes).place_of(positions - starts[-1])
+        for start, (offset, lanes) in reversed(list(zip(starts, self.recuts, strict=False))):
+            places = Laning(self.rows - start, lanes).place_of_rest(offset - start, places)
+        return (places + self._rotations(passes)) % self.rows
 
     def runs(self, passes: Ints, run_places: Ints, *, inverse: bool = False) -> Ints:
         """Which runs are at `run_places` of their passes' sequences, counted in runs."""
@@ -89,11 +110,6 @@ class PassOrder:
         for which, size in ((runs < count, self.run_rows), (runs == count, rest)):
             result[which] = (unpermute if inverse else permute)(within[which], size, keys[which])
         return result
-
-    def _lane_starts(self, lanes: Ints) -> Ints:
-        length, longer = divmod(self.rows, self.lanes)
-        starts: Ints = lanes * length + np.minimum(lanes, longer)
-        return starts
 
     def _rotations(self, passes: Ints) -> Ints:
         # Unrotated, the short run would end every pass, and drop_last would always drop its rows.

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from mlindex.order.hashing import Ints, derive_key
-from mlindex.order.passes import PassOrder
+from mlindex.order.passes import PassOrder, Recut
 from mlindex.order.schedule import InTurn, Schedule
 
 Mix: TypeAlias = Literal["batch", "rank", "record"]
@@ -41,16 +41,28 @@ class Track(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where a partition stands. A pass keeps the rows and lanes that it began with."""
+    """Where a partition stands. A pass keeps the rows that it began with."""
 
     pass_number: int
     offset: int
     rows: int
     lanes: int
+    recuts: tuple[Recut, ...] = ()
 
     @classmethod
     def beginning(cls, pass_number: int, track: Track) -> "Cursor":
         return cls(pass_number, 0, track.rows, track.lanes)
+
+    def moved(self, old: Track, new: Track) -> "Cursor":
+        """This cursor, for a phase that draws `new` in place of `old`."""
+        if not self.offset:
+            return Cursor.beginning(self.pass_number, new)
+        # Too few lanes shuffle badly, and those of another batch size make all ranks read all runs.
+        # Too many can wait for the next pass, so that shares that swing do not pile up recuts.
+        unfit = self.lanes < new.lanes or (self.lanes != new.lanes and old.batch != new.batch)
+        if not unfit or self.offset == self.rows:
+            return self
+        return self._replace(lanes=new.lanes, recuts=(*self.recuts, Recut(self.offset, self.lanes)))
 
 
 class Epoch(NamedTuple):
@@ -101,8 +113,8 @@ class Phase:
     def pass_order(self, track: Track, cursor: Cursor | None = None) -> PassOrder:
         """The order of the pass that `cursor` is in, or else of the passes that begin later."""
         key = derive_key(self.rules.seed, "rows", *track.name) if self.rules.shuffle else None
-        shape = cursor or track
-        return PassOrder(key, shape.rows, track.run_rows, shape.lanes)
+        cursor = cursor or Cursor.beginning(0, track)
+        return PassOrder(key, cursor.rows, track.run_rows, cursor.lanes, cursor.recuts)
 
     def steps_left(self, track: Track, cursor: Cursor) -> int:
         """In a finite run, the steps from `cursor` to the end of its pass."""
@@ -164,16 +176,15 @@ class Phase:
 
     def followed_by(self, step: int, tracks: Sequence[Track]) -> "Phase":
         """The phase that draws `tracks` from `step` on, each from where it stands."""
-        places = dict(
-            zip((track.name for track in self.tracks), self.cursors_at(step), strict=True)
-        )
+        places = {t.name: (t, c) for t, c in zip(self.tracks, self.cursors_at(step), strict=True)}
         cursors = []
         for track in tracks:
-            cursor = places.pop(track.name, Cursor.beginning(0, track))
-            cursors.append(cursor if cursor.offset else Cursor.beginning(cursor.pass_number, track))
-        resting = [track._replace(weight=0) for track in self.tracks if track.name in places]
+            old, cursor = places.pop(track.name, (track, Cursor.beginning(0, track)))
+            cursors.append(cursor.moved(old, track))
+        resting = [track._replace(weight=0) for track, _ in places.values()]
+        cursors += [cursor for _, cursor in places.values()]
         epoch = () if self.rules.endless else self.epoch_at(step)[:2]
-        return Phase(self.rules, step, (*tracks, *resting), (*cursors, *places.values()), *epoch)
+        return Phase(self.rules, step, (*tracks, *resting), tuple(cursors), *epoch)
 
     @cached_property
     def _endless_leg(self) -> Leg:

@@ -10,6 +10,7 @@ from mlindex.order.schedule import WINDOW, Schedule, integer_weights, window_end
 from mlindex.samplers.base import BaseSampler
 from mlindex.samplers.ranks import find_ranks
 from mlindex.samplers.shares import exact_share
+from mlindex.samplers.state import json_checksum, saved_tracks
 from mlindex.samplers.stepped import SteppedSampler, require_same
 
 _END = object()
@@ -121,9 +122,11 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         phases = self._phases[: max(1, bisect_left([p.start for p in self._phases], step))]
         # Unless they keep order, ranks stand at different places of a child until the window ends.
         counts = self._counts(self._agreed_step(step))
+        saved = [[phase.start, list(phase.weights), list(phase.counts)] for phase in phases]
         return self._settings() | {
             "num_replicas": self.num_replicas,
-            "phases": [[p.start, list(p.weights), list(p.counts)] for p in phases],
+            "phases": saved,
+            "phases_checksum": json_checksum(saved),
             "samplers": [
                 child.state_dict(step=count)
                 for child, count in zip(self.samplers, counts, strict=True)
@@ -138,14 +141,17 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
             raise StateError(
                 f"The state was saved on {state['num_replicas']} ranks, and there are now "
                 f"{self.num_replicas}. Without keep_order=True, a mixture can change that only at "
-                f"a multiple of {WINDOW:,} steps."
+                f"a multiple of {WINDOW:,} of its own steps, and it stood at {step:,}."
             )
-        if len(state["samplers"]) != len(self.samplers):
+        if json_checksum(state["phases"]) != state["phases_checksum"]:
+            raise StateError("The state is damaged: its phases fail their checksum.")
+        if len(state["samplers"]) > len(self.samplers):
             raise StateError(
                 f"The state is of {len(state['samplers'])} samplers, and this mixture has "
                 f"{len(self.samplers)}. To leave one out, give it probability 0."
             )
-        phases = [_Phase(start, list(ws), list(cs)) for start, ws, cs in state["phases"]]
+        added = [0] * (len(self.samplers) - len(state["samplers"]))
+        phases = [_Phase(at, [*ws, *added], [*cs, *added]) for at, ws, cs in state["phases"]]
         self._restore_children(state["samplers"])
         self._phases, self._schedules, self._children = phases, {}, {}
         if phases[-1].weights != self._weights:
@@ -155,7 +161,15 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
 
     def _restore_children(self, states: Sequence[Mapping[str, Any]]) -> None:
         before = [child.state_dict() for child in self.samplers]
-        for number, child in enumerate(self.samplers):
+        saved = list(map(_sources_in, states))
+        for number, own in enumerate(map(_sources_in, before[: len(states)])):
+            # It would take another child's state for a change of sources, and start its own again.
+            if not own & saved[number] and any(own & other for other in saved):
+                raise StateError(
+                    f"{self._named(number)} draws {sorted(own)}, which another child drew when the "
+                    "state was saved. Keep the samplers in their order, and add new ones last."
+                )
+        for number, child in enumerate(self.samplers[: len(states)]):
             try:
                 child.load_state_dict(states[number])
             except StateError as error:
@@ -206,6 +220,13 @@ def _can_seek(sampler: Any) -> bool:
     if isinstance(sampler, MixtureOfSamplers):
         return all(map(_can_seek, sampler.samplers))
     return all(hasattr(sampler, name) for name in ("seek", "state_dict", "load_state_dict"))
+
+
+def _sources_in(state: Mapping[str, Any]) -> set[str]:
+    """The sources of indexes that a child's state was drawing."""
+    if state.get("kind") == "mixture":
+        return set[str]().union(*map(_sources_in, state["samplers"]))
+    return {track.source for track in saved_tracks(state)} if "phase" in state else set()
 
 
 def _set_epoch(sampler: Any, epoch: int) -> None:

@@ -109,7 +109,7 @@ class _BatchSizes:
 def _selected(sources: Mapping[str, SourceMeta], names: str | Iterable[str] | None) -> list[str]:
     if names is None:
         return list(sources)
-    chosen = [names] if isinstance(names, str) else list(names)
+    chosen = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     if not chosen:
         raise ArgumentError("select_sources is empty. Leave it out to draw from all sources.")
     _require_known(chosen, sources)

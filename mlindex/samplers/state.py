@@ -6,6 +6,7 @@ follow by arithmetic, so saving computes nothing and restoring replays nothing.
 
 import base64
 import binascii
+import itertools
 import json
 import zlib
 from bisect import bisect_left
@@ -16,6 +17,7 @@ from typing import Any
 from mlindex.errors import StateError
 from mlindex.index.node import checksum
 from mlindex.index.root import PartitionMeta, Root, read_root
+from mlindex.order.passes import Recut
 from mlindex.order.phase import Cursor, PartitionName, Phase, Rules, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location
@@ -30,7 +32,7 @@ class SavedPhases:
         *earlier, self._phase = map(_encode, phases)
         packed = zlib.compress(json.dumps(earlier, separators=(",", ":")).encode())
         self._history = base64.b64encode(packed).decode() if earlier else ""
-        self._checksum = _checksum(self._phase)
+        self._checksum = json_checksum(self._phase)
 
     def fresh(self) -> dict[str, Any]:
         # Each partition is one flat list, so a shallow copy of those shares nothing.
@@ -99,7 +101,7 @@ def _current_phase(state: Mapping[str, Any], rules: Rules) -> Phase:
     try:
         phase = _decode(state["phase"], rules)
         # Some checkpoint formats round large integers, which would silently change the order.
-        if _checksum(_encode(phase)) == state["phase_checksum"]:
+        if json_checksum(_encode(phase)) == state["phase_checksum"]:
             return phase
     except (KeyError, TypeError):
         pass
@@ -111,16 +113,23 @@ def _encode(phase: Phase) -> dict[str, Any]:
         "start": phase.start,
         "epoch": phase.epoch,
         "epoch_start": phase.epoch_start,
-        "partitions": [[*t, *c] for t, c in zip(phase.tracks, phase.cursors, strict=True)],
+        "partitions": [
+            [*track, *cursor[:-1], *itertools.chain(*cursor.recuts)]
+            for track, cursor in zip(phase.tracks, phase.cursors, strict=True)
+        ],
     }
 
 
 def _decode(item: Mapping[str, Any], rules: Rules) -> Phase:
     cut = len(Track._fields)
     tracks = tuple(Track(*values[:cut]) for values in item["partitions"])
-    cursors = tuple(Cursor(*values[cut:]) for values in item["partitions"])
+    cursors = tuple(_cursor(*values[cut:]) for values in item["partitions"])
     return Phase(rules, item["start"], tracks, cursors, item["epoch"], item["epoch_start"])
 
 
-def _checksum(phase: Mapping[str, Any]) -> str:
-    return f"{checksum(json.dumps(phase, separators=(',', ':')).encode()):016x}"
+def _cursor(pass_number: int, offset: int, rows: int, lanes: int, *recuts: int) -> Cursor:
+    return Cursor(pass_number, offset, rows, lanes, tuple(map(Recut, recuts[::2], recuts[1::2])))
+
+
+def json_checksum(value: Any) -> str:
+    return f"{checksum(json.dumps(value, separators=(',', ':')).encode()):016x}"

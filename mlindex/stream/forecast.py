@@ -48,8 +48,8 @@ def forecast(feed: Feed, steps: range) -> Forecast:
     lanes_bytes = requests = bytes_read = 0.0
     for phase, span in feed.timeline.phases_over(steps):
         held = 0.0
-        for track, count in _turns(phase, span):
-            records = _records(phase, track, count)
+        for track, before, count in _turns(phase, span):
+            records = _records(phase, track, before + count) - _records(phase, track, before)
             tracks[track.name] = track
             turns[track.name] += count
             drawn[track.name] += records
@@ -75,21 +75,29 @@ def forecast(feed: Feed, steps: range) -> Forecast:
 def steps_by_source(feed: Feed, steps: range) -> Counter[str]:
     counts = Counter[str]()
     for phase, span in feed.timeline.phases_over(steps):
-        for track, count in _turns(phase, span):
+        for track, _, count in _turns(phase, span):
             counts[track.source] += count
     return counts
 
 
-def _turns(phase: Phase, steps: range) -> list[tuple[Track, int]]:
-    counts = (phase.turns_at(steps.stop) - phase.turns_at(steps.start)).tolist()
-    return [(t, count) for t, count in zip(phase.tracks, counts, strict=True) if t.weight]
+def _turns(phase: Phase, steps: range) -> list[tuple[Track, int, int]]:
+    """Each drawn track, with its turns in this phase before `steps` and in them."""
+    before = phase.turns_at(steps.start)
+    counts = (phase.turns_at(steps.stop) - before).tolist()
+    turns = zip(phase.tracks, before.tolist(), counts, strict=True)
+    return [turn for turn in turns if turn[0].weight]
 
 
 def _records(phase: Phase, track: Track, turns: int) -> int:
+    """The records in a track's first `turns` turns of the phase."""
     if phase.rules.endless or phase.rules.drop_last:
         return turns * track.batch
-    passes, rest = divmod(turns, -(-track.rows // track.batch))
-    return passes * track.rows + rest * track.batch
+    cursor = phase.cursors[phase.tracks.index(track)]
+    first, left = phase.steps_left(track, cursor), cursor.rows - cursor.offset
+    if turns < first:
+        return turns * track.batch
+    passes, rest = divmod(turns - first, -(-track.rows // track.batch))
+    return left + passes * track.rows + rest * track.batch
 
 
 def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, float, bool]:

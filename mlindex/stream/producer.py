@@ -10,9 +10,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlindex.errors import StateError
+import pyarrow as pa
+
+from mlindex.errors import ArgumentError, MlindexError, StateError
 from mlindex.index.tree import BRANCH_CACHE_BYTES, TreeReader
-from mlindex.order.draws import Share, draw
+from mlindex.order.draws import Draws, Share, draw
 from mlindex.order.phase import PartitionName, Phase, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location, Pool, Traffic
@@ -129,6 +131,7 @@ class Producer:
         self._stopped.set_result(None)
         self._connection.closing.set()
         self._room.release()
+        self._ready.put(MlindexError("This iterator was closed, as the interpreter is exiting."))
         # A daemon thread that is inside Arrow when the interpreter exits would abort the process.
         if self._thread is not threading.current_thread():
             self._thread.join()
@@ -172,10 +175,17 @@ class Producer:
                 phase, limit = current, self._steps_per_chunk(current)
             most = min(most, limit, limit if stop is None else stop - step)
             draws = draw(feed.timeline, step, most, feed.share)
+            # The limit is for average steps, and these may all fall on a source of large records.
+            while len(draws.sizes) > 1 and self._bytes_of(draws) > 2 * self._chunk_bytes:
+                draws = draw(feed.timeline, step, len(draws.sizes) // 2, feed.share)
             gathers = [Gather(feed.partitions[pick.track.name], pick) for pick in draws.picks]
             yield _Plan(number, current, steps_of(draws), gathers)
             step += len(draws.sizes)
             most *= _CHUNK_GROWTH
+
+    def _bytes_of(self, draws: Draws) -> float:
+        partitions = self._feed.partitions
+        return sum(len(p.positions) * partitions[p.track.name].row_bytes for p in draws.picks)
 
     def _steps_per_chunk(self, phase: Phase) -> int:
         tracks = [track for track in phase.tracks if track.weight]
@@ -194,5 +204,11 @@ class Producer:
             # A run is finished once all lanes have had two turns without it.
             steps = 2 * -(-gather.order.lanes // gather.track.batch) + drift
             horizon = steps * gather.track.batch // self._feed.share.num_replicas
-            batches.append(self._cache.collect(gather, plan.number, horizon))
+            try:
+                batches.append(self._cache.collect(gather, plan.number, horizon))
+            except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
+                raise ArgumentError(
+                    f"A batch of {gather.track.source!r} cannot be put together ({error}). One "
+                    "field's values in a batch may take 2 GiB at most, so lower batch_size."
+                ) from error
         return Chunk(plan.steps, [gather.partition for gather in plan.gathers], batches)

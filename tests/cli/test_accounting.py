@@ -98,6 +98,15 @@ def test_locate_counts_rows_in_the_source(index):
     assert [use["step"] for use in found] == steps != []
 
 
+def test_locate_asks_which_version_a_row_counts_in_when_buckets_have_grown(tmp_path):
+    old = build_index([{"kind": k} for k in "aabb"], tmp_path, bucket="kind")
+    (tmp_path / "state").write_text(json.dumps(on_ranks(old, 2, 1)[0].state_dict(step=9)))
+    build_index([{"kind": "a"}], tmp_path, append=True)
+    run = [tmp_path, "--state", tmp_path / "state", "--row", 2, "--start-step", 0, "--steps", 9]
+    assert "Give the --index-version" in mlindex("locate", *run).err
+    assert mlindex("locate", *run, "--index-version", 1).lines
+
+
 def test_plan_counts_steps_exactly_and_warns(index):
     shares = {"art": 0.9, "photos": 0.1}
     run = [index.url, "--batch-size", 8, "--world-size", 2, "--steps", 1500]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlindex.order.lanes import choose_lanes, slot_offsets
-from mlindex.order.passes import PassOrder
+from mlindex.order.passes import PassOrder, Recut
 
 AWKWARD = [1, 2, 3, 13, 127, 128, 129, 1023, 1025, 4095, 4097, 7919, 65_537]
 
@@ -26,6 +26,24 @@ def test_a_pass_holds_every_row_once_and_can_be_inverted(rows, run_rows, lanes, 
     drawn = one_pass(order, number)
     assert np.array_equal(np.sort(drawn), np.arange(rows))
     assert np.array_equal(order.positions_of(np.full(rows, number), drawn), np.arange(rows))
+
+
+@given(
+    rows=st.integers(100, 3000),
+    cuts=st.lists(st.tuples(st.floats(0, 1), st.integers(1, 200)), min_size=1, max_size=4),
+)
+def test_a_recut_pass_goes_on_with_just_the_rows_that_are_left(rows, cuts):
+    order, start, left = PassOrder(5, rows, 4, 7), 0, set(range(rows))
+    for part, lanes in cuts:
+        stop = start + int(part * (rows - 1 - start))
+        left -= set(order.rows_at(np.zeros(stop - start, int), np.arange(start, stop)).tolist())
+        order = PassOrder(5, rows, 4, lanes, (*order.recuts, Recut(stop, order.lanes)))
+        start = stop
+    rest = order.rows_at(np.zeros(rows - start, int), np.arange(start, rows))
+    assert sorted(rest) == sorted(left)
+    expected = np.full(rows, -1)
+    expected[rest] = np.arange(start, rows)
+    assert np.array_equal(order.positions_of(np.zeros(rows, int), np.arange(rows)), expected)
 
 
 def test_passes_end_on_different_rows():

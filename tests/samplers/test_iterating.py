@@ -8,7 +8,13 @@ import pyarrow as pa
 import pytest
 import torch
 
-from mlindex import MultiLevelBatchSampler, MultiLevelBatchSamplerMultiSource, Source, build_index
+from mlindex import (
+    ArgumentError,
+    MultiLevelBatchSampler,
+    MultiLevelBatchSamplerMultiSource,
+    Source,
+    build_index,
+)
 from tests.indexes import write_index
 from tests.sampling import on_ranks, take
 
@@ -109,6 +115,12 @@ def test_records_hold_fields_attributes_prefixes_and_ids(tmp_path):
     assert second[0]["size"] == first[1]["size"] == index[0]["size"] == [4, 3]
     only = MultiLevelBatchSamplerMultiSource(index, 3, columns=["style"])
     assert take(only, 1) == [[{"style": "ink", "__source__": "art"}] * 3]
+
+
+def test_a_value_that_python_cannot_hold_is_named(tmp_path):
+    index = build_index(pa.table({"when": pa.array([2**40], pa.timestamp("s"))}), tmp_path)
+    with pytest.raises(ArgumentError, match="field 'when'"):
+        take(MultiLevelBatchSampler(index, 1), 1)
 
 
 def test_ids_find_the_record_in_the_index(tmp_path):

@@ -108,6 +108,24 @@ def test_otherwise_probabilities_change_at_the_windows_end(index):
         mixtures(index, 4, state)
 
 
+def test_children_can_be_added_but_not_swapped(index):
+    def mixture(names):
+        children = [MultiLevelBatchSamplerMultiSource(index, 4, select_sources=n) for n in names]
+        return MixtureOfSamplers(children, [1] * len(names), keep_order=True)
+
+    before, after = mixture("ab"), mixture("abc")
+    batches = global_batches([before], 30)
+    after.load_state_dict(before.state_dict())
+    drawn = rows_by_partition(batches + global_batches([after], 100))
+    for name, size in SIZES.items():
+        assert_whole_passes(drawn[name], [size])
+    assert drawn["c"]
+    with pytest.raises(StateError, match="another child drew"):
+        mixture("ba").load_state_dict(before.state_dict())
+    with pytest.raises(StateError, match="checksum"):
+        after.load_state_dict(before.state_dict() | {"phases": []})
+
+
 def test_a_childs_refusal_names_it(index):
     state = mixtures(index, 1)[0].state_dict(step=5)
     with pytest.raises(StateError, match=r"samplers\[0\] .*seed=8888"):

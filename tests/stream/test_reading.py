@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter
 
+import pyarrow as pa
 import pytest
 
 from mlindex import (
@@ -15,6 +16,7 @@ from mlindex import (
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
     ReadOptions,
+    build_index,
 )
 from mlindex.index.index import internals
 from mlindex.index.tree import TreeReader
@@ -47,6 +49,37 @@ def test_each_run_is_read_about_once_in_any_mix(tmp_path, mix):
     sampler = on_ranks(index, 64, 2, mix=mix, read=ReadOptions(lanes=16))[1]
     take(sampler, 1024)
     assert sampler.stats()["requests"] < 1.5 * 1024 * 32 / 64
+
+
+def test_a_rank_keeps_to_its_own_runs_after_the_global_batch_changes(tmp_path):
+    index = write_huge_index(tmp_path, [100, 10], run_rows=256)
+    state = on_ranks(index, 8 * 32, 8)[0].state_dict(step=50)
+    requests = []
+    for start in (None, state):
+        sampler = on_ranks(index, 7 * 32, 7, start)[3]
+        take(sampler, 300)
+        requests.append(sampler.stats()["requests"])
+    assert requests[1] < 2 * requests[0]
+
+
+def test_a_source_gets_more_lanes_as_soon_as_its_share_grows(tmp_path):
+    index = write_index(tmp_path, {"a": 100, "b": 20_000}, run_rows=128)
+    (sampler,) = on_ranks(index, 32, 1, probabilities={0: {"a": 999, "b": 1}, 2048: {"b": 1}})
+    sampler.seek(2048)
+    assert min(len({r["id"] // 128 for r in batch}) for batch in take(sampler, 10)) > 24
+
+
+def test_chunks_stay_small_when_an_epoch_reaches_a_source_of_large_records(tmp_path):
+    sources = {
+        "small": pa.table({"x": ["x"] * 50_000}),
+        "large": pa.table({"x": ["x" * 50_000] * 800}),
+    }
+    read = ReadOptions(memory_bytes=8 << 20)
+    options = {"endless": False, "shuffle": False, "record_format": "arrow", "read": read}
+    sampler = MultiLevelBatchSampler(build_index(sources, tmp_path), 4, **options)
+    del sources
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() for _ in sampler) - before < 16 << 20  # Of 40 MB.
 
 
 def test_a_source_of_weight_0_is_never_read(tmp_path, http):
