@@ -1,7 +1,7 @@
 from .build.builder import build_index as build_index
-from .build.source import Source as Source
 from .build.export import export_index as export_index
 from .build.gc import gc_index as gc_index
+from .build.source import Source as Source
 from .errors import ArgumentError as ArgumentError
 from .errors import ConflictError as ConflictError
 from .errors import CorruptIndexError as CorruptIndexError

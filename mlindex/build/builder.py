@@ -12,7 +12,7 @@ from mlindex.build.commit import Mode, Transaction
 from mlindex.build.engines import local_engine
 from mlindex.build.partitions import Layout, write_partitions
 from mlindex.build.ray_engine import ray_engine
-from mlindex.build.report import Report, counted, in_bytes
+from mlindex.build.report import Report
 from mlindex.build.scepter import with_scepter_indexes
 from mlindex.build.source import Settings, Source, named_sources, switch
 from mlindex.build.source_build import SourceBuild
@@ -24,6 +24,7 @@ from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree_writer import DEFAULT_FANOUT
 from mlindex.manifests import Runner
 from mlindex.storage import Location, Pool, StorageOptions
+from mlindex.wording import counted, in_bytes
 
 ENGINES = ("local", "ray")
 

@@ -72,8 +72,7 @@ class Transaction:
                 tuple(merged.values()),
             )
             file = self.folder / root_path(root.version)
-            # Looking first narrows the race on a store that cannot refuse to replace a file.
-            if not file.exists() and file.create(encode_root(root)):
+            if file.create(encode_root(root)):
                 try:
                     _publish(self.folder, root)
                 except StorageError as error:

@@ -44,12 +44,3 @@ class Report:
             print(*lines, f"{outcome} Took {seconds:,.1f} s.", sep="\n", file=sys.stderr)
         for message in self._warnings:
             warnings.warn(message, MlindexWarning, stacklevel=3)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def in_bytes(size: int) -> str:
-    power = min(4, (len(str(size)) - 1) // 3)
-    return f"{size / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{size} B"

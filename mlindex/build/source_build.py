@@ -12,7 +12,7 @@ from mlindex.build.commit import Transaction
 from mlindex.build.fingerprint import Digest
 from mlindex.build.ledger import Ledger
 from mlindex.build.partitions import Partition
-from mlindex.build.report import Report, counted, in_bytes
+from mlindex.build.report import Report
 from mlindex.build.scepter import ScepterLists
 from mlindex.build.source import Settings
 from mlindex.build.spills import reshape
@@ -21,6 +21,7 @@ from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
 from mlindex.manifests import Piece, Runner, find_inputs, scan
 from mlindex.storage import Location
+from mlindex.wording import counted, in_bytes
 
 
 class SourceBuild:

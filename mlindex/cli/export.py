@@ -8,9 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from mlindex.build.export import FORMATS, export_index
-from mlindex.build.report import counted
 from mlindex.cli import UsageError, flags
 from mlindex.index.index import Index
+from mlindex.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ import math
 import sys
 
 from mlindex.build.gc import KEEP_DAYS, gc_index
-from mlindex.build.report import counted, in_bytes
 from mlindex.cli import flags
+from mlindex.wording import counted, in_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

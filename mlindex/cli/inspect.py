@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from mlindex.cli import flags
 from mlindex.cli.page import Page
-from mlindex.cli.text import Table, counted, printable, size
+from mlindex.cli.text import Table, printable
 from mlindex.index.index import Index, internals
 from mlindex.index.root import FORMAT_VERSION, SourceMeta
 from mlindex.storage import Location
+from mlindex.wording import counted, in_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     facts = _facts(index)
     headline = (
         f"Version {index.version}, built {facts['created']}: {counted(len(index), 'record')} in "
-        f"{counted(len(index.sources), 'source')}, {size(facts['stored_bytes'])}."
+        f"{counted(len(index.sources), 'source')}, {in_bytes(facts['stored_bytes'])}."
     )
     sizes, fields = _sizes(facts["sources"]), _fields(facts["sources"])
     if args.html:
@@ -89,7 +90,7 @@ def _sizes(sources: dict[str, Any]) -> Table:
             label,
             f"{records:,}",
             f"{records / total:.1%}",
-            size(facts["stored_bytes"]),
+            in_bytes(facts["stored_bytes"]),
             str(depth),
         ]
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from mlindex.cli import flags, sampling
 from mlindex.cli.page import Page
-from mlindex.cli.text import Table, counted, printable, size
+from mlindex.cli.text import Table, printable
 from mlindex.samplers.index_sampler import feed_of
 from mlindex.storage import Location
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
+from mlindex.wording import counted, in_bytes
 
 _CHART_COLUMNS = 60
 
@@ -29,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
     facts = _facts(expected)
     headline = f"Steps {steps[0]:,} to {steps[-1]:,} on {counted(sampler.num_replicas, 'rank')}."
     cost = (
-        f"Each rank will hold about {size(expected.memory_bytes)} and read about "
-        f"{size(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}."
+        f"Each rank will hold about {in_bytes(expected.memory_bytes)} and read about "
+        f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}."
     )
     table = _table(facts["sources"])
     if args.html:

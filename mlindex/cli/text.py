@@ -26,15 +26,3 @@ class Table(NamedTuple):
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that a terminal does not obey them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if nbytes < 1000 or unit == "TB":
-            break
-        nbytes /= 1000
-    return f"{nbytes:,.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"

@@ -15,9 +15,10 @@ from mlindex.manifests.cells import Cells, Seen
 from mlindex.manifests.dialect import Dialect, Row
 from mlindex.manifests.grid import Grid, find_grid
 from mlindex.manifests.lines import Block
-from mlindex.manifests.manifest import Manifest, Types, counted
+from mlindex.manifests.manifest import Manifest, Types
 from mlindex.manifests.rejects import Fault
 from mlindex.manifests.text import is_utf8
+from mlindex.wording import counted
 
 _BOM = b"\xef\xbb\xbf"
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))

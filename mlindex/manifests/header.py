@@ -12,7 +12,7 @@ from mlindex.manifests.delimited import Delimited
 from mlindex.manifests.dialect import SCEPTER_DELIMITER
 from mlindex.manifests.lines import LineFile
 from mlindex.manifests.looks import look, share
-from mlindex.manifests.manifest import counted, usable_names
+from mlindex.manifests.manifest import usable_names
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.sniffing import (
     Line,
@@ -24,6 +24,7 @@ from mlindex.manifests.sniffing import (
     sniff,
 )
 from mlindex.manifests.text import Text, is_utf8
+from mlindex.wording import counted
 
 _MOST_TITLES = 30
 _FOLDER = re.compile(r"(?:~|\.\.?|[A-Za-z]:)?[/\\]|.*/$|\.$")

@@ -75,7 +75,3 @@ def usable_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
 def digest(*parts: object) -> str:
     """A key made of values whose `repr` is the same in every process."""
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mlindex.errors import ManifestError, MissingExtraError, MlindexError
 from mlindex.manifests.inputs import IMAGES, Input, extension
-from mlindex.manifests.manifest import Manifest, counted
+from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.memory import spill_records
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.rejects import Fault, Faults
@@ -18,6 +18,7 @@ from mlindex.manifests.shapes import Record
 from mlindex.manifests.tasks import Runner, Scan
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
 from mlindex.storage import Location, Pool
+from mlindex.wording import counted
 
 _FILES_PER_TASK = 256
 _FILE_FIELDS = ("file_name", "filename", "file", "path", "image", "audio", "video")

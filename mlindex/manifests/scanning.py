@@ -13,7 +13,7 @@ from mlindex.manifests.delimited import Delimited
 from mlindex.manifests.formats import open_file
 from mlindex.manifests.inputs import Input, extension
 from mlindex.manifests.lines import LineFile
-from mlindex.manifests.manifest import Manifest, counted
+from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.media import survey_media
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.rejects import Faults, write_rejects
@@ -21,6 +21,7 @@ from mlindex.manifests.schema import SourceSchema
 from mlindex.manifests.spans import survey_files
 from mlindex.manifests.tasks import Runner, Scan
 from mlindex.storage import Location
+from mlindex.wording import counted
 
 _MOST_NOTES = 20
 

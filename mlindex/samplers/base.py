@@ -1,25 +1,14 @@
 """The base of all samplers."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from mlindex.errors import whole_number
 from mlindex.samplers.config_files import Config, as_config
 from mlindex.samplers.config_keys import dict_to_yaml, is_ours, para_dict_of
+from mlindex.samplers.optional_torch import Sampler
 from mlindex.samplers.ranks import find_ranks
 
 T_co = TypeVar("T_co", covariant=True)
-
-if TYPE_CHECKING:
-    from torch.utils.data import Sampler
-else:
-    try:
-        from torch.utils.data import Sampler
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "torch":
-            raise
-
-        class Sampler(Generic[T_co]):
-            """Stands in for torch's class where torch is not installed."""
 
 
 class _Keys:

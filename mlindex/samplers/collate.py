@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mlindex.errors import ArgumentError, MissingExtraError
+from mlindex.errors import ArgumentError
+from mlindex.samplers.optional_torch import require_torch
 
 
 class EmptyBatchCollator:
@@ -67,10 +68,7 @@ def _emptied_sequence(one: Sequence[Any], two: Sequence[Any], path: str) -> Any:
 
 
 def _default_collate() -> Callable[[list[Any]], Any]:
-    try:
-        from torch.utils.data import default_collate
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise MissingExtraError.of("The default collate_fn", "torch", "torch") from error
+    require_torch("The default collate_fn")
+    from torch.utils.data import default_collate
+
     return default_collate

@@ -3,29 +3,18 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
 from mlindex.samplers.fetching import Fetcher
+from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
 
 T_co = TypeVar("T_co", covariant=True)
-
-if TYPE_CHECKING:
-    from torch.utils.data import Dataset
-else:
-    try:
-        from torch.utils.data import Dataset
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-
-        class Dataset(Generic[T_co]):
-            """Stands in for torch's class where torch is not installed."""
 
 
 OnError: TypeAlias = Literal["raise", "skip"]

@@ -2,13 +2,13 @@
 
 from collections.abc import Sized
 from numbers import Integral
-from types import ModuleType
 from typing import Any, Self
 
-from mlindex.errors import ArgumentError, MissingExtraError, whole_number
+from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
+from mlindex.samplers.optional_torch import AlreadySharded, require_torch
 from mlindex.samplers.ranks import find_ranks
-from mlindex.samplers.sharded import AlreadySharded, Order, PositionSampler, passes, size_of
+from mlindex.samplers.sharded import Order, PositionSampler, passes, size_of
 
 
 class DistributedSampler(PositionSampler, AlreadySharded):
@@ -68,7 +68,7 @@ class DistributedSampler(PositionSampler, AlreadySharded):
                 f"offset must be at most the number of ranks ({self.num_replicas}), not {offset}."
             )
         if self.shuffle and not self.lazy:
-            _torch()
+            require_torch("DistributedSampler without lazy=True")
 
     def for_dataset(self, dataset: Sized) -> Self:
         """Bind the dataset that the constructor was not given, and return this sampler."""
@@ -81,7 +81,7 @@ class DistributedSampler(PositionSampler, AlreadySharded):
     def _order(self, epoch: int) -> Order:
         size, seed = self._size, self._ranks.stream_seed(self.seed)
         if self.shuffle and not self.lazy:
-            torch = _torch()
+            torch = require_torch("DistributedSampler without lazy=True")
             generator = torch.Generator().manual_seed((seed + epoch) % 2**64)
             order = torch.randperm(size, generator=generator, device="cpu").numpy()
             return lambda places: order[places % size]
@@ -118,14 +118,3 @@ def _either(name: str, value: int | None, alias: str, aliased: int | None) -> in
     if value not in (None, whole_number(alias, aliased)):
         raise ArgumentError(f"{alias} is another name for {name}, but got {aliased} and {value}.")
     return aliased
-
-
-def _torch() -> ModuleType:
-    try:
-        import torch
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        purpose = "DistributedSampler without lazy=True"
-        raise MissingExtraError.of(purpose, "torch", "torch") from error
-    return torch

@@ -8,10 +8,10 @@ from typing import Any
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.base import BaseSampler
+from mlindex.samplers.optional_torch import AlreadySharded
 from mlindex.samplers.progress import Place, Progress
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.sharded import (
-    AlreadySharded,
     Order,
     PositionSampler,
     passes,

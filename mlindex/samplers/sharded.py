@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,20 +15,6 @@ from mlindex.samplers.epochs import EpochSampler
 from mlindex.samplers.progress import Place, Progress
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.stepped import require_same
-
-# Lightning shards a sampler a second time unless it is an instance of torch's class.
-if TYPE_CHECKING:
-    AlreadySharded = object
-else:
-    try:
-        from torch.utils.data import DistributedSampler as AlreadySharded
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-
-        class AlreadySharded:
-            """Stands in for torch's class where torch is not installed."""
-
 
 Order = Callable[[Ints], Ints]  # From places in an epoch to positions in the dataset.
 
