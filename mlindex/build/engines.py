@@ -41,7 +41,7 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
     count = workers or loky.cpu_count()
     processes = processes and count > 1 and not multiprocessing.current_process().daemon
     pool: Executor
-    pool = threads = Pool(count)
+    pool = threads = Pool(workers or count + 1)  # One more, as each waits for its writes.
     with ExitStack() as stack:
 
         def run(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlindex.order.hashing import Ints
-from mlindex.order.lanes import slot_offsets
+from mlindex.order.lanes import divide, slot_offsets
 from mlindex.order.passes import PassOrder
 from mlindex.order.phase import Cursor, Leg, Phase, Track
 from mlindex.order.schedule import WINDOW
@@ -110,7 +110,7 @@ def _picks(
     positions = firsts + slot_offsets(slots, track.batch, cursor.lanes)
     current, later = phase.pass_order(track, cursor), phase.pass_order(track)
     if current == later:
-        passes, positions = np.divmod(positions, track.rows)
+        passes, positions = divide(positions, track.rows)
         yield slice(None), Pick(track, current, cursor.pass_number + passes, positions)
         return
     # All slots of a step must use one layout, so the step's first position decides.
@@ -119,7 +119,7 @@ def _picks(
     if len(now := np.flatnonzero(positions < cursor.rows)):
         yield now, Pick(track, current, np.full(len(now), cursor.pass_number), positions[now])
     if len(after := np.flatnonzero(positions >= cursor.rows)):
-        passes, positions = np.divmod(positions[after] - cursor.rows, track.rows)
+        passes, positions = divide(positions[after] - cursor.rows, track.rows)
         yield after, Pick(track, later, cursor.pass_number + 1 + passes, positions)
 
 

@@ -17,6 +17,12 @@ from mlindex.order.hashing import Ints
 _MOST_SLOTS_PER_LANE = 32
 
 
+def divide(numbers: Ints, by: int) -> tuple[Ints, Ints]:
+    """`np.divmod`, several times faster: NumPy vectorises `//` by a scalar, but not `%`."""
+    quotients = numbers // by
+    return quotients, numbers - quotients * by
+
+
 class Laning(NamedTuple):
     """A sequence of `size` items, cut into near-equal lanes that take turns."""
 
@@ -24,7 +30,7 @@ class Laning(NamedTuple):
     lanes: int
 
     def place_of(self, positions: Ints) -> Ints:
-        depth, lane = np.divmod(positions, self.lanes)
+        depth, lane = divide(positions, self.lanes)
         places: Ints = _dealt(self.size, self.lanes)[lane] + depth
         return places
 
@@ -63,8 +69,8 @@ def slot_offsets(slots: Ints, batch: int, lanes: int) -> Ints:
     """Each slot's position among the `batch` positions of its step."""
     if lanes >= batch or batch % lanes:
         return slots
-    per_lane = batch // lanes
-    return slots % per_lane * lanes + slots // per_lane
+    lane, depth = divide(slots, batch // lanes)
+    return depth * lanes + lane
 
 
 def _dealt(count: int, lanes: int) -> Ints:

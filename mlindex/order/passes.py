@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlindex.order.hashing import Ints, Keys, hashed
-from mlindex.order.lanes import Laning
+from mlindex.order.lanes import Laning, divide
 from mlindex.order.permutation import permute, tables, unpermute
 
 _MOST_RUNS_PERMUTED_WHOLE = 16
@@ -52,7 +52,7 @@ class PassOrder:
             return positions
         if self.is_whole:
             return permute(positions, self.rows, self._keys(_ROWS, passes))
-        run_places, within = np.divmod(self.places(passes, positions), self.run_rows)
+        run_places, within = divide(self.places(passes, positions), self.run_rows)
         runs = self.runs(passes, run_places)
         return runs * self.run_rows + self._inside_runs(passes, runs, within, inverse=False)
 
@@ -62,7 +62,7 @@ class PassOrder:
             return rows
         if self.is_whole:
             return unpermute(rows, self.rows, self._keys(_ROWS, passes))
-        runs, within = np.divmod(rows, self.run_rows)
+        runs, within = divide(rows, self.run_rows)
         places = self.runs(passes, runs, inverse=True) * self.run_rows
         places += self._inside_runs(passes, runs, within, inverse=True)
         places = (places - self._rotations(passes)) % self.rows
@@ -84,7 +84,7 @@ class PassOrder:
         places = Laning(self.rows - starts[-1], self.lanes).place_of(positions - starts[-1])
         for start, (offset, lanes) in reversed(list(zip(starts, self.recuts, strict=False))):
             places = Laning(self.rows - start, lanes).place_of_rest(offset - start, places)
-        return (places + self._rotations(passes)) % self.rows
+        return divide(places + self._rotations(passes), self.rows)[1]
 
     def runs(self, passes: Ints, run_places: Ints, *, inverse: bool = False) -> Ints:
         """Which runs are at `run_places` of their passes' sequences, counted in runs."""

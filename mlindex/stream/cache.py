@@ -50,7 +50,8 @@ class RunCache:
         partition = gather.partition
         self._gathered[partition] += gather.records
         self._decode(gather, gather.runs)  # In fewer calls than if each were decoded at its turn.
-        batch = gather.collect(lambda runs: self._load(gather, runs))
+        all_held = all(map(self._entries[partition].__contains__, gather.runs))
+        batch = gather.collect(lambda runs: self._load(gather, runs), all_held=all_held)
         idle_since = self._gathered[partition] - horizon
         for run, entry in list(self._entries[partition].items()):
             if entry.wanted_by <= chunk and entry.used_at <= idle_since:

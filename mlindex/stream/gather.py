@@ -11,10 +11,11 @@ from mlindex.index.arrays import int_array
 from mlindex.index.tree import join
 from mlindex.order.draws import Pick
 from mlindex.order.hashing import Ints
+from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
 from mlindex.stream.partition import Partition
 
-RUNS_AT_ONCE = 32  # Decoded in one call, and held until their part is copied out.
+RUNS_AT_ONCE = 32  # Decoded in one call, or held while their part is copied out.
 
 
 class Run(NamedTuple):
@@ -42,7 +43,7 @@ class Gather:
         self._restore: Ints | None = None
         if order.is_whole:
             self.runs = [Run(0, order.rows, None)]
-            self._within, self._bounds = order.rows_at(passes, pick.positions), [0, self.records]
+            self._within = order.rows_at(passes, pick.positions)
             return
         places = order.places(passes, pick.positions)
         if order.key is None:  # All passes are alike, so they share their runs.
@@ -52,9 +53,9 @@ class Gather:
         self._restore[by_run] = np.arange(self.records)
         # From here on the records are sorted by run: those of run i are bounds[i] to bounds[i + 1].
         passes = passes[by_run]
-        run_places, self._within = np.divmod(places[by_run], order.run_rows)
+        run_places, self._within = divide(places[by_run], order.run_rows)
         firsts = np.flatnonzero(np.diff(run_places, prepend=-1) | np.diff(passes, prepend=-1))
-        self._bounds = [*firsts.tolist(), self.records]
+        self._bounds = np.append(firsts, self.records)
         starts = order.runs(passes[firsts], run_places[firsts]) * order.run_rows
         stops = np.minimum(starts + order.run_rows, order.rows)
         numbers = itertools.repeat(None) if order.key is None else passes[firsts].tolist()
@@ -72,24 +73,29 @@ class Gather:
         orders = self.order.run_orders(passes, starts // self.order.run_rows)
         return list(map(pa.RecordBatch.take, shaped, map(int_array, orders)))
 
-    def collect(self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]]) -> pa.RecordBatch:
+    def collect(
+        self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]], *, all_held: bool
+    ) -> pa.RecordBatch:
         """The records, as they are handed out. `load` gives runs as `arrange` left them."""
         if self._restore is None:
             return load(self.runs)[0].take(int_array(self._within))
-        parts = [
-            self._part(first, load(self.runs[first : first + RUNS_AT_ONCE]))
-            for first in range(0, len(self.runs), RUNS_AT_ONCE)
-        ]
-        return join(parts).take(int_array(self._restore))
+        lows = self._within[self._bounds[:-1]]
+        lengths = self._within[self._bounds[1:] - 1] + 1 - lows
+        starts = lengths.cumsum() - lengths
+        # Where each record is among the joined slices. Rows in between belong to other ranks.
+        joined = self._within + np.repeat(starts - lows, np.diff(self._bounds))
 
-    def _part(self, first: int, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        """The wanted rows of `batches`, which are the runs from number `first` on."""
-        bounds = np.array(self._bounds[first : first + len(batches) + 1])
-        lows = self._within[bounds[:-1]]
-        lengths = self._within[bounds[1:] - 1] + 1 - lows
-        part = join(list(map(pa.RecordBatch.slice, batches, lows.tolist(), lengths.tolist())))
-        shifts = np.repeat(lengths.cumsum() - lengths - lows, np.diff(bounds))
-        wanted = self._within[bounds[0] : bounds[-1]] + shifts
-        # Usually all are wanted. But rows in between may belong to other ranks or other chunks.
-        everything = np.array_equal(wanted, np.arange(part.num_rows))
-        return part if everything else part.take(int_array(wanted))
+        def slices(part: slice) -> pa.RecordBatch:
+            runs = load(self.runs[part])
+            return join(
+                [*map(pa.RecordBatch.slice, runs, lows[part].tolist(), lengths[part].tolist())]
+            )
+
+        if all_held and lengths.sum() <= 2 * self.records:
+            return slices(slice(None)).take(int_array(joined[self._restore]))
+        parts = []  # A few runs at a time, so that the copies stay small and runs can be dropped.
+        for first in range(0, len(self.runs), RUNS_AT_ONCE):
+            stop = min(first + RUNS_AT_ONCE, len(self.runs))
+            wanted = joined[self._bounds[first] : self._bounds[stop]] - starts[first]
+            parts.append(slices(slice(first, stop)).take(int_array(wanted)))
+        return join(parts).take(int_array(self._restore))

@@ -29,9 +29,9 @@ from mlindex.stream.partition import Partition
 _CHUNK_RUNS = 32  # As many records as that many runs have.
 _CHUNK_BYTES = 6 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
-_CHUNKS_READY = 2
+_CHUNKS_READY = 1
 _CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
-_CHUNKS_AHEAD = {True: 2, False: 6}  # By whether the store is local.
+_CHUNKS_AHEAD = {True: 2, False: 7}  # By whether the store is local.
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
@@ -146,24 +146,35 @@ class Producer:
             self._cache.keep_only(())
 
     def _produce(self, upcoming: Iterator[_Plan], ahead: int) -> None:
-        plans = deque(itertools.islice(upcoming, 1))
+        plans: deque[_Plan] = deque()
         requested = -1  # The last plan whose runs have all been asked for.
-        phase = None
-        while plans:
+
+        def look_ahead(count: int) -> None:
+            nonlocal requested
+            plans.extend(itertools.islice(upcoming, count - len(plans)))
             for plan in plans:
                 if plan.number > requested:
                     if not all(self._cache.prefetch(g, plan.number) for g in plan.gathers):
-                        break
+                        return
                     requested = plan.number
-            self._room.acquire()
-            if self._stopped.done():
-                return
+
+        look_ahead(1)
+        phase = None
+        while plans:
             if plans[0].phase is not phase:
                 phase = plans[0].phase
                 wanted = {t.name for plan in plans for t in plan.phase.tracks if t.weight}
                 self._cache.keep_only([self._feed.partitions[name] for name in wanted])
-            self._ready.put(self._gathered(plans.popleft()))
-            plans.extend(itertools.islice(upcoming, ahead + 1 - len(plans)))
+            is_first, chunk = plans[0].number == 0, self._gathered(plans.popleft())
+            # A busy caller lets go of the GIL only every 5 ms, and planning needs it often. So that
+            # comes before a chunk is handed over, and decoding, which needs none, right after.
+            if not is_first:
+                look_ahead(ahead)
+            self._room.acquire()
+            if self._stopped.done():
+                return
+            self._ready.put(chunk)
+            look_ahead(ahead)
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
         feed, most, phase, limit = self._feed, 1, None, 1
