@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("running").add_argument
     count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
-    add("--workers", **count, help="tasks at once (default: one for each core)")
+    add("--workers", **count, help="tasks at once (default: by the number of cores)")
     add("--engine", choices=ENGINES, default="local", help="where tasks run (default: local)")
     add("--ray-address", metavar="ADDRESS", help="the Ray cluster to use")
     add = parser.add_argument_group("layout").add_argument

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import pyarrow as pa
 
@@ -13,9 +13,6 @@ from mlindex.samplers.fetching import Fetcher
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
-
-T_co = TypeVar("T_co", covariant=True)
-
 
 OnError: TypeAlias = Literal["raise", "skip"]
 BYTES = "__bytes__"

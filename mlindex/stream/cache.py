@@ -49,9 +49,12 @@ class RunCache:
         """Carry out `gather`, and drop the runs that its last `horizon` records have not used."""
         partition = gather.partition
         self._gathered[partition] += gather.records
-        self._decode(gather, gather.runs)  # In fewer calls than if each were decoded at its turn.
-        all_held = all(map(self._entries[partition].__contains__, gather.runs))
-        batch = gather.collect(lambda runs: self._load(gather, runs), all_held=all_held)
+        # Where a pass ends, its runs go as the next one's come, or both would be held at once.
+        ends_pass = gather.runs[0].pass_number != gather.runs[-1].pass_number
+        in_bulk = not ends_pass and all(map(self._entries[partition].__contains__, gather.runs))
+        if not ends_pass:
+            self._decode(gather, gather.runs)  # In fewer calls than if each waited for its turn.
+        batch = gather.collect(lambda runs: self._load(gather, runs, chunk), in_bulk=in_bulk)
         idle_since = self._gathered[partition] - horizon
         for run, entry in list(self._entries[partition].items()):
             if entry.wanted_by <= chunk and entry.used_at <= idle_since:
@@ -62,15 +65,17 @@ class RunCache:
         for partition in self._entries.keys() - partitions:
             self.nbytes -= sum(entry.nbytes for entry in self._entries.pop(partition).values())
 
-    def _load(self, gather: Gather, runs: Sequence[Run]) -> list[pa.RecordBatch]:
+    def _load(self, gather: Gather, runs: Sequence[Run], chunk: int) -> list[pa.RecordBatch]:
         partition, held = gather.partition, self._entries[gather.partition]
         entries = [held.get(run) or self._request(partition, run) for run in runs]
         self._decode(gather, runs)
         now = self._gathered[partition]
         for run, entry in zip(runs, entries, strict=True):
             entry.used_at = now
-            # Lanes take turns, so the run just used is the one that is needed again last.
-            if self.nbytes > self._budget:
+            if run.pass_number != gather.runs[-1].pass_number and entry.wanted_by <= chunk:
+                self._drop(partition, run)
+            elif self.nbytes > self._budget:
+                # Lanes take turns, so the run just used is the one that is needed again last.
                 self.overflowed = True
                 self._drop(partition, run)
         return [entry.batch for entry in entries]

@@ -74,9 +74,12 @@ class Gather:
         return list(map(pa.RecordBatch.take, shaped, map(int_array, orders)))
 
     def collect(
-        self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]], *, all_held: bool
+        self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]], *, in_bulk: bool
     ) -> pa.RecordBatch:
-        """The records, as they are handed out. `load` gives runs as `arrange` left them."""
+        """The records, as they are handed out. `load` gives runs as `arrange` left them.
+
+        Only with `in_bulk` may it be asked for all of them at once.
+        """
         if self._restore is None:
             return load(self.runs)[0].take(int_array(self._within))
         lows = self._within[self._bounds[:-1]]
@@ -91,7 +94,7 @@ class Gather:
                 [*map(pa.RecordBatch.slice, runs, lows[part].tolist(), lengths[part].tolist())]
             )
 
-        if all_held and lengths.sum() <= 2 * self.records:
+        if in_bulk and lengths.sum() <= 2 * self.records:
             return slices(slice(None)).take(int_array(joined[self._restore]))
         parts = []  # A few runs at a time, so that the copies stay small and runs can be dropped.
         for first in range(0, len(self.runs), RUNS_AT_ONCE):
