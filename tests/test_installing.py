@@ -36,7 +36,7 @@ def run(*command, cwd):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_main_job_runs_without_torch_and_with_it(tmp_path, origin):
-    package = f"git+{ROOT.as_uri()}"
+    package = "git+" + ROOT.as_uri().replace("://", "://localhost", 1)  # Older pips want a host.
     if origin == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
         (wheel,) = tmp_path.glob("mlindex-*.whl")
