@@ -1,6 +1,7 @@
 """What the train_*.py examples share: their flags, a transform and a tiny autoencoder."""
 
 import argparse
+import gc
 import io
 from pathlib import Path
 from typing import Any
@@ -49,3 +50,13 @@ def report(step: int, rank: int, loss: torch.Tensor, rows: torch.Tensor) -> None
     # In one write, so that the lines of several processes do not mingle.
     line = f"step {step} rank {rank} loss {loss.item():.4f} rows {rows.tolist()}\n"
     print(line, end="", flush=True)
+
+
+def leave_group() -> None:
+    """End the process group, once nothing refers to the model any more.
+
+    A DDP model that outlives its group joins gloo's threads while it holds the GIL, and can hang.
+    """
+    gc.collect()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -9,7 +9,7 @@ import json
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
-from toy import Autoencoder, load_image, parse_args, report
+from toy import Autoencoder, leave_group, load_image, parse_args, report
 
 from mlindex import MultiLevelBatchSampler, RecordDataset
 
@@ -49,8 +49,7 @@ def main() -> None:
                 (folder / "partial.json").write_text(json.dumps(state))
                 (folder / "partial.json").replace(folder / "sampler.json")
 
-    accelerator.end_training()
-
 
 if __name__ == "__main__":
     main()
+    leave_group()

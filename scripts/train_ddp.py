@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from toy import Autoencoder, load_image, parse_args, report
+from toy import Autoencoder, leave_group, load_image, parse_args, report
 
 from mlindex import MultiLevelBatchSampler, RecordDataset
 
@@ -51,8 +51,7 @@ def main() -> None:
             torch.save(saved, args.out / "partial.pt")
             (args.out / "partial.pt").replace(checkpoint)
 
-    dist.destroy_process_group()
-
 
 if __name__ == "__main__":
     main()
+    leave_group()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from toy import Autoencoder, load_image, parse_args, report
+from toy import Autoencoder, leave_group, load_image, parse_args, report
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -68,8 +68,8 @@ def main() -> None:
     trainer = LoaderTrainer(loader, model=Autoencoder(), args=arguments)
     checkpoint = get_last_checkpoint(args.out) if args.out.exists() else None
     trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    leave_group()
