@@ -1,5 +1,6 @@
 """Tries right and wrong set-ups, and writes what each drew or raised to FOLDER/RANK.json."""
 
+import gc
 import json
 import sys
 from itertools import islice
@@ -146,4 +147,5 @@ for name, setup in SETUPS.items():
     except Exception as error:
         outcomes[name] = f"{type(error).__name__}: {error}"
 (FOLDER / f"{accelerator.process_index}.json").write_text(json.dumps(outcomes))
+gc.collect()  # A DDP model that outlives its group can hang the process.
 accelerator.end_training()
