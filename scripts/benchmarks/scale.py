@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/scale.py WORK_FOLDER [--only NAME ...]
 
-Indexes are kept in the folder for the next time. `billion` needs about 25 GB of disk.
+Indexes are kept in the folder for the next time. `billion` needs about 7 GB of disk.
 """
 
 import argparse
