@@ -2,13 +2,12 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from mlindex.errors import MlindexWarning
+from mlindex.errors import warn
 
 
 class Report:
@@ -43,4 +42,4 @@ class Report:
             seconds = time.monotonic() - self._start
             print(*lines, f"{outcome} Took {seconds:,.1f} s.", sep="\n", file=sys.stderr)
         for message in self._warnings:
-            warnings.warn(message, MlindexWarning, stacklevel=3)
+            warn(message)

@@ -4,9 +4,14 @@
 seconds.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.integer[Any]]
 
 
 def int_array(values: ArrayLike) -> pa.Array:
@@ -15,6 +20,34 @@ def int_array(values: ArrayLike) -> pa.Array:
 
 
 def text_scalar(text: str) -> pa.Scalar:
-    data = text.encode()
-    offsets = np.array([0, len(data)], np.int32)
-    return pa.Array.from_buffers(pa.string(), 1, [None, *map(pa.py_buffer, (offsets, data))])[0]
+    return strings([text.encode()])[0]
+
+
+def strings(values: Sequence[bytes]) -> pa.Array:
+    """Values that are known to be UTF-8."""
+    offsets = np.zeros(len(values) + 1, np.int32)
+    np.cumsum(np.fromiter(map(len, values), np.int32, len(values)), out=offsets[1:])
+    return _over(b"".join(values), offsets)
+
+
+def substrings(data: bytes, starts: Ints, ends: Ints) -> pa.Array:
+    """`data[start:end]` for each of one or more ranges, which ascend and do not overlap."""
+    offsets = np.empty(2 * len(starts), np.int32)
+    offsets[0::2], offsets[1::2] = starts, ends
+    return every(_over(data, offsets), 0, 2)
+
+
+def every(array: pa.Array, start: int, step: int) -> pa.Array:
+    """`array[start::step]`."""
+    rows = np.arange(start, len(array), step, dtype=np.int32)
+    return array.take(pa.Array.from_buffers(pa.int32(), len(rows), [None, pa.py_buffer(rows)]))
+
+
+def offsets_of(array: pa.Array) -> Ints:
+    """Where each of a string or list array's values begins, and where the last one ends."""
+    return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+
+def _over(data: bytes, offsets: Ints) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)

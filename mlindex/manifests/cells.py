@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.manifests.arrays import offsets_of
+from mlindex.index.arrays import offsets_of
 
 ARROW_TYPES = {
     "int": pa.int64(),

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mlindex.errors import ManifestError
+from mlindex.index.arrays import strings
 from mlindex.manifests import cells
-from mlindex.manifests.arrays import strings
 from mlindex.manifests.cells import Cells, Seen
 from mlindex.manifests.dialect import Dialect, Row
 from mlindex.manifests.grid import Grid, find_grid

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.manifests.arrays import Ints, every, offsets_of, substrings
+from mlindex.index.arrays import Ints, every, offsets_of, substrings
 from mlindex.manifests.dialect import Dialect
 
 _LF, _CR, _QUOTE = b'\n\r"'
