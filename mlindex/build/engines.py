@@ -1,8 +1,6 @@
 """Running tasks on this machine's cores."""
 
-import itertools
 import multiprocessing
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
@@ -12,23 +10,9 @@ from joblib.externals import loky
 
 from mlindex.errors import MlindexError
 from mlindex.manifests import Runner
-from mlindex.storage import Pool
+from mlindex.storage import Pool, submitted_ahead
 
 T = TypeVar("T")
-H = TypeVar("H")
-
-
-def in_order(
-    tasks: Iterable[T], submit: Callable[[T], H], window: Callable[[], int]
-) -> Iterator[H]:
-    """What `submit` returns for each task, while it keeps `window()` tasks ahead."""
-    rest = iter(tasks)
-    ahead: deque[H] = deque()
-    while True:
-        ahead.extend(map(submit, itertools.islice(rest, max(0, window() - len(ahead)))))
-        if not ahead:
-            return
-        yield ahead.popleft()
 
 
 @contextmanager
@@ -51,7 +35,7 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
                 pool = children = loky.ProcessPoolExecutor(count)
                 stack.callback(children.shutdown, kill_workers=True)
             try:
-                for future in in_order(tasks, pool.submit, lambda: 2 * count + 1):
+                for future in submitted_ahead(tasks, pool.submit, lambda: 2 * count + 1):
                     yield future.result()
             except loky.BrokenProcessPool:
                 raise MlindexError(

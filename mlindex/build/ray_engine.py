@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from mlindex.build.engines import in_order
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError
 from mlindex.manifests import Runner
-from mlindex.storage import Location
+from mlindex.storage import Location, submitted_ahead
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
         return workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 2
 
     def run(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
-        for handle in in_order(tasks, submit, window):
+        for handle in submitted_ahead(tasks, submit, window):
             try:
                 result = ray.get(handle)
             except ray.exceptions.RayError as error:
@@ -59,9 +58,12 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
         if marker is not None:
             marker.write(b"")
         yield run
+    except Exception:
+        # A running task would write behind the clean-up. It is not cancelled, as Ray aborts this
+        # process if a cancelled task's answer is already on its way.
+        ray.wait(list(running), num_returns=len(running), fetch_local=False)
+        raise
     finally:
-        for handle in running:
-            ray.cancel(handle, force=True)
         if ours:
             ray.shutdown()
 

@@ -1,5 +1,6 @@
 """Threads for concurrent requests."""
 
+import itertools
 import queue
 import threading
 from collections import deque
@@ -11,6 +12,19 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
+
+
+def submitted_ahead(
+    items: Iterable[S], submit: Callable[[S], T], window: Callable[[], int]
+) -> Iterator[T]:
+    """What `submit` returns for each item, while it keeps `window()` items submitted."""
+    rest = iter(items)
+    ahead: deque[T] = deque()
+    while True:
+        ahead.extend(map(submit, itertools.islice(rest, max(0, window() - len(ahead)))))
+        if not ahead:
+            return
+        yield ahead.popleft()
 
 
 class Pool(Executor):
@@ -45,13 +59,8 @@ class Pool(Executor):
 
     def in_order(self, fn: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         """Like `map`, but it runs only one item for each thread ahead of its caller."""
-        ahead: deque[Future[T]] = deque()
-        for item in items:
-            ahead.append(self.submit(fn, item))
-            if len(ahead) > self._size:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+        for future in submitted_ahead(items, partial(self.submit, fn), lambda: self._size + 1):
+            yield future.result()
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
         # Without the lock, which a forked child may have inherited in its held state.

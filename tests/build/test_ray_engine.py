@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+import time
 
 import pytest
 
@@ -118,6 +119,21 @@ def test_a_tasks_error_comes_back_as_it_is_and_the_callers_ray_stays_up(cluster,
             build_index(tmp_path / "a.parquet", out, engine="ray")
         assert ray.is_initialized()
     assert str(remote.value) == str(local.value)
+
+
+@pytest.mark.ray
+def test_a_failed_build_lets_its_running_tasks_end(cluster, tmp_path):
+    def fail():
+        raise ManifestError("bad row")
+
+    def write():
+        time.sleep(1)
+        (tmp_path / "late").touch()
+
+    engine = ray_engine.ray_engine(cluster, None, Location.of(tmp_path))
+    with pytest.raises(ManifestError, match="bad row"), engine as run:
+        list(run([fail, write]))
+    assert (tmp_path / "late").exists()
 
 
 def test_a_node_that_cannot_see_the_output_runs_no_task(out):
