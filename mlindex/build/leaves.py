@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from mlindex.build.fingerprint import Digest
 from mlindex.build.tasks import Output, key_of, read_pieces
+from mlindex.index.arrays import join
 from mlindex.index.leaf import encode_leaf
 from mlindex.index.node import encode_branch
-from mlindex.index.tree import join
 from mlindex.manifests import Piece
 from mlindex.storage import Location
 

@@ -22,10 +22,10 @@ from mlindex.build import tasks
 from mlindex.build.leaves import record_bytes
 from mlindex.build.shaping import SHUFFLE_KEY, Shaping, keys_of
 from mlindex.build.tasks import Journal, Output, grouped, key_of, read_pieces
-from mlindex.index.arrays import int_array
+from mlindex.index.arrays import int_array, join
 from mlindex.index.leaf import decode_blocks, encode_leaf
 from mlindex.index.node import Node, encode_branch
-from mlindex.index.tree import TreeReader, join
+from mlindex.index.tree import TreeReader
 from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 

@@ -1,4 +1,4 @@
-"""Arrow values made from buffers.
+"""Arrow values, made from buffers or copied from batches.
 
 `pa.array` and `pa.scalar` import pandas where it is installed, which can delay the first batch by
 seconds.
@@ -9,9 +9,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.integer[Any]]
+
+
+# What is read lives here. Arrow's default pool keeps spare pages for each thread and each size of
+# buffer, which took a third more memory for a sampler's runs.
+POOL = pa.system_memory_pool()
+
+
+def take(batch: pa.RecordBatch, rows: ArrayLike) -> pa.RecordBatch:
+    return pc.call_function("take", [batch, int_array(rows)], memory_pool=POOL)
+
+
+def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """The batches as one. A lone batch is not copied."""
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches, memory_pool=POOL)
 
 
 def int_array(values: ArrayLike) -> pa.Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from mlindex.errors import CorruptIndexError
+from mlindex.index.arrays import POOL
 from mlindex.index.node import Node, checksum, file_id
 
 # On blocks of 1,024 records, higher levels are slower and no smaller.
@@ -43,9 +44,11 @@ def decode_blocks(
 
     They are decoded as one stream, in one call that does not hold the GIL.
     """
-    stream = b"".join([schema.serialize(), *data])
+    stream = pa.py_buffer(b"".join([schema.serialize(), *data]))
     try:
-        table = pa.ipc.open_stream(pa.py_buffer(stream), options=_READING).read_all()
+        table = pa.ipc.open_stream(
+            pa.py_buffer(stream), options=_READING, memory_pool=POOL
+        ).read_all()
         table.validate(full=True)  # A checksum does not make a stranger's offsets safe.
     except (pa.ArrowException, OSError) as error:
         raise CorruptIndexError(f"A block of {_paths(nodes)} cannot be decoded: {error}") from None

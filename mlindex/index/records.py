@@ -1,7 +1,8 @@
 """Records: a partition's stored rows, with its attributes, as dicts or as Arrow batches."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,6 +59,15 @@ class RecordMaker:
             name: value for name, value in self._constants.items() if isinstance(value, list | dict)
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_zipped"}
+
+    @cached_property
+    def _zipped(self) -> Callable[..., list[Record]]:
+        varying = tuple(key not in self._constants for key in self._template)
+        fixed = [self._constants[key] for key in self._template if key in self._constants]
+        return partial(_comprehension(varying), *self._template, *fixed)
+
     @property
     def keys(self) -> list[str]:
         return list(self._template)
@@ -74,18 +84,10 @@ class RecordMaker:
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""
-        copy = self._template.copy
-        records = [copy() for _ in range(shaped.num_rows)]
-        for name, column in zip(shaped.schema.names, shaped.columns, strict=True):
-            try:
-                values = python_values(column)
-            except (ValueError, OverflowError) as error:  # Nanoseconds, or a year past 9999.
-                raise ArgumentError(
-                    f"The field {name!r} has a value that Python cannot hold ({error}). Leave it "
-                    "out with `columns`, or use record_format='arrow'."
-                ) from None
-            for record, value in zip(records, values, strict=True):
-                record[name] = value
+        if shaped.num_columns:
+            records = self._zipped(*map(_values_of, shaped.schema.names, shaped.columns))
+        else:
+            records = [self._template.copy() for _ in range(shaped.num_rows)]
         for name, value in self._mutable.items():
             for record in records:
                 record[name] = _copied(value)
@@ -100,6 +102,32 @@ class RecordMaker:
             for key in self._template
         ]
         return pa.RecordBatch.from_arrays(columns, self.keys)
+
+
+@lru_cache
+def _comprehension(varying: tuple[bool, ...]) -> Callable[..., list[Record]]:
+    """A function from the keys, then the fixed values, then the varying columns, to dicts.
+
+    A dict display is a quarter faster than filling dicts, but its length must be written out. The
+    source holds only numbered names: keys and values are passed as arguments.
+    """
+    keys = [f"k{number}" for number in range(len(varying))]
+    fixed = [f"v{number}" for number, varies in enumerate(varying) if not varies]
+    row = "".join(f"v{number}, " for number, varies in enumerate(varying) if varies)
+    items = ", ".join(f"k{number}: v{number}" for number in range(len(varying)))
+    source = f"lambda {', '.join(keys + fixed)}, *columns: [{{{items}}} for {row} in zip(*columns)]"
+    function: Callable[..., list[Record]] = eval(source, {})
+    return function
+
+
+def _values_of(name: str, column: pa.Array) -> list[Any]:
+    try:
+        return python_values(column)
+    except (ValueError, OverflowError) as error:  # Nanoseconds, or a year past 9999.
+        raise ArgumentError(
+            f"The field {name!r} has a value that Python cannot hold ({error}). Leave it out with "
+            "`columns`, or use record_format='arrow'."
+        ) from None
 
 
 def python_values(column: pa.Array) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from mlindex.errors import CorruptIndexError, NotFoundError
+from mlindex.index.arrays import join
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Branch, Node, checksum, encode_branch
 from mlindex.storage import DiskCache, Location
@@ -171,11 +172,6 @@ def decode_spans(schema: pa.Schema, spans: Sequence[Span]) -> list[pa.RecordBatc
         join(list(itertools.islice(blocks, len(span.nodes)))).slice(span.skip, span.rows)
         for span in spans
     ]
-
-
-def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-    """The batches as one. A lone batch is not copied."""
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def _stretches(nodes: Iterable[Node]) -> list[list[Node]]:

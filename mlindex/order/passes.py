@@ -47,6 +47,11 @@ class PassOrder:
         """Whether the rows are few enough to be permuted all together, without runs or lanes."""
         return self.key is not None and self.rows <= _MOST_RUNS_PERMUTED_WHOLE * self.run_rows
 
+    @property
+    def run_count(self) -> int:
+        """A short last run counts too."""
+        return -(-self.rows // self.run_rows)
+
     def rows_at(self, passes: Ints, positions: Ints) -> Ints:
         if self.key is None:
             return positions

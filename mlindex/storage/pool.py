@@ -35,7 +35,7 @@ class Pool(Executor):
     """
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._threads: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
@@ -49,7 +49,7 @@ class Pool(Executor):
                 future.cancel()
                 return future
             self._jobs.put((future, partial(fn, *args, **kwargs)))
-            if len(self._threads) < self._size:
+            if len(self._threads) < self.size:
                 thread = threading.Thread(target=self._work, name="mlindex-io", daemon=True)
                 self._threads.append(thread)
                 thread.start()
@@ -59,14 +59,14 @@ class Pool(Executor):
 
     def in_order(self, fn: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         """Like `map`, but it runs only one item for each thread ahead of its caller."""
-        for future in submitted_ahead(items, partial(self.submit, fn), lambda: self._size + 1):
+        for future in submitted_ahead(items, partial(self.submit, fn), lambda: self.size + 1):
             yield future.result()
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
         # Without the lock, which a forked child may have inherited in its held state.
         self._closed = True
         self._cancelling |= cancel_futures
-        for _ in range(self._size):
+        for _ in range(self.size):
             self._jobs.put(None)
         if wait:
             for thread in self._threads:

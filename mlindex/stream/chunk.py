@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mlindex.index.arrays import int_array
+from mlindex.index.arrays import join, take
 from mlindex.index.records import PADDING, Record
-from mlindex.index.tree import join
 from mlindex.order.draws import Draws
 from mlindex.stream.partition import Partition
 
@@ -66,7 +65,7 @@ class Chunk:
             else:
                 picks, sizes = np.unique(origin, return_counts=True)
                 by_pick = join(list(map(following, picks.tolist(), sizes.tolist())))
-                batch = by_pick.take(int_array(np.argsort(origin, kind="stable").argsort()))
+                batch = take(by_pick, np.argsort(origin, kind="stable").argsort())
             yield batch.append_column(PADDING, pa.array([True])) if padded else batch
 
 

@@ -1,32 +1,38 @@
 """Gathering a pick's records from the runs that hold them."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from mlindex.index.arrays import int_array
-from mlindex.index.tree import join
+from mlindex.errors import ArgumentError
+from mlindex.index.arrays import join, take
 from mlindex.order.draws import Pick
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
 from mlindex.stream.partition import Partition
+from mlindex.stream.runs import Run, RunFinder
 
 RUNS_AT_ONCE = 32  # Decoded in one call, or held while their part is copied out.
 
 
-class Run(NamedTuple):
-    """Rows `start` to `stop`, in the order that pass `pass_number` has them, or else as stored.
+class Pieces(NamedTuple):
+    """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined."""
 
-    A partition that is permuted whole is one such run, as stored.
-    """
+    source: str
+    batches: Sequence[pa.RecordBatch]
+    rows: Ints
 
-    start: int
-    stop: int
-    pass_number: int | None
+    def copied(self) -> pa.RecordBatch:
+        try:
+            return take(join(self.batches), self.rows)
+        except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
+            raise ArgumentError(
+                f"A batch of {self.source!r} cannot be put together ({error}). One field's values "
+                "in a batch may take 2 GiB at most, so lower batch_size."
+            ) from error
 
 
 class Gather:
@@ -36,7 +42,7 @@ class Gather:
     slice and costs no copy, and one `take` interleaves all the lanes.
     """
 
-    def __init__(self, partition: Partition, pick: Pick) -> None:
+    def __init__(self, partition: Partition, pick: Pick, finder: RunFinder) -> None:
         self.partition, self.track, self.records = partition, pick.track, len(pick.positions)
         self.order: PassOrder = pick.order
         order, passes = pick.order, pick.passes
@@ -46,20 +52,17 @@ class Gather:
             self._within = order.rows_at(passes, pick.positions)
             return
         places = order.places(passes, pick.positions)
-        if order.key is None:  # All passes are alike, so they share their runs.
-            passes = np.zeros_like(passes)
-        by_run = np.argsort((passes - passes.min()) * order.rows + places)
+        first_pass = int(passes.min())
+        if order.key is not None and passes.max() > first_pass:  # Unshuffled ones share their runs.
+            places = places + (passes - first_pass) * (order.run_count * order.run_rows)
+        by_run = places.argsort(kind="stable")  # The fastest kind for long ascending stretches.
         self._restore = np.empty_like(by_run)
         self._restore[by_run] = np.arange(self.records)
         # From here on the records are sorted by run: those of run i are bounds[i] to bounds[i + 1].
-        passes = passes[by_run]
         run_places, self._within = divide(places[by_run], order.run_rows)
-        firsts = np.flatnonzero(np.diff(run_places, prepend=-1) | np.diff(passes, prepend=-1))
-        self._bounds = np.append(firsts, self.records)
-        starts = order.runs(passes[firsts], run_places[firsts]) * order.run_rows
-        stops = np.minimum(starts + order.run_rows, order.rows)
-        numbers = itertools.repeat(None) if order.key is None else passes[firsts].tolist()
-        self.runs = list(map(Run, starts.tolist(), stops.tolist(), numbers))
+        changes = np.flatnonzero(run_places[1:] != run_places[:-1]) + 1
+        self._bounds = np.concatenate([[0], changes, [self.records]])
+        self.runs = finder.find(order, first_pass, run_places[self._bounds[:-1]])
 
     def arrange(
         self, runs: Sequence[Run], stored: Sequence[pa.RecordBatch]
@@ -71,34 +74,33 @@ class Gather:
             return shaped
         starts, _, passes = np.array(runs).T
         orders = self.order.run_orders(passes, starts // self.order.run_rows)
-        return list(map(pa.RecordBatch.take, shaped, map(int_array, orders)))
+        return list(map(take, shaped, orders))
 
     def collect(
         self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]], *, in_bulk: bool
-    ) -> pa.RecordBatch:
-        """The records, as they are handed out. `load` gives runs as `arrange` left them.
+    ) -> Pieces:
+        """Find the records in their runs, which `load` gives as `arrange` left them.
 
         Only with `in_bulk` may it be asked for all of them at once.
         """
+        source = self.track.source
         if self._restore is None:
-            return load(self.runs)[0].take(int_array(self._within))
+            return Pieces(source, load(self.runs), self._within)
         lows = self._within[self._bounds[:-1]]
         lengths = self._within[self._bounds[1:] - 1] + 1 - lows
         starts = lengths.cumsum() - lengths
         # Where each record is among the joined slices. Rows in between belong to other ranks.
         joined = self._within + np.repeat(starts - lows, np.diff(self._bounds))
 
-        def slices(part: slice) -> pa.RecordBatch:
+        def slices(part: slice) -> list[pa.RecordBatch]:
             runs = load(self.runs[part])
-            return join(
-                [*map(pa.RecordBatch.slice, runs, lows[part].tolist(), lengths[part].tolist())]
-            )
+            return [*map(pa.RecordBatch.slice, runs, lows[part].tolist(), lengths[part].tolist())]
 
         if in_bulk and lengths.sum() <= 2 * self.records:
-            return slices(slice(None)).take(int_array(joined[self._restore]))
+            return Pieces(source, slices(slice(None)), joined[self._restore])
         parts = []  # A few runs at a time, so that the copies stay small and runs can be dropped.
         for first in range(0, len(self.runs), RUNS_AT_ONCE):
             stop = min(first + RUNS_AT_ONCE, len(self.runs))
             wanted = joined[self._bounds[first] : self._bounds[stop]] - starts[first]
-            parts.append(slices(slice(first, stop)).take(int_array(wanted)))
-        return join(parts).take(int_array(self._restore))
+            parts.append(Pieces(source, slices(slice(first, stop)), wanted).copied())
+        return Pieces(source, parts, self._restore)

@@ -4,15 +4,13 @@ import itertools
 import os
 import queue
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pyarrow as pa
-
-from mlindex.errors import ArgumentError, MlindexError, StateError
+from mlindex.errors import MlindexError, StateError
 from mlindex.index.tree import BRANCH_CACHE_BYTES, TreeReader
 from mlindex.order.draws import Draws, Share, draw
 from mlindex.order.phase import PartitionName, Phase, Track
@@ -22,8 +20,10 @@ from mlindex.storage.disk_cache import DiskCache
 from mlindex.stream.cache import RunCache
 from mlindex.stream.chunk import Chunk, Step, steps_of
 from mlindex.stream.gather import Gather
+from mlindex.stream.loader import Loader
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.partition import Partition
+from mlindex.stream.runs import RunFinder
 
 # A chunk is large enough that its slice of each run is worth the call.
 _CHUNK_RUNS = 32  # As many records as that many runs have.
@@ -31,7 +31,7 @@ _CHUNK_BYTES = 6 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _CHUNKS_READY = 1
 _CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
-_CHUNKS_AHEAD = {True: 2, False: 7}  # By whether the store is local.
+_CHUNKS_AHEAD = {True: 3, False: 7}  # By whether the store is local.
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
@@ -93,12 +93,21 @@ class Producer:
         self._chunk_bytes = budget.chunks // _CHUNKS_HELD
         disk = DiskCache(options.cache_dir, options.cache_bytes) if options.cache_dir else None
         self._tree = TreeReader(folder, budget.branches, disk_cache=disk)
-        self._pool = Pool(
+        self._readers = Pool(
             min(_LOCAL_THREADS, options.concurrency) if local else options.concurrency
         )
+        self._worker = Pool(1)  # For long calls into Arrow, which need no GIL: decoding, copying.
         self._stopped: Future[None] = Future()
-        self._cache = RunCache(self._tree, self._pool, budget.runs, self._stopped)
-        self._ready: queue.SimpleQueue[Chunk | BaseException] = queue.SimpleQueue()
+        self._loader = Loader(
+            self._tree,
+            self._readers,
+            self._worker,
+            self._stopped,
+            read_ahead=_CHUNKS_AHEAD[local] * self._chunk_bytes,
+            decode_ahead=self._chunk_bytes,
+        )
+        self._cache = RunCache(self._loader, budget.runs)
+        self._ready: queue.SimpleQueue[Future[Chunk] | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(_CHUNKS_READY)
         self._thread = threading.Thread(
             target=self._run,
@@ -122,7 +131,7 @@ class Producer:
         self._room.release()
         if isinstance(chunk, BaseException):
             raise chunk
-        return chunk
+        return chunk.result()
 
     def close(self) -> None:
         """Stop at once. Requests in flight are abandoned, and their threads end with them."""
@@ -142,7 +151,9 @@ class Producer:
         except BaseException as error:
             self._ready.put(error)
         finally:
-            self._pool.shutdown()
+            self._readers.shutdown()
+            self._worker.shutdown(wait=True, cancel_futures=False)  # It may owe the last chunk.
+            self._loader.clear()
             self._cache.keep_only(())
 
     def _produce(self, upcoming: Iterator[_Plan], ahead: int) -> None:
@@ -165,11 +176,7 @@ class Producer:
                 phase = plans[0].phase
                 wanted = {t.name for plan in plans for t in plan.phase.tracks if t.weight}
                 self._cache.keep_only([self._feed.partitions[name] for name in wanted])
-            is_first, chunk = plans[0].number == 0, self._gathered(plans.popleft())
-            # A busy caller lets go of the GIL only every 5 ms, and planning needs it often. So that
-            # comes before a chunk is handed over, and decoding, which needs none, right after.
-            if not is_first:
-                look_ahead(ahead)
+            chunk = self._gathered(plans.popleft())
             self._room.acquire()
             if self._stopped.done():
                 return
@@ -178,6 +185,7 @@ class Producer:
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
         feed, most, phase, limit = self._feed, 1, None, 1
+        finders = defaultdict[PartitionName, RunFinder](RunFinder)
         for number in itertools.count():
             if step == stop:
                 return
@@ -189,7 +197,10 @@ class Producer:
             # The limit is for average steps, and these may all fall on a source of large records.
             while len(draws.sizes) > 1 and self._bytes_of(draws) > 2 * self._chunk_bytes:
                 draws = draw(feed.timeline, step, len(draws.sizes) // 2, feed.share)
-            gathers = [Gather(feed.partitions[pick.track.name], pick) for pick in draws.picks]
+            gathers = [
+                Gather(feed.partitions[pick.track.name], pick, finders[pick.track.name])
+                for pick in draws.picks
+            ]
             yield _Plan(number, current, steps_of(draws), gathers)
             step += len(draws.sizes)
             most *= _CHUNK_GROWTH
@@ -208,18 +219,15 @@ class Producer:
             nbytes += records * self._feed.partition_of(track).row_bytes
         return max(1, int(min(_CHUNK_RUNS / runs, self._chunk_bytes / nbytes)))
 
-    def _gathered(self, plan: _Plan) -> Chunk:
+    def _gathered(self, plan: _Plan) -> Future[Chunk]:
         drift = _DRIFT_STEPS if plan.phase.rules.mix == "record" else 0
-        batches = []
+        pieces = []
         for gather in plan.gathers:
             # A run is finished once all lanes have had two turns without it.
             steps = 2 * -(-gather.order.lanes // gather.track.batch) + drift
             horizon = steps * gather.track.batch // self._feed.share.num_replicas
-            try:
-                batches.append(self._cache.collect(gather, plan.number, horizon))
-            except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
-                raise ArgumentError(
-                    f"A batch of {gather.track.source!r} cannot be put together ({error}). One "
-                    "field's values in a batch may take 2 GiB at most, so lower batch_size."
-                ) from error
-        return Chunk(plan.steps, [gather.partition for gather in plan.gathers], batches)
+            pieces.append(self._cache.collect(gather, plan.number, horizon))
+        partitions = [gather.partition for gather in plan.gathers]
+        return self._worker.submit(
+            lambda: Chunk(plan.steps, partitions, [each.copied() for each in pieces])
+        )

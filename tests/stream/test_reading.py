@@ -18,6 +18,7 @@ from mlindex import (
     ReadOptions,
     build_index,
 )
+from mlindex.index.arrays import POOL
 from mlindex.index.index import internals
 from mlindex.index.tree import TreeReader
 from tests.indexes import write_huge_index, write_index
@@ -78,8 +79,8 @@ def test_chunks_stay_small_when_an_epoch_reaches_a_source_of_large_records(tmp_p
     options = {"endless": False, "shuffle": False, "record_format": "arrow", "read": read}
     sampler = MultiLevelBatchSampler(build_index(sources, tmp_path), 4, **options)
     del sources
-    before = pa.total_allocated_bytes()
-    assert max(pa.total_allocated_bytes() for _ in sampler) - before < 16 << 20  # Of 40 MB.
+    before = POOL.bytes_allocated()
+    assert max(POOL.bytes_allocated() for _ in sampler) - before < 16 << 20  # Of 40 MB.
 
 
 def test_a_source_of_weight_0_is_never_read(tmp_path, http):
