@@ -216,6 +216,7 @@ class FaultyHandler(BaseHTTPRequestHandler):
         )
         fault = server.script.pop(0) if server.script else fault
         server.made[fault] += 1
+        server.paths.append(self.path)
         server.authorization = self.headers.get("Authorization")
         if fault in _REFUSALS:
             return self.refuse(*server.random.choice(_REFUSALS[fault]))
@@ -298,7 +299,7 @@ def faulty_proxy(upstream, rate=0.2, faults=FAULTS, *, checks_uploads=False):
     with http_server(".", FaultyHandler) as server:
         server.upstream, server.checks_uploads = urlsplit(upstream).netloc, checks_uploads
         server.rate, server.faults, server.script = rate, faults, []
-        server.random, server.made = random.Random(0), Counter()
+        server.random, server.made, server.paths = random.Random(0), Counter(), []
         server.stalling, server.closing = threading.Event(), threading.Event()
         try:
             yield server

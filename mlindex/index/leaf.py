@@ -46,9 +46,7 @@ def decode_blocks(
     """
     stream = pa.py_buffer(b"".join([schema.serialize(), *data]))
     try:
-        table = pa.ipc.open_stream(
-            pa.py_buffer(stream), options=_READING, memory_pool=POOL
-        ).read_all()
+        table = pa.ipc.open_stream(stream, options=_READING, memory_pool=POOL).read_all()
         table.validate(full=True)  # A checksum does not make a stranger's offsets safe.
     except (pa.ArrowException, OSError) as error:
         raise CorruptIndexError(f"A block of {_paths(nodes)} cannot be decoded: {error}") from None

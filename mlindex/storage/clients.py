@@ -70,15 +70,17 @@ def filesystem_class(protocol: str) -> Any:
 def _connect(protocol: str, given: StorageOptions) -> Any:
     # A cached listing gives false "not found" errors and truncated reads.
     options = {**given, "use_listings_cache": False, "skip_instance_cache": True}
-    is_s3 = protocol in ("s3", "s3a")
-    if is_s3:
-        # The client's retries are off because they would multiply with ours.
-        options["config_kwargs"] = {
-            "max_pool_connections": _S3_CONNECTIONS,
-            "retries": {"total_max_attempts": 1},
-            **options.get("config_kwargs", {}),
-        }
-    fs = filesystem_class(protocol)(**options)
-    if is_s3:
-        fs.retries = 1
+    kind = filesystem_class(protocol)
+    if kind.__module__ != "s3fs.core":
+        return kind(**options)
+    from mlindex.storage.s3 import PresigningS3
+
+    # The client's retries are off because they would multiply with ours.
+    options["config_kwargs"] = {
+        "max_pool_connections": _S3_CONNECTIONS,
+        "retries": {"total_max_attempts": 1},
+        **options.get("config_kwargs", {}),
+    }
+    fs = PresigningS3(**options)
+    fs.retries = 1
     return fs

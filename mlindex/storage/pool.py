@@ -59,8 +59,8 @@ class Pool(Executor):
 
     def in_order(self, fn: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
         """Like `map`, but it runs only one item for each thread ahead of its caller."""
-        for future in submitted_ahead(items, partial(self.submit, fn), lambda: self.size + 1):
-            yield future.result()
+        futures = submitted_ahead(items, lambda item: self.submit(fn, item), lambda: self.size + 1)
+        return (future.result() for future in futures)
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
         # Without the lock, which a forked child may have inherited in its held state.

@@ -116,6 +116,11 @@ def error_code(error: BaseException) -> str | None:
     return None
 
 
+def passes_with_time(status: int) -> bool:
+    """Whether an HTTP status tells of a busy or failing server."""
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
 def classify(error: Exception) -> Fault:
     """The kind of fault that `error` is. An unknown one is given the chance to pass."""
     if isinstance(error, MlindexError):
@@ -130,9 +135,7 @@ def classify(error: Exception) -> Fault:
     if status in (401, 403) or code == "400" or str(error).startswith("Forbidden: "):
         return Fault.DENIED
     if status is not None and status >= 400:
-        passing = (
-            code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status != 501)
-        )
+        passing = code in _PASSING_CODES or passes_with_time(status)
         return Fault.PASSING if passing else Fault.LASTING
     if any(isinstance(cause, ConnectionRefusedError | socket.gaierror) for cause in chain):
         return Fault.UNREACHABLE

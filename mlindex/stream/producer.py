@@ -6,7 +6,7 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ _CHUNK_BYTES = 6 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _CHUNKS_READY = 1
 _CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
-_CHUNKS_AHEAD = {True: 3, False: 7}  # By whether the store is local.
+_CHUNKS_AHEAD = 4
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
@@ -103,17 +103,14 @@ class Producer:
             self._readers,
             self._worker,
             self._stopped,
-            read_ahead=_CHUNKS_AHEAD[local] * self._chunk_bytes,
+            read_ahead=_CHUNKS_AHEAD * self._chunk_bytes,
             decode_ahead=self._chunk_bytes,
         )
         self._cache = RunCache(self._loader, budget.runs)
         self._ready: queue.SimpleQueue[Future[Chunk] | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(_CHUNKS_READY)
         self._thread = threading.Thread(
-            target=self._run,
-            args=(start, stop, _CHUNKS_AHEAD[local]),
-            name="mlindex-producer",
-            daemon=True,
+            target=self._run, args=(start, stop), name="mlindex-producer", daemon=True
         )
         self._thread.start()
 
@@ -145,9 +142,9 @@ class Producer:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _run(self, start: int, stop: int | None, ahead: int) -> None:
+    def _run(self, start: int, stop: int | None) -> None:
         try:
-            self._produce(self._plans(start, stop), ahead)
+            self._produce(self._plans(start, stop))
         except BaseException as error:
             self._ready.put(error)
         finally:
@@ -156,7 +153,7 @@ class Producer:
             self._loader.clear()
             self._cache.keep_only(())
 
-    def _produce(self, upcoming: Iterator[_Plan], ahead: int) -> None:
+    def _produce(self, upcoming: Iterator[_Plan]) -> None:
         plans: deque[_Plan] = deque()
         requested = -1  # The last plan whose runs have all been asked for.
 
@@ -181,7 +178,9 @@ class Producer:
             if self._stopped.done():
                 return
             self._ready.put(chunk)
-            look_ahead(ahead)
+            if not plans:
+                wait([chunk])  # Planning would take the GIL from the first batch.
+            look_ahead(_CHUNKS_AHEAD)
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
         feed, most, phase, limit = self._feed, 1, None, 1

@@ -1,0 +1,89 @@
+"""Ranges read through presigned URLs."""
+
+import traceback
+
+import pytest
+
+from mlindex import NotFoundError, StorageError
+from mlindex.storage import Location, RetryPolicy
+from tests import servers
+
+DATA = bytes(range(200))
+
+
+@pytest.fixture(params=["moto", pytest.param("minio", marks=pytest.mark.cloud)])
+def proxy(request):
+    """Stands before a server. `proxy.file()` holds DATA, and is reached through it."""
+    server = request.getfixturevalue(request.param)
+    url = f"{server.url}/presigned/a b+é%20?.bin"
+    Location.of(url, server.options).write(DATA)
+    with servers.faulty_proxy(server.endpoint, 0) as proxy:
+        options = {**server.options, "endpoint_url": proxy.url}
+        proxy.file = lambda **more: Location.of(url, options | more, RetryPolicy(retries=1))
+        yield proxy
+
+
+def ranges(file, count):
+    return [file.read_range(n, 10) for n in range(1, count + 1)]
+
+
+def expected(count):
+    return [DATA[n : n + 10] for n in range(1, count + 1)]
+
+
+def test_a_files_ranges_share_one_url_that_is_signed_with_version_4(proxy):
+    assert ranges(proxy.file(), 5) == expected(5)
+    (path,) = set(proxy.paths)
+    assert "X-Amz-Algorithm=AWS4-HMAC-SHA256" in path
+    assert (len(proxy.paths), proxy.authorization) == (5, None)
+
+
+def test_after_a_refusal_requests_are_signed_as_usual_for_a_while(proxy, monkeypatch):
+    file = proxy.file()
+    proxy.script = ["expired"]
+    assert ranges(file, 3) == expected(3)
+    assert ["X-Amz-Signature" in path for path in proxy.paths] == [True, False, False, False]
+    assert file.traffic.retries == 0
+    monkeypatch.setattr(file.connection.fs, "_resting_until", 0)
+    assert ranges(file, 1) == expected(1)
+    assert "X-Amz-Signature" in proxy.paths[-1]
+
+
+def test_a_url_is_renewed_before_it_expires(proxy, monkeypatch):
+    monkeypatch.setattr("mlindex.storage.s3._KEPT_SECONDS", -1)
+    file = proxy.file()
+    ranges(file, 1)
+    monkeypatch.setattr("mlindex.storage.s3._URL_SECONDS", 901)
+    ranges(file, 1)
+    assert ["X-Amz-Expires=901" in path for path in proxy.paths] == [False, True]
+
+
+def test_throttling_is_retried_after_a_pause_and_not_at_once(proxy):
+    file = proxy.file()
+    proxy.script = ["throttle"]
+    assert ranges(file, 1) == expected(1)
+    assert (file.traffic.retries, len(set(proxy.paths))) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"requester_pays": True}, {"s3_additional_kwargs": {"ExpectedBucketOwner": "1"}}]
+)
+def test_options_that_need_headers_turn_it_off(proxy, options):
+    proxy.rate, proxy.faults = 1, ["5xx"]
+    with pytest.raises(StorageError):
+        ranges(proxy.file(**options), 1)
+    assert proxy.authorization.startswith("AWS4-HMAC-SHA256")
+
+
+def test_a_missing_file_is_named(proxy):
+    with pytest.raises(NotFoundError, match="presigned/missing does not exist"):
+        (proxy.file().parent / "missing").read_range(1, 2)
+
+
+@pytest.mark.parametrize("fault", ["5xx", "reset", "short"])
+def test_no_error_holds_the_url_s_signature(proxy, fault):
+    proxy.rate, proxy.faults = 1, [fault]
+    with pytest.raises(StorageError, match="in 2 attempts") as caught:
+        ranges(proxy.file(), 1)
+    assert "X-Amz-Signature" in proxy.paths[-1]
+    assert "X-Amz" not in "".join(traceback.format_exception(caught.value))
