@@ -73,7 +73,7 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     tally = Counter(rows=rows, lines=rows)
     if quotes:
         positions, held = marks.compress(is_quote), marks.compress(enclosed & ~is_quote)
-        positions, held = positions[positions < size], held[held < size]
+        positions, held = positions[: positions.searchsorted(size)], held[: held.searchsorted(size)]
         if not _tally_quotes(text, delimiter, ends, positions, held, tally):
             return None
 
@@ -103,7 +103,7 @@ def _positions(text: Ints, wanted: tuple[int, ...]) -> Ints:
         marked = part == wanted[0]
         for byte in wanted[1:]:
             marked |= part == byte
-        found.append(marked.nonzero()[0].astype(np.int32) + start)
+        found.append(marked.nonzero()[0] + start)
     return np.concatenate(found)
 
 
@@ -128,15 +128,16 @@ def _tally_quotes(
     """
     rows, width = ends.shape
     opening, closing = quotes[0::2], quotes[1::2]
-    before, after = text[opening - 1], text[closing + 1]  # Index -1 is the block's last line end.
-    allowed = np.zeros(256, bool)
-    allowed[[delimiter, _LF, _CR, _QUOTE]] = True
-    if not (allowed[before].all() and allowed[after].all()):
+    # Index -1 is the block's last line end.
+    before, after = text.take(opening - 1), text.take(closing + 1)
+    if (before.tobytes() + after.tobytes()).translate(None, bytes([delimiter, _LF, _CR, _QUOTE])):
         return False
     row_ends = np.ascontiguousarray(ends[:, -1])
 
     def per_row(positions: Ints) -> Ints:
-        return np.bincount(np.searchsorted(row_ends, positions), minlength=rows)
+        if len(positions) < rows:  # Look the fewer up among the more.
+            return np.bincount(np.searchsorted(row_ends, positions), minlength=rows)
+        return np.diff(np.searchsorted(positions, row_ends), prepend=0)
 
     is_break, is_doubled = text[held] == _LF, before == _QUOTE
     breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
@@ -180,4 +181,4 @@ def _split(data: bytes, dialect: Dialect) -> Grid | None:
 
 def _line_bounds(text: Ints, line_feeds: Ints) -> tuple[Ints, Ints]:
     starts = np.concatenate(([0], line_feeds[:-1] + 1))
-    return starts, line_feeds - (text[line_feeds - 1] == _CR)
+    return starts, line_feeds - (text.take(line_feeds - 1) == _CR)
