@@ -1,28 +1,22 @@
 """The sampler of any `index_file`, without torch."""
 
 import inspect
-from collections import Counter
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
-from fractions import Fraction
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, get_args
 
-from mlindex.compat.lists import LineFormat, ScepterIndex
 from mlindex.compat.records import DEFAULT_IMAGE_SIZE, Finisher, Form, ScepterOptions
-from mlindex.compat.walker import Walker
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.index.index import Index, internals
-from mlindex.index.records import Record
-from mlindex.order.hashing import derive_key
 from mlindex.order.phase import Epoch, Rules
-from mlindex.order.schedule import integer_weights
 from mlindex.samplers.index_sampler import IndexSampler
 from mlindex.samplers.layout import Layout
-from mlindex.samplers.opening import IndexFile, Opened, open_index_file
+from mlindex.samplers.opening import IndexFile, open_index_file
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.shares import BatchSize, Blend, exact_share
+from mlindex.samplers.shares import BatchSize, Blend
 from mlindex.samplers.stepped import SteppedSampler, require_same
+from mlindex.samplers.walking import Walk, require_walkable, walk_weights
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
 
@@ -32,7 +26,7 @@ RecordFormat: TypeAlias = Literal["dict", "arrow", "scepter"]
 class FileSampler(IndexSampler):
     """An `IndexSampler` that opens its file and heeds SCEPTER's options.
 
-    A multi-level index of SCEPTER's cannot be opened as an `Index`. Then a `_Walk` supplies the
+    A multi-level index of SCEPTER's cannot be opened as an `Index`. Then a `Walk` supplies the
     batches, and there is no attribute `index`.
     """
 
@@ -66,7 +60,7 @@ class FileSampler(IndexSampler):
             index_file, storage_options, read.retry_policy, options, as_text=as_text, bucket=bucket
         )
         self._opened = opened
-        self._walk: _Walk | None = None
+        self._walk: Walk | None = None
         self._finisher: Finisher | None = None
         if arrow and isinstance(opened.data, Index):
             layout = replace(layout, columns=layout.columns or options.fields)
@@ -96,11 +90,11 @@ class FileSampler(IndexSampler):
         else:
             assert opened.lines is not None
             lacking = {"record_format='arrow'": arrow, "Bucketing": bucket is not None}
-            _require_walkable(opened, batch_size, rules, blend, layout, lacking)
+            require_walkable(opened, batch_size, rules, blend, layout, lacking)
             SteppedSampler.__init__(self, ranks)
             self.seed, self.batch_size = whole_number("seed", rules.seed, None), batch_size
-            weights, entries = _weights(opened.data, blend), opened.data.entries
-            self._walk = _Walk(opened.data, opened.lines, weights, ranks, rules, batch_size, layout)
+            weights, entries = walk_weights(opened.data, blend), opened.data.entries
+            self._walk = Walk(opened.data, opened.lines, weights, ranks, rules, batch_size, layout)
             fields = {entry.source: list(opened.lines.fields) for entry in entries}
             drawn = [(e.source, e.attributes) for e, n in zip(entries, weights, strict=True) if n]
 
@@ -156,100 +150,6 @@ def require_index(sampler: FileSampler) -> IndexSampler:
     return sampler
 
 
-class _Walk:
-    """One rank's steps through a multi-level index."""
-
-    def __init__(
-        self,
-        index: ScepterIndex,
-        lines: LineFormat,
-        weights: list[int],
-        ranks: Ranks,
-        rules: Rules,
-        batch_size: BatchSize,
-        layout: Layout,
-    ) -> None:
-        self.index, self.size = index, whole_number("batch_size", batch_size, 1)
-        trees = (f"{entry.key}:{entry.level}:{entry.items}" for entry in index.entries)
-        self.name = f"{derive_key(*trees):016x}"
-        self._walker = Walker(index, lines, weights)
-        self._own_key = derive_key(int(rules.seed), "walk", ranks.rank)
-        self._mix_key = derive_key(self._own_key if rules.mix == "rank" else int(rules.seed), "mix")
-        self._prefixes = layout.prefixes or {}
-        for name in self._prefixes:
-            if name not in lines.fields:
-                raise unknown("field", name, lines.fields)
-        self._records: Counter[str] = Counter()
-
-    def batches(self, step: int) -> Generator[list[Record], None, None]:
-        while True:
-            entry = self._walker.entry(derive_key(self._mix_key, step))
-            records = self._walker.batch(entry, self.size, derive_key(self._own_key, step))
-            for name, prefix in self._prefixes.items():
-                for record in records:
-                    record[name] = prefix + record[name]
-            self._records[entry.source] += self.size
-            step += 1
-            yield records
-
-    def stats(self) -> dict[str, Any]:
-        records = dict(sorted(self._records.items()))
-        return {"records": records, **asdict(self.index.location.traffic)}
-
-
 def _finished(batches: Generator[Any, None, None], finish: Finisher) -> Generator[Any, None, None]:
     with closing(batches):
         yield from map(finish, batches)
-
-
-def _require_walkable(
-    opened: Opened,
-    batch_size: BatchSize,
-    rules: Rules,
-    blend: Blend,
-    layout: Layout,
-    others: Mapping[str, bool],
-) -> None:
-    shares = blend.probabilities.values() if isinstance(blend.probabilities, Mapping) else ()
-    asked = {
-        "endless=False": not rules.endless,
-        "shuffle=False": not rules.shuffle,
-        f"mix={rules.mix!r}": rules.mix not in ("batch", "rank"),
-        "with_ids": layout.with_ids,
-        "columns": layout.columns is not None,
-        "temperature": blend.temperature is not None,
-        "A curriculum": any(isinstance(share, Mapping) for share in shares),
-        "A batch_size for each source": isinstance(batch_size, Mapping),
-        **others,
-    }
-    for name in filter(asked.get, asked):
-        raise ArgumentError(
-            f"{name} is not possible with a multi-level index of SCEPTER's. Convert it, and open "
-            f"INDEX instead: {opened.command}"
-        )
-
-
-def _weights(index: ScepterIndex, blend: Blend) -> list[int]:
-    """Each entry's share of the steps. A source's keys divide its share by their totals."""
-    totals: dict[str, Fraction] = {}
-    for entry in index.entries:
-        totals[entry.source] = totals.get(entry.source, Fraction()) + Fraction(entry.total)
-    if len(blend.given) > 1:
-        raise ArgumentError(f"Pass only one of {' and '.join(blend.given)}.")
-    chosen = totals if blend.select_sources is None else blend.select_sources
-    selected = [chosen] if isinstance(chosen, str) else list(chosen)
-    argument = "weights" if blend.probabilities is None else "probabilities"
-    given = getattr(blend, argument) or {}
-    if not isinstance(given, Mapping):
-        raise ArgumentError(f"{argument} must map source names to numbers, not be {given!r}.")
-    for name in (*selected, *given):
-        if name not in totals:
-            raise unknown("source", name, totals)
-    factors = {}
-    for name in filter(totals.get, selected):
-        share = exact_share(f"{argument}[{name!r}]", given.get(name, int(argument == "weights")))
-        factors[name] = share if argument == "weights" else share / totals[name]
-    shares = [factors.get(e.source, Fraction()) * Fraction(e.total) for e in index.entries]
-    if not any(shares):
-        raise ArgumentError("No source has both records and a share above 0.")
-    return integer_weights(shares)
