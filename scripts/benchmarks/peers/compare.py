@@ -45,14 +45,16 @@ Result = dict[str, Any]
 
 BATCH, SMALL_BATCH = 256, 32
 COVERAGE_RECORDS = 50_000
-LOADERS = [name for name in READERS if name not in ("python", "litdata-full")]
+S3_CLIENTS = ["mlindex-botocore", "mlindex-obstore"]
+LOCAL = [name for name in READERS if name not in S3_CLIENTS]
+LOADERS = [name for name in LOCAL if name not in ("python", "litdata-full")]
 REMOTE = ["mlindex", "scepter-10000", "scepter-1000"]
 ROWS = {
-    "disk": list(READERS),
+    "disk": LOCAL,
     "small": LOADERS,
     "arrow": ["mlindex"],
     "http": REMOTE,
-    "s3": ["mlindex"],
+    "s3": ["mlindex", *S3_CLIENTS],
     "wait": REMOTE,
     "coverage": LOADERS,
     "build": ["mlindex", "duckdb", "pyarrow", "streaming"],

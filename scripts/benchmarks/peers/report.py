@@ -82,7 +82,7 @@ def verdict(met: bool) -> str:
 def ratio_targets(results: Results, labels: dict[str, str]) -> Iterator[list[str]]:
     peers = [name for name in results["rows"].get("disk", {}) if name not in ("mlindex", "python")]
     best = ""  # Known only if every peer ran.
-    if {*peers, "mlindex", "python"} == set(labels):
+    if {*peers, "python"} == {name for name in labels if not name.startswith("mlindex")}:
         best = max(peers, key=lambda name: figure(results, "disk", name) or 0)
     scepters = ["scepter-10000", "scepter-1000"]
     targets = [
