@@ -76,7 +76,9 @@ class Loader:
         self._decode_room += bundle.nbytes
         decoding = self._decoding.pop(bundle)
         self.advance()
-        return self._await(decoding)
+        batches = self._await(decoding)
+        self.advance()  # More reads may have come in the meantime.
+        return batches
 
     def clear(self) -> None:
         for stage in (self._queued, self._reading, self._decoding):

@@ -173,14 +173,16 @@ class Producer:
                 phase = plans[0].phase
                 wanted = {t.name for plan in plans for t in plan.phase.tracks if t.weight}
                 self._cache.keep_only([self._feed.partitions[name] for name in wanted])
-            chunk = self._gathered(plans.popleft())
+            plan = plans.popleft()
+            chunk = self._gathered(plan)
             self._room.acquire()
             if self._stopped.done():
                 return
             self._ready.put(chunk)
-            if not plans:
-                wait([chunk])  # Planning would take the GIL from the first batch.
-            look_ahead(_CHUNKS_AHEAD)
+            # Planning holds the GIL, so the first batch gets little of it to compete with.
+            if not plan.number:
+                wait([chunk])
+            look_ahead(_CHUNKS_AHEAD if plan.number else 1)
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
         feed, most, phase, limit = self._feed, 1, None, 1
