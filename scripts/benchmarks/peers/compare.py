@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
@@ -59,6 +60,13 @@ ROWS = {
     "coverage": LOADERS,
     "build": ["mlindex", "duckdb", "pyarrow", "streaming"],
     "help": ["mlindex"],
+}
+# What a target rests on is measured in every round, so that a slow minute decides no ratio.
+REPEATED = {
+    **{row: ["mlindex"] for row in ("small", "arrow", "s3", "wait")},
+    "disk": ["mlindex", "scepter-10000", "datasets-streaming", "python"],
+    "http": REMOTE,
+    "build": ["mlindex", "duckdb"],
 }
 PACKAGES = ["mlindex", "scepter", "datasets", "grain", "mosaicml-streaming", "litdata", "duckdb"]
 
@@ -156,6 +164,12 @@ def chosen(only: list[str]) -> Iterator[tuple[str, str]]:
                 yield row, name
 
 
+def summary(rounds: list[Result]) -> Result:
+    """The median of each figure, and the `rounds` that it comes from."""
+    medians = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+    return {**medians, "rounds": rounds}
+
+
 def versions(work: Workspace) -> dict[str, str]:
     paths = [str(path) for path in work.folder.glob("envs/*/lib/*/site-packages")]
     found = {each.name: each.version for each in distributions(path=paths)}
@@ -180,6 +194,7 @@ def parse() -> argparse.Namespace:
     add("--work", type=Path, default=CHECKOUT / ".cache/benchmarks", metavar="DIR")
     add("--records", type=int, default=5_000_000, metavar="N", help="default: 5,000,000")
     add("--seconds", type=float, default=30, metavar="S", help="of each measurement (default: 30)")
+    add("--rounds", type=int, default=3, metavar="N", help="for the targets' figures (default: 3)")
     add(
         "--only",
         nargs="+",
@@ -191,8 +206,8 @@ def parse() -> argparse.Namespace:
     add("--prepare", action="store_true", help="install and prepare, and measure nothing")
     add("--json", type=Path, metavar="FILE", help="the results (default: DIR/results.json)")
     arguments = parser.parse_args()
-    if arguments.records < 10_000 or not arguments.seconds > 0:
-        parser.error("--records must be at least 10,000, and --seconds above 0")
+    if arguments.records < 10_000 or not (arguments.seconds > 0 and arguments.rounds > 0):
+        parser.error("--records must be at least 10,000, and --seconds and --rounds above 0")
     if not any(chosen(arguments.only)):
         parser.error("--only names no contender that is in one of its rows")
     return arguments
@@ -219,24 +234,28 @@ def main() -> int:
         "records": run.records,
         "coverage_records": run.few,
         "seconds": run.seconds,
+        "rounds": arguments.rounds,
         "contenders": {name: {"label": r.label, "setup": r.setup} for name, r in READERS.items()},
         "rows": {},
         "failed": [],
     }
     saved = arguments.json or work.folder / "results.json"
     saved.parent.mkdir(parents=True, exist_ok=True)
+    plan += [(row, n) for row, n in plan if n in REPEATED.get(row, ())] * (arguments.rounds - 1)
+    measured: dict[tuple[str, str], list[Result]] = defaultdict(list)
     with contextlib.suppress(KeyboardInterrupt):  # What was measured is still reported.
         for number, (row, name) in enumerate(plan, 1):
             say(f"[{number}/{len(plan)}] {time.strftime('%X')} {row}: {name}")
             try:
-                results["rows"].setdefault(row, {})[name] = getattr(run, row)(name)
+                measured[row, name].append(getattr(run, row)(name))
+                results["rows"].setdefault(row, {})[name] = summary(measured[row, name])
             except MeasurementError as error:
                 say(f"Failed: {error}")
                 results["failed"].append(f"{row}: {name}")
             saved.write_text(json.dumps(results, indent=1) + "\n")
     print(report.markdown(results))
     say(f"Saved {saved}")
-    return int(sum(map(len, results["rows"].values())) < len(plan))
+    return int(sum(map(len, measured.values())) < len(plan))
 
 
 if __name__ == "__main__":

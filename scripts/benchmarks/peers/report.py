@@ -129,6 +129,15 @@ def limit_targets(results: Results) -> Iterator[list[str]]:
             yield [title, form(ours), "", "", f"under {words}", verdict(ours < limit)]
 
 
+def ranges(results: Results, labels: dict[str, str]) -> Iterator[list[str]]:
+    """The lowest and the highest of each rate that was measured more than once."""
+    for row, contenders in results["rows"].items():
+        for name, result in contenders.items():
+            rates = [each[RATE] for each in result["rounds"] if RATE in each]
+            if len(rates) > 1:
+                yield [f"{row}: {labels.get(name, name)}", count(min(rates)), count(max(rates))]
+
+
 def markdown(results: Results) -> str:
     contenders = results["contenders"]
     labels = {name: contender["label"] for name, contender in contenders.items()}
@@ -159,14 +168,19 @@ def markdown(results: Results) -> str:
         ),
         ("From S3: MinIO behind that delay", figures(results, labels, S3), ""),
         ("Building from CSV", figures(results, builders, BUILD), "Memory includes the imports."),
+        (
+            "Between rounds",
+            table(["Records/s", "Lowest", "Highest"], ranges(results, builders | labels)),
+            "",
+        ),
         ("Set-ups", table(["", "Set-up"], setups), ""),
     ]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     parts = [
         f"{results['records']:,} records, shuffled, in batches of 256. Each rate was measured for "
         f"{results['seconds']:g} s in a fresh process; peers' batches of 32, their waits and "
-        f"MDSWriter got a fifth of that. Run on {results['date']}: {results['machine']}; "
-        f"{versions}."
+        "MDSWriter got a fifth of that. A figure that a target rests on is the median of "
+        f"{results['rounds']} rounds. Run on {results['date']}: {results['machine']}; {versions}."
     ]
     for title, body, note in sections:
         parts += [f"## {title}", body, note] if body else []
