@@ -13,6 +13,8 @@ P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 
+THREAD_PREFIX = "mlindex-"
+
 
 def submitted_ahead(
     items: Iterable[S], submit: Callable[[S], T], window: Callable[[], int]
@@ -50,7 +52,7 @@ class Pool(Executor):
                 return future
             self._jobs.put((future, partial(fn, *args, **kwargs)))
             if len(self._threads) < self.size:
-                thread = threading.Thread(target=self._work, name="mlindex-io", daemon=True)
+                thread = threading.Thread(target=self._work, name=f"{THREAD_PREFIX}io", daemon=True)
                 self._threads.append(thread)
                 thread.start()
         if self._cancelling:  # A shutdown may have come in between.

@@ -26,12 +26,18 @@ class PresigningS3(S3FileSystem):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._urls: dict[str, str] = {}
+        self._regions: dict[str | None, str] = {}
         self._urls_until = self._resting_until = 0.0
+
+    async def get_s3(self, bucket: str | None = None) -> Any:
+        client = await super().get_s3(bucket)
+        client.meta.events.register("choose-signer.s3.GetObject", self._choose_signer, "mlindex")
+        return client
 
     async def _cat_file(self, path: str, *args: Any, **options: Any) -> Any:
         start, end = options.get("start"), options.get("end")
         # A file's start is read once, so a URL would save nothing. That also lets the first read
-        # of an index teach botocore the bucket's region.
+        # of an index find the bucket's region.
         if start and end and not self._needs_headers and time.monotonic() >= self._resting_until:
             if (body := await self._presigned_read(path, start, end)) is not None:
                 return body
@@ -51,9 +57,8 @@ class PresigningS3(S3FileSystem):  # type: ignore[misc]
         client = await self.get_s3(bucket)
         if time.monotonic() > self._urls_until or len(self._urls) >= _KEPT_URLS:
             self._urls.clear()
-            self._urls_until = time.monotonic() + _KEPT_SECONDS
+        self._urls_until = time.monotonic() + _KEPT_SECONDS
         if (url := self._urls.get(path)) is None:
-            client.meta.events.register("choose-signer.s3.GetObject", _version_4, "mlindex")
             url = self._urls[path] = await client.generate_presigned_url(
                 "get_object", {"Bucket": bucket, "Key": key}, _URL_SECONDS
             )
@@ -64,7 +69,16 @@ class PresigningS3(S3FileSystem):  # type: ignore[misc]
             raise HttpError(response.status_code, "from S3")
         return await response.content if response.status_code in (200, 206) else None
 
+    def _choose_signer(
+        self, signature_version: Any, region_name: str, context: dict[str, Any], **event: Any
+    ) -> str | None:
+        """Presign with version 4, and for the region that ordinary requests were sent on to.
 
-def _version_4(signature_version: Any, **event: Any) -> str | None:
-    """In older regions botocore would presign with version 2, which newer buckets refuse."""
-    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
+        botocore would take the client's region, and in older regions version 2.
+        """
+        bucket = context.get("s3_redirect", {}).get("bucket")
+        if signature_version not in ("v4-query", "s3v4-query"):
+            self._regions[bucket] = region_name
+            return None
+        context.setdefault("signing", {})["region"] = self._regions.get(bucket, region_name)
+        return "s3v4-query"

@@ -23,11 +23,12 @@ class Pieces(NamedTuple):
 
     source: str
     batches: Sequence[pa.RecordBatch]
-    rows: Ints
+    rows: Ints | None  # None for all.
 
     def copied(self) -> pa.RecordBatch:
         try:
-            return take(join(self.batches), self.rows)
+            joined = join(self.batches)
+            return joined if self.rows is None else take(joined, self.rows)
         except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
             raise ArgumentError(
                 f"A batch of {self.source!r} cannot be put together ({error}). One field's values "
@@ -85,7 +86,9 @@ class Gather:
         """
         source = self.track.source
         if self._restore is None:
-            return Pieces(source, load(self.runs), self._within)
+            # Copied at once, or a chunk would keep every partition that it draws on in memory.
+            picked = Pieces(source, load(self.runs), self._within).copied()
+            return Pieces(source, [picked], None)
         lows = self._within[self._bounds[:-1]]
         lengths = self._within[self._bounds[1:] - 1] + 1 - lows
         starts = lengths.cumsum() - lengths

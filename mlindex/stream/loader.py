@@ -28,8 +28,9 @@ class Bundle:
 class Loader:
     """Moves bundles along, in turn: queued, reading, decoding and claimed.
 
-    About `read_ahead` bytes' worth have left the queue, and `decode_ahead` of those are decoding.
-    So a new pass, which wants a run for every lane at once, comes in bit by bit.
+    About `read_ahead` bytes' worth have left the queue, or a run for each reader if that is more,
+    and `decode_ahead` of those are decoding. So a new pass, which wants a run for every lane at
+    once, comes in bit by bit.
 
     Only the producer thread calls it. Completing `stopped` ends any wait.
     """
@@ -46,6 +47,7 @@ class Loader:
     ) -> None:
         self._tree, self._readers, self._decoder, self._stopped = tree, readers, decoder, stopped
         self._read_room, self._decode_room = read_ahead, decode_ahead
+        self._runs_out = 0
         self._queued: OrderedDict[Bundle, None] = OrderedDict()
         self._reading: OrderedDict[Bundle, list[Future[list[Span]]]] = OrderedDict()
         self._decoding: dict[Bundle, Future[list[pa.RecordBatch]]] = {}
@@ -56,7 +58,7 @@ class Loader:
 
     def advance(self) -> None:
         """Start what there is room for. The decoder gets nothing that it would have to wait for."""
-        while self._queued and self._read_room > 0:
+        while self._queued and (self._read_room > 0 or self._runs_out < self._readers.size):
             self._read(next(iter(self._queued)))
         while self._reading and self._decode_room > 0:
             bundle, reads = next(iter(self._reading.items()))
@@ -73,6 +75,7 @@ class Loader:
                 self._await(read)
             self._decode(bundle)
         self._read_room += bundle.nbytes
+        self._runs_out -= len(bundle.runs)
         self._decode_room += bundle.nbytes
         decoding = self._decoding.pop(bundle)
         self.advance()
@@ -87,6 +90,7 @@ class Loader:
     def _read(self, bundle: Bundle) -> None:
         del self._queued[bundle]
         self._read_room -= bundle.nbytes
+        self._runs_out += len(bundle.runs)
         top, each = bundle.gather.partition.meta.top, -(-len(bundle.runs) // self._readers.size)
 
         def fetch(runs: Sequence[Run]) -> list[Span]:

@@ -17,6 +17,7 @@ from mlindex.order.phase import PartitionName, Phase, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location, Pool, Traffic
 from mlindex.storage.disk_cache import DiskCache
+from mlindex.storage.pool import THREAD_PREFIX
 from mlindex.stream.cache import RunCache
 from mlindex.stream.chunk import Chunk, Step, steps_of
 from mlindex.stream.gather import Gather
@@ -110,7 +111,7 @@ class Producer:
         self._ready: queue.SimpleQueue[Future[Chunk] | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(_CHUNKS_READY)
         self._thread = threading.Thread(
-            target=self._run, args=(start, stop), name="mlindex-producer", daemon=True
+            target=self._run, args=(start, stop), name=f"{THREAD_PREFIX}producer", daemon=True
         )
         self._thread.start()
 
@@ -134,13 +135,16 @@ class Producer:
         """Stop at once. Requests in flight are abandoned, and their threads end with them."""
         if self.process != os.getpid() or self._stopped.done():
             return
+        if threading.current_thread().name.startswith(THREAD_PREFIX):
+            # The garbage collector can call from a thread that the producer is waiting for.
+            threading.Thread(target=self.close, daemon=False).start()
+            return
         self._stopped.set_result(None)
         self._connection.closing.set()
         self._room.release()
         self._ready.put(MlindexError("This iterator was closed, as the interpreter is exiting."))
         # A daemon thread that is inside Arrow when the interpreter exits would abort the process.
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self._thread.join()
 
     def _run(self, start: int, stop: int | None) -> None:
         try:

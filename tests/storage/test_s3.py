@@ -1,6 +1,7 @@
 """Ranges read through presigned URLs."""
 
 import traceback
+from urllib.parse import unquote
 
 import pytest
 
@@ -73,6 +74,23 @@ def test_options_that_need_headers_turn_it_off(proxy, options):
     with pytest.raises(StorageError):
         ranges(proxy.file(**options), 1)
     assert proxy.authorization.startswith("AWS4-HMAC-SHA256")
+
+
+def test_urls_are_signed_for_the_region_that_the_bucket_turns_out_to_be_in():
+    seen = []
+
+    class Abroad(servers.FaultyHandler):
+        def do_GET(self):
+            is_right = "/eu-west-1/" in unquote(self.path) + self.headers.get("Authorization", "")
+            seen.append(("X-Amz-Signature" in self.path, is_right))
+            body = b"data" if is_right else b"<Error><Code>PermanentRedirect</Code></Error>"
+            headers = {"Content-Length": len(body), "x-amz-bucket-region": "eu-west-1"}
+            self.answer(206 if is_right else 301, headers, body)
+
+    with servers.http_server(".", Abroad) as server:
+        file = Location.of("s3://bucket/file", servers.S3(server.url).options)
+        assert file.read_range(0, 4) == file.read_range(4, 4) == b"data"
+    assert seen == [(False, False), (False, True), (True, True)]
 
 
 def test_a_missing_file_is_named(proxy):

@@ -1,11 +1,13 @@
 """What samplers request, hold and leave behind."""
 
 import gc
+import itertools
 import multiprocessing
 import subprocess
 import sys
 import threading
 from collections import Counter
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -21,8 +23,10 @@ from mlindex import (
 from mlindex.index.arrays import POOL
 from mlindex.index.index import internals
 from mlindex.index.tree import TreeReader
+from mlindex.stream.gather import Pieces
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import global_batches, on_ranks, take
+from tests.servers import FileHandler, http_server
 
 
 def our_threads():
@@ -83,6 +87,39 @@ def test_chunks_stay_small_when_an_epoch_reaches_a_source_of_large_records(tmp_p
     assert max(POOL.bytes_allocated() for _ in sampler) - before < 16 << 20  # Of 40 MB.
 
 
+def test_a_chunk_keeps_no_small_partition_that_the_budget_has_dropped(tmp_path):
+    sources = {f"s{n}": pa.table({"x": ["x" * 250] * 4000}) for n in range(40)}
+    read = ReadOptions(memory_bytes=2 << 20)
+    sampler = MultiLevelBatchSamplerMultiSource(
+        build_index(sources, tmp_path), 64, mix="record", read=read
+    )
+    before, held, copied = POOL.bytes_allocated(), [], Pieces.copied
+
+    def watched(pieces):
+        held.append(POOL.bytes_allocated() - before)
+        return copied(pieces)
+
+    with mock.patch.object(Pieces, "copied", watched), pytest.warns(MlindexWarning):
+        take(sampler, 3)
+    assert max(held) < 12 << 20  # Of 40 MB.
+
+
+def test_large_runs_are_still_requested_side_by_side(tmp_path):
+    build_index({f"s{n}": pa.table({"x": ["x" * 250] * 16_000}) for n in range(16)}, tmp_path)
+    together = threading.Barrier(16, timeout=30)
+
+    class Waiting(FileHandler):
+        def do_GET(self):
+            if "leaves" in self.path:
+                together.wait()
+            super().do_GET()
+
+    with http_server(tmp_path, Waiting) as server:
+        read = ReadOptions(retries=0)
+        sampler = MultiLevelBatchSamplerMultiSource(server.url, 512, mix="record", read=read)
+        assert len({record["__source__"] for record in next(iter(sampler))}) == 16
+
+
 def test_a_source_of_weight_0_is_never_read(tmp_path, http):
     index = write_index(tmp_path, {"a": 500, "b": 500})
     take(MultiLevelBatchSamplerMultiSource(http.url, 8, weights={"b": 0}), 200)
@@ -133,6 +170,31 @@ def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http
         del batches
         for thread in our_threads() - others:
             thread.join(60)
+        assert our_threads() <= others
+    finally:
+        gc.enable()
+
+
+def test_an_iterator_may_be_collected_by_its_own_worker(tmp_path, monkeypatch):
+    index, others = write_index(tmp_path, {"a": 5000}), our_threads()
+    dropped, copied, calls = threading.Event(), Pieces.copied, itertools.count()
+
+    def collecting(pieces):
+        if next(calls):
+            dropped.wait()
+            gc.collect()
+        return copied(pieces)
+
+    monkeypatch.setattr(Pieces, "copied", collecting)
+    gc.disable()
+    try:
+        cycle = [iter(MultiLevelBatchSampler(index, 8))]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        dropped.set()
+        for thread in our_threads() - others:
+            thread.join(20)
         assert our_threads() <= others
     finally:
         gc.enable()
