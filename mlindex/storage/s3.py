@@ -57,7 +57,7 @@ class PresigningS3(S3FileSystem):  # type: ignore[misc]
         client = await self.get_s3(bucket)
         if time.monotonic() > self._urls_until or len(self._urls) >= _KEPT_URLS:
             self._urls.clear()
-        self._urls_until = time.monotonic() + _KEPT_SECONDS
+            self._urls_until = time.monotonic() + _KEPT_SECONDS
         if (url := self._urls.get(path)) is None:
             url = self._urls[path] = await client.generate_presigned_url(
                 "get_object", {"Bucket": bucket, "Key": key}, _URL_SECONDS

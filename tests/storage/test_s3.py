@@ -1,12 +1,14 @@
 """Ranges read through presigned URLs."""
 
+import re
 import traceback
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 
 from mlindex import NotFoundError, StorageError
-from mlindex.storage import Location, RetryPolicy
+from mlindex.storage import Location, RetryPolicy, s3
 from tests import servers
 
 DATA = bytes(range(200))
@@ -50,13 +52,14 @@ def test_after_a_refusal_requests_are_signed_as_usual_for_a_while(proxy, monkeyp
     assert "X-Amz-Signature" in proxy.paths[-1]
 
 
-def test_a_url_is_renewed_before_it_expires(proxy, monkeypatch):
-    monkeypatch.setattr("mlindex.storage.s3._KEPT_SECONDS", -1)
+def test_a_url_in_steady_use_is_renewed_before_it_expires(proxy, monkeypatch):
     file = proxy.file()
-    ranges(file, 1)
-    monkeypatch.setattr("mlindex.storage.s3._URL_SECONDS", 901)
-    ranges(file, 1)
-    assert ["X-Amz-Expires=901" in path for path in proxy.paths] == [False, True]
+    for now in range(1, 800, 100):
+        monkeypatch.setattr(s3, "time", SimpleNamespace(monotonic=lambda now=now: now))
+        monkeypatch.setattr(s3, "_URL_SECONDS", 1000 + now)  # So that a URL tells when it was made.
+        assert ranges(file, 1) == expected(1)
+    made = [int(re.search(r"X-Amz-Expires=(\d+)", path)[1]) - 1000 for path in proxy.paths]
+    assert made == [1] * 4 + [401] * 4
 
 
 def test_throttling_is_retried_after_a_pause_and_not_at_once(proxy):
