@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,18 +55,11 @@ class RecordMaker:
         self._with_row = with_row
         keys = [*names, *self._constants, *([ROW] if with_row else [])]
         self._template = {key: self._constants.get(key) for key in keys}
+        self._varying = tuple(key not in self._constants for key in self._template)
+        self._fixed = [self._constants[key] for key in self._template if key in self._constants]
         self._mutable = {
             name: value for name, value in self._constants.items() if isinstance(value, list | dict)
         }
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_zipped"}
-
-    @cached_property
-    def _zipped(self) -> Callable[..., list[Record]]:
-        varying = tuple(key not in self._constants for key in self._template)
-        fixed = [self._constants[key] for key in self._template if key in self._constants]
-        return partial(_comprehension(varying), *self._template, *fixed)
 
     @property
     def keys(self) -> list[str]:
@@ -85,7 +78,8 @@ class RecordMaker:
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""
         if shaped.num_columns:
-            records = self._zipped(*map(_values_of, shaped.schema.names, shaped.columns))
+            columns = map(_values_of, shaped.schema.names, shaped.columns)
+            records = _comprehension(self._varying)(*self._template, *self._fixed, *columns)
         else:
             records = [self._template.copy() for _ in range(shaped.num_rows)]
         for name, value in self._mutable.items():

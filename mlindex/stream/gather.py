@@ -15,7 +15,7 @@ from mlindex.order.passes import PassOrder
 from mlindex.stream.partition import Partition
 from mlindex.stream.runs import Run, RunFinder
 
-RUNS_AT_ONCE = 32  # Decoded in one call, or held while their part is copied out.
+RUNS_AT_ONCE = 32  # Held while their part is copied out.
 
 
 class Pieces(NamedTuple):

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from mlindex import Index, MlindexError, NotFoundError
+from mlindex import Index, MlindexError, NotFoundError, Source, build_index
 from mlindex.index.index import internals
 from tests.indexes import write_huge_index, write_index
 
@@ -63,3 +63,10 @@ def test_a_row_costs_one_request_for_each_level(tmp_path, http):
     assert Index.open(http.url)[10**12]["id"] == 10**12 % 7168
     folders = [request.path.partition("/")[0] for request in http.requests]
     assert folders == ["index.json", *["branches"] * 4, "leaves"]
+
+
+@pytest.mark.parametrize("names", [["k0"], ["v1", "columns", "zip", "'}] + 1 / 0 #", "{x}\n\\"]])
+def test_any_name_is_a_key_as_it_is(tmp_path, names):
+    records = [{name: f"{name}{row}" for name in names} for row in range(3)]
+    index = build_index(Source(records, attributes={"'": "{1 / 0}"}), tmp_path)
+    assert list(index) == [{**record, "'": "{1 / 0}"} for record in records]
