@@ -11,7 +11,7 @@ from mlindex.stream.loader import Bundle, Loader
 from mlindex.stream.partition import Partition
 from mlindex.stream.runs import Run
 
-_BUNDLE_RUNS = 48  # Enough that the runs which a chunk opens are one bundle.
+_BUNDLE_RUNS = 32  # Enough that the runs which a chunk opens are one bundle.
 
 
 @dataclass(slots=True)

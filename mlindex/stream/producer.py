@@ -27,8 +27,8 @@ from mlindex.stream.partition import Partition
 from mlindex.stream.runs import RunFinder
 
 # A chunk is large enough that its slice of each run is worth the call.
-_CHUNK_RUNS = 32  # As many records as that many runs have.
-_CHUNK_BYTES = 6 << 20
+_CHUNK_RUNS = 24  # As many records as that many runs have.
+_CHUNK_BYTES = 5 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _CHUNKS_READY = 1
 _CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
