@@ -32,7 +32,7 @@ _CHUNK_BYTES = 5 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _CHUNKS_READY = 1
 _CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
-_CHUNKS_AHEAD = 4
+_CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is local.
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
@@ -91,6 +91,7 @@ class Producer:
         self._connection = folder.connection
         local = self._connection.is_local
         budget = Budget.of(options.memory_bytes)
+        self._ahead = _CHUNKS_AHEAD[local]
         self._chunk_bytes = budget.chunks // _CHUNKS_HELD
         disk = DiskCache(options.cache_dir, options.cache_bytes) if options.cache_dir else None
         self._tree = TreeReader(folder, budget.branches, disk_cache=disk)
@@ -104,7 +105,7 @@ class Producer:
             self._readers,
             self._worker,
             self._stopped,
-            read_ahead=_CHUNKS_AHEAD * self._chunk_bytes,
+            read_ahead=self._ahead * self._chunk_bytes,
             decode_ahead=self._chunk_bytes,
         )
         self._cache = RunCache(self._loader, budget.runs)
@@ -186,7 +187,7 @@ class Producer:
             # Planning holds the GIL, so the first batch gets little of it to compete with.
             if not plan.number:
                 wait([chunk])
-            look_ahead(_CHUNKS_AHEAD if plan.number else 1)
+            look_ahead(self._ahead if plan.number else 1)
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
         feed, most, phase, limit = self._feed, 1, None, 1
