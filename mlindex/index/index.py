@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
-from mlindex.index.arrays import int_array
+from mlindex.index.arrays import take
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
@@ -65,7 +65,7 @@ class _Rows:
             maker = RecordMaker(source, partition)
             for run, batch in self._lookup.runs(source.schema, partition, runs):
                 places, picks = zip(*runs[run], strict=True)
-                found.update(zip(places, maker.dicts(batch.take(int_array(picks))), strict=True))
+                found.update(zip(places, maker.dicts(take(batch, picks)), strict=True))
         return [found[place] for place in range(len(found))]
 
     def _checked(self, row: SupportsIndex) -> int:
