@@ -1,7 +1,7 @@
-from .build.builder import build_index as build_index
-from .build.export import export_index as export_index
-from .build.gc import gc_index as gc_index
-from .build.source import Source as Source
+from .builder.build import build_index as build_index
+from .builder.source import Source as Source
+from .config.keys import dict_to_yaml as dict_to_yaml
+from .config.registry import SAMPLERS as SAMPLERS
 from .errors import ArgumentError as ArgumentError
 from .errors import ConflictError as ConflictError
 from .errors import CorruptIndexError as CorruptIndexError
@@ -17,27 +17,27 @@ from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
-from .index.verify import verify_index as verify_index
+from .loading.dataset import RecordDataset as RecordDataset
+from .maintenance.export import export_index as export_index
+from .maintenance.gc import gc_index as gc_index
+from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
-from .samplers.collate import EmptyBatchCollator as EmptyBatchCollator
-from .samplers.config_keys import dict_to_yaml as dict_to_yaml
-from .samplers.dataset import RecordDataset as RecordDataset
-from .samplers.distributed import DistributedSampler as DistributedSampler
 from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
-from .samplers.multilevel import MultiLevelBatchSampler as MultiLevelBatchSampler
-from .samplers.multilevel import (
-    MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,
-)
-from .samplers.poisson import (
+from .samplers.poisson.collate import EmptyBatchCollator as EmptyBatchCollator
+from .samplers.poisson.uniform import (
     DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,
 )
-from .samplers.poisson import UniformWithReplacementSampler as UniformWithReplacementSampler
-from .samplers.positions import EvalDistributedSampler as EvalDistributedSampler
-from .samplers.positions import LoopSampler as LoopSampler
-from .samplers.positions import MultiFoldDistributedSampler as MultiFoldDistributedSampler
-from .samplers.positions import TorchDefault as TorchDefault
-from .samplers.registry import SAMPLERS as SAMPLERS
-from .samplers.resolution import ResolutionBatchSampler as ResolutionBatchSampler
+from .samplers.poisson.uniform import UniformWithReplacementSampler as UniformWithReplacementSampler
+from .samplers.positions.distributed import DistributedSampler as DistributedSampler
+from .samplers.positions.scepter import EvalDistributedSampler as EvalDistributedSampler
+from .samplers.positions.scepter import LoopSampler as LoopSampler
+from .samplers.positions.scepter import MultiFoldDistributedSampler as MultiFoldDistributedSampler
+from .samplers.positions.scepter import TorchDefault as TorchDefault
+from .samplers.records.multilevel import MultiLevelBatchSampler as MultiLevelBatchSampler
+from .samplers.records.multilevel import (
+    MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,
+)
+from .samplers.records.resolution import ResolutionBatchSampler as ResolutionBatchSampler
 from .stream.options import ReadOptions as ReadOptions
 
 __version__: str

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from mlindex.build.builder import ENGINES, build_index
-from mlindex.build.source import DEFAULT_SOURCE, Source
+from mlindex.builder.build import ENGINES, build_index
+from mlindex.builder.source import DEFAULT_SOURCE, Source
 from mlindex.cli import UsageError, flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT

@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mlindex.build.export import FORMATS, export_index
 from mlindex.cli import UsageError, flags
 from mlindex.index.index import Index
+from mlindex.maintenance.export import FORMATS, export_index
 from mlindex.wording import counted
 
 

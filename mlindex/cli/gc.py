@@ -4,8 +4,8 @@ import argparse
 import math
 import sys
 
-from mlindex.build.gc import KEEP_DAYS, gc_index
 from mlindex.cli import flags
+from mlindex.maintenance.gc import KEEP_DAYS, gc_index
 from mlindex.wording import counted, in_bytes
 
 

@@ -7,7 +7,7 @@ import sys
 from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import RowError
 from mlindex.order.locate import locate
-from mlindex.samplers.index_sampler import feed_of
+from mlindex.samplers.records.index_sampler import feed_of
 from mlindex.stream.producer import Feed
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from mlindex.cli import flags, sampling
 from mlindex.cli.page import Page
 from mlindex.cli.text import Table, printable
-from mlindex.samplers.index_sampler import feed_of
+from mlindex.samplers.records.index_sampler import feed_of
 from mlindex.storage import Location
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
 from mlindex.wording import counted, in_bytes

@@ -6,15 +6,15 @@ from collections import Counter
 from typing import Any
 
 from mlindex.cli import UsageError, flags
+from mlindex.config.building import index_sampler_from
 from mlindex.errors import StateError, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Rules, Track
-from mlindex.samplers.config import index_sampler_from
-from mlindex.samplers.index_sampler import IndexSampler, keep_drawing
-from mlindex.samplers.layout import Layout
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.shares import BatchSize, Blend
-from mlindex.samplers.state import saved_tracks
+from mlindex.samplers.records.index_sampler import IndexSampler, keep_drawing
+from mlindex.samplers.records.layout import Layout
+from mlindex.samplers.records.shares import BatchSize, Blend
+from mlindex.samplers.records.state import saved_tracks
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 

@@ -6,7 +6,7 @@ import sys
 from tqdm import tqdm
 
 from mlindex.cli import flags
-from mlindex.index.verify import verify_index
+from mlindex.maintenance.verify import verify_index
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

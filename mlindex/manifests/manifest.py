@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import pyarrow as pa
 import xxhash
 
-from mlindex.manifests.cells import Cells
 from mlindex.manifests.rejects import Faults
-from mlindex.manifests.shapes import Shape, widen
+from mlindex.manifests.types.cells import Cells
+from mlindex.manifests.types.shapes import Shape, widen
 
 RESERVED = ("__source__", "__row__", "__bucket__", "__padding__", "__bytes__")
 

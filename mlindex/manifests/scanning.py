@@ -8,18 +8,18 @@ from functools import partial
 import pyarrow as pa
 
 from mlindex.errors import ManifestError
-from mlindex.manifests import memory
-from mlindex.manifests.delimited import Delimited
-from mlindex.manifests.formats import open_file
+from mlindex.manifests.delimited.parser import Delimited
+from mlindex.manifests.detect.formats import open_file
 from mlindex.manifests.inputs import Input, extension
-from mlindex.manifests.lines import LineFile
 from mlindex.manifests.manifest import Manifest
-from mlindex.manifests.media import survey_media
+from mlindex.manifests.media.folders import survey_media
 from mlindex.manifests.options import ReadingOptions
+from mlindex.manifests.readers import memory
+from mlindex.manifests.readers.lines import LineFile
+from mlindex.manifests.readers.spans import survey_files
 from mlindex.manifests.rejects import Faults, write_rejects
-from mlindex.manifests.schema import SourceSchema
-from mlindex.manifests.spans import survey_files
 from mlindex.manifests.tasks import Runner, Scan
+from mlindex.manifests.types.schema import SourceSchema
 from mlindex.storage import Location
 from mlindex.wording import counted
 

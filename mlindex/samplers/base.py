@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from mlindex.config.files import Config, as_config
+from mlindex.config.keys import dict_to_yaml, is_ours, para_dict_of
 from mlindex.errors import whole_number
-from mlindex.samplers.config_files import Config, as_config
-from mlindex.samplers.config_keys import dict_to_yaml, is_ours, para_dict_of
 from mlindex.samplers.optional_torch import Sampler
 from mlindex.samplers.ranks import find_ranks
 

@@ -9,8 +9,8 @@ from mlindex.order.hashing import derive_key
 from mlindex.order.schedule import WINDOW, Schedule, integer_weights, window_end
 from mlindex.samplers.base import BaseSampler
 from mlindex.samplers.ranks import find_ranks
-from mlindex.samplers.shares import exact_share
-from mlindex.samplers.state import json_checksum, saved_tracks
+from mlindex.samplers.records.shares import exact_share
+from mlindex.samplers.records.state import json_checksum, saved_tracks
 from mlindex.samplers.stepped import SteppedSampler, require_same
 
 _END = object()

@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from mlindex.manifests import json_document, lines
-from mlindex.manifests.delimited import Delimited
-from mlindex.manifests.dialect import Dialect
+from mlindex.manifests.delimited.dialect import Dialect
+from mlindex.manifests.delimited.parser import Delimited
+from mlindex.manifests.readers import json_document, lines
 
 WORDS = ["cat", "a dog", "naïve", "猫", "🙂", "\u2028", "\x85", "#", "NA", "007", "\\", "'", " "]
 MARKS = [",", ";", "|", "\t", "#;#", '"', '""', "\n", "\r\n", "\r", "\n9.jpg,1,2.5,x\n", "\0"]

@@ -4,7 +4,7 @@ import pytest
 
 from mlindex import ReadOptions
 from mlindex.order.locate import locate
-from mlindex.samplers.index_sampler import feed_of
+from mlindex.samplers.records.index_sampler import feed_of
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import on_ranks, take
 

@@ -1,0 +1,137 @@
+"""The tasks that turn a partition's pieces into leaves."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from mlindex.builder.fingerprint import Digest
+from mlindex.builder.tasks import Output, key_of, read_pieces
+from mlindex.index.arrays import join
+from mlindex.index.leaf import encode_leaf
+from mlindex.index.node import encode_branch
+from mlindex.manifests import Piece
+from mlindex.storage import Location
+
+# The sampling order depends on these four, through `run_rows`.
+_RUN_ROWS = 1024
+_RUN_BYTES = 256 << 10
+_SAMPLE_ROWS = (16, 256, 4096)
+_SAMPLE_BYTES = 4 << 20
+
+_BLOCK_BYTES = 8 << 20
+_LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
+
+_Sized: TypeAlias = tuple[pa.RecordBatch, float]  # A block and its decoded bytes.
+
+
+def record_bytes(pieces: Sequence[Piece], columns: Sequence[str]) -> float:
+    """The mean size of the first few thousand records, or of fewer if they are large.
+
+    It depends on those records alone, and not on the batches that they come in.
+    """
+    digest, rows = Digest(), 0
+    for whole in read_pieces(pieces):
+        batch = whole.select(columns)
+        while batch.num_rows:
+            stop = next(count for count in _SAMPLE_ROWS if count > rows)
+            head, batch = batch[: stop - rows], batch[stop - rows :]
+            digest, rows = digest.extended(head), rows + len(head)
+            if rows == _SAMPLE_ROWS[-1] or (rows == stop and digest.nbytes >= _SAMPLE_BYTES):
+                return digest.nbytes / rows
+    return digest.nbytes / rows
+
+
+def run_rows_for(record_size: float) -> int:
+    """The largest power of two whose run is within the limits."""
+    rows = _RUN_ROWS
+    while rows > 1 and rows * record_size > _RUN_BYTES:
+        rows //= 2
+    return rows
+
+
+@dataclass(frozen=True)
+class WriteLeaves:
+    """Writes consecutive pieces, whose first record is row `first_row` of its partition.
+
+    Blocks end at multiples of `run_rows` in the partition's numbering, so that reading a run
+    wastes nothing. The output's details are the digest's streams and the decoded bytes.
+    """
+
+    folder: Location
+    schema: pa.Schema
+    pieces: Sequence[Piece]
+    first_row: int
+    run_rows: int
+    leaf_rows: int | None
+
+    @property
+    def key(self) -> str:
+        layout = (self.first_row, self.run_rows, self.leaf_rows)
+        keys = [piece.key for piece in self.pieces]
+        return key_of("leaves", keys, self.schema.serialize().to_pybytes(), layout)
+
+    def __call__(self) -> Output:
+        digest, decoded, row = Digest(), 0.0, self.first_row
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            nonlocal digest
+            for whole in read_pieces(self.pieces):
+                batch = whole.select(self.schema.names)
+                digest = digest.extended(batch)
+                yield batch
+
+        def one_leaf(blocks: Iterator[_Sized]) -> Iterator[pa.RecordBatch]:
+            nonlocal decoded, row
+            full = decoded + _LEAF_BYTES
+            for block, size in blocks:
+                yield block
+                decoded, row = decoded + size, row + len(block)
+                if decoded >= full or row % self._leaf_period == 0:
+                    return
+
+        packed = []
+        blocks = self._blocks(batches())
+        for first in blocks:
+            data, nodes = encode_leaf(self.schema, one_leaf(itertools.chain([first], blocks)))
+            (self.folder / nodes[0].path).write(data)
+            packed.append(encode_branch(nodes))
+            del data  # Or it would stay beside the next leaf.
+        return Output(b"".join(packed), row - self.first_row, [digest.streams, round(decoded)])
+
+    @property
+    def _leaf_period(self) -> int:
+        """Leaves end at multiples of this: `leaf_rows`, rounded down to whole runs if it can be."""
+        rows = self.leaf_rows or 1 << 62
+        return rows - rows % self.run_rows or rows
+
+    def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[_Sized]:
+        row, period = self.first_row, self._leaf_period
+        held: list[pa.RecordBatch] = []
+        size = 0.0
+        for batch in batches:
+            start, total = 0, batch.nbytes
+            while start < len(batch):
+                room = min(self.run_rows - row % self.run_rows, period - row % period)
+                part = batch.slice(start, room)
+                held.append(part)
+                start, row = start + len(part), row + len(part)
+                # Measuring each part is slow, and no part of a small batch can be too large.
+                size += part.nbytes if total > _BLOCK_BYTES else total * len(part) / len(batch)
+                if len(part) == room or size > _BLOCK_BYTES:
+                    yield from _split(join(held), size)
+                    held, size = [], 0
+        if held:
+            yield join(held), size
+
+
+def _split(block: pa.RecordBatch, size: float) -> Iterator[_Sized]:
+    """The block, in parts if its records are far larger than those that set `run_rows`."""
+    if size <= _BLOCK_BYTES or len(block) == 1:
+        yield block, size
+        return
+    middle = len(block) // 2
+    for half in (block[:middle], block[middle:]):
+        yield from _split(half, half.nbytes)

@@ -1,0 +1,1 @@
+"""What becomes of records between reading and storing."""

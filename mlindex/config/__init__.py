@@ -1,0 +1,1 @@
+"""Samplers from configs: the registry, keys and templates."""

@@ -1,0 +1,182 @@
+"""A sampler's config keys: its arguments in upper case. Also their templates."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import yaml
+
+from mlindex.errors import ArgumentError, unknown
+from mlindex.scepter.records import ScepterOptions
+from mlindex.stream.options import ReadOptions
+
+ParaDict: TypeAlias = dict[str, Any]
+
+# Every block may have these. SCEPTER puts the last two into each, whether it uses them or not.
+COMMON_KEYS = ("NAME", "PROB", "SEED", "BATCH_SIZE")
+
+_ALIASES = {"SUB_DATA_WEIGHTS": "WEIGHTS"}
+_DESCRIPTIONS = {
+    "BATCH_SIZE": "Records for each rank.",
+    "BUCKET_NO_UPSCALE": "Must be false.",
+    "BUCKET_RESO_STEPS": "The step between buckets' sides.",
+    "COLUMNS": "The fields and attributes to keep.",
+    "DATA_FILE": "A plain list or manifest with width and height, or an index with these buckets.",
+    "DATASET": "Anything with a length. Pass it to build as dataset=.",
+    "DELIMITER": "What joins the fields of a plain list. By default a comma.",
+    "DROP_LAST": "Whether to drop an epoch's uneven end.",
+    "ENDLESS": "Whether to go on from pass to pass, without epochs.",
+    "FIELDS": "The fields of a plain list, by default [img_path, prompt]; or those to keep.",
+    "GENERATOR": "Makes draws repeatable, and so not private. Pass it to build as generator=.",
+    "IMAGE_SIZE": "A side or [height, width], for records without one. 512 for SCEPTER's files.",
+    "INDEX_FILE": "An index, one of SCEPTER's, a plain list or a small manifest.",
+    "KARGS": "Values to add to every record, or under a source's name to its records.",
+    "KEEP_ORDER": "Whether all ranks take the same sub-sampler at each step.",
+    "LAZY": "Whether to shuffle in constant memory, into another order than torch's.",
+    "MAX_BUCKET_RESO": "The longest side of a bucket.",
+    "MAX_RESO": "[width, height] of the area that buckets have.",
+    "MIN_BUCKET_RESO": "The shortest side of a bucket.",
+    "MIX": "What picks a source: batch, rank or record.",
+    "NUM_FOLDS": "Trips through the dataset in an epoch.",
+    "NUM_REPLICAS": "The size of the data-parallel group. By default it is detected.",
+    "NUM_SAMPLES": "The dataset's length for a Poisson sampler; otherwise a rank's most indices.",
+    "NUM_SHARDS": "Another name for NUM_REPLICAS.",
+    "OFFSET": "The rank that gets the first item. Any but -1 turns padding off.",
+    "OSS_PREFIX": "Joined before paths that do not begin with it.",
+    "PADDING": "Whether a short share ends with a repeat.",
+    "PATH_PREFIX": "A folder to join before the first field.",
+    "PREFIXES": "Text to put before the values of some fields.",
+    "PROBABILITIES": "Each source's share of the steps, or {first step: {source: share}}.",
+    "PROMPT_PREFIX": "Text to put before the prompt.",
+    "RANK": "This process in the data-parallel group. By default it is detected.",
+    "READ": "The fields of ReadOptions, such as LANES and CACHE_DIR.",
+    "RECORD_FORMAT": "dict, arrow, or scepter for SCEPTER's datasets.",
+    "SAMPLE_RATE": "The probability that an item is in a batch.",
+    "SEED": "Decides the order. It must be the same on every rank.",
+    "SELECT_SOURCES": "The sources to draw. By default, all.",
+    "SHARD_ID": "Another name for RANK.",
+    "SHUFFLE": "Whether the order is random.",
+    "SHUFFLE_SEED": "Decides the ranks' shares. It is no secret.",
+    "SIZE": "Indices are below this.",
+    "STEPS": "The batches in an epoch. By default 1 / SAMPLE_RATE.",
+    "STORAGE_OPTIONS": "fsspec's options for the store.",
+    "SUB_DATA_WEIGHTS": "SCEPTER's name for WEIGHTS.",
+    "SUB_RESOLUTION_MAP": "The image size of each image_type that has none.",
+    "SUB_SAMPLERS": "A list of samplers' blocks, each with PROB, its share of the steps.",
+    "TEMPERATURE": "Shares in proportion to size ** (1 / TEMPERATURE).",
+    "TOTAL_SIZE": "The dataset's length.",
+    "WEIGHTS": "Multipliers on the sources' sizes.",
+    "WITH_IDS": "Whether to add __source__ and __row__.",
+}
+
+
+def is_ours(cls: Any) -> bool:
+    """Whether `cls` has the constructor of one of our samplers, and not `(cfg, logger)` alone."""
+    module = getattr(cls.__init__, "__module__", "")
+    return module.startswith("mlindex.") and module != "mlindex.samplers.base"
+
+
+def para_dict_of(constructor: Any) -> ParaDict:
+    """The keys of one of our constructors, as `{KEY: {"value": default, "description": text}}`."""
+    defaults = {key: None if p.default is p.empty else p.default for key, p in _keys(constructor)}
+    if "SAMPLERS" in defaults:
+        del defaults["SAMPLERS"], defaults["PROBABILITIES"]
+        defaults = {"SUB_SAMPLERS": None} | defaults
+    if "CFG" in defaults:
+        del defaults["CFG"], defaults["LOGGER"]
+        defaults = {"SEED": 8888} | defaults
+    if "SCEPTER" in defaults:
+        del defaults["SCEPTER"]
+        defaults |= {field.name.upper(): None for field in dataclasses.fields(ScepterOptions)}
+        defaults["READ"] = None
+    defaults |= {alias: None for alias, key in _ALIASES.items() if key in defaults}
+    return {
+        key: {"value": value, "description": _DESCRIPTIONS.get(key, "")}
+        for key, value in defaults.items()
+    }
+
+
+def check_keys(name: str, keys: Iterable[Any], own: Iterable[str]) -> None:
+    known = dict.fromkeys([*own, *COMMON_KEYS])
+    for key in keys:
+        if key not in known:
+            raise unknown(f"key of {name}:", key, known)
+
+
+def arguments_of(constructor: Any, name: str, cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that `cfg` stands for. A key that is null or foreign counts as left out."""
+    known = para_dict_of(constructor)
+    given = {key: value for key, value in cfg.items() if key in known and value is not None}
+    for alias, key in _ALIASES.items():
+        if (value := given.pop(alias, {})) != {} and given.setdefault(key, value) != value:
+            raise ArgumentError(f"{alias} is another name for {key}. Give only one.")
+    for key, parameter in _keys(constructor):
+        needed = parameter.default is parameter.empty and key in known
+        if needed and key not in given:
+            raise ArgumentError(f"{name} needs {key}. {_DESCRIPTIONS[key]}")
+        # YAML makes text of a quoted or misspelt "false", which would count as true.
+        if isinstance(parameter.default, bool) and given.get(key, True) not in (True, False):
+            raise ArgumentError(f"{key} must be true or false, not {given[key]!r}.")
+    if isinstance(given.get("READ"), Mapping):
+        read = {str(key).upper(): value for key, value in given["READ"].items()}
+        settings = [field.name.upper() for field in dataclasses.fields(ReadOptions)]
+        for key in read.keys() - settings:
+            raise unknown("key of READ:", key, settings)
+        given["READ"] = ReadOptions(**{key.lower(): value for key, value in read.items()})
+    return {key.lower(): value for key, value in given.items()}
+
+
+def dict_to_yaml(
+    module_name: str,
+    name: str,
+    json_config: Mapping[str, Any],
+    set_name: bool = False,
+    exclude_keys: Iterable[str] = (),
+) -> str:
+    """A commented YAML template of a `para_dict`, under the key `module_name`.
+
+    `set_name` adds `NAME: name`. A key whose value is None is commented out.
+    """
+    keys = {"NAME": {"value": name}} if set_name else {}
+    lines = _lines(keys | dict(json_config), set(exclude_keys))
+    return "".join(f"{line}\n" for line in (f"{module_name}:", *(f"  {line}" for line in lines)))
+
+
+def _keys(constructor: Any) -> Iterator[tuple[str, inspect.Parameter]]:
+    for name, parameter in inspect.signature(constructor).parameters.items():
+        if name != "self":
+            yield name.upper(), parameter
+
+
+def _lines(para_dict: Any, excluded: set[str]) -> Iterator[str]:
+    if not isinstance(para_dict, Mapping):
+        raise ArgumentError(
+            f"Expected {{KEY: {{'value': ..., 'description': ...}}}}, not {para_dict!r:.80}."
+        )
+    for key, item in para_dict.items():
+        if key == "description" or key in excluded:
+            continue
+        if isinstance(item, list):
+            yield f"{key}:" if item else f"{key}: []"
+            for block in item:
+                yield "  -"
+                yield from (f"    {line}" for line in _lines(block, excluded))
+            continue
+        if isinstance(item, Mapping):
+            yield from (f"# {line}" for line in str(item.get("description", "")).splitlines())
+        if not (isinstance(item, Mapping) and "value" in item):
+            yield f"{key}:"
+            yield from (f"  {line}" for line in _lines(item, excluded))
+        elif item["value"] is None:
+            yield f"# {key}:"
+        else:
+            yield f"{key}: {_flow(item['value'])}"
+
+
+def _flow(value: Any) -> str:
+    """`value` as YAML on one line."""
+    plain = json.loads(json.dumps(value, default=str))
+    text = yaml.safe_dump([plain], default_flow_style=True, allow_unicode=True, width=1 << 30)
+    return json.dumps(plain) if "\n" in text.strip() else text.strip()[1:-1]

@@ -1,0 +1,1 @@
+"""From a sampler to the training loop."""

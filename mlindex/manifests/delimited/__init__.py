@@ -1,0 +1,1 @@
+"""CSV, TSV and other delimited text, once its dialect and names are known."""

@@ -1,0 +1,211 @@
+"""CSV, TSV and other delimited text, once its dialect and names are known."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mlindex.errors import ManifestError
+from mlindex.index.arrays import strings
+from mlindex.manifests.delimited.dialect import Dialect, Row
+from mlindex.manifests.delimited.grid import Grid, find_grid
+from mlindex.manifests.manifest import Manifest, Types
+from mlindex.manifests.readers.lines import Block
+from mlindex.manifests.rejects import Fault
+from mlindex.manifests.text import is_utf8
+from mlindex.manifests.types import cells
+from mlindex.manifests.types.cells import Cells, Seen
+from mlindex.wording import counted
+
+_BOM = b"\xef\xbb\xbf"
+_TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
+_DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """A parser of delimited text.
+
+    `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
+    Unless `settled`, the whole file has the last word on the dialect's quoting. Unless `literal`,
+    rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a row that
+    begins with "Total" instead of a path is bad.
+    """
+
+    dialect: Dialect
+    names: tuple[str, ...]
+    types: Mapping[str, str]
+    undecodable: str
+    header: bytes | None = None
+    unnamed: tuple[str, ...] = ()
+    settled: bool = True
+    literal: bool = False
+    paths_first: bool = False
+
+    @property
+    def holds_gil(self) -> bool:
+        return self.dialect.padded
+
+    def surveyor(self) -> "_Surveyor":
+        return _Surveyor(self)
+
+    def first_record(self, data: bytes) -> int:
+        """After the last bad row among the first few, since those may be the inside of a cell."""
+        start = 0
+        if self.dialect.quoting and b'"' in data:
+            for _, row in zip(range(64), self.dialect.rows(data, len(data), False), strict=False):
+                if row.cells is None or (row.cells and len(row.cells) != self.dialect.width):
+                    start = row.end
+                elif start:
+                    break
+        return start
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        if clean:
+            batches = [batch.columns for batch in self._arrow_table(data).to_batches()]
+        elif (grid := self.grid(data)) and not grid.clean:
+            batches = [[grid.column(index) for index in range(len(self.names))]]
+        else:
+            batches = [self.parse(data, len(data), final=True)[1]]
+        for columns in batches:
+            named = zip(self.names, columns, strict=True)
+            yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        dialect = self.dialect
+        delimiter = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
+        traits = [f"text delimited by {delimiter}" if dialect.delimiter else "one column of text"]
+        traits += ["spaces round delimiters dropped"] * dialect.padded
+        traits += ["the last field takes the rest of the line"] * (dialect.overflow == "last")
+        traits.append("no header" if self.header is None else "a header")
+        if tally["quoted"] or not dialect.quoting:
+            traits.append("CSV quoting" if dialect.quoting else "quotes are text")
+        manifest.description = ", ".join(traits)
+        for what in ("row of bare delimiters", "repeat of the header"):
+            if tally[what]:
+                noun, _, rest = what.partition(" ")
+                manifest.notes.append(f"skipped {counted(tally[what], noun)} {rest}")
+        for name, column in manifest.columns.items():
+            if column.seen == Seen.INT | Seen.GROUPED:
+                doubt = f"in the field {name!r}, {column.example} may be a decimal or thousands"
+                if dialect.delimiter == ";":  # The delimiter of places that write 1.024 for 1024.
+                    raise ManifestError(
+                        f"{manifest.name}: {doubt}. Pass --types {name}=float or {name}=str."
+                    )
+                manifest.notes.append(f"{doubt}; it is read as a decimal")
+        for name in self.unnamed:
+            if not manifest.columns[name].seen and name not in self.types:
+                del manifest.columns[name]
+                manifest.notes = [note for note in manifest.notes if repr(name) not in note]
+                manifest.notes.append("dropped a column without a name or any value")
+
+    def grid(self, data: bytes) -> Grid | None:
+        """The block's cells, if every row is regular and good."""
+        grid = find_grid(data, self.dialect) if is_utf8(data) else None
+        if grid and (header := self._repeatable_header):
+            surplus = grid.row_lengths - len(header)
+            if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
+                return None
+        if grid and self.paths_first and ord("T") in grid.initials():
+            words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
+            grid = None if words.true_count else grid
+        forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
+        if grid and all(t == "str" or cells.surely_fit(grid.column(i), t) for i, t in forced):
+            return grid
+        return None
+
+    def parse(self, data: bytes, limit: int, final: bool) -> tuple[Block, list[pa.Array]]:
+        """Take a block row by row, and return its good rows as columns of text."""
+        block, good = Block(0, Counter()), list[list[bytes]]()
+        tally, header, width = block.tally, self._repeatable_header, self.dialect.width
+        suspect = bool(self.types) or not is_utf8(data)
+        line, counted_to = 1, 0
+        for row in self.dialect.rows(data, limit, final):
+            start, block.size, found, quoted, sign = row
+            if quoted or sign:
+                row.vote(tally)
+            if found == [] or (found and not any(found) and not quoted and not self.literal):
+                tally["row of bare delimiters"] += bool(found)
+            elif header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
+                tally["repeat of the header"] += 1
+            elif found and len(found) == width and not suspect and found[0] not in _TOTALS:
+                good.append(found)
+            elif reason := self._fault(data, row):
+                line, counted_to = line + data.count(b"\n", counted_to, start), start
+                text = data[start : row.end].rstrip(b"\r\n").decode(errors="backslashreplace")
+                block.faults.append(Fault(line, reason, text))
+            elif found:
+                good.append(found)
+        tally.update(rows=len(good), lines=data.count(b"\n", 0, block.size))
+        columns = zip(*good, strict=True) if good else [()] * width
+        return block, [strings(column) for column in columns]
+
+    @property
+    def _repeatable_header(self) -> bytes | None:
+        """Files joined by `cat` repeat their header. In one column, that could be a value."""
+        return self.header if self.dialect.width > 1 and not self.literal else None
+
+    def _fault(self, data: bytes, row: Row) -> str | None:
+        try:
+            data[row.start : row.end].decode()
+        except UnicodeDecodeError:
+            return self.undecodable
+        if row.cells is None:
+            return (
+                "a quote opens a value and does not close it at a delimiter. Double the quotes "
+                "inside a value, or pass --quoting none if quotes are text"
+            )
+        if len(row.cells) != self.dialect.width:
+            advice = "Check the row, or name the delimiter with --delimiter"
+            if len(row.cells) > self.dialect.width:
+                advice = (
+                    "Quote the value, or let the last field take the rest of the line with "
+                    f"--quoting none --fields {','.join(self.names):.200}"
+                )
+            return f"{counted(len(row.cells), 'field')}, expected {self.dialect.width}. {advice}"
+        if self.paths_first and row.cells[0] in _TOTALS:
+            return "this is a spreadsheet's row of totals, not a record"
+        for name, cell in zip(self.names, row.cells, strict=True):
+            try:
+                cells.parse(cell.decode(), self.types.get(name, "str"))
+            except ValueError as error:
+                return f"in the field {name!r}, {error}"
+        return None
+
+    def _arrow_table(self, data: bytes) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=self.names
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char='"' if self.dialect.quoting else False,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+            ),
+        )
+
+
+class _Surveyor:
+    def __init__(self, parser: Delimited) -> None:
+        self._parser = parser
+        self.columns = dict.fromkeys(parser.names, Cells())
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
+        if grid := self._parser.grid(data) if all_ours else None:
+            block, column = Block(grid.size, grid.tally, grid.clean), grid.column
+        else:
+            block, columns = self._parser.parse(data, limit, final)
+            column = columns.__getitem__
+        for index, (name, known) in enumerate(self.columns.items()):
+            if Seen.TEXT not in known.seen and name not in self._parser.types:
+                ints = grid and grid.surely_ints(index)
+                found = Cells(Seen.INT) if ints else cells.classify(column(index))
+                self.columns[name] = known | found
+        return block

@@ -1,0 +1,1 @@
+"""All guessing about manifests: formats, dialects and headers."""

@@ -1,0 +1,1 @@
+"""Media as a source: a record for each picture, sound or video."""

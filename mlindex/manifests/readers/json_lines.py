@@ -1,0 +1,154 @@
+"""JSON Lines.
+
+Arrow's parser guesses dates, rounds long numbers and cannot tell a missing key from a null. So
+types are learnt from Python's values, and Arrow gets a block only to confirm what is known.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from mlindex.manifests.manifest import Manifest, Types, Values
+from mlindex.manifests.readers.lines import Block
+from mlindex.manifests.rejects import Fault
+from mlindex.manifests.types.cells import EXACT_IN_FLOAT
+from mlindex.manifests.types.shapes import (
+    TOO_DEEP,
+    Record,
+    Shape,
+    Shapes,
+    by_position,
+    to_batch,
+    type_of,
+)
+
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = re.compile(rb"[:,\[ ]-?0{19}")
+_LEARNING_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    """A parser of JSON Lines. The lines of a `positional` file are arrays or strings.
+
+    `holds_gil` is the guess that Arrow will be of no help.
+    """
+
+    types: Mapping[str, str]
+    undecodable: str
+    positional: bool
+    holds_gil: bool = False
+
+    def surveyor(self) -> "_Surveyor":
+        return _Surveyor(self)
+
+    def first_record(self, data: bytes) -> int:
+        return 0
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        if clean and types and pa.json_() not in types.values():
+            yield from _arrow_table(data, types).to_batches()
+        else:
+            yield to_batch(self.parse(data, Shapes(self.types))[0], types)
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        manifest.description = "JSON Lines"
+
+    def parse(self, data: bytes, shapes: Shapes) -> tuple[list[Record], list[Fault]]:
+        records, faults = [], []
+        # orjson turns whole numbers beyond 64 bits into floats.
+        zeros = data.translate(_DIGITS_TO_ZERO)
+        load = _load_exactly if b"0" * 19 in zeros and _LONG_NUMBER.search(zeros) else _load
+        for number, line in enumerate(data.split(b"\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                value = load(line)
+                records.append(shapes.admit(by_position(value) if self.positional else value))
+            except (ValueError, RecursionError) as error:
+                text = line.rstrip(b"\r").decode(errors="backslashreplace")
+                faults.append(Fault(number, self._reason(error), text))
+        return records, faults
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, json.JSONDecodeError):
+            return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+        if isinstance(error, UnicodeDecodeError):
+            return self.undecodable
+        return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+class _Surveyor:
+    def __init__(self, parser: JsonLines) -> None:
+        self._parser, self._shapes = parser, Shapes(parser.types)
+
+    @property
+    def columns(self) -> dict[str, Values]:
+        return {name: Values(shape) for name, shape in self._shapes.fields.items()}
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
+        if not self._shapes.fields:
+            self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
+        if rows := self._confirmed_rows(data):
+            return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
+        records, faults = self._parser.parse(data, self._shapes)
+        return Block(len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults)
+
+    def _confirmed_rows(self, data: bytes) -> int:
+        """How many lines there are, if each is one record of the known shapes; or else 0."""
+        fields = self._shapes.fields
+        if not fields or "json" in fields.values():
+            return 0
+        text = np.frombuffer(data, np.uint8)
+        ends = np.flatnonzero(text == ord("\n"))
+        if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
+            return 0
+        try:
+            table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
+            table.validate(full=True)
+        except pa.ArrowException:
+            return 0
+        exact = all(_is_exact(table[name].combine_chunks(), s) for name, s in fields.items())
+        return len(ends) if exact and table.num_rows == len(ends) else 0
+
+
+def _is_exact(array: pa.Array, shape: Shape) -> bool:
+    if shape in ("int", "float"):
+        extremes = pc.min_max(array).as_py().values()
+        return all(abs(extreme or 0) < EXACT_IN_FLOAT for extreme in extremes)
+    if isinstance(shape, str):
+        return True
+    if shape[0] == "list":
+        return _is_exact(array.flatten(), shape[1])
+    members = zip(array.flatten(), shape[1], strict=True)
+    return all(m.null_count == array.null_count and _is_exact(m, s) for m, (_, s) in members)
+
+
+def _arrow_table(data: bytes, types: Types) -> pa.Table:
+    return pyarrow.json.read_json(
+        pa.BufferReader(data),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        pyarrow.json.ParseOptions(pa.schema(types.items()), unexpected_field_behavior="error"),
+    )
+
+
+def _load(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return _load_exactly(line)
+
+
+def _load_exactly(line: bytes) -> Any:
+    """Python's parser also takes the NaN that it writes. Joined files leave byte-order marks."""
+    return json.loads(line.decode().removeprefix("\ufeff"))

@@ -1,0 +1,191 @@
+"""Files of lines, surveyed and read in blocks, and split between tasks at any byte.
+
+A span owns the records that begin in it. Its task has to guess where the first one does, as a line
+break may lie inside quotes, so the caller checks the guess against the end of the span before.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.errors import ManifestError
+from mlindex.manifests.manifest import Manifest, Types, Values, digest
+from mlindex.manifests.rejects import Fault, Faults
+from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
+from mlindex.manifests.types.cells import Cells
+from mlindex.storage import Location
+
+BLOCK_BYTES = 1 << 20
+_ARROW_BYTES = 7 << 20
+_ENOUGH_FAULTS = 1000
+
+
+@dataclass
+class Block:
+    """What a parser found in the first `size` bytes. Arrow can read a `clean` block as it is.
+
+    `tally` counts "rows" and "lines", and whatever else the parser wants summed over the file.
+    """
+
+    size: int
+    tally: Counter[str]
+    clean: bool = False
+    faults: list[Fault] = field(default_factory=list)
+
+
+class Surveyor(Protocol):
+    """Surveys one span, block after block."""
+
+    @property
+    def columns(self) -> Mapping[str, Cells | Values]: ...
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        """Take the whole records that begin before `limit`. Unless `final`, more may follow."""
+
+
+class Parser(Protocol):
+    """A format of lines. Its `repr` says all that decides how it reads."""
+
+    @property
+    def holds_gil(self) -> bool: ...
+
+    def surveyor(self) -> Surveyor: ...
+
+    def first_record(self, data: bytes) -> int:
+        """The likeliest offset of a record in lines from the middle of a file."""
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        """The good records of a surveyed block."""
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        """Complete the manifest of a surveyed file."""
+
+
+class _Cut(NamedTuple):
+    size: int
+    clean: bool
+    checksum: int
+
+
+class _Cuts:
+    """Where the second pass cuts a span. Clean blocks are joined, as Arrow is slow to start."""
+
+    def __init__(self) -> None:
+        self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
+
+    def add(self, data: bytes, clean: bool) -> None:
+        size = len(data)
+        if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
+            size += self.all.pop().size
+        else:
+            self._hash.reset()
+        self._hash.update(data)
+        self.all.append(_Cut(size, clean, self._hash.intdigest()))
+
+
+@dataclass(frozen=True)
+class LineFile:
+    """A file whose records begin at `start`, after `lines_before` lines of titles and header."""
+
+    text: Text
+    parser: Parser
+    start: int
+    lines_before: int = 0
+    notes: tuple[str, ...] = ()
+
+    def spans(self, piece_bytes: int) -> list[tuple[int, int]]:
+        starts = range(self.start, self.text.size, piece_bytes) if self.text.splittable else ()
+        inner = list(starts[1:])
+        return list(zip([self.start, *inner], [*inner, sys.maxsize], strict=True))
+
+
+@dataclass(frozen=True)
+class LineChunk:
+    file: LineFile
+    start: int
+    cuts: tuple[_Cut, ...]
+    rows: int
+
+    @property
+    def key(self) -> str:
+        return digest(self.file.parser, self.cuts)
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        with self.file.text.open(self.start) as stream:
+            for cut in self.cuts:
+                data = stream.read(cut.size)
+                if xxhash.xxh3_64_intdigest(data) != cut.checksum:
+                    raise ManifestError(f"{self.file.text.location} changed during the build.")
+                yield from self.file.parser.read(_ended(data), cut.clean, types)
+
+
+@dataclass
+class Survey:
+    """A span's findings. `end` is None if its faults made the task give up."""
+
+    chunk: LineChunk
+    end: int | None
+    tally: Counter[str]
+    columns: Mapping[str, Cells | Values]
+    faults: Faults
+
+
+def survey_span(
+    file: LineFile, start: int, stop: int, exact: bool, scratch: Location | None
+) -> Survey:
+    """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
+    surveyor, faults = file.parser.surveyor(), Faults(scratch, str(file.text.location))
+    tally, cuts, pending = Counter[str](), _Cuts(), b""
+    with file.text.open(start if exact else start - 1) as stream:
+        if not exact:
+            start += len(stream.readline(MAX_RECORD_BYTES)) - 1
+            pending = _lines(stream, min(stop - start, 16 << 10))
+            skipped = file.parser.first_record(_ended(pending)) if pending else 0
+            start, pending = start + skipped, pending[skipped:]
+        position, stuck = start, False
+        while position < stop:
+            wanted = len(pending) if stuck else min(BLOCK_BYTES, stop - position) - len(pending)
+            more = _lines(stream, wanted)
+            data = pending + more
+            if not data:
+                break
+            if len(data) > MAX_RECORD_BYTES and not 0 <= data.find(b"\n") <= MAX_RECORD_BYTES:
+                faults.add(Fault(tally["lines"] + 1, TOO_LONG, fatal=True))
+                break
+            if len(more) > MAX_RECORD_BYTES and (last := data.rfind(b"\n", 0, -1) + 1):
+                data, held = data[:last], data[last:]  # A huge line gets a turn of its own.
+            else:
+                held = b""
+            final = stuck and (not more or bool(held) or len(data) > MAX_RECORD_BYTES)
+            block = surveyor.survey(_ended(data), stop - position, final)
+            used, pending, stuck = data[: block.size], data[block.size :] + held, not block.size
+            for fault in block.faults:
+                faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
+            if used:
+                cuts.add(used, block.clean)
+            tally.update(block.tally)
+            position += len(used)
+            if faults.blocking and faults.count >= _ENOUGH_FAULTS:
+                break
+    faults.flush()
+    tally["bad"] = faults.count
+    gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
+    chunk = LineChunk(file, start, tuple(cuts.all), tally["rows"])
+    return Survey(chunk, None if gave_up else position, tally, surveyor.columns, faults)
+
+
+def _lines(stream: BinaryIO, size: int) -> bytes:
+    """At least `size` bytes and the rest of their last line, as far as the file and limit allow."""
+    data = stream.read(max(size, 0))
+    if data and not data.endswith(b"\n"):
+        data += stream.readline(MAX_RECORD_BYTES + 1)
+    return data
+
+
+def _ended(data: bytes) -> bytes:
+    return data if data.endswith(b"\n") else data + b"\n"

@@ -1,0 +1,133 @@
+"""Surveying files of lines in parallel, and settling what only a whole file can."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from mlindex.errors import ManifestError
+from mlindex.manifests.delimited.dialect import quoting_in_doubt, quoting_wins
+from mlindex.manifests.delimited.parser import Delimited
+from mlindex.manifests.manifest import Manifest
+from mlindex.manifests.readers.lines import LineFile, Survey, survey_span
+from mlindex.manifests.tasks import Runner
+from mlindex.storage import Location
+
+
+class _Reading:
+    """One way of reading one file, and the surveys of its spans so far."""
+
+    def __init__(self, file: LineFile, piece_bytes: int) -> None:
+        self.file, self.spans = file, file.spans(piece_bytes)
+        self.surveys = dict[int, Survey]()
+        self.sound = 0  # So many surveys are known to begin where a record does.
+        self.tally = Counter[str]()
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing so far suggests that reading quotes the other way would help."""
+        parser = self.file.parser
+        if not isinstance(parser, Delimited) or parser.settled:
+            return True
+        return parser.dialect.quoting and not (self.tally["against"] or self.tally["doubtful"])
+
+    def todo(self) -> Iterator[tuple[int, int, bool]]:
+        """The spans to survey (again), each with its start and whether that is exact."""
+        if not self.surveys:
+            yield from ((i, start, i == 0) for i, (start, _) in enumerate(self.spans))
+            return
+        for index in range(self.sound, len(self.spans)):
+            end = self.surveys[index - 1].end
+            if end is None and index == self.sound:
+                return
+            if end is not None and end != self.surveys[index].chunk.start:
+                yield index, end, True
+
+    def accept(self, index: int, survey: Survey) -> None:
+        if index < self.sound:
+            return  # The first guess proved right after all.
+        self.surveys[index] = survey
+        while following := self.surveys.get(self.sound):
+            if self.sound and self.surveys[self.sound - 1].end != following.chunk.start:
+                return
+            following.faults.lines_before = self.file.lines_before + self.tally["lines"]
+            self.tally.update(following.tally)
+            self.sound += 1
+            if self.settled:
+                following.faults.check()
+
+    def other_quoting(self) -> LineFile | None:
+        """The file with its quotes read the other way, if that is worth a try."""
+        parser = self.file.parser
+        if not isinstance(parser, Delimited) or parser.settled:
+            return None
+        dialect = parser.dialect
+        if not (quoting_in_doubt(dialect, self.tally) if dialect.quoting else self.tally["bad"]):
+            return None
+        other = replace(parser, dialect=replace(dialect, quoting=not dialect.quoting))
+        return replace(self.file, parser=other)
+
+    def manifest(self) -> Manifest:
+        manifest = Manifest(str(self.file.text.location), "", notes=list(self.file.notes))
+        for index in range(self.sound):
+            survey = self.surveys[index]
+            survey.faults.check()
+            manifest.chunks.append(survey.chunk)
+            manifest.faults.append(survey.faults)
+            manifest.learn(survey.columns)
+        self.file.parser.describe(manifest, self.tally)
+        manifest.description = ", ".join([manifest.description, *self.file.text.traits])
+        return manifest
+
+
+def survey_files(
+    files: Sequence[LineFile],
+    run: Runner,
+    scratch: Location | None,
+    piece_bytes: int,
+    progress: Callable[[int], None],
+) -> list[Manifest]:
+    """Bad rows go under `scratch`; without it, the first one is raised."""
+    readings = [_Reading(file, piece_bytes) for file in files]
+    _survey(readings, run, scratch, progress)
+    others = {
+        index: _Reading(other, piece_bytes)
+        for index, reading in enumerate(readings)
+        if (other := reading.other_quoting())
+    }
+    _survey(list(others.values()), run, scratch, lambda _: None)
+    for index, second in others.items():
+        readings[index] = _better(readings[index], second)
+    return [reading.manifest() for reading in readings]
+
+
+def _survey(
+    readings: list[_Reading], run: Runner, scratch: Location | None, progress: Callable[[int], None]
+) -> None:
+    """Each round mends at least the first wrong guess of every file, and most mend them all."""
+    while jobs := [(reading, *todo) for reading in readings for todo in reading.todo()]:
+        tasks = (
+            partial(survey_span, reading.file, start, reading.spans[index][1], exact, scratch)
+            for reading, index, start, exact in jobs
+        )
+        holds_gil = any(reading.file.parser.holds_gil for reading in readings)
+        for (reading, index, *_), survey in zip(jobs, run(tasks, holds_gil=holds_gil), strict=True):
+            if index not in reading.surveys:
+                start, stop = reading.spans[index]
+                progress(min(stop, reading.file.text.size) - (start if index else 0))
+            reading.accept(index, survey)
+
+
+def _better(first: _Reading, second: _Reading) -> _Reading:
+    parser = first.file.parser
+    assert isinstance(parser, Delimited)
+    quoted, plain = (first, second) if parser.dialect.quoting else (second, first)
+    verdict = quoting_wins(parser.dialect, quoted.tally, plain.tally)
+    if verdict is None:
+        raise ManifestError(
+            f"{first.file.text.location}: a quote opens on one line and closes on a later one, "
+            "yet each of those lines is a whole record. With --quoting csv the file has "
+            f"{quoted.tally['rows']:,} records, and with --quoting none {plain.tally['rows']:,}. "
+            "Pass the one that is right."
+        )
+    return quoted if verdict else plain

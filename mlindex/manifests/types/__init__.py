@@ -1,0 +1,1 @@
+"""The types of fields, from the values that they hold."""

@@ -1,0 +1,1 @@
+"""Poisson sampling, for differentially private training."""

@@ -1,0 +1,1 @@
+"""The samplers of positions in any dataset."""

@@ -1,0 +1,208 @@
+"""SCEPTER's samplers of positions in a dataset."""
+
+import random
+import sys
+from collections.abc import Generator, Mapping, Sized
+from typing import Any
+
+from mlindex.errors import ArgumentError, whole_number
+from mlindex.order.hashing import derive_key
+from mlindex.samplers.base import BaseSampler
+from mlindex.samplers.optional_torch import AlreadySharded
+from mlindex.samplers.positions.progress import Place, Progress
+from mlindex.samplers.positions.sharded import (
+    Order,
+    PositionSampler,
+    passes,
+    read_order,
+    size_of,
+)
+from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.samplers.stepped import SteppedSampler, require_same
+
+
+class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
+    """An epoch is several trips through the dataset, each in a new order, in constant memory.
+
+    Args:
+        dataset: Anything with a length.
+        num_folds: The trips in an epoch. The epoch's first items pad the last to equal shares.
+        num_replicas: The size of the data-parallel group. By default it is detected.
+        rank: This process in that group. By default it is detected.
+        shuffle: Whether each trip has a random order.
+        seed: Decides the orders. It must be the same on every rank.
+    """
+
+    _state_kind = "multi_fold"
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_folds: int = 1,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        *,
+        seed: int = 0,
+    ) -> None:
+        size_of(dataset)
+        super().__init__(dataset, find_ranks(rank, num_replicas))
+        self.num_folds = whole_number("num_folds", num_folds, 1)
+        self.shuffle, self.seed = bool(shuffle), whole_number("seed", seed, None)
+
+    def _order(self, epoch: int) -> Order:
+        key = derive_key(self._ranks.stream_seed(self.seed), "folds", epoch)
+        folds = passes(self._size, key if self.shuffle else None)
+        return lambda places: folds(places % (self._size * self.num_folds))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"seed": self.seed, "shuffle": self.shuffle, "num_folds": self.num_folds}
+
+    def _steps_left(self, taken: int, ranks: int) -> int:
+        return len(range(taken, self._size * self.num_folds, ranks))
+
+
+class EvalDistributedSampler(PositionSampler, AlreadySharded):
+    """Contiguous shares that cover each item once. The last ranks' are shorter by at most one.
+
+    Args:
+        dataset: Anything with a length.
+        num_replicas: The size of the data-parallel group. By default it is detected.
+        rank: This process in that group. By default it is detected.
+        padding: Whether a short share ends with one repeat, so that all have the same length.
+    """
+
+    _state_kind = "eval"
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        padding: bool = False,
+    ) -> None:
+        size_of(dataset)
+        super().__init__(dataset, find_ranks(rank, num_replicas))
+        self.padding = bool(padding)
+
+    @property
+    def num_valid(self) -> int:
+        """How many of this rank's indices are real. Padding comes after them."""
+        return len(self._real(self._shard))
+
+    def _real(self, shard: int) -> range:
+        each, longer = divmod(self._size, self.num_replicas)
+        start = shard * each + min(shard, longer)
+        return range(start, start + each + (shard < longer))
+
+    def _order(self, epoch: int) -> Order:
+        return passes(self._size, None)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"padding": self.padding}
+
+    def _share(self, shard: int) -> int:
+        return self._longest if self.padding else len(self._real(shard))
+
+    def _places(self, taken: int) -> range:
+        start = self._real(self._shard).start
+        return range(start + taken // self.num_replicas, start + len(self))
+
+    def _can_reshare(self) -> bool:
+        return False
+
+
+class TorchDefault(PositionSampler):
+    """What a DataLoader does without a sampler: every rank gets the whole dataset.
+
+    Args:
+        dataset: Anything with a length.
+        shuffle: Whether each epoch has a new random order.
+        seed: Decides the orders. By default it is drawn from torch's global generator, and a
+            restored state replaces it.
+    """
+
+    _state_kind = "torch_default"
+
+    def __init__(self, dataset: Sized, shuffle: bool = False, *, seed: int | None = None) -> None:
+        size_of(dataset)
+        super().__init__(dataset, Ranks(0, 1))
+        self.shuffle, self._seed_given = bool(shuffle), seed is not None
+        if seed is None:
+            seed = _global_draw() if self.shuffle else 0
+        self.seed = whole_number("seed", seed, None)
+
+    def _order(self, epoch: int) -> Order:
+        return passes(self._size, derive_key(self.seed, "default", epoch) if self.shuffle else None)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"shuffle": self.shuffle, "seed": self.seed}
+
+    def _restore(self, state: Mapping[str, Any], step: int) -> None:
+        seed = whole_number("seed", state["seed"], None)
+        super()._restore(state if self._seed_given else {**state, "seed": self.seed}, step)
+        self.seed = seed
+
+
+class LoopSampler(SteppedSampler[int], BaseSampler[int], AlreadySharded):
+    """Endless random indices. The ranks share out one shuffled trip through them after another.
+
+    Args:
+        cfg: A mapping, or anything with `get`, that may hold SEED and BATCH_SIZE.
+        logger: Kept as the attribute `logger`.
+        size: Indices are below this. The default, `sys.maxsize`, suits a dataset that wraps them.
+        num_replicas: The size of the data-parallel group. By default it is detected.
+        rank: This process in that group. By default it is detected.
+    """
+
+    _state_kind = "loop"
+
+    def __init__(
+        self,
+        cfg: Any = None,
+        logger: Any = None,
+        *,
+        size: int | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(find_ranks(rank, num_replicas))
+        self.cfg, self.logger = {} if cfg is None else cfg, logger
+        if not hasattr(self.cfg, "get"):
+            raise ArgumentError(
+                f"cfg must be a mapping such as {{'SEED': 1}}, not {type(cfg).__name__}. "
+                "For a dataset, pass size=len(dataset)."
+            )
+        self.seed = whole_number("SEED", self.cfg.get("SEED", 8888), None)
+        self.batch_size = whole_number("BATCH_SIZE", self.cfg.get("BATCH_SIZE", 1), 1)
+        self.size = None if size is None else whole_number("size", size, 1)
+        if self.size is not None and self.size > sys.maxsize:
+            raise ArgumentError(f"size must be below 2^63, not {self.size:,}.")
+        self._progress = Progress((Place(0, 0, 0, self.num_replicas),), _endless)
+
+    def _items_from(self, step: int, stop: int | None) -> Generator[int, None, None]:
+        key = derive_key(self._ranks.stream_seed(self.seed), "loop")
+        first = self._progress.place(step).taken + (0 if self._ranks.alone else self.rank)
+        places = range(first, sys.maxsize, self.num_replicas)
+        return read_order(passes(self.size or sys.maxsize, key), places)
+
+    def _state(self, step: int) -> dict[str, Any]:
+        return {"seed": self.seed, "size": self.size, "starts": self._progress.saved(step)}
+
+    def _restore(self, state: Mapping[str, Any], step: int) -> None:
+        require_same(state, seed=self.seed, size=self.size)
+        self._progress = self._progress.loaded(state["starts"])
+
+    def _move(self, step: int, *, placed: bool) -> None:
+        self._progress = self._progress.going_on(step, self.num_replicas)
+        super()._move(step, placed=placed)
+
+
+def _endless(taken: int, ranks: int) -> int:
+    return sys.maxsize
+
+
+def _global_draw() -> int:
+    """A seed that `torch.manual_seed` decides, or `random.seed` where torch is not installed."""
+    torch = sys.modules.get("torch")
+    return random.getrandbits(53) if torch is None else int(torch.randint(2**53, (), device="cpu"))

@@ -1,0 +1,1 @@
+"""The samplers of an index's records."""

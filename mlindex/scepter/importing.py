@@ -1,0 +1,159 @@
+"""SCEPTER's JSON indexes as a build's sources.
+
+Each `data_name` becomes a source. Its keys, if it has several, become its buckets, so that a batch
+still has one image size.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.builder.source import DEFAULT_SOURCE, Settings, Source
+from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.arrays import text_scalar
+from mlindex.manifests import Input, Piece, ReadingOptions, Runner, Scan, scan
+from mlindex.scepter.lists import Entry, ScepterIndex
+from mlindex.scepter.records import DATA_KEY
+from mlindex.storage import Location, Pool
+
+_KEY_FIELD = pa.field(DATA_KEY, pa.string())
+
+
+def with_scepter_indexes(
+    named: Mapping[str, Source], shared: Mapping[str, Any]
+) -> dict[str, Source]:
+    """`named`, with each source that is one of SCEPTER's indexes replaced by what that holds."""
+    expanded = {}
+    for name, source in named.items():
+        settings = Settings.of(source.options, shared)
+        index = _index_in(source.inputs, settings)
+        found = {name: source} if index is None else _sources(name, source, index, settings)
+        for new_name, new in found.items():
+            if new_name in expanded:
+                raise ArgumentError(f"Two sources are called {new_name!r}. Give one another name.")
+            expanded[new_name] = new
+    return expanded
+
+
+def _index_in(inputs: Any, settings: Settings) -> ScepterIndex | None:
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not given or not isinstance(given[0], str | os.PathLike):
+        return None
+    if settings.reading.records or settings.reading.format not in (None, "csv"):
+        return None
+    index = ScepterIndex.read(Location.of(given[0], settings.storage_options), given[0])
+    if index is not None and len(given) > 1:
+        raise ArgumentError(f"{index.location} is a SCEPTER index, so it needs its own --source.")
+    return index
+
+
+def _sources(
+    name: str, source: Source, index: ScepterIndex, settings: Settings
+) -> dict[str, Source]:
+    lines = index.line_format(settings.reading.fields, settings.reading.delimiter)
+    groups = defaultdict(list)
+    for entry in index.entries:
+        groups[entry.source].append(entry)
+    sources = {}
+    for data_name, entries in groups.items():
+        options, first = source.options | lines.reading_options(), entries[0]
+        if len(entries) > 1:
+            if settings.shaping.bucket is not None:
+                raise ArgumentError(
+                    f"The keys of {data_name!r} in {index.location} are its buckets, so --bucket "
+                    "cannot apply to it."
+                )
+            options |= {"bucket": DATA_KEY}
+            options |= {"bucket_attributes": {entry.key: entry.attributes for entry in entries}}
+        elif first.key is not None:
+            own = options.get("attributes", {})
+            options["attributes"] = first.attributes | {DATA_KEY: first.key} | dict(own)
+        prefix = "" if name == DEFAULT_SOURCE else f"{name}/"
+        full_name = name if first.key is None else prefix + data_name
+        sources[full_name] = Source(ScepterLists(index, entries), **options)
+    return sources
+
+
+class ScepterLists:
+    """One source's lists of records: `inputs`, and the `scan` that reads them."""
+
+    def __init__(self, index: ScepterIndex, entries: Sequence[Entry]) -> None:
+        self._keyed = len(entries) > 1
+        self._keys: dict[str | None, str] = {}
+        self.inputs: list[Input] = []
+        for entry in entries:
+            # Two keys may share a list, so a name includes its key.
+            suffix = "" if entry.key is None else f"#{entry.key}"
+            found = [_inline(index, entry, suffix)] if entry.level == 1 else []
+            with Pool(16) as pool:
+                found = found or list(pool.map(partial(_listed, suffix), index.leaves(entry)))
+            self.inputs += found
+            self._keys.update((one.name, entry.key or "") for one in found)
+
+    def scan(
+        self,
+        inputs: Sequence[Input],
+        options: ReadingOptions,
+        *,
+        run: Runner,
+        scratch: Location,
+        rejects: Location,
+        schema: pa.Schema | None,
+        progress: Callable[[int], None],
+    ) -> Scan:
+        """As `manifests.scan`, but if there are several keys, records gain `data_key`."""
+        files = [_as_file(one, scratch / f"list-{n}.txt") for n, one in enumerate(inputs)]
+        read = partial(scan, run=run, scratch=scratch)
+        if self._keyed and schema is not None and DATA_KEY in schema.names:
+            schema = schema.remove(schema.get_field_index(DATA_KEY))
+        whole = read(files, options, rejects=rejects, schema=schema, progress=progress)
+        if not self._keyed:
+            return whole
+        # Types come from all the lists, but only a scan of one key's lists tells its pieces.
+        by_key = defaultdict(list)
+        for file in files:
+            by_key[self._keys[file.name]].append(file)
+        pieces: list[Piece] = []
+        for number, (key, some) in enumerate(by_key.items()):
+            part = read(some, options, rejects=scratch / f"rejects-{number}", schema=whole.schema)
+            pieces += [_Keyed(p, key, p.rows, f"{p.key}#{key}") for p in part.pieces]
+        return replace(whole, schema=whole.schema.append(_KEY_FIELD), pieces=pieces)
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    piece: Piece
+    data_key: str
+    rows: int
+    key: str
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        for batch in self.piece.read():
+            yield batch.append_column(_KEY_FIELD, pa.repeat(text_scalar(self.data_key), len(batch)))
+
+
+def _listed(suffix: str, file: Location) -> Input:
+    info = file.info()
+    return Input(f"{file}{suffix}", info.size, f"{info.size}:{info.etag or info.modified}", file)
+
+
+def _inline(index: ScepterIndex, entry: Entry, suffix: str) -> Input:
+    name = f"{index.location}{suffix}"
+    for number, line in enumerate(entry.items, 1):
+        if "\n" in line.rstrip("\r\n"):
+            raise ManifestError(f"{name}: record {number:,} has a line break, so it is not a line.")
+    data = "\n".join(line.rstrip("\r\n") for line in entry.items).encode(errors="surrogatepass")
+    return Input(name, len(data), xxhash.xxh3_128_hexdigest(data), data=data)
+
+
+def _as_file(one: Input, spill: Location) -> Input:
+    if one.location is not None:
+        return one
+    spill.write(one.data)
+    return replace(one, location=spill, data=None)

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import pytest
+
+from mlindex import SAMPLERS, ArgumentError, MlindexWarning
+from mlindex.config.building import index_sampler_from
+from tests.scepter.files import lines, multi_level, take, write
+
+TRAINING = """
+ENV: {SEED: 7}
+SOLVER:
+  NAME: SomeSolver
+  SAMPLE_ARGS: {SAMPLER: ddim}
+  EVAL_DATA:
+    SAMPLER: {NAME: LoopSampler}
+  TRAIN_DATA:
+    NAME: SomeDataset
+    BATCH_SIZE: 3
+    SAMPLER:
+      NAME: MixtureOfSamplers
+      SUB_SAMPLERS:
+        - NAME: MultiLevelBatchSampler
+          PROB: 1e-5
+          DELIMITER: '#;#'
+          INDEX_FILE: ${LISTS}/list.txt
+"""
+
+
+@pytest.fixture
+def training(tmp_path, monkeypatch):
+    monkeypatch.setenv("LISTS", str(tmp_path))
+    write(tmp_path / "list.txt", lines("a", 40))
+    return write(tmp_path / "train.yaml", [TRAINING])
+
+
+def test_a_whole_training_config_gives_its_training_sampler(training):
+    child = SAMPLERS.build(training).samplers[0]
+    assert (child.seed, child.batch_size, len(child.index)) == (7, 3, 40)
+
+
+def test_the_commands_sampler_draws_what_the_registrys_does(training):
+    ranks = {"rank": 1, "num_replicas": 2}
+    ours = index_sampler_from(training, seed=None, **ranks)
+    assert take(ours, 20) == take(SAMPLERS.build(training, **ranks), 20)
+
+
+def test_a_config_is_read_without_torch(training):
+    code = (
+        "import sys; from mlindex.config.building import index_sampler_from as make;"
+        "assert len(next(iter(make(sys.argv[1])))) == 3; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, training], check=True)
+
+
+def test_what_is_not_one_sampler_of_an_index_is_refused(tmp_path):
+    loop = {"NAME": "LoopSampler"}
+    with pytest.raises(ArgumentError, match="sampler of an index"):
+        index_sampler_from(loop)
+    with pytest.raises(ArgumentError, match="mixes 2 samplers"):
+        index_sampler_from({"NAME": "MixtureOfSamplers", "SUB_SAMPLERS": [loop, loop]})
+    cfg = {"NAME": "MultiLevelBatchSampler", "INDEX_FILE": multi_level(tmp_path), "BATCH_SIZE": 1}
+    with pytest.warns(MlindexWarning), pytest.raises(ArgumentError, match="mlindex build"):
+        index_sampler_from(cfg)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("NAME: a\nKEY: [secret", "line 3: this is not YAML"),
+        ("NAME: !!python/name:os.getcwd", "not YAML"),
+        ("- a", "must hold a mapping"),
+        ("", "must hold a mapping"),
+        ("_BASE: other.yaml", "_BASE"),
+        ("A: &a [*a]", "contains itself"),
+        ("A: {SAMPLER: {NAME: x}}\nB: {SAMPLER: {NAME: y}}", "several samplers, in A, B"),
+    ],
+)
+def test_a_bad_file_names_its_fault(tmp_path, text, cause):
+    with pytest.raises(ArgumentError, match=cause) as error:
+        SAMPLERS.build(write(tmp_path / "bad.yaml", [text]))
+    assert "[secret" not in str(error.value)
