@@ -13,6 +13,7 @@ from importlib import import_module
 
 from mlindex import __version__
 from mlindex.errors import MlindexError
+from mlindex.wording import options_as_flags, printable
 
 COMMANDS = {
     "build": "index manifests, or add to an index",
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module.add_arguments(parser)
     args = parser.parse_args(words[1:])
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), options_as_flags():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             status: int = module.run(args) or 0
         sys.stdout.flush()
@@ -68,4 +69,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"mlindex: {message}", file=sys.stderr)
+    print(f"mlindex: {printable(message)}", file=sys.stderr)

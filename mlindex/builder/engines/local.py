@@ -11,6 +11,7 @@ from joblib.externals import loky
 from mlindex.errors import MlindexError
 from mlindex.manifests import Runner
 from mlindex.storage import Pool, submitted_ahead
+from mlindex.wording import option, spelled_as_here
 
 T = TypeVar("T")
 
@@ -34,12 +35,15 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
                 # Unlike multiprocessing, loky neither forks threads nor reruns the user's script.
                 pool = children = loky.ProcessPoolExecutor(count)
                 stack.callback(children.shutdown, kill_workers=True)
+            if pool is not threads:
+                tasks = map(spelled_as_here, tasks)
             try:
                 for future in submitted_ahead(tasks, pool.submit, lambda: 2 * count + 1):
                     yield future.result()
             except loky.BrokenProcessPool:
                 raise MlindexError(
-                    "A worker process died, perhaps for lack of memory. Try fewer --workers."
+                    "A worker process died, perhaps for lack of memory. "
+                    f"Try a lower {option('workers')}."
                 ) from None
 
         try:

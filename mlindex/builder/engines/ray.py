@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError
 from mlindex.manifests import Runner
 from mlindex.storage import Location, submitted_ahead
+from mlindex.wording import option, spelled_as_here
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
     try:
         import ray
     except ImportError as error:
-        raise MissingExtraError.of("--engine ray", "ray", "ray") from error
+        raise MissingExtraError.of(option("engine", "ray"), "ray", "ray") from error
 
     ours = not ray.is_initialized()
     if ours:
@@ -35,7 +36,7 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
     running = set()
 
     def submit(task: Callable[[], Any]) -> Any:
-        running.add(handle := remote.remote(task, marker))
+        running.add(handle := remote.remote(spelled_as_here(task), marker))
         return handle
 
     def window() -> int:
