@@ -2,11 +2,11 @@
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+from cachetools import LRUCache
 
 from mlindex.index.node import Node
 from mlindex.index.root import PartitionMeta
@@ -35,7 +35,8 @@ class Lookup:
         self._reset_after_fork()
         missing = []
         for number in numbers:
-            batch = self._runs.get((partition.top, partition.run_rows, number))
+            with self._lock:
+                batch = self._runs.get((partition.top, partition.run_rows, number))
             if batch is None:
                 missing.append(number)
             else:
@@ -69,11 +70,9 @@ class Lookup:
             yield from pool.in_order(fetch, starts)
 
     def _keep(self, key: tuple[Node, int, int], batch: pa.RecordBatch) -> None:
-        with self._lock:
-            if self._runs.setdefault(key, batch) is batch:
-                self._bytes += batch.get_total_buffer_size()
-            while self._bytes > _CACHE_BYTES:
-                self._bytes -= self._runs.popitem(last=False)[1].get_total_buffer_size()
+        if batch.get_total_buffer_size() <= _CACHE_BYTES:
+            with self._lock:
+                self._runs[key] = batch
 
     def _reset_after_fork(self) -> None:
         # A lock that another thread held at the fork would never be released.
@@ -83,6 +82,6 @@ class Lookup:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._tree = TreeReader(self.folder)
-        self._runs: OrderedDict[tuple[Node, int, int], pa.RecordBatch] = OrderedDict()
-        self._bytes = 0
+        self._runs: LRUCache[tuple[Node, int, int], pa.RecordBatch]
+        self._runs = LRUCache(_CACHE_BYTES, pa.RecordBatch.get_total_buffer_size)
         self._lock = threading.Lock()

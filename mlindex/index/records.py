@@ -1,8 +1,10 @@
 """Records: a partition's stored rows, with its attributes, as dicts or as Arrow batches."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections import deque
+from collections.abc import Mapping, Sequence
+from operator import setitem
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +21,7 @@ SOURCE = "__source__"
 ROW = "__row__"
 BUCKET = "__bucket__"
 PADDING = "__padding__"
+SEED = "__seed__"
 
 
 class RecordMaker:
@@ -44,9 +47,9 @@ class RecordMaker:
         self._constants = {name: attributes[name] for name in names if name in attributes}
         self._prefixes = {}
         for name, prefix in (prefixes or {}).items():
-            if name in self.fields:
+            if name in self.fields and source.schema.field(name).type != pa.null():
                 self._prefixes[name] = text_scalar(prefix)
-            elif name in self._constants:
+            elif self._constants.get(name) is not None:
                 self._constants[name] = prefix + self._constants[name]
         if partition.bucket is not None:
             self._constants[BUCKET] = partition.bucket
@@ -55,8 +58,6 @@ class RecordMaker:
         self._with_row = with_row
         keys = [*names, *self._constants, *([ROW] if with_row else [])]
         self._template = {key: self._constants.get(key) for key in keys}
-        self._varying = tuple(key not in self._constants for key in self._template)
-        self._fixed = [self._constants[key] for key in self._template if key in self._constants]
         self._mutable = {
             name: value for name, value in self._constants.items() if isinstance(value, list | dict)
         }
@@ -77,11 +78,10 @@ class RecordMaker:
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""
-        if shaped.num_columns:
-            columns = map(_values_of, shaped.schema.names, shaped.columns)
-            records = _comprehension(self._varying)(*self._template, *self._fixed, *columns)
-        else:
-            records = [self._template.copy() for _ in range(shaped.num_rows)]
+        records = list(map(dict.copy, itertools.repeat(self._template, shaped.num_rows)))
+        for name, column in zip(shaped.schema.names, shaped.columns, strict=True):
+            # This is `record[name] = value` for each record, with the loop in C.
+            deque(map(setitem, records, itertools.repeat(name), _values_of(name, column)), 0)
         for name, value in self._mutable.items():
             for record in records:
                 record[name] = _copied(value)
@@ -96,22 +96,6 @@ class RecordMaker:
             for key in self._template
         ]
         return pa.RecordBatch.from_arrays(columns, self.keys)
-
-
-@lru_cache
-def _comprehension(varying: tuple[bool, ...]) -> Callable[..., list[Record]]:
-    """A function from the keys, then the fixed values, then the varying columns, to dicts.
-
-    A dict display is a quarter faster than filling dicts, but its length must be written out. The
-    source holds only numbered names: keys and values are passed as arguments.
-    """
-    keys = [f"k{number}" for number in range(len(varying))]
-    fixed = [f"v{number}" for number, varies in enumerate(varying) if not varies]
-    row = "".join(f"v{number}, " for number, varies in enumerate(varying) if varies)
-    items = ", ".join(f"k{number}: v{number}" for number in range(len(varying)))
-    source = f"lambda {', '.join(keys + fixed)}, *columns: [{{{items}}} for {row} in zip(*columns)]"
-    function: Callable[..., list[Record]] = eval(source, {})
-    return function
 
 
 def _values_of(name: str, column: pa.Array) -> list[Any]:

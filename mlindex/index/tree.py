@@ -3,13 +3,14 @@
 import itertools
 import threading
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import pyarrow as pa
+from cachetools import LRUCache
 
 from mlindex.errors import CorruptIndexError, NotFoundError
 from mlindex.index.arrays import join
@@ -40,11 +41,13 @@ class TreeReader:
     ) -> None:
         self.folder = folder
         self._disk = disk_cache
-        self.cached_bytes = 0
-        self._budget = cache_bytes
-        self._branches: OrderedDict[Node, Branch] = OrderedDict()
+        self._branches: LRUCache[Node, Branch] = LRUCache(cache_bytes, attrgetter("nbytes"))
         self._loading: dict[Node, Future[Branch]] = {}
         self._lock = threading.Lock()
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self._branches.currsize)
 
     def blocks(self, top: Node, start: int, stop: int) -> Iterator[tuple[int, Node]]:
         """The blocks that hold rows `start` to `stop` of `top`, each after its first row."""
@@ -118,7 +121,6 @@ class TreeReader:
         """The branch at `node`. Threads that want it at once share one request."""
         with self._lock:
             if node in self._branches:
-                self._branches.move_to_end(node)
                 return self._branches[node]
             theirs = self._loading.get(node)
             if theirs is None:
@@ -127,7 +129,9 @@ class TreeReader:
             return theirs.result()
         try:
             branch = self._load(node)
-            self._keep(node, branch)
+            if branch.nbytes <= self._branches.maxsize:
+                with self._lock:
+                    self._branches[node] = branch
             ours.set_result(branch)
         except BaseException as error:
             ours.set_exception(error)
@@ -143,13 +147,6 @@ class TreeReader:
             return Branch(node, data)
         except CorruptIndexError as error:
             raise self._damaged(node, error) from None
-
-    def _keep(self, node: Node, branch: Branch) -> None:
-        with self._lock:
-            self._branches[node] = branch
-            self.cached_bytes += branch.nbytes
-            while self.cached_bytes > self._budget:
-                self.cached_bytes -= self._branches.popitem(last=False)[1].nbytes
 
     def _damaged(self, node: Node, error: CorruptIndexError) -> CorruptIndexError:
         return CorruptIndexError(f"{self.folder / node.path} is damaged: {error}")

@@ -10,7 +10,8 @@ from typing import Any
 
 from mlindex.errors import warn
 from mlindex.storage import Traffic
-from mlindex.stream.producer import Feed, Producer
+from mlindex.stream.producer import Producer
+from mlindex.stream.stream import Stream
 
 
 @dataclass
@@ -40,11 +41,17 @@ class _Lifetime:
 
 
 def batches(
-    feed: Feed, step: int, stop: int | None, usage: Usage, *, arrow: bool
+    stream: Stream,
+    step: int,
+    stop: int | None,
+    usage: Usage,
+    *,
+    record_format: str = "dict",
+    arrow: bool = False,
 ) -> Generator[Any, None, None]:
     """The batches from `step` up to `stop`. Threads run from the first until this is dropped."""
     while step != stop:
-        producer = usage.producer = Producer(feed, step, stop, usage.traffic)
+        producer = usage.producer = Producer(stream, step, stop, usage.traffic)
         lifetime = _Lifetime()
         close = weakref.finalize(lifetime, producer.close)  # This also runs at exit.
         try:
@@ -56,12 +63,13 @@ def batches(
                 if producer.overflowed and not usage.warned:
                     usage.warned = True
                     warn(
-                        f"The lanes need more than memory_bytes={feed.options.memory_bytes:,}, so "
-                        "blocks are read more than once. Raise it in ReadOptions; `mlindex plan` "
-                        "says how much they need."
+                        "The lanes need more than "
+                        f"memory_bytes={stream.options.memory_bytes:,}, so blocks are read more "
+                        "than once. Raise it in ReadOptions; `mlindex plan` says how much they "
+                        "need."
                     )
                 sources = [partition.source.name for partition in chunk.partitions]
-                made = chunk.arrow() if arrow else chunk.dicts()
+                made = chunk.arrow() if arrow or record_format == "arrow" else chunk.dicts()
                 for (size, origin, _), batch in zip(chunk.steps, made, strict=True):
                     if isinstance(origin, int):
                         usage.records[sources[origin]] += size

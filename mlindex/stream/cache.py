@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from mlindex.stream.gather import Gather, Pieces
-from mlindex.stream.loader import Bundle, Loader
 from mlindex.stream.partition import Partition
+from mlindex.stream.read_ahead import Bundle, ReadAhead
 from mlindex.stream.runs import Run
 
 _BUNDLE_RUNS = 32  # Enough that the runs which a chunk opens are one bundle.
@@ -26,10 +26,10 @@ class _Entry:
 class RunCache:
     """Only the producer thread uses it."""
 
-    def __init__(self, loader: Loader, budget: int) -> None:
+    def __init__(self, read_ahead: ReadAhead, budget: int) -> None:
         self.nbytes = 0
         self.overflowed = False
-        self._loader, self._budget = loader, budget
+        self._read_ahead, self._budget = read_ahead, budget
         self._entries: defaultdict[Partition, dict[Run, _Entry]] = defaultdict(dict)
         self._gathered: Counter[Partition] = Counter()
 
@@ -89,11 +89,11 @@ class RunCache:
             bundle = Bundle(gather, list(sizes), sum(sizes.values()))
             held.update((run, _Entry(bundle, nbytes, chunk)) for run, nbytes in sizes.items())
             self.nbytes += bundle.nbytes
-            self._loader.queue(bundle)
+            self._read_ahead.queue(bundle)
 
     def _receive(self, bundle: Bundle) -> None:
         held = self._entries[bundle.gather.partition]
-        arranged = bundle.gather.arrange(bundle.runs, self._loader.claim(bundle))
+        arranged = bundle.gather.arrange(bundle.runs, self._read_ahead.claim(bundle))
         for run, batch in zip(bundle.runs, arranged, strict=True):
             entry, nbytes = held[run], batch.get_total_buffer_size()
             self.nbytes += nbytes - entry.nbytes

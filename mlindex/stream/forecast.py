@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mlindex.order.phase import PartitionName, Phase, Track
-from mlindex.stream.producer import Budget, Feed
+from mlindex.stream.stream import MemoryLimits, Stream
 
 _MANY_PASSES = 20
 
@@ -42,39 +42,39 @@ class Forecast:
     warnings: list[str]
 
 
-def forecast(feed: Feed, steps: range) -> Forecast:
+def forecast(stream: Stream, steps: range) -> Forecast:
     turns, drawn = Counter[PartitionName](), Counter[PartitionName]()
     tracks: dict[PartitionName, Track] = {}
     lanes_bytes = requests = bytes_read = 0.0
-    for phase, span in feed.timeline.phases_over(steps):
+    for phase, span in stream.timeline.phases_over(steps):
         held = 0.0
         for track, before, count in _turns(phase, span):
             records = _records(phase, track, before + count) - _records(phase, track, before)
             tracks[track.name] = track
             turns[track.name] += count
             drawn[track.name] += records
-            meta = feed.partition_of(track).meta
-            runs_held, runs_read, whole = _runs(phase, track, records, feed.share.num_replicas)
+            meta = stream.partition_of(track).meta
+            runs_held, runs_read, whole = _runs(phase, track, records, stream.share.num_replicas)
             part = min(1.0, track.run_rows / meta.rows)  # Of the partition, in one run.
             held += runs_held * part * meta.decoded_bytes
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
     intakes = [Intake(*name, t.rows, turns[name], drawn[name]) for name, t in tracks.items()]
-    budget = Budget.of(feed.options.memory_bytes)
+    limits = MemoryLimits.of(stream.options.memory_bytes)
     warnings = [note for i in intakes for note in _warnings(i, tracks[i.source, i.bucket], steps)]
-    if lanes_bytes > budget.runs:
+    if lanes_bytes > limits.runs:
         warnings.append(
             f"The lanes need {lanes_bytes / 1e6:,.0f} MB on each rank, and memory_bytes leaves "
-            f"them {budget.runs / 1e6:,.0f} MB. Raise it, or blocks will be read many times over."
+            f"them {limits.runs / 1e6:,.0f} MB. Raise it, or blocks will be read many times over."
         )
-    memory = min(feed.options.memory_bytes, lanes_bytes + min(budget.chunks, lanes_bytes))
+    memory = min(stream.options.memory_bytes, lanes_bytes + min(limits.chunks, lanes_bytes))
     return Forecast(steps, intakes, round(memory), round(requests), round(bytes_read), warnings)
 
 
-def steps_by_source(feed: Feed, steps: range) -> Counter[str]:
+def steps_by_source(stream: Stream, steps: range) -> Counter[str]:
     counts = Counter[str]()
-    for phase, span in feed.timeline.phases_over(steps):
+    for phase, span in stream.timeline.phases_over(steps):
         for track, _, count in _turns(phase, span):
             counts[track.source] += count
     return counts

@@ -5,73 +5,34 @@ import os
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlindex.errors import MlindexError, StateError
-from mlindex.index.tree import BRANCH_CACHE_BYTES, TreeReader
-from mlindex.order.draws import Draws, Share, draw
-from mlindex.order.phase import PartitionName, Phase, Track
-from mlindex.order.timeline import Timeline
-from mlindex.storage import Location, Pool, Traffic
+from mlindex.errors import MlindexError
+from mlindex.index.tree import TreeReader
+from mlindex.order.draws import Draws, draw
+from mlindex.order.phase import PartitionName, Phase
+from mlindex.storage import Pool, Traffic
 from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.pool import THREAD_PREFIX
 from mlindex.stream.cache import RunCache
 from mlindex.stream.chunk import Chunk, Step, steps_of
 from mlindex.stream.gather import Gather
-from mlindex.stream.loader import Loader
-from mlindex.stream.options import ReadOptions
-from mlindex.stream.partition import Partition
+from mlindex.stream.read_ahead import ReadAhead
 from mlindex.stream.runs import RunFinder
+from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, MemoryLimits, Stream
 
 # A chunk is large enough that its slice of each run is worth the call.
 _CHUNK_RUNS = 24  # As many records as that many runs have.
-_CHUNK_BYTES = 5 << 20
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
-_CHUNKS_READY = 1
-_CHUNKS_HELD = _CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
 _CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is local.
 _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
 
 
-@dataclass(frozen=True)
-class Feed:
-    """All that a rank needs to read its share of a run."""
-
-    folder: Location
-    partitions: Mapping[PartitionName, Partition]
-    timeline: Timeline
-    share: Share
-    options: ReadOptions
-
-    def partition_of(self, track: Track) -> Partition:
-        """Only a step before a restored state's can fail here, by needing what is gone."""
-        partition, ranks = self.partitions.get(track.name), self.share.num_replicas
-        if partition is None or track.batch % ranks:
-            cause = f"in batches of {track.batch}, which {ranks} ranks cannot share evenly"
-            raise StateError(
-                f"At that step the run drew source {track.source!r} "
-                f"{cause if partition else 'from records that this index does not hold'}."
-            )
-        return partition
-
-
-class Budget(NamedTuple):
-    """How a sampler's memory is divided, in bytes."""
-
-    branches: int
-    chunks: int
-    runs: int
-
-    @classmethod
-    def of(cls, memory_bytes: int) -> "Budget":
-        branches = min(BRANCH_CACHE_BYTES, memory_bytes // 8)
-        chunks = min(_CHUNKS_HELD * _CHUNK_BYTES, memory_bytes // 4)
-        return cls(branches, chunks, memory_bytes - branches - chunks)
+Feed = Stream
 
 
 class _Plan(NamedTuple):
@@ -84,23 +45,23 @@ class _Plan(NamedTuple):
 class Producer:
     """Makes the chunks of steps `start` to `stop`, a few ahead of `take`, until it is closed."""
 
-    def __init__(self, feed: Feed, start: int, stop: int | None, traffic: Traffic) -> None:
-        self._feed, options = feed, feed.options
+    def __init__(self, stream: Stream, start: int, stop: int | None, traffic: Traffic) -> None:
+        self._stream, options = stream, stream.options
         self.process = os.getpid()
-        folder = feed.folder.reconnected(options.retry_policy, traffic)
+        folder = stream.folder.reconnected(options.retry_policy, traffic)
         self._connection = folder.connection
         local = self._connection.is_local
-        budget = Budget.of(options.memory_bytes)
+        limits = MemoryLimits.of(options.memory_bytes)
         self._ahead = _CHUNKS_AHEAD[local]
-        self._chunk_bytes = budget.chunks // _CHUNKS_HELD
+        self._chunk_bytes = limits.chunks // CHUNKS_HELD
         disk = DiskCache(options.cache_dir, options.cache_bytes) if options.cache_dir else None
-        self._tree = TreeReader(folder, budget.branches, disk_cache=disk)
+        self._tree = TreeReader(folder, limits.branches, disk_cache=disk)
         self._readers = Pool(
             min(_LOCAL_THREADS, options.concurrency) if local else options.concurrency
         )
         self._worker = Pool(1)  # For long calls into Arrow, which need no GIL: decoding, copying.
         self._stopped: Future[None] = Future()
-        self._loader = Loader(
+        self._read_ahead = ReadAhead(
             self._tree,
             self._readers,
             self._worker,
@@ -108,9 +69,9 @@ class Producer:
             read_ahead=self._ahead * self._chunk_bytes,
             decode_ahead=self._chunk_bytes,
         )
-        self._cache = RunCache(self._loader, budget.runs)
+        self._cache = RunCache(self._read_ahead, limits.runs)
         self._ready: queue.SimpleQueue[Future[Chunk] | BaseException] = queue.SimpleQueue()
-        self._room = threading.Semaphore(_CHUNKS_READY)
+        self._room = threading.Semaphore(CHUNKS_READY)
         self._thread = threading.Thread(
             target=self._run, args=(start, stop), name=f"{THREAD_PREFIX}producer", daemon=True
         )
@@ -155,7 +116,7 @@ class Producer:
         finally:
             self._readers.shutdown()
             self._worker.shutdown(wait=True, cancel_futures=False)  # It may owe the last chunk.
-            self._loader.clear()
+            self._read_ahead.clear()
             self._cache.keep_only(())
 
     def _produce(self, upcoming: Iterator[_Plan]) -> None:
@@ -177,7 +138,7 @@ class Producer:
             if plans[0].phase is not phase:
                 phase = plans[0].phase
                 wanted = {t.name for plan in plans for t in plan.phase.tracks if t.weight}
-                self._cache.keep_only([self._feed.partitions[name] for name in wanted])
+                self._cache.keep_only([self._stream.partitions[name] for name in wanted])
             plan = plans.popleft()
             chunk = self._gathered(plan)
             self._room.acquire()
@@ -190,21 +151,21 @@ class Producer:
             look_ahead(self._ahead if plan.number else 1)
 
     def _plans(self, step: int, stop: int | None) -> Iterator[_Plan]:
-        feed, most, phase, limit = self._feed, 1, None, 1
+        stream, most, phase, limit = self._stream, 1, None, 1
         finders = defaultdict[PartitionName, RunFinder](RunFinder)
         for number in itertools.count():
             if step == stop:
                 return
-            current, _ = feed.timeline.phase_at(step)
+            current, _ = stream.timeline.phase_at(step)
             if current is not phase:
                 phase, limit = current, self._steps_per_chunk(current)
             most = min(most, limit, limit if stop is None else stop - step)
-            draws = draw(feed.timeline, step, most, feed.share)
+            draws = draw(stream.timeline, step, most, stream.share)
             # The limit is for average steps, and these may all fall on a source of large records.
             while len(draws.sizes) > 1 and self._bytes_of(draws) > 2 * self._chunk_bytes:
-                draws = draw(feed.timeline, step, len(draws.sizes) // 2, feed.share)
+                draws = draw(stream.timeline, step, len(draws.sizes) // 2, stream.share)
             gathers = [
-                Gather(feed.partitions[pick.track.name], pick, finders[pick.track.name])
+                Gather(stream.partitions[pick.track.name], pick, finders[pick.track.name])
                 for pick in draws.picks
             ]
             yield _Plan(number, current, steps_of(draws), gathers)
@@ -212,7 +173,7 @@ class Producer:
             most *= _CHUNK_GROWTH
 
     def _bytes_of(self, draws: Draws) -> float:
-        partitions = self._feed.partitions
+        partitions = self._stream.partitions
         return sum(len(p.positions) * partitions[p.track.name].row_bytes for p in draws.picks)
 
     def _steps_per_chunk(self, phase: Phase) -> int:
@@ -220,9 +181,9 @@ class Producer:
         total = sum(track.weight for track in tracks)
         runs = nbytes = 0.0  # What an average step takes.
         for track in tracks:
-            records = track.weight / total * track.batch / self._feed.share.num_replicas
+            records = track.weight / total * track.batch / self._stream.share.num_replicas
             runs += records / track.run_rows
-            nbytes += records * self._feed.partition_of(track).row_bytes
+            nbytes += records * self._stream.partition_of(track).row_bytes
         return max(1, int(min(_CHUNK_RUNS / runs, self._chunk_bytes / nbytes)))
 
     def _gathered(self, plan: _Plan) -> Future[Chunk]:
@@ -231,7 +192,7 @@ class Producer:
         for gather in plan.gathers:
             # A run is finished once all lanes have had two turns without it.
             steps = 2 * -(-gather.order.lanes // gather.track.batch) + drift
-            horizon = steps * gather.track.batch // self._feed.share.num_replicas
+            horizon = steps * gather.track.batch // self._stream.share.num_replicas
             pieces.append(self._cache.collect(gather, plan.number, horizon))
         partitions = [gather.partition for gather in plan.gathers]
         return self._worker.submit(

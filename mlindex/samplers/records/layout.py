@@ -14,13 +14,18 @@ from mlindex.stream.partition import Partition
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A column or prefix applies to the sources that have that field or attribute."""
+class RecordOptions:
+    """What a sampler's records hold, and in which format its batches come.
+
+    A column or prefix applies to the sources that have that field or attribute.
+    """
 
     columns: Sequence[str] | None = None
     prefixes: Mapping[str, str] | None = None
     with_source: bool = False
     with_ids: bool = False
+    with_seeds: bool = False
+    record_format: str = "dict"
 
     def partitions(self, sources: Iterable[SourceMeta]) -> dict[PartitionName, Partition]:
         found = {}
@@ -63,6 +68,9 @@ class Layout:
                     )
 
 
+Layout = RecordOptions
+
+
 def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
     """Refuse partitions whose records cannot share a batch."""
     first = partitions[0]
@@ -90,8 +98,8 @@ def _arrow_schema(partition: Partition) -> pa.Schema:
 
 
 def _is_text(source: SourceMeta) -> dict[str, bool]:
-    """Whether each field and attribute is text."""
+    """Whether each field and attribute is text. A null may stand for text."""
     attributes = [source.attributes, *(partition.attributes for partition in source.partitions)]
-    return {field.name: field.type == pa.string() for field in source.schema} | {
-        name: isinstance(value, str) for group in attributes for name, value in group.items()
+    return {field.name: field.type in (pa.string(), pa.null()) for field in source.schema} | {
+        name: isinstance(value, str | None) for group in attributes for name, value in group.items()
     }

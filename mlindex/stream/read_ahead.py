@@ -25,7 +25,7 @@ class Bundle:
     nbytes: int
 
 
-class Loader:
+class ReadAhead:
     """Moves bundles along, in turn: queued, reading, decoding and claimed.
 
     About `read_ahead` bytes' worth have left the queue, or a run for each reader if that is more,
