@@ -62,6 +62,12 @@ class RecordDataset(Dataset[Any]):
         self.transform, self._skips = transform, on_error == "skip"
         self._fetcher = Fetcher(fetch, storage_options, read)
         self._spare, self._last_good, self._lost_batches = spare, None, 0
+        self._skipped_records = 0
+
+    @property
+    def skipped(self) -> int:
+        """How many records this copy has skipped. Each of a loader's workers has its own copy."""
+        return self._skipped_records
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -149,6 +155,7 @@ class RecordDataset(Dataset[Any]):
             first = self._named(_rows(batch[:1], batch.schema.names)[0])
             if not self._skipped(error, f"the batch that begins with {first}", skipped):
                 raise
+            self._skipped_records += len(batch) - 1
         return None, None
 
     def _skipped(self, error: Exception, name: str, skipped: list[str] | None) -> bool:
@@ -160,6 +167,7 @@ class RecordDataset(Dataset[Any]):
                 error.add_note(f"While loading {name}.")
             return False
         skipped.append(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
+        self._skipped_records += 1
         _log.warning("Skipped %s", skipped[-1])
         return True
 

@@ -172,6 +172,7 @@ def test_skip_logs_and_leaves_out_what_cannot_be_read_or_transformed(caplog):
         lambda r: {b"A": 1, b"C": 3}[r["__bytes__"]], fetch="path", on_error="skip"
     )
     assert dataset.__getitems__(records("a", "gone", "b", ["a", "gone"], "c")) == [1, 3]
+    assert dataset.skipped == 3
     assert [message.split(": ")[1:3] for message in caplog.messages] == [
         ["'gone'}", "NotFoundError"],
         ["'b'}", "KeyError"],
@@ -249,6 +250,7 @@ def test_skip_drops_an_arrow_batchs_rows_and_pads_a_lost_one():
     assert dataset[arrow("gone", "b", "a")] == {"__bytes__": [b"B", b"A"]}
     padding = {"__bytes__": [b"B"], "__padding__": [True]}
     assert dataset[arrow("gone")] == dataset[arrow("a", "c")] == padding
+    assert dataset.skipped == 4
     with_spare = RecordDataset(decode, fetch="path", on_error="skip", spare={"path": "b"})
     assert with_spare[arrow("gone")] == padding
 
