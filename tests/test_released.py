@@ -6,16 +6,22 @@ folder beside the old ones.
 
 import hashlib
 import json
+import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import mlindex as m
+from tests import released
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import global_batches, on_ranks, take
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+STATE_1, PICKLES = FORMAT_1.with_name("state-1"), FORMAT_1.with_name("pickles-1")
+EVERY_KIND = json.loads((STATE_1 / "samplers.json").read_text())
 SAVED = json.loads((FORMAT_1 / "expected.json").read_text())
 
 
@@ -96,3 +102,55 @@ def test_a_seed_keeps_its_order_over_a_trillion_records(tmp_path):
         128214776647,
         454366981764,
     ]
+
+
+@pytest.mark.parametrize("name", released.SAMPLERS)
+def test_every_kind_of_sampler_keeps_its_order(name, tmp_path):
+    assert digest(released.drawn(released.make(name, tmp_path), 60)) == EVERY_KIND[name]["order"]
+
+
+@pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")
+@pytest.mark.parametrize("name", released.SAMPLERS)
+def test_every_kind_of_state_goes_on_and_is_still_written_as_version_1(name, tmp_path):
+    for saved in EVERY_KIND[name]["states"]:
+        sampler = released.make(name, tmp_path)
+        sampler.load_state_dict(saved["state"])
+        assert without_history(sampler.state_dict()) == without_history(saved["state"])
+        assert digest(released.drawn(sampler, 25)) == saved["next"]
+
+
+def without_history(state):
+    """Compressed bytes may differ from one zlib to another."""
+    children = [without_history(child) for child in state.get("samplers", [])]
+    return state | {"history": bool(state.get("history")), "samplers": children}
+
+
+def test_a_secret_poisson_samplers_state_goes_on():
+    sampler = m.UniformWithReplacementSampler(num_samples=200, sample_rate=0.05)
+    sampler.load_state_dict(json.loads((STATE_1 / "secret-poisson.json").read_text()))
+    assert (sampler.epoch, len(list(sampler))) == (1, 13)
+
+
+def unpickled(name):
+    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+
+
+def test_a_pickled_index_opens_whole():
+    fsspec.filesystem("memory").put(str(FORMAT_1 / "index"), "/pickled-index", recursive=True)
+    index, opened = unpickled("index"), m.Index.open(FORMAT_1 / "index")
+    assert list(index) == index[:] == SAVED["records"]["2"]
+    assert take(m.MultiLevelBatchSampler(index, 4), 9) == take(
+        m.MultiLevelBatchSampler(opened, 4), 9
+    )
+    assert list(unpickled("source")) == list(opened.sources["art"])
+    remote = unpickled("remote-index")
+    assert (remote.url, remote.fingerprint) == ("s3://bucket/index", opened.fingerprint)
+    assert [record["width"] for record in unpickled("converted-index")] == [3, 4]
+
+
+def test_pickled_read_options_keep_their_values():
+    options = unpickled("read-options")
+    assert options == m.ReadOptions(lanes=8, retries=2, cache_dir="cache")
+    assert take(
+        m.MultiLevelBatchSampler(FORMAT_1 / "index", 4, read=replace(options, cache_dir=None)), 1
+    )

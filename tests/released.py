@@ -1,0 +1,132 @@
+"""One sampler of every kind and `mix`, made only with what the first release had.
+
+tests/fixtures/state-1 holds what that release drew and saved for each of them.
+"""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import mlindex as m
+from tests.scepter.files import lines, multi_level, multi_source, write
+
+INDEX = Path(__file__).parent / "fixtures" / "format-1" / "index"
+DATA = range(29)
+STAGES = {0: {"art": 1, "photos": 3}, 4: {"art": 2, "photos": 1}, 1030: {"art": 1}}
+
+
+def mixed(rank=1, num_replicas=2, batch_size=2, **options):
+    return m.MultiLevelBatchSamplerMultiSource(
+        INDEX, batch_size, rank, num_replicas=num_replicas, with_ids=True, **options
+    )
+
+
+def by_record(folder):
+    sources = {
+        name: [{"id": n} for n in range(size)] for name, size in [("art", 9), ("photos", 50)]
+    }
+    index = m.build_index(sources, folder / "by-record", overwrite=True)
+    return m.MultiLevelBatchSamplerMultiSource(
+        index, 3, 1, num_replicas=2, mix="record", probabilities=STAGES
+    )
+
+
+def resolution(folder):
+    pictures = [f"{n}.png,{300 + n * 37 % 500},{300 + n * 91 % 500}" for n in range(60)]
+    file = write(folder / "sizes.csv", ["path,width,height", *pictures])
+    return m.ResolutionBatchSampler({"DATA_FILE": file, "BATCH_SIZE": 2, "MAX_RESO": 512})
+
+
+def mixture(shares=(1, 2, 1), **options):
+    children = [mixed(), m.LoopSampler(size=9, rank=1, num_replicas=2), mixed(endless=False)]
+    return m.MixtureOfSamplers(children, shares, 1, num_replicas=2, **options)
+
+
+def after(before, step, sampler):
+    """`sampler`, going on from where `before` would stand at `step`."""
+    sampler.load_state_dict(before.state_dict(step=step))
+    return sampler
+
+
+def sources_walk(folder, **options):
+    return m.MultiLevelBatchSamplerMultiSource(
+        multi_source(folder), 3, 1, num_replicas=2, **options
+    )
+
+
+SAMPLERS = {
+    "mix batch": lambda _: mixed(probabilities=STAGES),
+    "mix rank": lambda _: mixed(probabilities=STAGES, mix="rank"),
+    "mix record": by_record,
+    "row order": lambda _: mixed(shuffle=False),
+    "epochs": lambda _: mixed(endless=False),
+    "epochs, drop_last": lambda _: mixed(endless=False, drop_last=True, batch_size=3),
+    "epochs in row order": lambda _: mixed(endless=False, shuffle=False),
+    "on other ranks": lambda _: after(mixed(), 3, mixed(2, 3, 1, temperature=3)),
+    "an epoch on other ranks": lambda _: after(
+        mixed(endless=False), 3, mixed(2, 3, 1, endless=False)
+    ),
+    "lone rank": lambda _: m.MultiLevelBatchSampler(INDEX, 2, 3, with_ids=True),
+    "plain list": lambda folder: m.MultiLevelBatchSampler(
+        write(folder / "list.txt", lines("cat", 40)), 2, record_format="scepter"
+    ),
+    "resolution": resolution,
+    "walk": lambda folder: m.MultiLevelBatchSampler(multi_level(folder), 3, 1, num_replicas=2),
+    "walk of sources": sources_walk,
+    "walk by weights": lambda folder: sources_walk(folder, weights={"dogs": 2.5}),
+    "walk by rank": lambda folder: sources_walk(
+        folder, mix="rank", probabilities={"cats": 0.3, "dogs": 0.7}
+    ),
+    "mixture": lambda _: mixture(),
+    "mixture in order": lambda _: mixture(keep_order=True),
+    "mixture, changed": lambda _: after(mixture(), 3, mixture((5, 1, 1))),
+    "mixture in order, changed": lambda _: after(
+        mixture(keep_order=True), 3, mixture((5, 1, 1), keep_order=True)
+    ),
+    "distributed": lambda _: m.DistributedSampler(DATA, 3, 1, seed=5),
+    "distributed, lazy": lambda _: m.DistributedSampler(DATA, 3, 1, lazy=True),
+    "distributed, offset": lambda _: m.DistributedSampler(DATA, 3, 0, offset=1, lazy=True),
+    "distributed, lone rank": lambda _: m.DistributedSampler(DATA, rank=2),
+    "distributed on other ranks": lambda _: after(
+        m.DistributedSampler(DATA, 3, 1), 2, m.DistributedSampler(DATA, 2, 1)
+    ),
+    "folds": lambda _: m.MultiFoldDistributedSampler(DATA, 2, 3, 1),
+    "folds, lone rank": lambda _: m.MultiFoldDistributedSampler(DATA, 2, rank=1),
+    "eval": lambda _: m.EvalDistributedSampler(DATA, 3, 2),
+    "eval, padded": lambda _: m.EvalDistributedSampler(DATA, 3, 2, True),
+    "torch default": lambda _: m.TorchDefault(DATA, True, seed=3),
+    "loop": lambda _: m.LoopSampler({"SEED": 4}, size=29, rank=1, num_replicas=3),
+    "loop without a size": lambda _: m.LoopSampler(),
+    "loop, lone rank": lambda _: m.LoopSampler(size=29, rank=1),
+    "poisson": lambda _: m.UniformWithReplacementSampler(
+        num_samples=200, sample_rate=0.05, generator=torch.Generator().manual_seed(1)
+    ),
+    "poisson, dense": lambda _: m.UniformWithReplacementSampler(
+        num_samples=20, sample_rate=0.25, generator=np.random.default_rng(1)
+    ),
+    "distributed poisson": lambda _: m.DistributedUniformWithReplacementSampler(
+        total_size=200,
+        sample_rate=0.1,
+        shuffle_seed=2,
+        generator=np.random.default_rng(1),
+        num_replicas=2,
+        rank=1,
+    ),
+}
+
+
+def make(name, folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", m.MlindexWarning)
+        return SAMPLERS[name](folder)
+
+
+def drawn(sampler, count):
+    """The next `count` items, through as many epochs as that takes."""
+    items = []
+    while len(items) < count:
+        sampler.seek(sampler.step)
+        items += (item for _, item in zip(range(count - len(items)), sampler, strict=False))
+    return items
