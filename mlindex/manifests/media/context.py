@@ -1,0 +1,24 @@
+"""What a scan lends to the readers of media."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from mlindex.manifests.options import ReadingOptions
+from mlindex.manifests.tasks import Scan
+from mlindex.storage import Location
+
+
+@dataclass(frozen=True)
+class Context:
+    """It is picklable, so a task can have it.
+
+    `schema` is the source's own on an append. `scan` is the scan itself, for metadata files.
+    """
+
+    options: ReadingOptions
+    scratch: Location
+    piece_bytes: int
+    schema: pa.Schema | None
+    scan: Callable[..., Scan]
