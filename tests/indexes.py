@@ -1,14 +1,26 @@
 """Indexes written straight in the stored format, in shapes that a build would not choose."""
 
+import dataclasses
 import itertools
 
 import numpy as np
 import pyarrow as pa
 
 from mlindex import Index
+from mlindex.index.drops import DropsWriter
 from mlindex.index.leaf import encode_leaf
+from mlindex.index.lookup import Lookup
 from mlindex.index.node import Node, checksum, encode_branch, file_id
-from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, encode_root, root_path
+from mlindex.index.root import (
+    CURRENT_ROOT,
+    Change,
+    PartitionMeta,
+    Root,
+    SourceMeta,
+    encode_root,
+    next_root,
+    root_path,
+)
 from mlindex.index.tree_writer import TreeWriter
 from mlindex.storage import Location
 
@@ -22,7 +34,7 @@ def numbered(start, stop, label):
 
 
 def write_blocks(folder, blocks):
-    data, nodes = encode_leaf(SCHEMA, blocks)
+    data, nodes = encode_leaf(blocks[0].schema, blocks)
     (folder / nodes[0].path).write(data)
     return nodes
 
@@ -43,7 +55,11 @@ def write_partition(folder, label, rows, bucket, run_rows, block_rows, leaf_bloc
 
 def commit(folder, sources):
     root = Root(1, 1, "test", "2026-01-01T00:00:00+00:00", tuple(sources))
-    for path in (root_path(1), CURRENT_ROOT):
+    return publish(folder, root)
+
+
+def publish(folder, root):
+    for path in (root_path(root.version), CURRENT_ROOT):
         (folder / path).write(encode_root(root))
     return Index(folder, root)
 
@@ -88,3 +104,60 @@ def write_huge_index(url, fanouts, *, period=7, run_rows=1024):
         children = [top]
     partition = PartitionMeta(None, top, run_rows, top.rows * 21, top.rows * 5, top.file.hex())
     return commit(folder, [SourceMeta("huge", SCHEMA, (partition,))])
+
+
+def without_rows(index, dropped):
+    """Commit an update of `index` that removes rows, given as {(source, bucket): rows}.
+
+    The rows count in their partition, of the split that `index` was opened for.
+    """
+    folder, sources, lineage = index.folder, [], []
+    for source in index.root.all_sources:
+        partitions = []
+        for old in source.partitions:
+            rows = sorted(dropped.get((source.name, old.bucket), ()))
+            if not rows or old.split != index.split:
+                partitions.append(old)
+                continue
+            drops = DropsWriter(folder, old.rows)
+            drops.add(rows)
+            top = drops.finish()
+            lineage.append(Change(source.name, old.split, old.bucket, old.fingerprint, top))
+            if len(rows) < old.rows:
+                whole = pa.concat_batches(list(Lookup(folder).scan(source.schema, old)))
+                kept = whole.take(np.delete(np.arange(old.rows), rows))
+                partitions.append(rewritten(folder, old, kept, f"without {rows}"))
+        sources.append(dataclasses.replace(source, partitions=tuple(partitions)))
+    return commit_next(index, sources, lineage)
+
+
+def with_rows(index, added):
+    """Commit an append to an index from `write_index`, given as {(source, bucket): count}.
+
+    The new records' text is "vVERSION-n", and their ids begin at a million times that version.
+    """
+    folder, sources, version = index.folder, [], index.version + 1
+    for source in index.root.all_sources:
+        partitions = {p.bucket: p for p in source.partitions}
+        for (name, bucket), count in added.items():
+            if name == source.name:
+                old = partitions.get(bucket) or PartitionMeta(bucket, None, 8, 1, 1, name)
+                before = Lookup(folder).scan(SCHEMA, old) if old.top else ()
+                new = numbered(version * 10**6, version * 10**6 + count, f"v{version}")
+                whole = pa.concat_batches([*before, new])
+                partitions[bucket] = rewritten(folder, old, whole, f"with {count} in {version}")
+        sources.append(dataclasses.replace(source, partitions=tuple(partitions.values())))
+    return commit_next(index, sources)
+
+
+def rewritten(folder, old, whole, how):
+    tree, size = TreeWriter(folder), old.run_rows
+    tree.add(write_blocks(folder, [whole[n : n + size] for n in range(0, len(whole), size)]))
+    fingerprint = file_id(f"{old.fingerprint} {how}".encode()).hex()
+    return dataclasses.replace(old, top=tree.finish(), fingerprint=fingerprint)
+
+
+def commit_next(index, sources, lineage=()):
+    version = index.version + 1
+    root = next_root(index.root, sources, version=version, writer="test", lineage=lineage)
+    return publish(index.folder, dataclasses.replace(root, split=index.split))

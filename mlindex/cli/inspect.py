@@ -10,7 +10,7 @@ from mlindex.cli import flags
 from mlindex.cli.page import Page
 from mlindex.cli.text import Table, printable
 from mlindex.index.index import Index, internals
-from mlindex.index.root import FORMAT_VERSION, SourceMeta
+from mlindex.index.root import SourceMeta
 from mlindex.storage import Location
 from mlindex.wording import counted, in_bytes
 
@@ -46,7 +46,7 @@ def _facts(index: Index) -> dict[str, Any]:
     sources = {s.name: _source_facts(s, index.sources[s.name].fingerprint) for s in root.sources}
     return {
         "url": index.url,
-        "format_version": FORMAT_VERSION,
+        "format_version": root.format_version,
         "version": root.version,
         "created": root.created,
         "records": len(index),

@@ -7,7 +7,8 @@ import operator
 import os
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, SupportsIndex, overload
 
 import pyarrow as pa
@@ -17,17 +18,36 @@ from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
 from mlindex.index.arrays import take
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
-from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
+from mlindex.index.root import CURRENT_ROOT, TRAIN, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.storage import Location, StorageOptions
 
 
 class _Rows:
     """The records of some sources, numbered from 0 by source and then by bucket."""
 
-    def __init__(self, lookup: Lookup, sources: Sequence[SourceMeta]) -> None:
-        self._lookup = lookup
-        self._partitions = [(s, partition) for s in sources for partition in s.partitions]
+    def __init__(self, lookup: Lookup, root: Root) -> None:
+        self._lookup, self._root = lookup, root
+        self._partitions = [(s, partition) for s in root.sources for partition in s.partitions]
         self._starts = list(itertools.accumulate((p.rows for _, p in self._partitions), initial=0))
+
+    @property
+    def folder(self) -> Location:
+        """Where the index is stored. The root's files are relative to it."""
+        return self._lookup.folder
+
+    @property
+    def root(self) -> Root:
+        """The stored description of these records. A source's root lists that source alone."""
+        return self._root
+
+    @property
+    def split(self) -> str:
+        return self._root.split
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """Each split's number of records. `train` holds those that were not held out."""
+        return self._root.splits
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -78,9 +98,9 @@ class _Rows:
 class SourceView(_Rows):
     """One source of an index, with the same ways to read records."""
 
-    def __init__(self, lookup: Lookup, meta: SourceMeta) -> None:
-        super().__init__(lookup, [meta])
-        self._meta = meta
+    def __init__(self, lookup: Lookup, root: Root) -> None:
+        super().__init__(lookup, root)
+        (self._meta,) = root.sources
 
     def __repr__(self) -> str:
         return f"<source {self.name!r}: {len(self):,} records>"
@@ -125,9 +145,18 @@ class Index(_Rows):
 
     def __init__(self, folder: Location, root: Root) -> None:
         """Use `Index.open`."""
-        super().__init__(Lookup(folder), root.sources)
-        self._folder, self._root = folder, root
-        self._sources = _Sources({s.name: SourceView(self._lookup, s) for s in root.sources})
+        super().__init__(Lookup(folder), root)
+        self._sources = _Sources(
+            (source.name, SourceView(self._lookup, replace(root, all_sources=(source,))))
+            for source in root.all_sources
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_folder": self.folder, "_root": self._root}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Every release's pickle has these two, and the rest follows from them.
+        Index.__init__(self, state["_folder"], state["_root"])
 
     @classmethod
     def open(
@@ -135,19 +164,29 @@ class Index(_Rows):
         url: str | os.PathLike[str],
         storage_options: StorageOptions | None = None,
         version: int | None = None,
+        *,
+        split: str = TRAIN,
     ) -> Index:
-        """Open the index whose folder or index.json is at `url`, as it is now or at `version`."""
+        """Open the index whose folder or index.json is at `url`, as it is now or at `version`.
+
+        It holds the records of `split`, which by default are those that were not held out.
+        """
         folder = index_folder(Location.of(url, storage_options))
         version = None if version is None else whole_number("version", version, 1)
-        return cls(folder, read_root(folder, version))
+        return cls(folder, read_root(folder, version).for_split(split))
+
+    def with_split(self, split: str) -> Index:
+        """Another split of the same version."""
+        return Index(self.folder, self._root.for_split(split))
 
     def __repr__(self) -> str:
-        return f"<Index {self.url!r}, version {self.version}: {len(self):,} records>"
+        split = f", split {self.split!r}" if len(self.splits) > 1 else ""
+        return f"<Index {self.url!r}, version {self.version}{split}: {len(self):,} records>"
 
     @property
     def url(self) -> str:
         """Where the index is, without credentials."""
-        return str(self._folder)
+        return str(self.folder)
 
     @property
     def version(self) -> int:
@@ -170,7 +209,7 @@ def index_folder(location: Location) -> Location:
 
 def internals(index: Index) -> tuple[Location, Root]:
     """For the rest of the package: where `index` is stored, and its root."""
-    return index._folder, index._root
+    return index.folder, index.root
 
 
 def scan(index: Index, source: SourceMeta, partition: PartitionMeta) -> Iterator[pa.RecordBatch]:

@@ -2,33 +2,52 @@
 
 import base64
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, CorruptIndexError, FormatVersionError, NotFoundError
+from mlindex.errors import (
+    ArgumentError,
+    CorruptIndexError,
+    FormatVersionError,
+    NotFoundError,
+    unknown,
+)
+from mlindex.index.members import (
+    Members,
+    Unknown,
+    check_distinct,
+    decode_id,
+    decode_node,
+    encode_node,
+    if_set,
+)
 from mlindex.index.node import MAX_ROWS, Node, checksum
 from mlindex.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The highest that can be read.
 CURRENT_ROOT = "index.json"
 MAX_ROOT_BYTES = 16 << 20
 MAX_RUN_ROWS = 4096
+TRAIN = "train"
 
 _FORMAT = "mlindex"
 _END = b'"\n}\n'  # What follows the checksum's 16 digits, which cover all that precedes them.
-T = TypeVar("T")
 
 
 class ForeignRootError(ArgumentError):
     """An index.json that another program wrote."""
 
 
+# Checkpoints hold pickles of these classes. A new field needs a plain default, which is what an
+# older pickle then has.
 @dataclass(frozen=True)
 class PartitionMeta:
-    """The records of one source in one bucket (None if the source has no buckets). Never empty."""
+    """The records of one source in one split and bucket (None without buckets). Never empty."""
 
     bucket: str | None
     top: Node
@@ -37,6 +56,8 @@ class PartitionMeta:
     stored_bytes: int
     fingerprint: str
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    split: str = TRAIN
+    unknown: Unknown = ()
 
     @property
     def rows(self) -> int:
@@ -45,7 +66,11 @@ class PartitionMeta:
 
 @dataclass(frozen=True)
 class SourceMeta:
-    """A named data set. `inputs` is the ID of the file that lists what it was built from."""
+    """A named data set. `recipe` tells how it was made, and the other IDs name its `files`.
+
+    What an append needs is in `inputs`, or in `ledger` and `key_lists` if the append must repeat
+    stages that a writer of format 1 may not know.
+    """
 
     name: str
     schema: pa.Schema
@@ -53,21 +78,124 @@ class SourceMeta:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     bucket_by: str | None = None
     inputs: bytes | None = None
+    ledger: bytes | None = None
+    key_lists: tuple[bytes, ...] = ()
+    statistics: bytes | None = None
+    recipe: tuple[str, ...] = ()
+    unknown: Unknown = ()
 
     @property
     def rows(self) -> int:
         return sum(partition.rows for partition in self.partitions)
 
+    def files(self) -> dict[str, bytes]:
+        """The path and ID of each file that the source uses outside its trees."""
+        named = [
+            (inputs_path, self.inputs),
+            (ledger_path, self.ledger),
+            (statistics_path, self.statistics),
+            *((key_list_path, name) for name in self.key_lists),
+        ]
+        return {path(name): name for path, name in named if name is not None}
+
+
+@dataclass(frozen=True)
+class Change:
+    """An update rewrote a partition, which had this `fingerprint` in the version before.
+
+    `drops` is the top of the tree of the rows that it removed, or None if it removed none.
+    """
+
+    source: str
+    split: str
+    bucket: str | None
+    fingerprint: str
+    drops: Node | None
+
 
 @dataclass(frozen=True)
 class Root:
-    """Version `version` of an index, which has only been appended to since `base_version`."""
+    """Version `version` of an index, which has only been appended to since `base_version`.
+
+    `lineage` is empty unless an update wrote this version. `split` is the reader's choice, and is
+    not stored.
+    """
 
     version: int
     base_version: int
     writer: str
     created: str
-    sources: tuple[SourceMeta, ...]
+    all_sources: tuple[SourceMeta, ...]
+    lineage: tuple[Change, ...] = ()
+    unknown: Unknown = ()
+    split: str = TRAIN
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A root that was pickled before there were splits has only `sources`.
+        self.__dict__.update({"all_sources": state.get("sources"), **state})
+
+    @cached_property
+    def sources(self) -> tuple[SourceMeta, ...]:
+        """Every source, with only the partitions of `split`. A writer needs `all_sources`."""
+        return tuple(
+            replace(source, partitions=tuple(p for p in source.partitions if p.split == self.split))
+            for source in self.all_sources
+        )
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """Each split's number of records. `train` comes first, even if it has none."""
+        rows = {TRAIN: 0}
+        for source in self.all_sources:
+            for partition in source.partitions:
+                rows[partition.split] = rows.get(partition.split, 0) + partition.rows
+        return rows
+
+    @property
+    def format_version(self) -> int:
+        """The lowest that holds this root. A reader of format 1 would train on held-out records."""
+        return 2 if len(self.splits) > 1 else 1
+
+    def for_split(self, split: str) -> "Root":
+        if not isinstance(split, str) or split not in self.splits:
+            raise unknown("split", split, self.splits)
+        return self if split == self.split else replace(self, split=split)
+
+
+def next_root(
+    previous: Root | None,
+    sources: Iterable[SourceMeta],
+    *,
+    version: int,
+    writer: str,
+    afresh: bool = False,
+    lineage: Sequence[Change] = (),
+    dropped: Collection[str] = (),
+) -> Root:
+    """`previous` without the sources `dropped`, and with `sources` added or put in their places.
+
+    They are taken for appends, unless they were built `afresh` or an update's `lineage` is given.
+    """
+    kept = previous.all_sources if previous else ()
+    merged = {source.name: source for source in kept if source.name not in dropped}
+    for source in sources:
+        old = None if afresh else merged.get(source.name)
+        merged[source.name] = _with_unknown_of(old, source) if old else source
+    return Root(
+        version,
+        version if previous is None or afresh or lineage or dropped else previous.base_version,
+        writer,
+        datetime.now(UTC).isoformat(timespec="seconds"),
+        tuple(merged.values()),
+        tuple(lineage),
+        previous.unknown if previous else (),
+    )
+
+
+def _with_unknown_of(old: SourceMeta, new: SourceMeta) -> SourceMeta:
+    kept = {(p.split, p.bucket): p.unknown for p in old.partitions}
+    partitions = (replace(p, unknown=kept.get((p.split, p.bucket), ())) for p in new.partitions)
+    return replace(new, partitions=tuple(partitions), unknown=old.unknown)
 
 
 def root_path(version: int) -> str:
@@ -76,6 +204,18 @@ def root_path(version: int) -> str:
 
 def inputs_path(name: bytes) -> str:
     return f"inputs/{name.hex()}.json"
+
+
+def ledger_path(name: bytes) -> str:
+    return f"ledgers/{name.hex()}.json"
+
+
+def key_list_path(name: bytes) -> str:
+    return f"keys/{name.hex()}.bin"
+
+
+def statistics_path(name: bytes) -> str:
+    return f"statistics/{name.hex()}.json"
 
 
 def load_root(file: Location, version: int | None = None) -> Root:
@@ -102,12 +242,14 @@ def read_root(folder: Location, version: int | None = None) -> Root:
 def encode_root(root: Root) -> bytes:
     document = {
         "format": _FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": root.format_version,
         "version": root.version,
         "base_version": root.base_version,
         "writer": root.writer,
         "created": root.created,
-        "sources": [_encode_source(source) for source in root.sources],
+        "sources": [_encode_source(source) for source in root.all_sources],
+        **if_set(lineage=[_encode_change(change) for change in root.lineage]),
+        **dict(root.unknown),
         "checksum": "",
     }
     head = (json.dumps(document, indent=1, allow_nan=False) + "\n").encode().removesuffix(_END)
@@ -144,20 +286,7 @@ def decode_root(data: bytes, name: str) -> Root:
     if data != _sealed(data[: -16 - len(_END)]):
         raise CorruptIndexError("it fails its checksum.")
     try:
-        sources = tuple(_decode_source(source) for source in _member(document, "sources", list))
-        _distinct([source.name for source in sources], "sources")
-        if sum(source.rows for source in sources) > MAX_ROWS:
-            raise ValueError("it counts too many records")
-        version, base = _member(document, "version", int), _member(document, "base_version", int)
-        if found != FORMAT_VERSION or not 1 <= base <= version:
-            raise ValueError("a version is out of range")
-        return Root(
-            version,
-            base,
-            _member(document, "writer", str),
-            _member(document, "created", str),
-            sources,
-        )
+        return _decode_document(Members(document))
     except CorruptIndexError:
         raise
     except (KeyError, TypeError, ValueError, OSError, pa.ArrowException) as error:
@@ -168,6 +297,28 @@ def _sealed(head: bytes) -> bytes:
     return b"%s%016x%s" % (head, checksum(head), _END)
 
 
+def _decode_document(members: Members) -> Root:
+    members.take_optional("format", str)
+    members.take("checksum", str)
+    sources = tuple(_decode_source(Members(item)) for item in members.take("sources", list))
+    check_distinct([source.name for source in sources], "sources")
+    if sum(source.rows for source in sources) > MAX_ROWS:
+        raise ValueError("it counts too many records")
+    version, base = members.take("version", int), members.take("base_version", int)
+    if members.take("format_version", int) < 1 or not 1 <= base <= version:
+        raise ValueError("a version is out of range")
+    lineage = members.take_optional("lineage", list) or ()
+    return Root(
+        version,
+        base,
+        members.take("writer", str),
+        members.take("created", str),
+        sources,
+        tuple(_decode_change(Members(item)) for item in lineage),
+        members.unknown(),
+    )
+
+
 def _encode_source(source: SourceMeta) -> dict[str, Any]:
     return {
         "name": source.name,
@@ -175,74 +326,80 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
         "attributes": dict(source.attributes),
         "bucket_by": source.bucket_by,
         "inputs": source.inputs and source.inputs.hex(),
-        "partitions": [
-            {
-                "bucket": partition.bucket,
-                "attributes": dict(partition.attributes),
-                "run_rows": partition.run_rows,
-                "decoded_bytes": partition.decoded_bytes,
-                "stored_bytes": partition.stored_bytes,
-                "fingerprint": partition.fingerprint,
-                "top": {
-                    **partition.top._asdict(),
-                    "file": partition.top.file.hex(),
-                    "checksum": f"{partition.top.checksum:016x}",
-                },
-            }
-            for partition in source.partitions
-        ],
+        **if_set(
+            ledger=source.ledger and source.ledger.hex(),
+            key_lists=[name.hex() for name in source.key_lists],
+            statistics=source.statistics and source.statistics.hex(),
+            recipe=source.recipe,
+        ),
+        "partitions": [_encode_partition(partition) for partition in source.partitions],
+        **dict(source.unknown),
     }
 
 
-def _decode_source(item: Any) -> SourceMeta:
-    partitions = tuple(
-        _decode_partition(partition) for partition in _member(item, "partitions", list)
-    )
-    _distinct([partition.bucket for partition in partitions], "buckets")
-    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(item["schema"], validate=True)))
-    _distinct(schema.names, "fields")
+def _decode_source(members: Members) -> SourceMeta:
+    partitions = tuple(_decode_partition(Members(p)) for p in members.take("partitions", list))
+    check_distinct([(p.split, p.bucket) for p in partitions], "buckets")
+    encoded = base64.b64decode(members.take("schema", str), validate=True)
+    schema = pa.ipc.read_schema(pa.py_buffer(encoded))
+    check_distinct(schema.names, "fields")
     return SourceMeta(
-        _member(item, "name", str),
+        members.take("name", str),
         schema,
         partitions,
-        _member(item, "attributes", dict),
-        _text_or_null(item, "bucket_by"),
-        None if item["inputs"] is None else bytes.fromhex(item["inputs"]),
+        members.take("attributes", dict),
+        members.take_nullable("bucket_by", str),
+        members.take_id("inputs"),
+        members.take_id("ledger"),
+        tuple(map(decode_id, members.take_texts("key_lists"))),
+        members.take_id("statistics"),
+        members.take_texts("recipe"),
+        members.unknown(),
     )
 
 
-def _decode_partition(item: Any) -> PartitionMeta:
-    top = item["top"]
-    node = Node(
-        file=bytes.fromhex(top["file"]),
-        checksum=int(top["checksum"], 16),
-        **{key: _member(top, key, int) for key in ("rows", "offset", "length", "height")},
-    )
-    run_rows = _member(item, "run_rows", int)
+def _encode_partition(partition: PartitionMeta) -> dict[str, Any]:
+    return {
+        **({} if partition.split == TRAIN else {"split": partition.split}),
+        "bucket": partition.bucket,
+        "attributes": dict(partition.attributes),
+        "run_rows": partition.run_rows,
+        "decoded_bytes": partition.decoded_bytes,
+        "stored_bytes": partition.stored_bytes,
+        "fingerprint": partition.fingerprint,
+        "top": encode_node(partition.top),
+        **dict(partition.unknown),
+    }
+
+
+def _decode_partition(members: Members) -> PartitionMeta:
+    run_rows = members.take("run_rows", int)
     if not 0 < run_rows <= MAX_RUN_ROWS:
         raise ValueError(f"run_rows is {run_rows}")
+    split = members.take_optional("split", str)
     return PartitionMeta(
-        _text_or_null(item, "bucket"),
-        node.checked(),
+        members.take_nullable("bucket", str),
+        decode_node(members.take("top", dict)),
         run_rows,
-        _member(item, "decoded_bytes", int),
-        _member(item, "stored_bytes", int),
-        _member(item, "fingerprint", str),
-        _member(item, "attributes", dict),
+        members.take("decoded_bytes", int),
+        members.take("stored_bytes", int),
+        members.take("fingerprint", str),
+        members.take("attributes", dict),
+        TRAIN if split is None else split,
+        members.unknown(),
     )
 
 
-def _member(item: Any, key: str, kind: type[T]) -> T:
-    value = item[key]
-    if type(value) is not kind:
-        raise TypeError(f"{key} is not of type {kind.__name__}")
-    return value
+def _encode_change(change: Change) -> dict[str, Any]:
+    return {**vars(change), "drops": change.drops and encode_node(change.drops)}
 
 
-def _text_or_null(item: Any, key: str) -> str | None:
-    return None if item[key] is None else _member(item, key, str)
-
-
-def _distinct(names: list[Any], kind: str) -> None:
-    if len(set(names)) != len(names):
-        raise ValueError(f"two {kind} have one name")
+def _decode_change(members: Members) -> Change:
+    drops = members.take_nullable("drops", dict)
+    return Change(
+        members.take("source", str),
+        members.take("split", str),
+        members.take_nullable("bucket", str),
+        members.take("fingerprint", str),
+        None if drops is None else decode_node(drops),
+    )

@@ -8,7 +8,6 @@ import pytest
 
 from mlindex import CorruptIndexError, FormatVersionError, Index, MlindexError, verify_index
 from mlindex.index import root as roots
-from mlindex.index.index import internals
 from mlindex.index.node import Node, checksum, encode_branch
 from mlindex.storage import Location, RetryPolicy, connection
 from tests import servers
@@ -27,12 +26,13 @@ def url(request, tmp_path):
 
 
 def top_of(tmp_path):
-    return internals(Index.open(tmp_path))[1].sources[0].partitions[0].top
+    return Index.open(tmp_path).root.sources[0].partitions[0].top
 
 
 def replace_top(tmp_path, children, **changes):
     """Commit a top branch of `children`, with a checksum that holds."""
-    folder, root = internals(Index.open(tmp_path))
+    index = Index.open(tmp_path)
+    folder, root = index.folder, index.root
     data, (source,) = encode_branch(children), root.sources
     top = Node(b"\1" * 16, 40, checksum(data), 0, len(data), 1)._replace(**changes)
     (folder / top.path).write(data)
@@ -166,6 +166,6 @@ def test_a_malformed_root_is_refused(tmp_path, edit):
 def test_unknown_members_are_ignored_but_a_newer_format_is_refused(tmp_path, url):
     edit_root(tmp_path, lambda root: root["sources"][0].update(later=1))
     assert len(Index.open(url)) == 40
-    edit_root(tmp_path, lambda root: root.update(format_version=2))
+    edit_root(tmp_path, lambda root: root.update(format_version=3))
     with pytest.raises(FormatVersionError, match="Upgrade mlindex"):
         Index.open(url)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from mlindex import Index, MlindexError, NotFoundError, Source, build_index
-from mlindex.index.index import internals
 from tests.indexes import write_huge_index, write_index
 
 
@@ -17,7 +16,7 @@ def test_every_row_is_found_at_any_depth(tmp_path, fanout, depth):
     write_index(tmp_path, {"a": 257}, block_rows=[1, 7, 3, 13], leaf_blocks=3, fanout=fanout)
     index = Index.open(tmp_path)
     expected = [{"id": n, "text": f"a-{n}"} for n in range(257)]
-    assert internals(index)[1].sources[0].partitions[0].top.height == depth
+    assert index.root.sources[0].partitions[0].top.height == depth
     assert list(index) == [index[n] for n in range(257)] == expected
     assert index.take(np.arange(257)[::-1]) == expected[::-1]
 

@@ -4,7 +4,6 @@ import pyarrow as pa
 import pytest
 
 from mlindex import CorruptIndexError, Index, MlindexError, verify_index
-from mlindex.index.index import internals
 from mlindex.index.node import file_id
 from mlindex.index.root import encode_root, inputs_path, read_root
 from mlindex.maintenance import verify
@@ -52,7 +51,8 @@ def test_each_damaged_or_missing_file_is_named(tmp_path):
 
 
 def test_a_damaged_branch_does_not_hide_other_sources(tmp_path):
-    folder, root = internals(write_index(tmp_path, {"a": 20, "b": 20}))
+    index = write_index(tmp_path, {"a": 20, "b": 20})
+    folder, root = index.folder, index.root
     a, b = (source.partitions[0].top for source in root.sources)
     leaf = next(node for node in verify.TreeReader(folder).walk([b], set()) if not node.height)
     flip(tmp_path / a.path, 3)
@@ -78,7 +78,8 @@ def test_shared_subtrees_are_checked_once(tmp_path):
 
 
 def test_counts_and_schemas_are_checked_where_checksums_agree(tmp_path):
-    folder, root = internals(write_index(tmp_path, {"a": 20}))
+    index = write_index(tmp_path, {"a": 20})
+    folder, root = index.folder, index.root
     (source,) = root.sources
     (partition,) = source.partitions
     block = next(n for n in verify.TreeReader(folder).walk([partition.top], set()) if not n.height)
@@ -92,7 +93,8 @@ def test_counts_and_schemas_are_checked_where_checksums_agree(tmp_path):
 
 
 def test_the_list_of_inputs_and_the_roots_copy_are_checked(tmp_path):
-    folder, root = internals(write_index(tmp_path, {"a": 1}))
+    index = write_index(tmp_path, {"a": 1})
+    folder, root = index.folder, index.root
     path = inputs_path(file_id(b"[]"))
     (folder / path).write(b"[]")
     commit(folder, [dataclasses.replace(root.sources[0], inputs=file_id(b"[]"))])
