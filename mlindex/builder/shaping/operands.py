@@ -1,5 +1,6 @@
 """What a condition or a bucket looks at: a field, a member of one, or a length."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError, unknown
+from mlindex.wording import option
 
 
 def is_quoted(text: str) -> bool:
@@ -19,6 +21,25 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(
         pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     )
+
+
+def lengths_of(column: pa.Array) -> pa.Array | None:
+    """Each value's number of characters or items, or None for a type that has no length."""
+    kind = column.type
+    if pa.types.is_string(kind):
+        return pc.utf8_length(column)
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pc.list_value_length(column)
+    if isinstance(kind, pa.JsonType):
+        return pa.array(map(_json_length, column.storage.to_pylist()), pa.int32())
+    return None
+
+
+def _json_length(text: str | None) -> int | None:
+    try:
+        return len(json.loads(text or "null"))
+    except (TypeError, ValueError, RecursionError):  # Null, a number, or not JSON after all.
+        return None
 
 
 @dataclass(frozen=True)
@@ -44,11 +65,9 @@ class Operand:
         column = self._column(batch)
         if not self.length or pa.types.is_null(column.type):
             return column
-        if pa.types.is_string(column.type):
-            return pc.utf8_length(column)
-        if pa.types.is_list(column.type) or pa.types.is_fixed_size_list(column.type):
-            return pc.list_value_length(column)
-        raise ArgumentError(f"{self} needs text or lists, but the field holds {column.type}.")
+        if (lengths := lengths_of(column)) is None:
+            raise ArgumentError(f"{self} needs text or lists, but the field holds {column.type}.")
+        return lengths
 
     def numbers(self, batch: pa.RecordBatch) -> NDArray[np.floating]:
         """The values as floats, with NaN for null. A field of floats keeps its own precision."""
@@ -56,7 +75,8 @@ class Operand:
         if not (is_number(column.type) or pa.types.is_null(column.type)):
             raise ArgumentError(
                 f"Buckets need numbers, but {self} holds {column.type}. Pass "
-                f"--types {self.field}=float, or use len({self.field}) for its length."
+                f"{option('types', {self.field: 'float'})}, or use len({self.field}) for its "
+                "length."
             )
         if not pa.types.is_floating(column.type):
             column = column.cast(pa.float64(), safe=False)

@@ -130,7 +130,7 @@ def test_too_many_buckets_are_refused_but_dropped_records_make_none(
         ("id:1,nan", "rising numbers"),
         ("text:1,2", r"len\(text\)"),
         ("tags", "need text, numbers"),
-        ("aspect", "--probe"),
+        ("aspect", "probe=True"),
         ("aspect:0", "Cannot read"),
         ("aspect:-4x-4", "Cannot read"),
         ("aspect:512,768", "Cannot read"),
