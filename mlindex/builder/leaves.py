@@ -8,23 +8,27 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from mlindex.builder.fingerprint import Digest
+from mlindex.builder.statistics import statistics_of
 from mlindex.builder.tasks import Output, key_of, read_pieces
 from mlindex.index.arrays import join
 from mlindex.index.leaf import encode_leaf
 from mlindex.index.node import encode_branch
+from mlindex.index.statistics import Statistics, combined, encode_statistics
 from mlindex.manifests import Piece
 from mlindex.storage import Location
 
-# The sampling order depends on these four, through `run_rows`.
+# The sampling order depends on these five, through `run_rows`.
 _RUN_ROWS = 1024
 _RUN_BYTES = 256 << 10
 _SAMPLE_ROWS = (16, 256, 4096)
 _SAMPLE_BYTES = 4 << 20
+_MISJUDGED_RUN_BYTES = 4 << 20
 
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
+_HELD_BYTES = 8 << 20
 _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 
-_Sized: TypeAlias = tuple[pa.RecordBatch, float]  # A block and its decoded bytes.
+_Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.
 
 
 def record_bytes(pieces: Sequence[Piece], columns: Sequence[str]) -> float:
@@ -52,12 +56,22 @@ def run_rows_for(record_size: float) -> int:
     return rows
 
 
+def corrected_run_rows(run_rows: int, record_size: float) -> int:
+    """`run_rows`, unless the records turned out far larger than the first ones, on average.
+
+    The blocks need not be written again: large records are in small blocks already, so any run is
+    still read with at most `_BLOCK_BYTES` to spare.
+    """
+    return run_rows_for(record_size) if run_rows * record_size > _MISJUDGED_RUN_BYTES else run_rows
+
+
 @dataclass(frozen=True)
 class WriteLeaves:
     """Writes consecutive pieces, whose first record is row `first_row` of its partition.
 
     Blocks end at multiples of `run_rows` in the partition's numbering, so that reading a run
-    wastes nothing. The output's details are the digest's streams and the decoded bytes.
+    wastes nothing. The output's details are the digest's streams, the decoded bytes and the
+    statistics.
     """
 
     folder: Location
@@ -71,16 +85,18 @@ class WriteLeaves:
     def key(self) -> str:
         layout = (self.first_row, self.run_rows, self.leaf_rows)
         keys = [piece.key for piece in self.pieces]
-        return key_of("leaves", keys, self.schema.serialize().to_pybytes(), layout)
+        return key_of("leaves and statistics", keys, self.schema.serialize().to_pybytes(), layout)
 
     def __call__(self) -> Output:
-        digest, decoded, row = Digest(), 0.0, self.first_row
+        digest, decoded, row = Digest(), 0, self.first_row
+        statistics: Statistics = {}
 
         def batches() -> Iterator[pa.RecordBatch]:
-            nonlocal digest
+            nonlocal digest, statistics
             for whole in read_pieces(self.pieces):
                 batch = whole.select(self.schema.names)
                 digest = digest.extended(batch)
+                statistics = combined(statistics, statistics_of(batch))
                 yield batch
 
         def one_leaf(blocks: Iterator[_Sized]) -> Iterator[pa.RecordBatch]:
@@ -99,7 +115,8 @@ class WriteLeaves:
             (self.folder / nodes[0].path).write(data)
             packed.append(encode_branch(nodes))
             del data  # Or it would stay beside the next leaf.
-        return Output(b"".join(packed), row - self.first_row, [digest.streams, round(decoded)])
+        details = [digest.streams, decoded, encode_statistics(statistics)]
+        return Output(b"".join(packed), row - self.first_row, details)
 
     @property
     def _leaf_period(self) -> int:
@@ -119,19 +136,24 @@ class WriteLeaves:
                 held.append(part)
                 start, row = start + len(part), row + len(part)
                 # Measuring each part is slow, and no part of a small batch can be too large.
-                size += part.nbytes if total > _BLOCK_BYTES else total * len(part) / len(batch)
-                if len(part) == room or size > _BLOCK_BYTES:
-                    yield from _split(join(held), size)
+                size += part.nbytes if total > _HELD_BYTES else total * len(part) / len(batch)
+                if len(part) == room or size > _HELD_BYTES:
+                    yield from _split(join(held), row)
                     held, size = [], 0
         if held:
-            yield join(held), size
+            yield from _split(join(held), row)
 
 
-def _split(block: pa.RecordBatch, size: float) -> Iterator[_Sized]:
-    """The block, in parts if its records are far larger than those that set `run_rows`."""
+def _split(block: pa.RecordBatch, stop: int) -> Iterator[_Sized]:
+    """The block that ends before row `stop`, in parts if it is too large.
+
+    It is cut at the multiple of the highest power of two, where shorter runs would end too.
+    """
+    size, start = block.nbytes, stop - len(block)
     if size <= _BLOCK_BYTES or len(block) == 1:
         yield block, size
         return
-    middle = len(block) // 2
-    for half in (block[:middle], block[middle:]):
-        yield from _split(half, half.nbytes)
+    shift = (start ^ (stop - 1)).bit_length() - 1
+    cut = (stop - 1) >> shift << shift
+    yield from _split(block[: cut - start], cut)
+    yield from _split(block[cut - start :], stop)

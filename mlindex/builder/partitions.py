@@ -1,7 +1,7 @@
 """Writing partitions: their leaves in tasks, and the trees over those in the driver."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.builder.fingerprint import Digest
-from mlindex.builder.leaves import WriteLeaves, record_bytes, run_rows_for
+from mlindex.builder.leaves import WriteLeaves, corrected_run_rows, record_bytes, run_rows_for
 from mlindex.builder.tasks import Journal, Output, grouped
-from mlindex.index.root import PartitionMeta
+from mlindex.index.root import TRAIN, PartitionMeta
+from mlindex.index.statistics import Statistics, combined, decode_statistics, write_statistics
 from mlindex.index.tree_writer import TreeWriter
 from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
@@ -20,15 +21,25 @@ _TREES_AT_ONCE = 16  # With a thousand buckets, the requests for their branches 
 
 
 @dataclass(frozen=True)
-class Layout:
+class Sizes:
+    """How many records go in a block and in a leaf (None: by their size), and a tree's fanout."""
+
     block_rows: int | None
     leaf_rows: int | None
     fanout: int
 
 
+Layout = Sizes
+
+
 @dataclass(eq=False)
 class Partition:
-    """A partition's new records. `meta` and `digest` are of its old ones, until it is written."""
+    """A partition's new records.
+
+    `meta`, `digest` and `statistics` are of its old records until it is written, and then of all.
+    `statistics` stays None if the old records have none. `run_rows` fixes the length of a run for
+    a partition that is written afresh.
+    """
 
     schema: pa.Schema
     bucket: str | None
@@ -36,8 +47,12 @@ class Partition:
     pieces: Sequence[Piece]
     meta: PartitionMeta | None
     digest: Digest
+    statistics: Statistics | None = None
+    run_rows: int | None = None
+    split: str = TRAIN
 
     def __post_init__(self) -> None:
+        self.new_statistics: Statistics = {}
         self._decoded_bytes = self.meta.decoded_bytes if self.meta else 0
         self._stored_bytes = self.meta.stored_bytes if self.meta else 0
 
@@ -46,14 +61,21 @@ class Partition:
         return sum(piece.rows for piece in self.pieces)
 
     def add(self, output: Output, tree: TreeWriter) -> None:
-        streams, decoded_bytes = output.details
+        streams, decoded_bytes, statistics = output.details
+        self.new_statistics = combined(self.new_statistics, decode_statistics(statistics))
         self.digest += Digest(streams)
         self._decoded_bytes += decoded_bytes
         for node in output.nodes():
             tree.add([node])
             self._stored_bytes += node.length
 
+    def fixed_run_rows(self, sizes: Sizes) -> int | None:
+        """The length of a run, unless it is to follow from the size of the records."""
+        return self.meta.run_rows if self.meta else self.run_rows or sizes.block_rows
+
     def finish(self, tree: TreeWriter, run_rows: int) -> None:
+        if self.meta is None or self.statistics is not None:
+            self.statistics = combined(self.statistics or {}, self.new_statistics)
         self.meta = PartitionMeta(
             self.bucket,
             tree.finish(),
@@ -62,40 +84,49 @@ class Partition:
             self._stored_bytes,
             self.digest.fingerprint(self.schema),
             self.attributes,
+            split=self.split,
         )
 
 
 def write_partitions(
     partitions: Sequence[Partition],
-    layout: Layout,
+    sizes: Sizes,
     journal: Journal,
     progress: Callable[[int], None],
 ) -> None:
     folder = journal.index
-    sizes = journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions)
-    plans = [_plan(folder, p, size, layout) for p, size in zip(partitions, sizes, strict=True)]
+    means = journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions)
+    plans = [_plan(folder, p, mean, sizes) for p, mean in zip(partitions, means, strict=True)]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
     outputs = journal.outputs(task for plan in plans for task in plan)
     with Pool(_TREES_AT_ONCE) as pool:
         finishing = []
         for partition, plan in zip(partitions, plans, strict=True):
-            tree = TreeWriter(folder, layout.fanout, partition.meta.top if partition.meta else None)
+            tree = TreeWriter(folder, sizes.fanout, partition.meta.top if partition.meta else None)
             for output in itertools.islice(outputs, len(plan)):
                 partition.add(output, tree)
                 progress(output.rows)
-            finishing.append(pool.submit(partition.finish, tree, plan[0].run_rows))
+            run_rows = partition.fixed_run_rows(sizes) or corrected_run_rows(
+                plan[0].run_rows, partition.digest.nbytes / partition.new_rows
+            )
+            finishing.append(pool.submit(partition.finish, tree, run_rows))
         for future in finishing:
             future.result()
 
 
-def _plan(folder: Location, partition: Partition, size: float, layout: Layout) -> list[WriteLeaves]:
-    old = partition.meta
-    row, run_rows = (
-        (old.rows, old.run_rows) if old else (0, layout.block_rows or run_rows_for(size))
-    )
+def store_statistics(folder: Location, partitions: Iterable[Partition]) -> bytes | None:
+    """Write the statistics of a source's partitions, old and new, and return the file's ID."""
+    known = {p.meta.fingerprint: p.statistics for p in partitions if p.meta and p.statistics}
+    return write_statistics(folder, known) if known else None
+
+
+def _plan(folder: Location, partition: Partition, mean: float, sizes: Sizes) -> list[WriteLeaves]:
+    """The tasks for a partition whose first records have `mean` bytes each."""
+    row = partition.meta.rows if partition.meta else 0
+    run_rows = partition.fixed_run_rows(sizes) or run_rows_for(mean)
     plan = []
     # These tasks stream their records, so they can take more, and their leaves are the larger.
-    for pieces in grouped(partition.pieces, lambda piece: piece.rows * size / 1.5):
-        plan.append(WriteLeaves(folder, partition.schema, pieces, row, run_rows, layout.leaf_rows))
+    for pieces in grouped(partition.pieces, lambda piece: piece.rows * mean / 1.5):
+        plan.append(WriteLeaves(folder, partition.schema, pieces, row, run_rows, sizes.leaf_rows))
         row += sum(piece.rows for piece in pieces)
     return plan

@@ -36,6 +36,23 @@ def test_run_length_is_judged_from_the_first_4096_records_alone(out, tmp_path, c
     assert partitions(index)[0].run_rows == 1024
 
 
+@pytest.mark.parametrize("cuts", [[], [100, 4100, 4333]])
+def test_runs_are_shortened_when_later_records_are_far_larger(out, tmp_path, cuts):
+    texts = ["x"] * 4096 + [f"{n:060000}" for n in range(500)]
+    index = build_index(write_parts(tmp_path / "in", pa.table({"text": texts}), cuts), out)
+    assert partitions(index)[0].run_rows == 32
+    starts = [row for row, _ in blocks(index) if row >= 4096]
+    assert set(range(4096, 4596, 8)) <= set(starts)
+    assert len(starts) <= 500 / 8 + 5
+    assert [record["text"] for record in index] == texts
+
+
+def test_an_append_of_larger_records_keeps_the_length_of_a_run(out):
+    build_index([{"text": "x"}], out)
+    index = build_index([{"text": "x" * 60_000}] * 20, out, append=True)
+    assert partitions(index)[0].run_rows == 1024
+
+
 def test_blocks_and_leaves_are_cut_early_when_records_grow(out, monkeypatch):
     monkeypatch.setattr(leaves, "_BLOCK_BYTES", 50_000)
     monkeypatch.setattr(leaves, "_LEAF_BYTES", 200_000)
