@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from mlindex import __version__
 from mlindex.errors import MlindexError
@@ -31,10 +32,15 @@ class UsageError(MlindexError):
     """Flags that cannot be used as given. The command exits with 2, as for an unknown flag."""
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote a flag's value, or a source's name.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 if it failed, or 2 if it was called wrongly."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mlindex", description="Index training manifests, and look at what samplers draw."
     )
     parser.add_argument("--version", action="version", version=f"mlindex {__version__}")
@@ -43,9 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     name = parser.parse_args(words[:1]).command
     module = import_module(f"mlindex.cli.{name}")
-    parser = argparse.ArgumentParser(
-        prog=f"mlindex {name}", description=module.__doc__, allow_abbrev=False
-    )
+    parser = _Parser(prog=f"mlindex {name}", description=module.__doc__, allow_abbrev=False)
     module.add_arguments(parser)
     args = parser.parse_args(words[1:])
     try:

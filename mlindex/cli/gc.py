@@ -6,7 +6,7 @@ import sys
 
 from mlindex.cli import flags
 from mlindex.maintenance.gc import KEEP_DAYS, gc_index
-from mlindex.wording import counted, in_bytes
+from mlindex.wording import counted, in_bytes, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         args.index, flags.storage_options(args), keep_days=args.keep_days, dry_run=args.dry_run
     )
     for path in done.removed:
-        print(path)
+        print(printable(path))
     files, size = counted(len(done.removed), "file"), in_bytes(sum(done.removed.values()))
     first, last = done.versions[0], done.versions[-1]
     kept = f"version {last}" if first == last else f"versions {first} to {last}"

@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from mlindex.cli import flags
 from mlindex.maintenance.verify import verify_index
+from mlindex.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
             args.index, flags.storage_options(args), args.index_version, progress=bar.update
         )
     for problem in found.problems.values():
-        print(problem)
+        print(printable(problem))
     if found.ok:
         print(
             f"Version {found.version} is whole: {found.records:,} records in {found.files:,} "

@@ -56,21 +56,23 @@ class DropsReader:
         with self._lock:
             block = self._blocks.get(node)
         if block is None:
-            block = self._decode(node, self.tree.read([node]))
+            block = decode_block(self.tree.folder, node, self.tree.read([node]))
             with self._lock:
                 self._blocks[node] = block
         return block
 
-    def _decode(self, node: Node, data: bytes) -> Block:
-        (batch,) = decode_blocks(_SCHEMA, [node._replace(rows=1)], [data])
-        before, gaps = batch["before"][0].as_py(), batch["gaps"].flatten()
-        if before is not None and len(gaps) <= _BLOCK_DROPS and not gaps.null_count:
-            rows = np.cumsum(np.from_dlpack(gaps) if len(gaps) else _NO_ROWS)
-            if before >= 0 and (np.diff(rows, prepend=-1, append=node.rows) > 0).all():
-                return Block(before, rows)
-        raise CorruptIndexError(
-            f"{self.tree.folder / node.path} is damaged: a block's rows are out of order or range."
-        )
+
+def decode_block(folder: Location, node: Node, data: bytes | memoryview) -> Block:
+    """The block whose checked bytes are `data`. `folder` is drops/, for messages."""
+    (batch,) = decode_blocks(_SCHEMA, [node._replace(rows=1)], [data])
+    before, gaps = batch["before"][0].as_py(), batch["gaps"].flatten()
+    if before is not None and 0 < len(gaps) <= _BLOCK_DROPS and not gaps.null_count:
+        rows = np.cumsum(np.frombuffer(gaps.buffers()[1], np.int64, len(gaps), 8 * gaps.offset))
+        if before >= 0 and rows[0] >= 0 and rows[-1] < node.rows and (rows[1:] > rows[:-1]).all():
+            return Block(before, rows)
+    raise CorruptIndexError(
+        f"{folder / node.path} is damaged: a block's rows are out of order or out of range."
+    )
 
 
 class Drops:

@@ -3,9 +3,14 @@
 import base64
 import datetime
 import json
+import re
 from typing import Any
 
 from mlindex.index.records import Record
+
+# JSON escapes only the controls below U+0020. A terminal obeys these too, or a reader may end the
+# line at them: the other controls, the line separators, and the marks that turn text around.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def json_line(record: Record) -> bytes:
@@ -15,9 +20,8 @@ def json_line(record: Record) -> bytes:
     text: bytes in Base64, times in ISO 8601, and the rest, such as decimals, as `str` gives them.
     """
     text = _ENCODER.encode(record)
-    if not text.isascii():
-        for character in "\x85\u2028\u2029":  # Some readers would end the line at these.
-            text = text.replace(character, f"\\u{ord(character):04x}")
+    if not text.isascii() or "\x7f" in text:
+        text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     return f"{text}\n".encode(errors="backslashreplace")  # A lone surrogate becomes its escape.
 
 

@@ -6,15 +6,20 @@ the roots of the base versions, and the version just before each.
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlindex.errors import CorruptIndexError, NotFoundError, StateError
 from mlindex.index.drops import Drops, DropsReader, Rows
+from mlindex.index.node import Node
 from mlindex.index.root import Change, PartitionMeta, Root, read_root
 from mlindex.storage import Location
+
+_Name: TypeAlias = tuple[str, str | None]  # A source and a bucket.
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Lineage:
                 return None
             last = base - 1
 
-    def _first_with(self, name: "_Name", rows: int, last: int) -> PartitionMeta | None:
+    def _first_with(self, name: _Name, rows: int, last: int) -> PartitionMeta | None:
         """The partition when it first had `rows` rows, among the appends up to version `last`."""
 
         def rows_in(version: int) -> int:
@@ -134,7 +139,26 @@ class Lineage:
         return self._versions[number]
 
 
-_Name = tuple[str, str | None]
+def needed_drops(folder: Location, root: Root, seen: set[int]) -> Iterator[Node]:
+    """The tops of the trees in drops/ that a state may need in order to resume on `root`.
+
+    The way back ends at a version that kept nothing of the one before it, or at a base version
+    that is in `seen`, which those that are passed join.
+    """
+
+    def records(version: Root) -> set[tuple[str, str]]:
+        return {(s.name, p.fingerprint) for s in version.all_sources for p in s.partitions}
+
+    while root.base_version > 1 and root.base_version not in seen:
+        seen.add(root.base_version)
+        try:
+            base = read_root(folder, root.base_version)
+            yield from (change.drops for change in base.lineage if change.drops)
+            root = read_root(folder, base.version - 1)
+        except NotFoundError:  # Then `Lineage` finds no way back either.
+            return
+        if not base.lineage and records(base).isdisjoint(records(root)):
+            return
 
 
 class _Version:

@@ -34,6 +34,11 @@ CURRENT_ROOT = "index.json"
 MAX_ROOT_BYTES = 16 << 20
 MAX_RUN_ROWS = 4096
 TRAIN = "train"
+# Every folder that mlindex writes in an index.
+FOLDERS = (
+    *("tasks", "scratch", "leaves", "branches", "drops"),
+    *("inputs", "ledgers", "keys", "statistics", "roots", "rejects"),
+)
 
 _FORMAT = "mlindex"
 _END = b'"\n}\n'  # What follows the checksum's 16 digits, which cover all that precedes them.

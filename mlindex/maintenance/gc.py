@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from numbers import Real
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
+from mlindex.index.drops import DROPS
 from mlindex.index.index import index_folder
+from mlindex.index.lineage import needed_drops
 from mlindex.index.node import Node
-from mlindex.index.root import CURRENT_ROOT, inputs_path, load_root, read_root, root_path
+from mlindex.index.root import CURRENT_ROOT, FOLDERS, load_root, read_root, root_path
 from mlindex.index.tree import TreeReader
 from mlindex.storage import FileInfo, Location, Pool, StorageOptions
 
@@ -21,10 +23,12 @@ KEEP_DAYS = 30
 
 _ID = "[0-9a-f]{32}"
 _ROOT = re.compile(r"roots/([1-9][0-9]*)\.json")
-_DATA = rf"leaves/{_ID}\.arrow|branches/{_ID}\.bin|(inputs|tasks)/{_ID}\.json"
+_DATA = (
+    rf"({DROPS}/)?(leaves/{_ID}\.arrow|branches/{_ID}\.bin)|keys/{_ID}\.bin"
+    rf"|(inputs|ledgers|statistics|tasks)/{_ID}\.json"
+)
 _KEPT_FOR_GOOD = rf"{re.escape(CURRENT_ROOT)}|{_ROOT.pattern}|rejects/[^/]+\.jsonl"
 _REMOVABLE = re.compile(rf"{_DATA}|scratch/{_ID}/.+|({_DATA}|{_KEPT_FOR_GOOD})\.{_ID}\.tmp")
-_FOLDERS = ("tasks", "scratch", "leaves", "branches", "inputs", "roots", "rejects")
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def gc_index(
     files = dict(_files(folder))
     versions = _recent_versions(folder, published, cutoff)
     try:
-        used = _used(folder, versions, published)
+        used = _used(folder, versions, published, any(p.startswith(DROPS) for p in files))
     except (CorruptIndexError, NotFoundError) as error:
         raise CorruptIndexError(
             f"Nothing was removed, as it is not known which files are in use: {error}"
@@ -78,7 +82,7 @@ def gc_index(
 
 
 def _files(folder: Location) -> Iterator[tuple[str, FileInfo]]:
-    found = [file for name in _FOLDERS for file in (folder / name).files()]
+    found = [file for name in FOLDERS for file in (folder / name).files()]
     if folder.on_disk:
         for name in filter(_REMOVABLE.fullmatch, os.listdir(folder.path)):
             with contextlib.suppress(NotFoundError):
@@ -102,20 +106,25 @@ def _recent_versions(folder: Location, published: int, cutoff: float) -> list[in
     return sorted(recent)
 
 
-def _used(folder: Location, versions: list[int], published: int) -> set[str]:
-    def unless_collected(branch: Node, error: Exception) -> None:
-        """A replaced version may have lost files to a gc that was told to keep fewer days."""
+def _used(folder: Location, versions: list[int], published: int, has_drops: bool) -> set[str]:
+    def unless_missing(branch: Node, error: Exception) -> None:
         if not isinstance(error, NotFoundError):
             raise error
 
     tree, seen, used = TreeReader(folder), set[Node](), set[str]()
+    drops, seen_drops, seen_versions = TreeReader(folder / DROPS), set[Node](), set[int]()
     for version in reversed(versions):  # So that a shared branch is judged as a current one.
-        on_damage = unless_collected if version < published else None
-        for source in load_root(folder / root_path(version), version).sources:
+        root = load_root(folder / root_path(version), version)
+        # A replaced version may have lost files to a gc that was told to keep fewer days.
+        on_damage = unless_missing if version < published else None
+        for source in root.all_sources:
             nodes = tree.walk([partition.top for partition in source.partitions], seen, on_damage)
             used.update(node.path for node in nodes)
-            if source.inputs is not None:
-                used.add(inputs_path(source.inputs))
+            used.update(source.files())
+        if has_drops:
+            # They hold only row numbers, and outlive the versions whose rows they count.
+            nodes = drops.walk(needed_drops(folder, root, seen_versions), seen_drops, on_damage)
+            used.update(f"{DROPS}/{node.path}" for node in nodes)
     return used
 
 

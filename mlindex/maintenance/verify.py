@@ -7,27 +7,30 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import pyarrow as pa
 import xxhash
 
 from mlindex.errors import CorruptIndexError, NotFoundError, whole_number
+from mlindex.index.drops import DROPS, decode_block
 from mlindex.index.index import index_folder
 from mlindex.index.leaf import decode_blocks
+from mlindex.index.lineage import needed_drops
 from mlindex.index.node import MAX_FANOUT, Node
-from mlindex.index.root import CURRENT_ROOT, Root, inputs_path, load_root, read_root, root_path
+from mlindex.index.root import CURRENT_ROOT, Root, load_root, read_root, root_path
 from mlindex.index.tree import TreeReader, all_match
 from mlindex.storage import Location, Pool, StorageOptions
 
 _FILES_AT_ONCE = 16
 _PIECE_BYTES = 4 << 20
 _DECODED_BLOCKS = 16
-_READINGS = 4  # Bytes outside blocks have no checksum of their own, so only a new reading tells.
+_READINGS = 4  # A file that fails its hash may have been harmed in transit, so it is read again.
 _EARLIER_ROOTS = 1000
 
 _Check = tuple[str, Callable[[], int]]  # A file's path, and what checks it and returns its size.
+_Decode = Callable[[Sequence[Node], Iterable[memoryview]], object]  # Takes blocks and their bytes.
 
 
 @dataclass(frozen=True)
@@ -50,20 +53,23 @@ class Verification:
 
 
 class _Decoder:
-    """Decodes on any thread. One that is inside Arrow as Python exits would abort the process."""
+    """Decodes on any thread, until it is closed.
+
+    Closing matters because a thread that is inside Arrow when Python exits aborts the process.
+    """
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.Lock] = {}
         self._closed = False
 
-    def check(self, schema: pa.Schema, nodes: Sequence[Node], start: int, data: bytes) -> None:
+    def check(self, decode: _Decode, nodes: Sequence[Node], start: int, data: bytes) -> None:
         view = memoryview(data)
         for first in range(0, len(nodes), _DECODED_BLOCKS):
             some = nodes[first : first + _DECODED_BLOCKS]
             with self._locks.setdefault(threading.get_ident(), threading.Lock()):
                 if self._closed:
                     raise CancelledError
-                decode_blocks(schema, some, (view[n.offset - start :][: n.length] for n in some))
+                decode(some, (view[n.offset - start :][: n.length] for n in some))
 
     def close(self) -> None:
         """Wait for the decoding that has begun, but not for any request, and allow no more."""
@@ -80,7 +86,7 @@ def verify_index(
     *,
     progress: Callable[[int], object] = lambda _: None,
 ) -> Verification:
-    """Read all of the current version, or of `version`, and report each damaged or missing file.
+    """Read every split of the current version, or of `version`, and name each bad file.
 
     It raises only if the root is unreadable or the store fails. `progress` is told bytes as they
     are checked. The files below a damaged branch cannot be found, and so are not checked.
@@ -109,7 +115,7 @@ def verify_root(
         for path, size in pool.in_order(run, _checks(folder, root, decoder, problems)):
             progress(0 if path in sizes else size)
             sizes[path] = size
-    records = sum(source.rows for source in root.sources)
+    records = sum(source.rows for source in root.all_sources)
     files = len(sizes.keys() | problems.keys())
     in_order = dict(sorted(problems.items()))
     return Verification(root.version, records, files, sum(sizes.values()), in_order)
@@ -120,37 +126,63 @@ def _checks(
 ) -> Iterator[_Check]:
     for version in range(root.version, max(0, root.version - _EARLIER_ROOTS), -1):
         yield root_path(version), partial(_check_root, folder, version, root)
-    tree, branch_files = TreeReader(folder), set()
+    trees = _Trees(folder, "", decoder, problems)
+    for source in root.all_sources:
+        for path, name in source.files().items():
+            yield path, partial(_check_file, folder / path, name)
+        tops = [partition.top for partition in source.partitions]
+        yield from trees.checks(tops, partial(decode_blocks, source.schema))
 
-    def on_damage(node: Node, error: Exception) -> None:
-        problems.setdefault(node.path, str(error))
+    def decode_drops(nodes: Sequence[Node], data: Iterable[memoryview]) -> None:
+        for node, block in zip(nodes, data, strict=True):
+            decode_block(folder / DROPS, node, block)
 
-    for source in root.sources:
-        if source.inputs is not None:
-            path = inputs_path(source.inputs)
-            yield path, partial(_check_file, folder / path, source.inputs)
-        nodes = tree.walk([partition.top for partition in source.partitions], set(), on_damage)
-        decode = partial(decoder.check, source.schema)
+    try:
+        drops = _Trees(folder / DROPS, f"{DROPS}/", decoder, problems)
+        yield from drops.checks(needed_drops(folder, root, set()), decode_drops)
+    except CorruptIndexError as error:
+        problems.setdefault(DROPS, f"What is needed in {DROPS}/ cannot be told: {error}")
+
+
+class _Trees:
+    """Finds the files of the trees in `folder`, whose paths in the index begin with `prefix`."""
+
+    def __init__(
+        self, folder: Location, prefix: str, decoder: _Decoder, problems: dict[str, str]
+    ) -> None:
+        self._reader, self._prefix = TreeReader(folder), prefix
+        self._decoder, self._problems = decoder, problems
+        self._branch_files: set[bytes] = set()
+
+    def checks(self, tops: Iterable[Node], decode: _Decode) -> Iterator[_Check]:
+        """A check of each file of branches, and of each stretch of blocks in one leaf."""
+        check_blocks = partial(self._decoder.check, decode)
         blocks: dict[Node, None] = {}
-        for node in itertools.chain(nodes, [None]):
+        for node in itertools.chain(self._reader.walk(tops, set(), self._on_damage), [None]):
             if node is not None and node.height:
-                if node.file not in branch_files:
-                    branch_files.add(node.file)
-                    yield node.path, partial(_check_file, folder / node.path, node.file)
+                if node.file not in self._branch_files:
+                    self._branch_files.add(node.file)
+                    yield self._check(node)
                 continue
             first = next(iter(blocks), None)
             if first and (node is None or node.file != first.file or len(blocks) == MAX_FANOUT):
-                file = folder / first.path
-                yield first.path, partial(_check_file, file, first.file, blocks, decode)
+                yield self._check(first, blocks, check_blocks)
                 blocks = {}
             if node is not None:
                 blocks[node] = None
+
+    def _check(self, node: Node, *blocks: Any) -> _Check:
+        file = self._reader.folder / node.path
+        return self._prefix + node.path, partial(_check_file, file, node.file, *blocks)
+
+    def _on_damage(self, node: Node, error: Exception) -> None:
+        self._problems.setdefault(self._prefix + node.path, str(error))
 
 
 def _check_root(folder: Location, version: int, checked: Root) -> int:
     file = folder / root_path(version)
     root = load_root(file, version)
-    if version == checked.version and root != checked:
+    if version == checked.version and replace(root, split=checked.split) != checked:
         raise CorruptIndexError(f"{file} differs from {CURRENT_ROOT}, which has the same version.")
     return file.info().size
 
