@@ -41,6 +41,11 @@ def add_opening(parser: argparse.ArgumentParser) -> None:
     add_storage_options(parser)
 
 
+def add_split(parser: argparse.ArgumentParser) -> None:
+    """For a command that reads records. The value is None unless the flag is given."""
+    parser.add_argument("--split", metavar="NAME", help="read this split (default: train)")
+
+
 def add_reports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
