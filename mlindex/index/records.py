@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from operator import setitem
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import int_array, text_scalar
@@ -22,12 +22,19 @@ ROW = "__row__"
 BUCKET = "__bucket__"
 PADDING = "__padding__"
 SEED = "__seed__"
+POSITION_IDS = "position_ids"
+
+# A field's metadata gives its role: token ids, a packed list, or the lengths of a pack's pieces.
+ROLE = b"mlindex.role"
+TOKENS, PACKED, SEQ_LENS = b"tokens", b"packed", b"seq_lens"
 
 
 class RecordMaker:
     """Makes the records of one partition.
 
     `columns` picks among fields and attributes, and `prefixes` puts text before some of them.
+    `for_torch` gives packs a `position_ids`, which holds their `seq_lens` until a batch of
+    tensors is cut. `pack_length` is then their length, and otherwise 0.
     """
 
     def __init__(
@@ -39,10 +46,19 @@ class RecordMaker:
         prefixes: Mapping[str, str] | None = None,
         with_source: bool = False,
         with_row: bool = False,
+        with_seed: bool = False,
+        for_torch: bool = False,
     ) -> None:
         attributes = {**source.attributes, **partition.attributes}
         names = [*source.schema.names, *attributes]
         names = names if columns is None else [name for name in columns if name in names]
+        self.roles = {f.name: f.metadata.get(ROLE) for f in source.schema if f.metadata}
+        packed = [name for name in names if self.roles.get(name) == PACKED]
+        self._seq_lens = next((n for n, role in self.roles.items() if role == SEQ_LENS), None)
+        self.pack_length = 0
+        if for_torch and packed and self._seq_lens:
+            self.pack_length = source.schema.field(packed[0]).type.list_size
+            names = [name for name in names if name != POSITION_IDS]
         self.fields = [name for name in names if name not in attributes]
         self._constants = {name: attributes[name] for name in names if name in attributes}
         self._prefixes = {}
@@ -55,8 +71,9 @@ class RecordMaker:
             self._constants[BUCKET] = partition.bucket
         if with_source:
             self._constants[SOURCE] = source.name
-        self._with_row = with_row
-        keys = [*names, *self._constants, *([ROW] if with_row else [])]
+        self._with_row, self.with_seed, self.for_torch = with_row, with_seed, for_torch
+        added = {POSITION_IDS: self.pack_length, ROW: with_row, SEED: with_seed}
+        keys = [*names, *self._constants, *(key for key, wanted in added.items() if wanted)]
         self._template = {key: self._constants.get(key) for key in keys}
         self._mutable = {
             name: value for name, value in self._constants.items() if isinstance(value, list | dict)
@@ -66,22 +83,27 @@ class RecordMaker:
     def keys(self) -> list[str]:
         return list(self._template)
 
-    def shape(self, stored: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
-        """The columns that vary from record to record. `first_row` counts in the source."""
+    def shape(self, stored: pa.RecordBatch, rows: ArrayLike) -> pa.RecordBatch:
+        """The columns that vary from record to record, seeds aside. `rows` count in the source."""
         batch = stored.select(self.fields)
         for name, prefix in self._prefixes.items():
             joined = pc.binary_join_element_wise(prefix, batch[name], text_scalar(""))
             batch = batch.set_column(self.fields.index(name), name, joined)
-        if self._with_row:
-            return batch.append_column(ROW, int_array(first_row + np.arange(stored.num_rows)))
-        return batch
+        if self.pack_length:
+            batch = batch.append_column(POSITION_IDS, stored[self._seq_lens])
+        return batch.append_column(ROW, int_array(rows)) if self._with_row else batch
+
+    def arrow_schema(self, stored: pa.Schema) -> pa.Schema:
+        """The schema of what `arrow` gives."""
+        shaped = self.shape(pa.RecordBatch.from_pylist([], stored), [])
+        return self.arrow(shaped.append_column(SEED, int_array([]))).schema
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""
         records = list(map(dict.copy, itertools.repeat(self._template, shaped.num_rows)))
         for name, column in zip(shaped.schema.names, shaped.columns, strict=True):
             # This is `record[name] = value` for each record, with the loop in C.
-            deque(map(setitem, records, itertools.repeat(name), _values_of(name, column)), 0)
+            deque(map(setitem, records, itertools.repeat(name), field_values(name, column)), 0)
         for name, value in self._mutable.items():
             for record in records:
                 record[name] = _copied(value)
@@ -98,7 +120,8 @@ class RecordMaker:
         return pa.RecordBatch.from_arrays(columns, self.keys)
 
 
-def _values_of(name: str, column: pa.Array) -> list[Any]:
+def field_values(name: str, column: pa.Array) -> list[Any]:
+    """`python_values`, or an error that names the field."""
     try:
         return python_values(column)
     except (ValueError, OverflowError) as error:  # Nanoseconds, or a year past 9999.

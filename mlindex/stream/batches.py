@@ -69,7 +69,11 @@ def batches(
                         "need."
                     )
                 sources = [partition.source.name for partition in chunk.partitions]
-                made = chunk.arrow() if arrow or record_format == "arrow" else chunk.dicts()
+                made = chunk.batches(
+                    "arrow" if arrow else record_format,
+                    mixed=stream.timeline.rules.mix == "record",
+                    may_pad=stream.may_pad,
+                )
                 for (size, origin, _), batch in zip(chunk.steps, made, strict=True):
                     if isinstance(origin, int):
                         usage.records[sources[origin]] += size

@@ -1,16 +1,19 @@
 """A chunk: many steps' records, gathered, and how they are cut into batches."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from mlindex.index.arrays import join, take
 from mlindex.index.records import PADDING, Record
-from mlindex.order.draws import Draws
+from mlindex.order.hashing import Ints
+from mlindex.stream.formats import ColumnCutter, tensor_schema
 from mlindex.stream.partition import Partition
 
 # Dicts are made this many at a time: enough to spread the cost of a call, and still well under a
@@ -19,7 +22,7 @@ _DICTS_AT_ONCE = 512
 
 
 class Step(NamedTuple):
-    """`origin` is the pick that all `size` records come from, or else each record's pick."""
+    """`origin` is the part that all `size` records come from, or else each record's part."""
 
     size: int
     origin: int | list[int]
@@ -28,57 +31,90 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """`batches[i]` holds the records of pick i, which are from `partitions[i]`."""
+    """Records in parts: `parts[i]` holds some of `partitions[i]`, in the order of their use.
+
+    Counted through all `steps`, record j is the next one of `parts[origins[j]]`.
+    """
 
     steps: Sequence[Step]
+    origins: Ints
     partitions: Sequence[Partition]
-    batches: Sequence[pa.RecordBatch]
+    parts: Sequence[pa.RecordBatch]
 
-    def dicts(self) -> Iterator[list[Record]]:
+    def batches(self, record_format: str, *, mixed: bool, may_pad: bool) -> Iterator[Any]:
+        """One batch for each step. With `mixed`, a step may draw on several partitions."""
+        if record_format == "dict":
+            return self._dicts()
+        return self._columns(record_format, mixed, may_pad)
+
+    def _dicts(self) -> Iterator[list[Record]]:
         streams = [
-            itertools.chain.from_iterable(_slabs(batch, partition.maker.dicts))
-            for partition, batch in zip(self.partitions, self.batches, strict=True)
+            itertools.chain.from_iterable(_slabs(part, partition.maker.dicts))
+            for partition, part in zip(self.partitions, self.parts, strict=True)
         ]
         for size, origin, padded in self.steps:
             if isinstance(origin, int):
                 records = list(itertools.islice(streams[origin], size))
             else:
-                records = [next(streams[pick]) for pick in origin]
+                records = [next(streams[part]) for part in origin]
             if padded:
                 records[0][PADDING] = True
             yield records
 
-    def arrow(self) -> Iterator[pa.RecordBatch]:
-        whole = [
-            p.maker.arrow(batch) for p, batch in zip(self.partitions, self.batches, strict=True)
-        ]
-        used = [0] * len(whole)
-
-        def following(pick: int, size: int) -> pa.RecordBatch:
-            used[pick] += size
-            return whole[pick].slice(used[pick] - size, size)
-
-        for size, origin, padded in self.steps:
-            if isinstance(origin, int):
-                # A copy, as a slice would take all of the chunk along when it is pickled or kept.
-                batch = pa.concat_batches([following(origin, size)])
+    def _columns(self, record_format: str, mixed: bool, may_pad: bool) -> Iterator[Any]:
+        # Parts that can share a step are put in order together, so that each step is a slice.
+        keys = [None if mixed else partition for partition in self.partitions]
+        groups = defaultdict[Partition | None, list[int]](list)
+        for number, key in enumerate(keys):
+            groups[key].append(number)
+        cutters: dict[Partition | None, Callable[[int, int, bool], Any]] = {}
+        for key, numbers in groups.items():
+            maker, records = self.partitions[numbers[0]].maker, self._in_order(numbers)
+            if record_format == "arrow":
+                cutters[key] = partial(_cut_arrow, records)
             else:
-                picks, sizes = np.unique(origin, return_counts=True)
-                by_pick = join(list(map(following, picks.tolist(), sizes.tolist())))
-                batch = take(by_pick, np.argsort(origin, kind="stable").argsort())
-            yield batch.append_column(PADDING, pa.array([True])) if padded else batch
+                tensors = record_format == "torch"
+                cutters[key] = ColumnCutter(maker, records, tensors=tensors, may_pad=may_pad).cut
+        used = dict.fromkeys(groups, 0)
+        for size, origin, padded in self.steps:
+            key = keys[origin if isinstance(origin, int) else origin[0]]
+            used[key] += size
+            yield cutters[key](used[key] - size, used[key], padded)
+
+    def _in_order(self, numbers: Sequence[int]) -> pa.RecordBatch:
+        """The records of those parts, in the order of their use."""
+        parts = [self.partitions[n].maker.arrow(self.parts[n]) for n in numbers]
+        if len(parts) == 1:
+            return parts[0]
+        if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
+            schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
+            parts = [part.cast(schema) for part in parts]
+        origins = self.origins[np.isin(self.origins, numbers)]
+        return take(join(parts), inverse(origins.argsort(kind="stable")))
 
 
-def steps_of(draws: Draws) -> list[Step]:
-    starts = np.cumsum([0, *draws.sizes[:-1]])
-    lowest = np.minimum.reduceat(draws.origins, starts).tolist()
-    highest = np.maximum.reduceat(draws.origins, starts).tolist()
+def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[Step]:
+    starts = np.cumsum([0, *sizes[:-1]])
+    lowest = np.minimum.reduceat(origins, starts).tolist()
+    highest = np.maximum.reduceat(origins, starts).tolist()
     return [
-        Step(size, low if low == high else draws.origins[start:][:size].tolist(), n in draws.padded)
+        Step(size, low if low == high else origins[start:][:size].tolist(), n in padded)
         for n, (size, start, low, high) in enumerate(
-            zip(draws.sizes, starts.tolist(), lowest, highest, strict=True)
+            zip(sizes, starts.tolist(), lowest, highest, strict=True)
         )
     ]
+
+
+def inverse(permutation: Ints) -> Ints:
+    places = np.empty_like(permutation)
+    places[permutation] = np.arange(len(permutation))
+    return places
+
+
+def _cut_arrow(records: pa.RecordBatch, start: int, stop: int, padded: bool) -> pa.RecordBatch:
+    # A copy, as a slice would take all of the chunk along when it is pickled or kept.
+    batch = pa.concat_batches([records.slice(start, stop - start)])
+    return batch.append_column(PADDING, pa.array([True])) if padded else batch
 
 
 def _slabs(

@@ -45,6 +45,7 @@ class Gather:
 
     def __init__(self, partition: Partition, pick: Pick, finder: RunFinder) -> None:
         self.partition, self.track, self.records = partition, pick.track, len(pick.positions)
+        self.pick = pick
         self.order: PassOrder = pick.order
         order, passes = pick.order, pick.passes
         self._restore: Ints | None = None
@@ -70,7 +71,10 @@ class Gather:
     ) -> list[pa.RecordBatch]:
         """Give the `stored` rows of `runs` the columns and the order that `collect` expects."""
         maker, first_row = self.partition.maker, self.partition.first_row
-        shaped = [maker.shape(b, first_row + r.start) for r, b in zip(runs, stored, strict=True)]
+        shaped = [
+            maker.shape(batch, np.arange(first_row + run.start, first_row + run.stop))
+            for run, batch in zip(runs, stored, strict=True)
+        ]
         if runs[0].pass_number is None:
             return shaped
         starts, _, passes = np.array(runs).T

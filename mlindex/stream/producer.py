@@ -10,8 +10,11 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from mlindex.errors import MlindexError
+from mlindex.index.arrays import int_array
+from mlindex.index.records import SEED
 from mlindex.index.tree import TreeReader
 from mlindex.order.draws import Draws, draw
+from mlindex.order.hashing import Ints
 from mlindex.order.phase import PartitionName, Phase
 from mlindex.storage import Pool, Traffic
 from mlindex.storage.disk_cache import DiskCache
@@ -21,6 +24,7 @@ from mlindex.stream.chunk import Chunk, Step, steps_of
 from mlindex.stream.gather import Gather
 from mlindex.stream.read_ahead import ReadAhead
 from mlindex.stream.runs import RunFinder
+from mlindex.stream.seeds import seeds
 from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, MemoryLimits, Stream
 
 # A chunk is large enough that its slice of each run is worth the call.
@@ -39,6 +43,7 @@ class _Plan(NamedTuple):
     number: int
     phase: Phase
     steps: list[Step]
+    origins: Ints
     gathers: list[Gather]
 
 
@@ -168,7 +173,8 @@ class Producer:
                 Gather(stream.partitions[pick.track.name], pick, finders[pick.track.name])
                 for pick in draws.picks
             ]
-            yield _Plan(number, current, steps_of(draws), gathers)
+            steps = steps_of(draws.sizes, draws.origins, draws.padded)
+            yield _Plan(number, current, steps, draws.origins, gathers)
             step += len(draws.sizes)
             most *= _CHUNK_GROWTH
 
@@ -195,6 +201,14 @@ class Producer:
             horizon = steps * gather.track.batch // self._stream.share.num_replicas
             pieces.append(self._cache.collect(gather, plan.number, horizon))
         partitions = [gather.partition for gather in plan.gathers]
-        return self._worker.submit(
-            lambda: Chunk(plan.steps, partitions, [each.copied() for each in pieces])
-        )
+
+        def copied() -> Chunk:
+            parts = [each.copied() for each in pieces]
+            for n, (track, order, passes, positions) in enumerate(g.pick for g in plan.gathers):
+                if partitions[n].maker.with_seed:
+                    rows = order.rows_at(passes, positions)
+                    found = seeds(plan.phase.rules.seed, track.name, passes, rows)
+                    parts[n] = parts[n].append_column(SEED, int_array(found))
+            return Chunk(plan.steps, plan.origins, partitions, parts)
+
+        return self._worker.submit(copied)

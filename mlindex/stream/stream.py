@@ -28,6 +28,12 @@ class Stream:
     share: Share
     options: ReadOptions
 
+    @property
+    def may_pad(self) -> bool:
+        """Whether a rank can have nothing to draw in a step, on this many ranks or on more."""
+        rules = self.timeline.rules
+        return not (rules.endless or rules.drop_last)
+
     def partition_of(self, track: Track) -> Partition:
         """The partition that `track` draws. This fails only for steps before a restored state's."""
         partition, ranks = self.partitions.get(track.name), self.share.num_replicas

@@ -1,15 +1,17 @@
 """What the records of a sampler hold, checked against the sources that it draws."""
 
+import importlib.util
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, unknown
+from mlindex.errors import ArgumentError, MissingExtraError, unknown
 from mlindex.index.records import RecordMaker
 from mlindex.index.root import SourceMeta
 from mlindex.order.phase import PartitionName
+from mlindex.stream.formats import RECORD_FORMATS, tensor_schema
 from mlindex.stream.partition import Partition
 
 
@@ -39,12 +41,20 @@ class RecordOptions:
                     prefixes=self.prefixes,
                     with_source=self.with_source or self.with_ids,
                     with_row=self.with_ids,
+                    with_seed=self.with_seeds,
+                    for_torch=self.record_format == "torch",
                 )
                 found[source.name, meta.bucket] = Partition(source, meta, first_row, maker)
         return found
 
     def check(self, sources: Sequence[SourceMeta]) -> None:
-        """Refuse columns and prefixes that do not fit `sources`."""
+        """Refuse bad options, and columns and prefixes that do not fit `sources`."""
+        if self.record_format not in RECORD_FORMATS:
+            raise unknown("record_format", self.record_format, RECORD_FORMATS)
+        if self.record_format == "torch" and importlib.util.find_spec("torch") is None:
+            raise MissingExtraError.of("record_format='torch'", "torch", "torch")
+        if self.with_seeds not in (True, False):
+            raise ArgumentError(f"with_seeds must be True or False, not {self.with_seeds!r}.")
         if isinstance(self.columns, str) or not isinstance(self.columns, Sequence | None):
             raise ArgumentError(f"columns must be a list of names, not {self.columns!r}.")
         if not isinstance(self.prefixes, Mapping | None):
@@ -93,8 +103,9 @@ def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
 
 
 def _arrow_schema(partition: Partition) -> pa.Schema:
-    empty = pa.RecordBatch.from_pylist([], partition.source.schema)
-    return partition.maker.arrow(partition.maker.shape(empty)).schema
+    maker = partition.maker
+    schema = maker.arrow_schema(partition.source.schema)
+    return tensor_schema(maker, schema) if maker.for_torch else schema
 
 
 def _is_text(source: SourceMeta) -> dict[str, bool]:
