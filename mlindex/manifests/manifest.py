@@ -41,7 +41,10 @@ class Chunk(Protocol):
 
 @dataclass
 class Manifest:
-    """One input. Each of its `columns` is Cells, Values or an Arrow type."""
+    """One input. Each of its `columns` is Cells, Values or an Arrow type.
+
+    `notes` say what was detected, and `warnings` what was skipped or changed.
+    """
 
     name: str
     description: str
@@ -49,6 +52,7 @@ class Manifest:
     chunks: list[Chunk] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Faults] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def learn(self, columns: Mapping[str, Cells | Values]) -> None:
         for name, column in columns.items():

@@ -80,8 +80,10 @@ class _Scanner:
             unsure += fitted if needs_check else []
         for _ in self.run(piece.check for piece in unsure):
             pass
-        notes = [*_notes(manifests), *source.notes, *_unused(options, inputs, manifests)]
-        return Scan(source.schema, pieces, notes, 0)
+        notes = _merged((m.name, note) for m in manifests for note in (m.description, *m.notes))
+        notes += [*source.notes, *_unused(options, inputs, manifests)]
+        warnings = _merged((m.name, warning) for m in manifests for warning in m.warnings)
+        return Scan(source.schema, pieces, notes, 0, warnings)
 
     def _survey(
         self,
@@ -165,12 +167,11 @@ def _nothing_in(manifests: Sequence[Manifest], faults: Sequence[Faults]) -> Mani
     return ManifestError(f"There are no records in {name} ({why}).")
 
 
-def _notes(manifests: Sequence[Manifest]) -> list[str]:
-    """What was detected, said once for all the files that it is true of."""
+def _merged(remarks: Iterable[tuple[str, str]]) -> list[str]:
+    """Each remark about an input, said once for all the inputs that it is true of."""
     files = dict[str, list[str]]()
-    for manifest in manifests:
-        for note in (manifest.description, *manifest.notes):
-            files.setdefault(note, []).append(manifest.name.rpartition("/")[2] or manifest.name)
+    for name, remark in remarks:
+        files.setdefault(remark, []).append(name.rpartition("/")[2] or name)
     notes = [f"{_named(names)}: {note}" for note, names in files.items()]
     more = len(notes) - _MOST_NOTES
     return notes if more <= 1 else [*notes[:_MOST_NOTES], f"and {more:,} more notes"]

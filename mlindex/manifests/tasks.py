@@ -34,9 +34,14 @@ class Piece(Protocol):
 
 @dataclass(frozen=True)
 class Scan:
-    """A source after its first pass. `notes` say what was detected."""
+    """A source after its first pass.
+
+    `notes` say what was detected, for the summary. `warnings` say what was skipped or changed.
+    Neither ends in a full stop.
+    """
 
     schema: pa.Schema
     pieces: Sequence[Piece]
     notes: Sequence[str]
     rejected: int
+    warnings: Sequence[str] = ()

@@ -1,31 +1,66 @@
 """A text file as a stream of UTF-8, whatever its compression, encoding and line ends."""
 
-import codecs
 import contextlib
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 import pyarrow as pa
 
 from mlindex.errors import ManifestError, MlindexError
 from mlindex.storage import Location
+from mlindex.wording import option
 
 MAX_RECORD_BYTES = 16 << 20
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB"
 SAMPLE_BYTES = 64 << 10
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # Python's names for text with a byte-order mark.
+_ESCAPED_BYTE = re.compile("[\ud800-\udfff]")
+
+
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """A small file's content as text. If it is none, the ValueError's message says what to do."""
+    encoding = _encoding_of(data, encoding)
+    with contextlib.suppress(UnicodeError):
+        text = _decoder(io.BytesIO(data), encoding).read()
+        if first_undecodable(text) is None:
+            return text
+    raise ValueError(undecodable(encoding))
+
+
+def first_undecodable(text: str) -> int | None:
+    """Where decoded text has a byte that its encoding does not allow, if it has one."""
+    found = None if text.isascii() else _ESCAPED_BYTE.search(text)
+    return found.start() if found else None
+
+
+def undecodable(encoding: str) -> str:
+    """The reason to give for text that is not in `encoding`."""
+    return (
+        f"the text is not valid {encoding.removesuffix('-sig').upper()}. Name its encoding, as in "
+        f"{option('encoding', 'cp1252')} (or shift_jis, gb18030, ...)"
+    )
+
+
+def _encoding_of(head: bytes, given: str | None) -> str:
+    """A byte-order mark overrules the `given` encoding."""
+    found = json.detect_encoding(head)
+    if found in _MARKED or given is None:
+        return found
+    if given == "utf-16":  # This name leaves the byte order open.
+        return found if found == "utf-16-be" else "utf-16-le"
+    return given
+
+
+def _decoder(stream: BinaryIO, encoding: str, cr_line_ends: bool = False) -> TextIO:
+    """The one place where bytes become text. Bad bytes are escaped, to spoil only their row."""
+    return io.TextIOWrapper(stream, encoding, "surrogateescape", None if cr_line_ends else "")
 
 
 @dataclass(frozen=True)
@@ -40,18 +75,14 @@ class Text:
 
     @classmethod
     def detect(cls, location: Location, size: int, head: bytes, encoding: str | None) -> "Text":
-        """The text of a file that begins with `head`. A byte-order mark overrules `encoding`."""
+        """The text of a file that begins with `head`."""
         compression = next((c for mark, c in _COMPRESSIONS.items() if head.startswith(mark)), None)
         text = cls(location, size, compression)
         head = text.head() if compression else head
-        marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        if encoding in (None, "utf-16"):
-            encoding = _unmarked_utf16(head) or (encoding and "utf-16-le")
-        encoding = marked or {"utf-8-sig": "utf-8"}.get(encoding or "", encoding) or "utf-8"
-        unquoted = re.sub(r'"[^"]*"', "", head.decode(encoding, "replace"))
-        line_feeds = unquoted.count("\n")
-        only_cr = len(re.findall(r"\r(?!\r*\n|\Z)", unquoted)) + unquoted.endswith("\r")
-        return replace(text, encoding=encoding, cr_line_ends=only_cr > 0 and line_feeds == 0)
+        # UTF-8's mark is left to the readers, so that offsets in the stream are those in the file.
+        text = replace(text, encoding=_encoding_of(head, encoding).removesuffix("-sig"))
+        unquoted = re.sub(rb'"[^"]*"', b"", text.head() if text._recoded else head)
+        return replace(text, cr_line_ends=b"\r" in unquoted and b"\n" not in unquoted)
 
     @property
     def splittable(self) -> bool:
@@ -66,11 +97,7 @@ class Text:
 
     @property
     def undecodable(self) -> str:
-        """Why a line that is not valid UTF-8 in the stream is bad."""
-        return (
-            f"the text is not valid {self.encoding.upper()}. Name its encoding with --encoding "
-            "(such as cp1252, shift_jis or gb18030)"
-        )
+        return undecodable(self.encoding)
 
     @property
     def _recoded(self) -> bool:
@@ -92,18 +119,22 @@ class Text:
                 inflated = stack.enter_context(pa.CompressedInputStream(stream, self.compression))
                 stream = self._buffered(inflated.read, f"is damaged or cut-off {self.compression}")
             if self._recoded:
-                newline = None if self.cr_line_ends else ""
-                decoded = io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline)
-                stack.enter_context(decoded)
+                decoded = stack.enter_context(_decoder(stream, self.encoding, self.cr_line_ends))
                 stream = self._buffered(
                     lambda size: decoded.read(size).encode("utf-8", "surrogatepass"),
-                    f"is not valid {self.encoding}; name its encoding with --encoding",
+                    f"cannot be read: {undecodable(self.encoding)}",
                 )
             if self.splittable:
                 stream.seek(start)
             else:
                 stream.read(start)
             yield stream
+
+    @contextlib.contextmanager
+    def characters(self) -> Iterator[TextIO]:
+        """The stream as text, to be checked with `first_undecodable`."""
+        with self.open() as stream, _decoder(stream, "utf-8") as decoded:
+            yield decoded
 
     def _buffered(self, read: Callable[[int], bytes], fault: str) -> BinaryIO:
         return io.BufferedReader(_Stream(read, f"{self.location} {fault}"), SAMPLE_BYTES)
@@ -122,13 +153,6 @@ def is_utf8(data: bytes) -> bool:
     return True
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
 class _Stream(io.RawIOBase):
     """A file made of a `read` function that may return more than it was asked for."""
 
@@ -144,7 +168,7 @@ class _Stream(io.RawIOBase):
         except MlindexError:
             raise
         except (OSError, ValueError) as error:
-            raise ManifestError(f"{self._fault} ({error}).") from error
+            raise ManifestError(f"{self._fault}. The decoder says: {error}.") from error
         size = min(len(buffer), len(self._left))
         buffer[:size], self._left = self._left[:size], self._left[size:]
         return size

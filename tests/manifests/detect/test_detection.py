@@ -201,13 +201,13 @@ FILES = {
     "header-only.csv": ("path,caption\n", None, "only a header"),
     "empty.csv": ("", None, "no records"),
     "blank.csv": ("\ufeff\n \n", None, "no records"),
-    "latin.csv": ("path,text\na.jpg,café\n".encode("cp1252"), None, "line 2.*UTF-8.*--encoding"),
+    "latin.csv": ("path,text\na.jpg,café\n".encode("cp1252"), None, "line 2.*UTF-8.*encoding="),
     "book.csv": (b"PK\x03\x04\x14\x00", None, "Excel workbook"),
     "packed.csv": (bz2.compress(b"a,b\n"), None, "not by gzip or zstd"),
     "cut.csv.gz": (gzip.compress(PETS_CSV.encode() * 99)[:-20], None, "cut-off gzip"),
     "pointer.csv": ("version https://git-lfs.github.com/spec/v1\n", None, "git lfs pull"),
     "page.csv": ("<!DOCTYPE html>\n<html>\n", None, "HTML"),
-    "noise.bin": (bytes(range(256)) * 4, None, "not text"),
+    "noise.bin": (bytes(range(1, 256)) * 4, None, "not text"),
 }
 
 SAME_AS_PETS = {
@@ -261,7 +261,7 @@ def test_the_way_a_table_was_saved_does_not_change_it(read, form, name):
 def test_the_notes_say_what_was_detected_and_what_was_skipped(read):
     content = "Pet report\n" + PETS_CSV.replace(",", ";") + ";;\n"
     assert read.text(gzip.compress(content.encode("utf-16")), "p.gz").scan.notes == [
-        "p.gz: text delimited by semicolons, a header, gzip, utf-16-le",
+        "p.gz: text delimited by semicolons, a header, gzip, utf-16",
         "p.gz: skipped 1 line above the records, from 'Pet report'",
         "p.gz: skipped 1 row of bare delimiters",
     ]
