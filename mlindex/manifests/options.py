@@ -1,12 +1,15 @@
 """What a user can say about how to read a source. Whatever is left unsaid is detected."""
 
 import codecs
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from mlindex.errors import ArgumentError, unknown
+from mlindex.storage import StorageOptions
 
-FORMATS = ("csv", "jsonl", "json", "parquet", "arrow")
+FORMATS = ("csv", "jsonl", "json", "parquet", "arrow", "tar", "zip")
 QUOTINGS = ("csv", "none")
 TYPES = ("int", "float", "str", "bool", "json")
 
@@ -18,7 +21,8 @@ _DELIMITER_ALIASES = {"\\t": "\t", "tab": "\t", "space": " "}
 class ReadingOptions:
     """How to read one source's inputs. None means "detect"; docs/manifests.md has the rules.
 
-    `fields` and `types` may also be given as on the command line: "a,b" and "a=int,b=str".
+    `fields`, `media` and `types` may also be given as on the command line: "a,b" and
+    "a=int,b=str". `storage_options` are for `copy_media`.
     """
 
     format: str | None = None
@@ -31,21 +35,29 @@ class ReadingOptions:
     records: str | None = None
     probe: bool = False
     on_error: str = "fail"
+    media: Sequence[str] | None = None
+    copy_media: str | os.PathLike[str] | None = None
+    dotted_names: bool = False
+    ragged: bool = False
+    storage_options: StorageOptions | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("format", "delimiter", "encoding", "quoting", "records"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise ArgumentError(f"{name} must be text, not {value!r}.")
-        for name in ("header", "probe"):
+        for name in ("header", "probe", "dotted_names", "ragged"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise ArgumentError(f"{name} must be True or False, not {value!r}.")
+        if not isinstance(self.copy_media, str | os.PathLike | None) or self.copy_media == "":
+            raise ArgumentError(f"copy_media must be a path or URL, not {self.copy_media!r}.")
         if self.quoting not in (None, *QUOTINGS):
             raise unknown("quoting", self.quoting, QUOTINGS)
         if self.on_error not in ("fail", "skip"):
             raise unknown("on_error", self.on_error, ("fail", "skip"))
-        checks = {
+        checks: dict[str, Callable[[Any], object]] = {
             "format": _format,
             "fields": _fields,
+            "media": lambda names: _fields(names, "media"),
             "delimiter": _delimiter,
             "encoding": _encoding,
             "types": _types,
@@ -62,15 +74,15 @@ def _format(name: str) -> str:
     return plain
 
 
-def _fields(fields: object) -> tuple[str, ...]:
+def _fields(fields: object, option: str = "fields") -> tuple[str, ...]:
     names = [name.strip() for name in fields.split(",")] if isinstance(fields, str) else fields
     if not isinstance(names, Sequence) or not names:
-        raise ArgumentError(f"fields must be a list of names, not {fields!r}.")
+        raise ArgumentError(f"{option} must be a list of names, not {fields!r}.")
     for name in names:
         if not isinstance(name, str) or not name:
-            raise ArgumentError(f"Every field needs a name, but fields is {fields!r}.")
+            raise ArgumentError(f"Every field needs a name, but {option} is {fields!r}.")
         if names.count(name) > 1:
-            raise ArgumentError(f"fields names {name!r} twice.")
+            raise ArgumentError(f"{option} names {name!r} twice.")
     return tuple(names)
 
 
@@ -97,13 +109,13 @@ def _encoding(name: str) -> str:
 def _types(types: object) -> dict[str, str]:
     if isinstance(types, str):
         pairs = (pair.rpartition("=") for pair in types.split(","))
-        given = {field.strip(): kind.strip() for field, _, kind in pairs}
+        given = {name.strip(): kind.strip() for name, _, kind in pairs}
     elif isinstance(types, Mapping):
-        given = {field: str(getattr(kind, "__name__", kind)) for field, kind in types.items()}
+        given = {name: str(getattr(kind, "__name__", kind)) for name, kind in types.items()}
     else:
         given = {"": ""}
-    for field, kind in given.items():
-        if not isinstance(field, str) or not field:
+    for name, kind in given.items():
+        if not isinstance(name, str) or not name:
             raise ArgumentError(f"types must map fields to types, as in a=int,b=str: {types!r}.")
         if kind not in TYPES:
             raise unknown("type", kind, TYPES)

@@ -12,7 +12,8 @@ from mlindex.manifests.delimited.parser import Delimited
 from mlindex.manifests.detect.formats import open_file
 from mlindex.manifests.inputs import Input, extension
 from mlindex.manifests.manifest import Manifest
-from mlindex.manifests.media.folders import survey_media
+from mlindex.manifests.media.context import Context
+from mlindex.manifests.media.survey import is_media, locate_media, survey_media
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.readers import memory
 from mlindex.manifests.readers.lines import LineFile
@@ -64,7 +65,8 @@ class _Scanner:
         schema: pa.Schema | None,
         progress: Callable[[int], None],
     ) -> Scan:
-        manifests = self._survey(inputs, options, schema.names if schema else (), progress)
+        context = Context(options, self.scratch, self.piece_bytes, schema, scan)
+        manifests = locate_media(self._survey(inputs, context, progress), context, self.run)
         faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
         self.faults += faults
         filled = [m for m in manifests if any(chunk.rows for chunk in m.chunks)]
@@ -86,14 +88,12 @@ class _Scanner:
         return Scan(source.schema, pieces, notes, 0, warnings)
 
     def _survey(
-        self,
-        inputs: Sequence[Input],
-        options: ReadingOptions,
-        expected: Sequence[str],
-        progress: Callable[[int], None],
+        self, inputs: Sequence[Input], context: Context, progress: Callable[[int], None]
     ) -> list[Manifest]:
+        options = context.options
+        expected: Sequence[str] = context.schema.names if context.schema else ()
         skipped = self.scratch if options.on_error == "skip" else None
-        files = [one for one in inputs if one.location and not one.media]
+        files = [one for one in inputs if one.location and not is_media(one, options)]
         opened = list[LineFile | Manifest]()
         # The first file's fields help to tell the others' headers.
         for some in (files[:1], files[1:]):
@@ -113,9 +113,9 @@ class _Scanner:
         of_files = (next(surveyed) if isinstance(found, LineFile) else found for found in opened)
 
         manifests = []
-        for is_media, group in itertools.groupby(inputs, key=lambda one: one.media is not None):
-            if is_media:
-                manifests.append(self._media(list(group), options, Faults(skipped), progress))
+        for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):
+            if media:
+                manifests += survey_media(list(group), context, self.run, progress)
                 continue
             for one in group:
                 rest = (options.types or {}, self.scratch, Faults(skipped, memory.NAME))
@@ -125,34 +125,6 @@ class _Scanner:
                     else memory.survey_memory(one.data, *rest, self.piece_bytes)
                 )
         return manifests
-
-    def _media(
-        self,
-        files: list[Input],
-        options: ReadingOptions,
-        faults: Faults,
-        progress: Callable[[int], None],
-    ) -> Manifest:
-        def scan_metadata(table: Input) -> Scan:
-            # Types must be forced on the text, before `007` has been taken for anything.
-            reading = replace(options, probe=False, types=None)
-            result = self.scan([table], reading, None, lambda _: None)
-            types = {k: t for k, t in (options.types or {}).items() if k in result.schema.names}
-            if not types:
-                return result
-            self.faults = [faults for faults in self.faults if faults.file != table.name]
-            return self.scan([table], replace(reading, types=types), None, lambda _: None)
-
-        return survey_media(
-            files,
-            options,
-            run=self.run,
-            scan_metadata=scan_metadata,
-            scratch=self.scratch,
-            faults=faults,
-            piece_bytes=self.piece_bytes,
-            progress=progress,
-        )
 
 
 def _nothing_in(manifests: Sequence[Manifest], faults: Sequence[Faults]) -> ManifestError:
@@ -185,9 +157,7 @@ def _unused(
     options: ReadingOptions, inputs: Sequence[Input], manifests: Sequence[Manifest]
 ) -> Iterable[str]:
     """Options may be meant for a build's other sources, so one that does not apply is no error."""
-    media = any(one.media for one in inputs)
-    if options.probe and not media:
-        yield "--probe was not used: it applies to folders of images"
+    media = any(is_media(one, options) for one in inputs)
     if options.fields and not media and not any(" header" in m.description for m in manifests):
         yield "--fields was not used: it applies to delimited text; --columns selects fields"
     if options.records and not any("records under" in m.description for m in manifests):

@@ -31,7 +31,13 @@ class ColumnarChunk:
     key: str
 
     def read(self, types: Types) -> Iterator[pa.RecordBatch]:
-        with _opened(self.location, self.size, self.format) as reader:
+        with _file(self.location, self.size) as file:
+            yield from self.read_from(file)
+
+    def read_from(self, file: Any) -> Iterator[pa.RecordBatch]:
+        """The records, from an open binary file that has this chunk's file's content."""
+        with _explained(self.location, self.format):
+            reader = _reader(file, self.format)
             if self.format == "parquet":
                 groups = [reader.metadata.row_group(index) for index in self.groups]
                 size = sum(group.total_byte_size for group in groups)
@@ -47,7 +53,8 @@ class ColumnarChunk:
 def survey_columnar(
     location: Location, size: int, stamp: str, format: str, piece_bytes: int
 ) -> Manifest:
-    with _opened(location, size, format) as reader:
+    with _file(location, size) as file, _explained(location, format):
+        reader = _reader(file, format)
         if format == "parquet":
             schema = reader.schema_arrow
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
@@ -137,21 +144,29 @@ def _batches(reader: Any, which: range | None) -> Iterable[pa.RecordBatch]:
     return map(reader.get_batch, which or range(reader.num_record_batches))
 
 
+def _file(location: Location, size: int) -> Any:
+    stream = location.open(size)
+    if not location.on_disk:
+        return stream
+    with stream:
+        return pa.OSFile(location.path)  # Arrow reads a file of its own without the GIL.
+
+
+def _reader(file: Any, format: str) -> Any:
+    if format == "parquet":
+        return pyarrow.parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+    is_file = file.read(6) == b"ARROW1"
+    file.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=options)
+
+
 @contextlib.contextmanager
-def _opened(location: Location, size: int, format: str) -> Iterator[Any]:
+def _explained(location: Location, format: str) -> Iterator[None]:
     try:
-        with location.open(size) as stream, contextlib.ExitStack() as stack:
-            # Arrow reads a file of its own without the GIL.
-            file = stack.enter_context(pa.OSFile(location.path)) if location.on_disk else stream
-            if format == "parquet":
-                yield pyarrow.parquet.ParquetFile(
-                    file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-                )
-            else:
-                is_file = file.read(6) == b"ARROW1"
-                file.seek(0)
-                options = pa.ipc.IpcReadOptions(use_threads=False)
-                yield (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=options)
+        yield
     except MlindexError:
         raise
     except (pa.ArrowException, OSError) as error:
