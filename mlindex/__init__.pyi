@@ -1,6 +1,5 @@
 from .builder.build import build_index as build_index
 from .builder.source import Source as Source
-from .config.keys import dict_to_yaml as dict_to_yaml
 from .config.registry import SAMPLERS as SAMPLERS
 from .errors import ArgumentError as ArgumentError
 from .errors import ConflictError as ConflictError
@@ -22,6 +21,7 @@ from .maintenance.export import export_index as export_index
 from .maintenance.gc import gc_index as gc_index
 from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
+from .samplers.keys import dict_to_yaml as dict_to_yaml
 from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
 from .samplers.poisson.collate import EmptyBatchCollator as EmptyBatchCollator
 from .samplers.poisson.uniform import (
@@ -33,11 +33,11 @@ from .samplers.positions.scepter import EvalDistributedSampler as EvalDistribute
 from .samplers.positions.scepter import LoopSampler as LoopSampler
 from .samplers.positions.scepter import MultiFoldDistributedSampler as MultiFoldDistributedSampler
 from .samplers.positions.scepter import TorchDefault as TorchDefault
-from .samplers.records.multilevel import MultiLevelBatchSampler as MultiLevelBatchSampler
-from .samplers.records.multilevel import (
+from .samplers.records.samplers import MultiLevelBatchSampler as MultiLevelBatchSampler
+from .samplers.records.samplers import (
     MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,
 )
-from .samplers.records.resolution import ResolutionBatchSampler as ResolutionBatchSampler
+from .samplers.records.samplers import ResolutionBatchSampler as ResolutionBatchSampler
 from .stream.options import ReadOptions as ReadOptions
 
 __version__: str

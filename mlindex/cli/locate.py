@@ -7,7 +7,6 @@ import sys
 from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import RowError
 from mlindex.order.locate import locate
-from mlindex.samplers.records.index_sampler import feed_of
 from mlindex.stream.producer import Feed
 
 
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         raise RowError(
             f"Source {source.name!r} has {len(source):,} records, so no row {args.row:,}."
         )
-    feed, uses = feed_of(sampler), []
+    feed, uses = sampler.stream, []
     if args.index_version is None and source.buckets and _has_grown(feed, source.name):
         raise UsageError(
             f"source {source.name!r} has been appended to during the run, which renumbers the rows "
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     for name, partition in feed.partitions.items():
         row = args.row - partition.first_row
         if name[0] == source.name and 0 <= row < partition.meta.rows:
-            uses = locate(feed.timeline, name, row, steps, sampler.num_replicas)
+            uses = locate(feed.timeline, name, row, steps, sampler.ranks.num_replicas)
     for step, rank, place, pass_number in uses:
         print(json.dumps({"step": step, "rank": rank, "place": place, "pass": pass_number}))
     if not uses:

@@ -10,7 +10,6 @@ from typing import Any
 from mlindex.cli import flags, sampling
 from mlindex.cli.page import Page
 from mlindex.cli.text import Table, printable
-from mlindex.samplers.records.index_sampler import feed_of
 from mlindex.storage import Location
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
 from mlindex.wording import counted, in_bytes
@@ -25,10 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampler, steps = sampling.open_run(args)
-    feed = feed_of(sampler)
+    feed = sampler.stream
     expected = forecast(feed, steps)
     facts = _facts(expected)
-    headline = f"Steps {steps[0]:,} to {steps[-1]:,} on {counted(sampler.num_replicas, 'rank')}."
+    headline = (
+        f"Steps {steps[0]:,} to {steps[-1]:,} on {counted(sampler.ranks.num_replicas, 'rank')}."
+    )
     cost = (
         f"Each rank will hold about {in_bytes(expected.memory_bytes)} and read about "
         f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}."

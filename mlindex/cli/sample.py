@@ -1,7 +1,6 @@
 """Print the records that a sampler draws at some steps, one JSON object a line."""
 
 import argparse
-import itertools
 import sys
 
 from mlindex.cli import flags, sampling
@@ -19,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampler, steps = sampling.open_run(args, args.rank, args.columns, args.with_ids)
-    epochs = itertools.chain.from_iterable(itertools.repeat(sampler))
-    for step, batch in zip(steps, epochs, strict=False):
+    for step, batch in zip(steps, sampler.items(steps.start, steps.stop), strict=True):
         extra = {"__step__": step} if args.with_steps else {}
         sys.stdout.buffer.write(b"".join(json_line(record | extra) for record in batch))

@@ -6,15 +6,16 @@ from collections import Counter
 from typing import Any
 
 from mlindex.cli import UsageError, flags
-from mlindex.config.building import index_sampler_from
+from mlindex.config.building import index_steps_from
 from mlindex.errors import StateError, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Rules, Track
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.records.index_sampler import IndexSampler, keep_drawing
-from mlindex.samplers.records.layout import Layout
+from mlindex.samplers.records.layout import RecordOptions
 from mlindex.samplers.records.shares import BatchSize, Blend
 from mlindex.samplers.records.state import saved_tracks
+from mlindex.samplers.records.steps import IndexSteps
+from mlindex.samplers.steps import load_state
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 
@@ -53,8 +54,8 @@ def open_run(
     rank: int = 0,
     columns: list[str] | None = None,
     with_ids: bool = False,
-) -> tuple[IndexSampler, range]:
-    """The sampler that the flags describe, standing at the first of the steps that they ask for."""
+) -> tuple[IndexSteps, range]:
+    """What the flags describe, and the steps of it that they ask for."""
     state = _read_state(args) if args.state else None
     world_size = args.world_size or whole_number(
         "num_replicas", (state or {}).get("num_replicas", 1), 1
@@ -65,27 +66,27 @@ def open_run(
     if args.config:
         sampler = _from_config(args, ranks, columns, with_ids)
     else:
-        layout = Layout(columns, with_source=True, with_ids=with_ids)
+        layout = RecordOptions(columns, with_source=True, with_ids=with_ids)
         sampler = _from_flags(
             args, ranks, layout, saved_tracks(state) if state else [], state or {}
         )
+    start = 0
     if state:
         if not (args.config or _given(args, "batch_size", "lanes", *_SHARES)):
-            keep_drawing(sampler, saved_tracks(state))
-        sampler.load_state_dict(state)
-    start = sampler.step if args.start_step is None else args.start_step
-    sampler.seek(start + args.steps)  # It refuses steps that no run can reach.
-    sampler.seek(start)
+            sampler.keep_drawing(saved_tracks(state))
+        start = load_state(sampler, state)
+    start = start if args.start_step is None else args.start_step
+    sampler.checked(start + args.steps)
     return sampler, range(start, start + args.steps)
 
 
 def _from_flags(
     args: argparse.Namespace,
     ranks: Ranks,
-    layout: Layout,
+    layout: RecordOptions,
     saved: list[Track],
     state: dict[str, Any],
-) -> IndexSampler:
+) -> IndexSteps:
     if args.index is None:
         raise UsageError("give an INDEX or a --config")
     if args.batch_size is None and not saved:
@@ -101,12 +102,12 @@ def _from_flags(
     index = Index.open(args.index, flags.storage_options(args), args.index_version)
     read = ReadOptions(**_given(args, "lanes", "memory_bytes"))
     batch_size = args.batch_size or _saved_batch_size(saved, ranks.num_replicas)
-    return IndexSampler(index, batch_size, ranks, rules, blend, layout, read)
+    return IndexSteps(index, batch_size, ranks, rules, blend, layout, read)
 
 
 def _from_config(
     args: argparse.Namespace, ranks: Ranks, columns: list[str] | None, with_ids: bool
-) -> IndexSampler:
+) -> IndexSteps:
     for name in _given(args, "lanes", "memory_bytes", *_SHARES, *_RULES):
         raise UsageError(f"with --config, --{name.replace('_', '-')} belongs in that file")
     options, index = flags.storage_options(args), args.index
@@ -114,7 +115,7 @@ def _from_config(
         if index is None:
             raise UsageError("--index-version needs an INDEX")
         index = Index.open(index, options, args.index_version)
-    return index_sampler_from(
+    return index_steps_from(
         args.config,
         index_file=index,
         batch_size=args.batch_size,

@@ -1,16 +1,22 @@
-"""From a config to a sampler of an index, without torch. The registry shares this code."""
+"""From a config to the steps of an index, without torch. The registry shares this code."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from mlindex.config.files import Config, ConfigSource, sampler_block
-from mlindex.config.keys import arguments_of, check_keys, para_dict_of
+from mlindex.config.files import ConfigSource, sampler_block
 from mlindex.errors import ArgumentError, unknown
-from mlindex.samplers.records.file_sampler import FileSampler, require_index
-from mlindex.samplers.records.index_sampler import IndexSampler
-from mlindex.samplers.records.signatures import ByResolution, MultiSource, SingleSource
+from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
+from mlindex.samplers.records.arguments import (
+    ByResolution,
+    MultiSource,
+    RecordArguments,
+    SingleSource,
+)
+from mlindex.samplers.records.assembly import open_steps
+from mlindex.samplers.records.steps import IndexSteps
+from mlindex.scepter.config import Config
 
-_INDEX_SAMPLERS: dict[str, type[FileSampler]] = {
+_INDEX_SAMPLERS: dict[str, type[RecordArguments]] = {
     "MultiLevelBatchSampler": SingleSource,
     "MultiLevelBatchSamplerMultiSource": MultiSource,
     "ResolutionBatchSampler": ByResolution,
@@ -18,8 +24,8 @@ _INDEX_SAMPLERS: dict[str, type[FileSampler]] = {
 _INHERITED = ("BATCH_SIZE", "SEED", "RANK", "NUM_REPLICAS")
 
 
-def index_sampler_from(cfg: ConfigSource, **overrides: Any) -> IndexSampler:
-    """The sampler that `SAMPLERS.build` makes of `cfg`, if that is a sampler of one index.
+def index_steps_from(cfg: ConfigSource, **overrides: Any) -> IndexSteps:
+    """The steps of the sampler that `SAMPLERS.build` makes of `cfg`, if it draws one index.
 
     `overrides` are keys in either case; None leaves a key as it is. `index_file` also stands for
     DATA_FILE. A mixture of one sampler counts as that sampler, whose batches it yields.
@@ -40,7 +46,10 @@ def index_sampler_from(cfg: ConfigSource, **overrides: Any) -> IndexSampler:
     if kind is ByResolution and "INDEX_FILE" in given:
         given["DATA_FILE"] = given.pop("INDEX_FILE")
     check_keys(name, [*block, *given], para_dict_of(kind))
-    return require_index(kind(**arguments_of(kind, name, merged(around, block, given))))
+    steps = open_steps(kind(**arguments_of(kind, name, merged(around, block, given))))
+    if not isinstance(steps, IndexSteps):
+        raise ArgumentError(steps.cannot("Looking at a job's steps"))
+    return steps
 
 
 def upper_cased(overrides: Mapping[str, Any]) -> dict[str, Any]:

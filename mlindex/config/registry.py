@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from mlindex.config.building import inherited, merged, name_in, sub_samplers, upper_cased
-from mlindex.config.files import Config, ConfigSource, as_config, sampler_block
-from mlindex.config.keys import (
+from mlindex.config.files import ConfigSource, sampler_block
+from mlindex.errors import ArgumentError, unknown, warn
+from mlindex.samplers.keys import (
     COMMON_KEYS,
     arguments_of,
     check_keys,
     dict_to_yaml,
     is_ours,
 )
-from mlindex.errors import ArgumentError, unknown, warn
 from mlindex.samplers.mixture import MixtureOfSamplers
 from mlindex.samplers.poisson.uniform import (
     DistributedUniformWithReplacementSampler,
@@ -26,11 +26,12 @@ from mlindex.samplers.positions.scepter import (
     MultiFoldDistributedSampler,
     TorchDefault,
 )
-from mlindex.samplers.records.multilevel import (
+from mlindex.samplers.records.samplers import (
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
+    ResolutionBatchSampler,
 )
-from mlindex.samplers.records.resolution import ResolutionBatchSampler
+from mlindex.scepter.config import Config, as_config
 
 C = TypeVar("C", bound=type)
 

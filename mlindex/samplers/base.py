@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from mlindex.config.files import Config, as_config
-from mlindex.config.keys import dict_to_yaml, is_ours, para_dict_of
 from mlindex.errors import whole_number
+from mlindex.samplers.keys import dict_to_yaml, is_ours, para_dict_of
 from mlindex.samplers.optional_torch import Sampler
 from mlindex.samplers.ranks import find_ranks
+from mlindex.scepter.config import Config, as_config
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -2,6 +2,7 @@
 
 A framework tells a sampler nothing about how it has been wrapped, so these look at who is calling.
 They run once an iteration and import no framework. One whose names have changed is not noticed.
+They raise or warn. Only `is_discarded_iteration` changes what is yielded, for versions it knows.
 """
 
 import sys
@@ -9,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from mlindex.errors import ArgumentError, StateError
+from mlindex.errors import ArgumentError, StateError, warn
+from mlindex.samplers.ranks import Ranks
 
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_KNOWN_TORCHDATA = ("0.11.",)
 _FIT_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _LIGHTNING = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
@@ -68,10 +71,52 @@ def refuse_dropped_state() -> None:
             raise StateError(
                 "Lightning has left the loader's state in the checkpoint unused, so this sampler "
                 "would start over. It does that with a checkpoint from the end of an epoch. Save "
-                "with every_n_train_steps instead. To use this checkpoint, call sampler.seek() in "
+                "with every_n_train_steps instead, or hold the loader in "
+                "mlindex.integrations.lightning.DataModule. To use this checkpoint, call seek() in "
                 "train_dataloader with the batches consumed: self.global_step, unless gradients "
                 "are accumulated."
             )
+
+
+def check_trainers_epoch(epoch: int, *, may_replay: bool) -> None:
+    """Object if workers begin `epoch` for a Lightning that has yet to announce a later one."""
+    for found in _callers("_FitLoop.setup_data", *_FIT_LOOP):
+        if (due := found["self"].epoch_progress.current.processed) > epoch:
+            message = (
+                f"Lightning is at epoch {due}, but starts the loader's workers before it says so, "
+                f"and they replay epoch {epoch}. Call sampler.set_epoch(self.current_epoch) in "
+                "train_dataloader, or use mlindex.integrations.lightning.DataModule."
+            )
+            if not may_replay:
+                raise StateError(f"{message} Repeated batches would falsify privacy accounting.")
+            warn(message)
+
+
+def warn_of_copies_in_workers(ranks: Ranks) -> None:
+    """Warn if each of several DataLoader workers is about to draw the same items."""
+    data = sys.modules.get("torch.utils.data")
+    worker = None if data is None or ranks.given else data.get_worker_info()
+    if worker is not None and worker.num_workers > 1:
+        warn(
+            f"Each of {worker.num_workers} DataLoader workers has a copy of this sampler, so every "
+            f"record comes {worker.num_workers} times. Give the sampler to mlindex.Loader, and not "
+            "to an IterableDataset. Or pass each copy a rank and num_replicas of its own."
+        )
+
+
+def feeds_workers() -> bool:
+    """Whether a DataLoader with workers is asking, which draws ahead of the training loop."""
+    plain = _callers("_MultiProcessingDataLoaderIter.", "torch.utils.data.dataloader")
+    return any(plain) or any(_callers("_StatefulMultiProcessingDataLoaderIter.", _TORCHDATA))
+
+
+def warn_of_prefetched_steps() -> None:
+    warn(
+        "A new iterator of this endless sampler starts after the batches that the last one's "
+        "workers had prefetched. Those are never trained on, and counting the batches consumed no "
+        "longer gives the step. Use mlindex.Loader, keep one iterator, or call "
+        "sampler.seek(consumed) first."
+    )
 
 
 def is_discarded_iteration() -> bool:
@@ -80,7 +125,16 @@ def is_discarded_iteration() -> bool:
     It does so when it restores a state that was saved after the end of an epoch.
     """
     callers = _callers("_StatefulMultiProcessingDataLoaderIter.__init__", _TORCHDATA)
-    return any((found.get("next_iter_state") or {}).get("_iterator_finished") for found in callers)
+    if not any((found.get("next_iter_state") or {}).get("_iterator_finished") for found in callers):
+        return False
+    version = str(getattr(sys.modules["torchdata"], "__version__", "of unknown version"))
+    if not version.startswith(_KNOWN_TORCHDATA):
+        warn(
+            f"torchdata {version} is restoring a finished epoch. If it throws its first iterator "
+            "away, as 0.11 does, an epoch may be repeated or skipped. Call set_epoch before each "
+            "epoch, or use mlindex.Loader."
+        )
+    return version.startswith(_KNOWN_TORCHDATA)
 
 
 def _callers(prefix: str, *modules: str) -> Iterator[Mapping[str, Any]]:

@@ -4,14 +4,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlindex.errors import ArgumentError, StateError, whole_number
+from mlindex.errors import ArgumentError, StateError, warn, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.order.schedule import WINDOW, Schedule, integer_weights, window_end
-from mlindex.samplers.base import BaseSampler
-from mlindex.samplers.ranks import find_ranks
+from mlindex.samplers.mistakes import explains_unknown_arguments
+from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.records.shares import exact_share
 from mlindex.samplers.records.state import json_checksum, saved_tracks
-from mlindex.samplers.stepped import SteppedSampler, require_same
+from mlindex.samplers.stepped import Setting, SteppedSampler, counted_by_owner, described_shares
+from mlindex.samplers.steps import Steps, Yields, require_same
 
 _END = object()
 
@@ -24,7 +25,7 @@ class _Phase(NamedTuple):
     counts: list[int]
 
 
-class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
+class MixtureOfSamplers(SteppedSampler[Any]):
     """Each step is the next item of one of `samplers`, ours or not, in exact shares.
 
     It is endless: a finite child starts its next epoch when it ends. The mixture owns its
@@ -39,8 +40,12 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         num_replicas: The size of the data-parallel group. By default it is detected.
     """
 
-    _state_kind = "mixture"
+    _steps: "_MixtureSteps"
+    _read_once = ("batch_size", "probabilities", "keep_order")
 
+    samplers, seed = Setting(), Setting()
+
+    @explains_unknown_arguments
     def __init__(
         self,
         samplers: Iterable[Iterable[Any]],
@@ -51,37 +56,80 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         keep_order: bool = False,
         num_replicas: int | None = None,
     ) -> None:
-        super().__init__(find_ranks(rank, num_replicas))
-        self.samplers = _listed("samplers", samplers)
-        self.seed, self.keep_order = whole_number("seed", seed, None), bool(keep_order)
+        ranks, seed = find_ranks(rank, num_replicas), whole_number("seed", seed, None)
+        children, keep_order = _listed("samplers", samplers), bool(keep_order)
+        steps = _MixtureSteps(ranks, children, probabilities, seed, keep_order)
+        super().__init__(steps, keep_order=keep_order)
+
+    def seek(self, step: int) -> None:
+        if step != self.step:
+            self._steps.require_seekable()
+        super().seek(step)
+
+    def set_probabilities(self, probabilities: Iterable[float]) -> None:
+        """Mix by these shares from `step` on. Call it at the same step on every rank.
+
+        Workers keep `step` ahead of the training loop, so call `Loader.set_probabilities` there.
+        """
+        self._steps.set_probabilities(probabilities, self._step)
+        self._move(self._step, placed=self._placed)
+
+    def _described(self) -> list[str]:
+        return [described_shares(dict(enumerate(self._steps.weights_at(self._step))))]
+
+
+class _MixtureSteps(Steps[Any]):
+    kind = "mixture"
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        samplers: list[Any],
+        probabilities: Iterable[float],
+        seed: int,
+        keep_order: bool,
+    ) -> None:
+        super().__init__(ranks)
+        self.samplers, self.seed, self.keep_order = samplers, seed, keep_order
+        self._weights = self._checked_weights(probabilities)
+        for number, child in enumerate(self.samplers):
+            if not isinstance(child, Iterable):
+                raise ArgumentError(f"{self._named(number)} cannot be iterated.")
+            if any(child is other for other in self.samplers[:number]):
+                raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
+        kinds: set[Yields] = {c.yields for c in samplers if isinstance(c, SteppedSampler)}
+        self.yields = kinds.pop() if len(kinds) == 1 else "anything"
+        self._phases = [_Phase(0, self._weights, [0] * len(samplers))]
+        self._stream = 0 if keep_order else ranks.rank
+        self._schedules: dict[int, Schedule] = {}
+        self._children: dict[int, Iterator[Any]] = {}
+        self._children_at = 0  # The step that the children's iterators are ready for.
+        self._epochs = [0] * len(samplers)
+
+    def weights_at(self, step: int) -> list[int]:
+        return self._phases[self._phase_number(step)].weights
+
+    def set_probabilities(self, probabilities: Iterable[float], step: int) -> None:
+        self._change(self._checked_weights(probabilities), self._agreed_step(step))
+
+    def _change(self, weights: list[int], step: int) -> None:
+        changed = _Phase(step, weights, self._counts(step))
+        self._phases = [*(phase for phase in self._phases if phase.start < step), changed]
+        self._schedules = {}
+
+    def _checked_weights(self, probabilities: Iterable[float]) -> list[int]:
         given = _listed("probabilities", probabilities)
         shares = [exact_share(f"probabilities[{n}]", value) for n, value in enumerate(given)]
         if len(shares) != len(self.samplers):
             raise ArgumentError(f"{len(shares)} probabilities for {len(self.samplers)} samplers.")
         if not any(shares):
             raise ArgumentError("At least one sampler needs a probability above 0.")
-        for number, child in enumerate(self.samplers):
-            if not isinstance(child, Iterable):
-                raise ArgumentError(f"{self._named(number)} cannot be iterated.")
-            if any(child is other for other in self.samplers[:number]):
-                raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
-        self._weights = integer_weights(shares)
-        self._phases = [_Phase(0, self._weights, [0] * len(shares))]
-        self._stream = 0 if keep_order else self.rank
-        self._schedules: dict[int, Schedule] = {}
-        self._children: dict[int, Iterator[Any]] = {}
-        self._children_at = 0  # The step that the children's iterators are ready for.
-        self._epochs = [0] * len(shares)
+        return integer_weights(shares)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_children": {}}
 
-    def seek(self, step: int) -> None:
-        if step != self.step:
-            self._require_seekable()
-        super().seek(step)
-
-    def _items_from(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+    def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
         if step != self._children_at:
             self._children = {}
         while True:
@@ -117,31 +165,30 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         self._children[number] = iterator
         return item
 
-    def _state(self, step: int) -> dict[str, Any]:
-        self._require_seekable()
+    def state(self, step: int) -> dict[str, Any]:
+        self.require_seekable()
         phases = self._phases[: max(1, bisect_left([p.start for p in self._phases], step))]
         # Unless they keep order, ranks stand at different places of a child until the window ends.
         counts = self._counts(self._agreed_step(step))
         saved = [[phase.start, list(phase.weights), list(phase.counts)] for phase in phases]
+        with counted_by_owner():
+            children = [c.state_dict(step=n) for c, n in zip(self.samplers, counts, strict=True)]
         return self._settings() | {
-            "num_replicas": self.num_replicas,
+            "num_replicas": self.ranks.num_replicas,
             "phases": saved,
             "phases_checksum": json_checksum(saved),
-            "samplers": [
-                child.state_dict(step=count)
-                for child, count in zip(self.samplers, counts, strict=True)
-            ],
+            "samplers": children,
         }
 
-    def _restore(self, state: Mapping[str, Any], step: int) -> None:
-        self._require_seekable()
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        self.require_seekable()
         require_same(state, **self._settings())
         agreed = self._agreed_step(step)
-        if agreed != step and state["num_replicas"] != self.num_replicas:
+        if agreed != step and state["num_replicas"] != self.ranks.num_replicas:
             raise StateError(
                 f"The state was saved on {state['num_replicas']} ranks, and there are now "
-                f"{self.num_replicas}. Without keep_order=True, a mixture can change that only at "
-                f"a multiple of {WINDOW:,} of its own steps, and it stood at {step:,}."
+                f"{self.ranks.num_replicas}. Without keep_order=True, a mixture can change that "
+                f"only at a multiple of {WINDOW:,} of its own steps, and it stood at {step:,}."
             )
         if json_checksum(state["phases"]) != state["phases_checksum"]:
             raise StateError("The state is damaged: its phases fail their checksum.")
@@ -155,9 +202,11 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         self._restore_children(state["samplers"])
         self._phases, self._schedules, self._children = phases, {}, {}
         if phases[-1].weights != self._weights:
-            changed = _Phase(agreed, self._weights, self._counts(agreed))
-            self._phases = [*(phase for phase in phases if phase.start < agreed), changed]
-            self._schedules = {}
+            warn(
+                "The shares differ from those that the state was saved with, and the mixture goes "
+                "on with its own. To keep the saved ones, pass them as `probabilities`."
+            )
+            self._change(self._weights, agreed)
 
     def _restore_children(self, states: Sequence[Mapping[str, Any]]) -> None:
         before = [child.state_dict() for child in self.samplers]
@@ -202,10 +251,10 @@ class MixtureOfSamplers(SteppedSampler[Any], BaseSampler[Any]):
         counts: list[int] = (now - then + phase.counts).tolist()
         return counts
 
-    def _require_seekable(self) -> None:
+    def require_seekable(self) -> None:
         for number, child in enumerate(self.samplers):
             if isinstance(child, MixtureOfSamplers):
-                child._require_seekable()
+                child._steps.require_seekable()
             elif not _can_seek(child):
                 raise StateError(
                     f"{self._named(number)} cannot seek, so the mixture cannot save, restore or "

@@ -8,18 +8,23 @@ from mlindex.errors import ArgumentError, warn, whole_number
 from mlindex.order.draws import Share
 from mlindex.order.hashing import derive_key
 
+# How SLURM, Open MPI, and MPICH or Intel MPI say how many processes they have started.
+_TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
 
 @dataclass(frozen=True)
 class Ranks:
     """A sampler's rank. It is `alone` if it is above 0 in a group of unknown size.
 
-    It is `detected` unless the arguments gave both numbers.
+    It is `detected` if it came from the surroundings, and `given` if it came from the arguments.
+    A sampler that does not shard has neither.
     """
 
     rank: int
     num_replicas: int
     alone: bool = False
     detected: bool = False
+    given: bool = False
 
     @property
     def share(self) -> Share:
@@ -52,7 +57,7 @@ def find_ranks(rank: int | None = None, num_replicas: int | None = None) -> Rank
     if rank is not None and size is not None:
         if rank >= size:
             raise ArgumentError(f"rank must be below num_replicas ({size}), not {rank}.")
-        return Ranks(rank, size)
+        return Ranks(rank, size, given=True)
     found_rank, found_size, origin = _detect()
     both = "Pass both rank and num_replicas, as those of the data-parallel group."
     if rank is not None and found_rank not in (None, rank):
@@ -72,7 +77,21 @@ def find_ranks(rank: int | None = None, num_replicas: int | None = None) -> Rank
             f"Rank {rank} has no world size, so it draws an independent stream and ranks may "
             "overlap. Pass num_replicas to share the records out."
         )
+    elif size in (None, 1):
+        _warn_of_other_tasks()
     return Ranks(rank, size or 1, alone, detected=True)
+
+
+def _warn_of_other_tasks() -> None:
+    for name in _TASK_COUNTS:
+        count = os.environ.get(name, "")
+        if count.isdecimal() and int(count) > 1:
+            warn(
+                f"{name} is {count}, but this sampler sees one rank, so every task would draw the "
+                "same records. Start the process group before you make the sampler, set RANK and "
+                "WORLD_SIZE, or pass rank and num_replicas (0 and 1 if the tasks are separate)."
+            )
+            return
 
 
 def _detect() -> tuple[int | None, int | None, str]:

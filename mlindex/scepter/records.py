@@ -7,7 +7,8 @@ import json
 import operator
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -39,13 +40,10 @@ class ScepterOptions:
     kargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], others: Iterable[str]) -> "ScepterOptions":
-        """Check `given`. A misspelt name may have been meant for one of `others`."""
+    def of(cls, given: Mapping[str, Any]) -> "ScepterOptions":
+        """Pick these arguments out of `given`, and check them."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in given:
-            if name not in known:
-                raise unknown("argument", name, [*others, *known])
-        values = {name: value for name, value in given.items() if value is not None}
+        values = {name: given[name] for name in known if given.get(name) is not None}
         reading = ReadingOptions(fields=values.get("fields"), delimiter=values.get("delimiter"))
         values |= {"fields": reading.fields, "delimiter": reading.delimiter}
         if isinstance(values.get("path_prefix"), os.PathLike):
@@ -119,8 +117,12 @@ class Finisher:
             )
 
     def __call__(self, records: list[Record]) -> list[Any]:
-        runs = itertools.groupby(records, operator.itemgetter(SOURCE))
-        return [record for source, run in runs for record in self._finished(source, list(run))]
+        groups = itertools.groupby(records, operator.itemgetter(SOURCE))
+        return [made for source, some in groups for made in self._finished(source, list(some))]
+
+    def each(self, batches: Generator[Any, None, None]) -> Generator[list[Any], None, None]:
+        with closing(batches):
+            yield from map(self, batches)
 
     def _finished(self, source: str, records: list[Record]) -> list[Any]:
         """`records` are of one source and one bucket, so they have the same keys."""

@@ -1,11 +1,11 @@
 """Drawing from a multi-level index as it is."""
 
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import cachetools
 import numpy as np
 
 from mlindex.errors import ManifestError
@@ -28,11 +28,10 @@ class Walker:
 
     def __init__(self, index: ScepterIndex, lines: LineFormat, weights: Sequence[int]) -> None:
         self._index, self._lines, self._ends = index, lines, list(accumulate(weights))
-        self._cache: OrderedDict[Location, tuple[list[str], int]] = OrderedDict()
-        self.cached_characters = 0
+        self._cache = _list_cache()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": OrderedDict(), "cached_characters": 0}
+        return vars(self) | {"_cache": _list_cache()}
 
     def entry(self, key: int) -> Entry:
         return self._index.entries[bisect_right(self._ends, key * self._ends[-1] >> 64)]
@@ -63,11 +62,16 @@ class Walker:
         )
 
     def _read(self, file: Location) -> list[str]:
-        if file not in self._cache:
-            lines = self._index.lines(file)
-            self._cache[file] = lines, sum(map(len, lines))
-            self.cached_characters += self._cache[file][1]
-            while self.cached_characters > _CACHED_CHARACTERS and len(self._cache) > 1:
-                self.cached_characters -= self._cache.popitem(last=False)[1][1]
-        self._cache.move_to_end(file)
-        return self._cache[file][0]
+        lines = self._cache.get(file)
+        if lines is None:
+            lines = self._cache[file] = self._index.lines(file)
+        return lines
+
+
+def _list_cache() -> "cachetools.LRUCache[Location, list[str]]":
+    return cachetools.LRUCache(_CACHED_CHARACTERS, _characters)
+
+
+def _characters(lines: list[str]) -> int:
+    """A list that is larger than the cache takes all of it, and so is kept alone."""
+    return min(_CACHED_CHARACTERS, sum(map(len, lines)))

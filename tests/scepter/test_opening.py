@@ -131,7 +131,7 @@ def test_conversion_leaves_nothing_behind(tmp_path, monkeypatch):
         MultiLevelBatchSampler(bad, 4)
     assert set(tmp_path.rglob("*")) == before
     assert (set(memory.store), set(memory.pseudo_dirs)) == stored
-    files = weakref.ref(sampler.index._folder)
+    files = weakref.ref(sampler.index.folder)
     del sampler
     gc.collect()
     assert files() is None

@@ -2,89 +2,23 @@
 
 import math
 import sys
-from collections.abc import Generator, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from mlindex.errors import ArgumentError, StateError, warn, whole_number
-from mlindex.order.hashing import Ints, derive_key
-from mlindex.order.permutation import permute
-from mlindex.order.phase import Epoch
-from mlindex.samplers.base import BaseSampler
-from mlindex.samplers.epochs import EpochSampler
-from mlindex.samplers.poisson.bernoulli import keyed_words, secret_words, subset
+from mlindex.errors import ArgumentError, warn, whole_number
+from mlindex.samplers.mistakes import explains_unknown_arguments
+from mlindex.samplers.poisson.steps import PoissonSteps, SharedPoissonSteps
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.stepped import require_same
-
-_ITEMS_TOGETHER = 16384
+from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
 
 
-class _PoissonSampler(EpochSampler[list[int]], BaseSampler[list[int]]):
-    """Draws from `num_samples` items. `seed` is None where the draws are secret."""
+class _PoissonSampler(SteppedSampler[list[int]]):
+    _read_once = ("batch_size",)
 
-    num_samples: int
-
-    def __init__(self, ranks: Ranks, sample_rate: float, steps: int | None, generator: Any) -> None:
-        super().__init__(ranks)
-        self.sample_rate = _checked_rate(sample_rate)
-        self.steps = _steps(self.sample_rate) if steps is None else whole_number("steps", steps, 1)
-        self.generator = generator
-        self.seed = None if generator is None else _seed_from(generator)
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def _items_from(self, step: int, stop: int | None) -> Generator[list[int], None, None]:
-        # Shuffling costs far less for each item when it takes many batches at once.
-        together = max(1, int(_ITEMS_TOGETHER / (self.num_samples * self.sample_rate + 256)))
-        steps = range(step, stop or step)
-        for first in range(0, len(steps), together):
-            batches = [self._chosen(at) for at in steps[first : first + together]]
-            positions = self._positions(np.concatenate(batches), step // self.steps)
-            for batch in np.split(positions, np.cumsum([len(batch) for batch in batches[:-1]])):
-                yield batch.tolist()
-
-    def _chosen(self, step: int) -> Ints:
-        if self.seed is None:
-            return subset(self.num_samples, self.sample_rate, secret_words)
-        words = keyed_words(derive_key(self.seed, "poisson", self.rank, step))
-        return subset(self.num_samples, self.sample_rate, words)
-
-    def _positions(self, chosen: Ints, epoch: int) -> Ints:
-        return chosen
-
-    def _settings(self) -> dict[str, Any]:
-        """What decides the batches besides the seed."""
-        return {"sample_rate": self.sample_rate, "steps": self.steps}
-
-    def _state(self, step: int) -> dict[str, Any]:
-        state = {"epoch": step // self.steps}
-        return state if self.seed is None else state | self._settings() | {"seed": self.seed}
-
-    def _restore(self, state: Mapping[str, Any], step: int) -> None:
-        if ("seed" in state) != (self.seed is not None):
-            saved, ours = ("with", "none") if self.seed is None else ("without", "one")
-            raise StateError(
-                f"The state was saved {saved} a generator, and this sampler has {ours}."
-            )
-        if self.seed is not None:
-            require_same(state, **self._settings())
-            if state["seed"] != self.seed:
-                raise StateError(
-                    "The state was saved with another generator. Give every rank a generator "
-                    "with the seed of the first run, which nothing else has drawn from since."
-                )
-        if state["epoch"] != step // self.steps:
-            raise StateError(
-                f"The state has step {step:,} in epoch {state['epoch']}, which does not fit this "
-                f"sampler's steps={self.steps}."
-            )
-
-    def _epoch_at(self, step: int) -> Epoch:
-        number = step // self.steps
-        return Epoch(number, number * self.steps, (number + 1) * self.steps)
+    num_samples, sample_rate, steps, seed = (Setting() for _ in range(4))
+    epoch = NextEpoch()
 
 
 class UniformWithReplacementSampler(_PoissonSampler):
@@ -98,8 +32,7 @@ class UniformWithReplacementSampler(_PoissonSampler):
         steps: The batches in an epoch. By default it is 1 / sample_rate, rounded down.
     """
 
-    _state_kind = "poisson"
-
+    @explains_unknown_arguments
     def __init__(
         self,
         *,
@@ -108,18 +41,16 @@ class UniformWithReplacementSampler(_PoissonSampler):
         generator: Any = None,
         steps: int | None = None,
     ) -> None:
-        self.num_samples = _checked_size("num_samples", num_samples)
-        found = find_ranks()
-        super().__init__(Ranks(found.rank, found.num_replicas), sample_rate, steps, generator)
+        size, found = _checked_size("num_samples", num_samples), find_ranks()
+        drawing = _drawing(sample_rate, steps, generator)
+        ranks = Ranks(found.rank, found.num_replicas)
+        super().__init__(PoissonSteps(ranks, size, *drawing), generator=generator)
         if self.num_replicas > 1:
             warn(
                 f"Each of the {self.num_replicas} ranks draws from all {self.num_samples:,} items. "
                 "If they hold the same dataset, the true rate is above sample_rate: use "
                 "DistributedUniformWithReplacementSampler."
             )
-
-    def _settings(self) -> dict[str, Any]:
-        return {"num_samples": self.num_samples} | super()._settings()
 
 
 class DistributedUniformWithReplacementSampler(_PoissonSampler):
@@ -137,8 +68,9 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
         rank: This process in that group. By default it is detected.
     """
 
-    _state_kind = "distributed_poisson"
+    total_size, shuffle, shuffle_seed = Setting(), Setting(), Setting()
 
+    @explains_unknown_arguments
     def __init__(
         self,
         *,
@@ -151,32 +83,33 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        self.total_size = _checked_size("total_size", total_size)
-        self.shuffle = bool(shuffle)
-        self.shuffle_seed = whole_number("shuffle_seed", shuffle_seed, None)
+        size = _checked_size("total_size", total_size)
+        shuffle_seed = whole_number("shuffle_seed", shuffle_seed, None)
         ranks = find_ranks(rank, num_replicas)
         if ranks.alone:
             raise ArgumentError(
                 f"Rank {ranks.rank} has no world size, and overlapping ranks would raise the true "
                 "rate above sample_rate. Pass num_replicas."
             )
-        super().__init__(ranks, sample_rate, steps, generator)
-        self.num_samples = len(range(self.rank, self.total_size, self.num_replicas))
+        drawing = _drawing(sample_rate, steps, generator)
+        super().__init__(
+            SharedPoissonSteps(
+                ranks, size, *drawing, shuffle=bool(shuffle), shuffle_seed=shuffle_seed
+            ),
+            generator=generator,
+        )
 
     @property
     def num_batches(self) -> int:
         """Opacus's name for `steps`."""
-        return self.steps
+        return len(self)
 
-    def _positions(self, chosen: Ints, epoch: int) -> Ints:
-        places = chosen * self.num_replicas + self.rank
-        if not self.shuffle or not len(places):
-            return places
-        return permute(places, self.total_size, derive_key(self.shuffle_seed, "shares", epoch))
 
-    def _settings(self) -> dict[str, Any]:
-        names = ("total_size", "num_replicas", "shuffle", "shuffle_seed")
-        return {name: getattr(self, name) for name in names} | super()._settings()
+def _drawing(rate: Any, steps: int | None, generator: Any) -> tuple[float, int, int | None]:
+    """The checked rate, the steps of an epoch, and the seed."""
+    rate = _checked_rate(rate)
+    steps = _steps(rate) if steps is None else whole_number("steps", steps, 1)
+    return rate, steps, None if generator is None else _seed_from(generator)
 
 
 def _checked_size(name: str, value: int) -> int:

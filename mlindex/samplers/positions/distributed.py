@@ -1,14 +1,19 @@
 """torch's DistributedSampler, with MindSpore's options, a state and a lazy order."""
 
+import os
 from collections.abc import Sized
 from numbers import Integral
 from typing import Any, Self
 
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
+from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded, require_torch
-from mlindex.samplers.positions.sharded import Order, PositionSampler, passes, size_of
-from mlindex.samplers.ranks import find_ranks
+from mlindex.samplers.positions.sampler import PositionSampler
+from mlindex.samplers.positions.steps import Order, PositionSteps, passes
+from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.samplers.stepped import Setting
+from mlindex.wording import in_bytes
 
 
 class DistributedSampler(PositionSampler, AlreadySharded):
@@ -29,9 +34,9 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         shard_id: MindSpore's name for `rank`.
     """
 
-    _state_kind = "distributed"
-    _repeats_epoch = True
+    shuffle, seed, drop_last, offset, lazy = (Setting() for _ in range(5))
 
+    @explains_unknown_arguments
     def __init__(
         self,
         dataset: Sized | None = None,
@@ -56,13 +61,17 @@ class DistributedSampler(PositionSampler, AlreadySharded):
             _either("rank", rank, "shard_id", shard_id),
             _either("num_replicas", num_replicas, "num_shards", num_shards),
         )
-        super().__init__(dataset, ranks)
-        self.shuffle, self.drop_last, self.lazy = bool(shuffle), bool(drop_last), bool(lazy)
-        self.seed, self.offset = (
-            whole_number("seed", seed, None),
-            whole_number("offset", offset, -1),
+        steps = _DistributedSteps(
+            dataset,
+            ranks,
+            shuffle=bool(shuffle),
+            seed=whole_number("seed", seed, None),
+            drop_last=bool(drop_last),
+            cap=None if num_samples is None else whole_number("num_samples", num_samples, 1),
+            offset=whole_number("offset", offset, -1),
+            lazy=bool(lazy),
         )
-        self._cap = None if num_samples is None else whole_number("num_samples", num_samples, 1)
+        super().__init__(steps)
         if self.offset > self.num_replicas:
             raise ArgumentError(
                 f"offset must be at most the number of ranks ({self.num_replicas}), not {offset}."
@@ -75,15 +84,41 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         if self.dataset is not None and self.dataset is not dataset:
             raise ArgumentError("This sampler already has a dataset. Make one for each dataset.")
         if self.dataset is None:
-            self.dataset, self._known_size = dataset, size_of(dataset)
+            self._steps.bind(dataset)
         return self
 
+
+class _DistributedSteps(PositionSteps):
+    kind = "distributed"
+    repeats_epoch = True
+
+    def __init__(
+        self,
+        dataset: Sized | None,
+        ranks: Ranks,
+        *,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        cap: int | None,
+        offset: int,
+        lazy: bool,
+    ) -> None:
+        super().__init__(dataset, ranks)
+        self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
+        self._cap, self.offset, self.lazy = cap, offset, lazy
+
+    def share(self, shard: int) -> int:
+        if self.offset < 0:
+            return self.longest
+        ranks = self.ranks.num_replicas
+        unpadded = range((shard - self.offset) % ranks, self.size, ranks)
+        return min(self.longest, max(1, len(unpadded)))
+
     def _order(self, epoch: int) -> Order:
-        size, seed = self._size, self._ranks.stream_seed(self.seed)
+        size, seed = self.size, self.ranks.stream_seed(self.seed)
         if self.shuffle and not self.lazy:
-            torch = require_torch("DistributedSampler without lazy=True")
-            generator = torch.Generator().manual_seed((seed + epoch) % 2**64)
-            order = torch.randperm(size, generator=generator, device="cpu").numpy()
+            order = _torch_order(size, (seed + epoch) % 2**64)
             return lambda places: order[places % size]
         one_pass = passes(size, derive_key(seed, "distributed", epoch) if self.shuffle else None)
         return lambda places: one_pass(places % size)
@@ -93,23 +128,35 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         return {name: getattr(self, name) for name in names} | {"num_samples": self._cap}
 
     def _steps_left(self, taken: int, ranks: int) -> int:
-        size = self._size if self._cap is None else min(self._size, self._cap * ranks)
+        size = self.size if self._cap is None else min(self.size, self._cap * ranks)
         return max(0, (size - taken + (0 if self.drop_last else ranks - 1)) // ranks)
-
-    def _share(self, shard: int) -> int:
-        if self.offset < 0:
-            return self._longest
-        unpadded = range((shard - self.offset) % self.num_replicas, self._size, self.num_replicas)
-        return min(self._longest, max(1, len(unpadded)))
 
     def _places(self, taken: int) -> range:
         if self.offset < 0:
             return super()._places(taken)
-        ranks = self.num_replicas
-        return range(taken + (self._shard - self.offset) % ranks, len(self) * ranks, ranks)
+        ranks = self.ranks.num_replicas
+        first = taken + (self.shard - self.offset) % ranks
+        return range(first, self.share(self.shard) * ranks, ranks)
 
     def _can_reshare(self) -> bool:
         return self.offset < 0 and self._cap is None
+
+
+def _torch_order(size: int, seed: int) -> Any:
+    torch = require_torch("DistributedSampler without lazy=True")
+    too_large = ArgumentError(
+        f"torch's order of {size:,} items takes {in_bytes(8 * size)} on each rank, which this "
+        "machine does not have. Pass lazy=True, which shuffles in constant memory."
+    )
+    # Linux may grant the memory and then kill the process that fills it, so ask first.
+    sysconf = getattr(os, "sysconf", None)
+    if sysconf and 8 * size > sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE"):
+        raise too_large
+    generator = torch.Generator().manual_seed(seed)
+    try:
+        return torch.randperm(size, generator=generator, device="cpu").numpy()
+    except RuntimeError as error:  # Its allocator raises nothing more specific.
+        raise too_large from error
 
 
 def _either(name: str, value: int | None, alias: str, aliased: int | None) -> int | None:

@@ -7,18 +7,14 @@ from typing import Any
 
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
-from mlindex.samplers.base import BaseSampler
+from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded
 from mlindex.samplers.positions.progress import Place, Progress
-from mlindex.samplers.positions.sharded import (
-    Order,
-    PositionSampler,
-    passes,
-    read_order,
-    size_of,
-)
+from mlindex.samplers.positions.sampler import PositionSampler
+from mlindex.samplers.positions.steps import Order, PositionSteps, passes, read_order, size_of
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.stepped import SteppedSampler, require_same
+from mlindex.samplers.stepped import Setting, SteppedSampler
+from mlindex.samplers.steps import Steps, require_same
 
 
 class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
@@ -33,8 +29,9 @@ class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
         seed: Decides the orders. It must be the same on every rank.
     """
 
-    _state_kind = "multi_fold"
+    num_folds, shuffle, seed = Setting(), Setting(), Setting()
 
+    @explains_unknown_arguments
     def __init__(
         self,
         dataset: Sized,
@@ -46,20 +43,28 @@ class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
         seed: int = 0,
     ) -> None:
         size_of(dataset)
-        super().__init__(dataset, find_ranks(rank, num_replicas))
-        self.num_folds = whole_number("num_folds", num_folds, 1)
-        self.shuffle, self.seed = bool(shuffle), whole_number("seed", seed, None)
+        ranks, folds = find_ranks(rank, num_replicas), whole_number("num_folds", num_folds, 1)
+        seed = whole_number("seed", seed, None)
+        super().__init__(_FoldSteps(dataset, ranks, folds, bool(shuffle), seed))
+
+
+class _FoldSteps(PositionSteps):
+    kind = "multi_fold"
+
+    def __init__(self, dataset: Sized, ranks: Ranks, folds: int, shuffle: bool, seed: int) -> None:
+        super().__init__(dataset, ranks)
+        self.num_folds, self.shuffle, self.seed = folds, shuffle, seed
 
     def _order(self, epoch: int) -> Order:
-        key = derive_key(self._ranks.stream_seed(self.seed), "folds", epoch)
-        folds = passes(self._size, key if self.shuffle else None)
-        return lambda places: folds(places % (self._size * self.num_folds))
+        key = derive_key(self.ranks.stream_seed(self.seed), "folds", epoch)
+        folds = passes(self.size, key if self.shuffle else None)
+        return lambda places: folds(places % (self.size * self.num_folds))
 
     def _settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "shuffle": self.shuffle, "num_folds": self.num_folds}
 
     def _steps_left(self, taken: int, ranks: int) -> int:
-        return len(range(taken, self._size * self.num_folds, ranks))
+        return len(range(taken, self.size * self.num_folds, ranks))
 
 
 class EvalDistributedSampler(PositionSampler, AlreadySharded):
@@ -72,8 +77,11 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         padding: Whether a short share ends with one repeat, so that all have the same length.
     """
 
-    _state_kind = "eval"
+    _steps: "_EvalSteps"
 
+    padding = Setting()
+
+    @explains_unknown_arguments
     def __init__(
         self,
         dataset: Sized,
@@ -82,31 +90,38 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         padding: bool = False,
     ) -> None:
         size_of(dataset)
-        super().__init__(dataset, find_ranks(rank, num_replicas))
-        self.padding = bool(padding)
+        super().__init__(_EvalSteps(dataset, find_ranks(rank, num_replicas), bool(padding)))
 
     @property
     def num_valid(self) -> int:
         """How many of this rank's indices are real. Padding comes after them."""
-        return len(self._real(self._shard))
+        return len(self._steps.real(self._steps.shard))
 
-    def _real(self, shard: int) -> range:
-        each, longer = divmod(self._size, self.num_replicas)
+
+class _EvalSteps(PositionSteps):
+    kind = "eval"
+
+    def __init__(self, dataset: Sized, ranks: Ranks, padding: bool) -> None:
+        super().__init__(dataset, ranks)
+        self.padding = padding
+
+    def real(self, shard: int) -> range:
+        each, longer = divmod(self.size, self.ranks.num_replicas)
         start = shard * each + min(shard, longer)
         return range(start, start + each + (shard < longer))
 
+    def share(self, shard: int) -> int:
+        return self.longest if self.padding else len(self.real(shard))
+
     def _order(self, epoch: int) -> Order:
-        return passes(self._size, None)
+        return passes(self.size, None)
 
     def _settings(self) -> dict[str, Any]:
         return {"padding": self.padding}
 
-    def _share(self, shard: int) -> int:
-        return self._longest if self.padding else len(self._real(shard))
-
     def _places(self, taken: int) -> range:
-        start = self._real(self._shard).start
-        return range(start + taken // self.num_replicas, start + len(self))
+        start = self.real(self.shard).start
+        return range(start + taken // self.ranks.num_replicas, start + self.share(self.shard))
 
     def _can_reshare(self) -> bool:
         return False
@@ -122,29 +137,37 @@ class TorchDefault(PositionSampler):
             restored state replaces it.
     """
 
-    _state_kind = "torch_default"
+    shuffle, seed = Setting(), Setting()
 
+    @explains_unknown_arguments
     def __init__(self, dataset: Sized, shuffle: bool = False, *, seed: int | None = None) -> None:
         size_of(dataset)
+        super().__init__(_WholeSteps(dataset, bool(shuffle), seed))
+
+
+class _WholeSteps(PositionSteps):
+    kind = "torch_default"
+
+    def __init__(self, dataset: Sized, shuffle: bool, seed: int | None) -> None:
         super().__init__(dataset, Ranks(0, 1))
-        self.shuffle, self._seed_given = bool(shuffle), seed is not None
+        self.shuffle, self._seed_given = shuffle, seed is not None
         if seed is None:
-            seed = _global_draw() if self.shuffle else 0
+            seed = _global_draw() if shuffle else 0
         self.seed = whole_number("seed", seed, None)
 
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        seed = whole_number("seed", state["seed"], None)
+        super().restore(state if self._seed_given else {**state, "seed": self.seed}, step)
+        self.seed = seed
+
     def _order(self, epoch: int) -> Order:
-        return passes(self._size, derive_key(self.seed, "default", epoch) if self.shuffle else None)
+        return passes(self.size, derive_key(self.seed, "default", epoch) if self.shuffle else None)
 
     def _settings(self) -> dict[str, Any]:
         return {"shuffle": self.shuffle, "seed": self.seed}
 
-    def _restore(self, state: Mapping[str, Any], step: int) -> None:
-        seed = whole_number("seed", state["seed"], None)
-        super()._restore(state if self._seed_given else {**state, "seed": self.seed}, step)
-        self.seed = seed
 
-
-class LoopSampler(SteppedSampler[int], BaseSampler[int], AlreadySharded):
+class LoopSampler(SteppedSampler[int], AlreadySharded):
     """Endless random indices. The ranks share out one shuffled trip through them after another.
 
     Args:
@@ -155,8 +178,9 @@ class LoopSampler(SteppedSampler[int], BaseSampler[int], AlreadySharded):
         rank: This process in that group. By default it is detected.
     """
 
-    _state_kind = "loop"
+    seed, size = Setting(), Setting()
 
+    @explains_unknown_arguments
     def __init__(
         self,
         cfg: Any = None,
@@ -166,36 +190,45 @@ class LoopSampler(SteppedSampler[int], BaseSampler[int], AlreadySharded):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        super().__init__(find_ranks(rank, num_replicas))
-        self.cfg, self.logger = {} if cfg is None else cfg, logger
-        if not hasattr(self.cfg, "get"):
+        ranks, cfg = find_ranks(rank, num_replicas), {} if cfg is None else cfg
+        if not hasattr(cfg, "get"):
             raise ArgumentError(
                 f"cfg must be a mapping such as {{'SEED': 1}}, not {type(cfg).__name__}. "
                 "For a dataset, pass size=len(dataset)."
             )
-        self.seed = whole_number("SEED", self.cfg.get("SEED", 8888), None)
-        self.batch_size = whole_number("BATCH_SIZE", self.cfg.get("BATCH_SIZE", 1), 1)
-        self.size = None if size is None else whole_number("size", size, 1)
-        if self.size is not None and self.size > sys.maxsize:
-            raise ArgumentError(f"size must be below 2^63, not {self.size:,}.")
-        self._progress = Progress((Place(0, 0, 0, self.num_replicas),), _endless)
+        seed = whole_number("SEED", cfg.get("SEED", 8888), None)
+        batch_size = whole_number("BATCH_SIZE", cfg.get("BATCH_SIZE", 1), 1)
+        size = None if size is None else whole_number("size", size, 1)
+        if size is not None and size > sys.maxsize:
+            raise ArgumentError(f"size must be below 2^63, not {size:,}.")
+        steps = _LoopSteps(ranks, seed, size)
+        super().__init__(steps, cfg=cfg, logger=logger, batch_size=batch_size)
 
-    def _items_from(self, step: int, stop: int | None) -> Generator[int, None, None]:
-        key = derive_key(self._ranks.stream_seed(self.seed), "loop")
-        first = self._progress.place(step).taken + (0 if self._ranks.alone else self.rank)
-        places = range(first, sys.maxsize, self.num_replicas)
+
+class _LoopSteps(Steps[int]):
+    kind = "loop"
+    yields = "positions"
+
+    def __init__(self, ranks: Ranks, seed: int, size: int | None) -> None:
+        super().__init__(ranks)
+        self.seed, self.size = seed, size
+        self._progress = Progress((Place(0, 0, 0, ranks.num_replicas),), _endless)
+
+    def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
+        key = derive_key(self.ranks.stream_seed(self.seed), "loop")
+        first = self._progress.place(step).taken + self.ranks.share.rank
+        places = range(first, sys.maxsize, self.ranks.num_replicas)
         return read_order(passes(self.size or sys.maxsize, key), places)
 
-    def _state(self, step: int) -> dict[str, Any]:
+    def state(self, step: int) -> dict[str, Any]:
         return {"seed": self.seed, "size": self.size, "starts": self._progress.saved(step)}
 
-    def _restore(self, state: Mapping[str, Any], step: int) -> None:
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
         require_same(state, seed=self.seed, size=self.size)
         self._progress = self._progress.loaded(state["starts"])
 
-    def _move(self, step: int, *, placed: bool) -> None:
-        self._progress = self._progress.going_on(step, self.num_replicas)
-        super()._move(step, placed=placed)
+    def stand_at(self, step: int) -> None:
+        self._progress = self._progress.going_on(step, self.ranks.num_replicas)
 
 
 def _endless(taken: int, ranks: int) -> int:

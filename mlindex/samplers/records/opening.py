@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError
-from mlindex.index.index import Index, index_folder, internals
+from mlindex.index.index import Index, SourceView, index_folder
 from mlindex.index.root import CURRENT_ROOT, ForeignRootError, read_root
 from mlindex.manifests import Input, ReadingOptions, find_inputs
 from mlindex.manifests.delimited.parser import Delimited
@@ -24,7 +24,7 @@ from mlindex.scepter.lists import USUAL_DELIMITER, LineFormat, ScepterIndex, buc
 from mlindex.scepter.records import ScepterOptions
 from mlindex.storage import Location, RetryPolicy, StorageOptions
 
-IndexFile: TypeAlias = str | os.PathLike[str] | Index
+IndexFile: TypeAlias = str | os.PathLike[str] | Index | SourceView
 
 MAX_CONVERTED_BYTES = 256_000_000
 
@@ -61,6 +61,8 @@ def open_index_file(
     """
     if isinstance(index_file, Index):
         return Opened(index_file)
+    if isinstance(index_file, SourceView):
+        return Opened(Index(index_file.folder, index_file.root))
     if not isinstance(index_file, str | os.PathLike):
         raise ArgumentError(
             f"index_file comes first, and must be a path, a URL or an Index, not of type "
@@ -183,7 +185,7 @@ def _converted(
     folder = Location.of(url)
     try:
         source = Source(inputs, storage_options=storage_options, **options)
-        _, root = internals(build_index(source, url))
+        root = build_index(source, url).root
         files = {file.location.path: file.location.read() for file in folder.files()}
     finally:
         for file in folder.files():

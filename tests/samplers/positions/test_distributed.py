@@ -48,6 +48,7 @@ def test_only_set_epoch_changes_the_order():
     assert list(sampler) == second != first
 
 
+@pytest.mark.filterwarnings("ignore:The step given to state_dict")
 def test_a_restored_epoch_stays_until_set_epoch():
     theirs = TorchSampler(range(20), 2, 1)
     theirs.set_epoch(2)

@@ -162,6 +162,7 @@ def test_the_rest_of_an_epoch_is_dealt_to_any_number_of_ranks(name, counts):
         assert in_step(samplers)[:size] == epochs[size:]
 
 
+@pytest.mark.filterwarnings("ignore:The step given to state_dict")
 def test_steps_count_on_through_a_change_of_ranks_and_the_past_stays_known():
     make = FINITE["lazy"]
     order = list(make(1, 0))

@@ -98,7 +98,7 @@ def test_a_missing_or_newer_index_fails_at_construction(tmp_path):
         MultiLevelBatchSampler(tmp_path / "nowhere", 4)
     write_index(tmp_path, {"a": 1})
     root = tmp_path / "index.json"
-    root.write_text(json.dumps(json.loads(root.read_text()) | {"format_version": 2}))
+    root.write_text(json.dumps(json.loads(root.read_text()) | {"format_version": 99}))
     with pytest.raises(FormatVersionError, match=r"format version 2.*Upgrade"):
         MultiLevelBatchSampler(tmp_path, 4)
 

@@ -223,7 +223,7 @@ def test_a_change_that_cannot_be_exact_is_refused(index, saved, loaded, message)
         (lambda state: state.update(step=-1), StateError, "damaged"),
         (lambda state: state.update(history="?"), StateError, "history"),
         (lambda state: state["phase"]["partitions"][0].__setitem__(9, 1), StateError, "checksum"),
-        (lambda state: state.update(state_version=2), FormatVersionError, "Upgrade"),
+        (lambda state: state.update(state_version=99), FormatVersionError, "Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_state_is_refused(index, damage, error, message):

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import yaml
 
 from mlindex.errors import ArgumentError, unknown
-from mlindex.scepter.records import ScepterOptions
 from mlindex.stream.options import ReadOptions
 
 ParaDict: TypeAlias = dict[str, Any]
@@ -52,7 +51,7 @@ _DESCRIPTIONS = {
     "PROMPT_PREFIX": "Text to put before the prompt.",
     "RANK": "This process in the data-parallel group. By default it is detected.",
     "READ": "The fields of ReadOptions, such as LANES and CACHE_DIR.",
-    "RECORD_FORMAT": "dict, arrow, or scepter for SCEPTER's datasets.",
+    "RECORD_FORMAT": "dict, numpy, torch, arrow, or scepter for SCEPTER's datasets.",
     "SAMPLE_RATE": "The probability that an item is in a batch.",
     "SEED": "Decides the order. It must be the same on every rank.",
     "SELECT_SOURCES": "The sources to draw. By default, all.",
@@ -60,6 +59,7 @@ _DESCRIPTIONS = {
     "SHUFFLE": "Whether the order is random.",
     "SHUFFLE_SEED": "Decides the ranks' shares. It is no secret.",
     "SIZE": "Indices are below this.",
+    "SPLIT": "The split to draw. By default, train.",
     "STEPS": "The batches in an epoch. By default 1 / SAMPLE_RATE.",
     "STORAGE_OPTIONS": "fsspec's options for the store.",
     "SUB_DATA_WEIGHTS": "SCEPTER's name for WEIGHTS.",
@@ -69,6 +69,7 @@ _DESCRIPTIONS = {
     "TOTAL_SIZE": "The dataset's length.",
     "WEIGHTS": "Multipliers on the sources' sizes.",
     "WITH_IDS": "Whether to add __source__ and __row__.",
+    "WITH_SEEDS": "Whether to add __seed__.",
 }
 
 
@@ -87,9 +88,7 @@ def para_dict_of(constructor: Any) -> ParaDict:
     if "CFG" in defaults:
         del defaults["CFG"], defaults["LOGGER"]
         defaults = {"SEED": 8888} | defaults
-    if "SCEPTER" in defaults:
-        del defaults["SCEPTER"]
-        defaults |= {field.name.upper(): None for field in dataclasses.fields(ScepterOptions)}
+    if "READ" in defaults:
         defaults["READ"] = None
     defaults |= {alias: None for alias, key in _ALIASES.items() if key in defaults}
     return {

@@ -1,27 +1,31 @@
-"""The sampler of an index's records, without torch. The public classes and the commands use it."""
+"""One rank's batches of an index, step by step. The samplers and the commands share this."""
 
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
-from mlindex.index.index import Index, internals
+from mlindex.index.index import Index
 from mlindex.order.phase import Epoch, Mix, PartitionName, Rules, Track
 from mlindex.order.timeline import Stages, Timeline
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.records.layout import Layout, check_mixable
-from mlindex.samplers.records.shares import BatchSize, Blend, plan_stages
+from mlindex.samplers.records.layout import RecordOptions, check_mixable
+from mlindex.samplers.records.shares import BatchSize, Blend, Probabilities, plan_stages
 from mlindex.samplers.records.state import SavedPhases, differences, load_timeline
-from mlindex.samplers.stepped import SteppedSampler, require_same
+from mlindex.samplers.records.walk import NOT_THIS_WALK
+from mlindex.samplers.steps import Steps, require_same
+from mlindex.scepter.records import Finisher
 from mlindex.stream.batches import Usage, batches
 from mlindex.stream.options import ReadOptions
-from mlindex.stream.producer import Feed
+from mlindex.stream.stream import Stream
 
 
-class IndexSampler(SteppedSampler[Any]):
-    """Yields one rank's batches of `index`: lists of dicts, or RecordBatches if `arrow`."""
+class IndexSteps(Steps[Any]):
+    """`stream` is what is read, and in which order. `finisher` applies SCEPTER's options."""
 
-    _state_kind = "index"
+    kind = "index"
+    stream: Stream
     _saved: tuple[int, SavedPhases] | None  # The last state's number of phases, and their JSON.
 
     def __init__(
@@ -31,63 +35,90 @@ class IndexSampler(SteppedSampler[Any]):
         ranks: Ranks,
         rules: Rules,
         blend: Blend,
-        layout: Layout,
+        options: RecordOptions,
         read: ReadOptions,
-        *,
-        arrow: bool = False,
+        finisher: Finisher | None = None,
     ) -> None:
         super().__init__(ranks)
-        self.index, self.batch_size = index, batch_size
-        self.seed = whole_number("seed", rules.seed, None)
-        self._layout, self._arrow, self._usage = layout, arrow, Usage()
+        self.index, self.seed = index, whole_number("seed", rules.seed, None)
+        self.yields = "record lists" if options.record_format == "dict" else "columns"
+        self._batch_size, self._blend = batch_size, blend
+        self._options, self._finisher, self._usage = options, finisher, Usage()
         rules = _checked(rules, blend)._replace(seed=ranks.stream_seed(self.seed))
-        folder, root = internals(index)
-        size = ranks.share.num_replicas
-        self._stages = plan_stages(root.sources, blend, batch_size, size, read.lanes, rules)
-        drawn = {track.source for tracks in self._stages.values() for track in tracks}
-        layout.check([source for source in root.sources if source.name in drawn])
-        self._adopt(Feed(folder, {}, Timeline.of(rules, self._stages), ranks.share, read), 0, {})
+        self._stages = self._plan(blend, rules, read)
+        timeline = Timeline.of(rules, self._stages)
+        self._adopt(Stream(index.folder, {}, timeline, ranks.share, read), 0, {})
         if rules.drop_last:
             self._check_dropped()
 
-    def stats(self) -> dict[str, Any]:
-        """What this rank has drawn and read since the sampler was made.
+    def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+        record_format = self._options.record_format
+        made = batches(self.stream, step, stop, self._usage, record_format=record_format)
+        return made if self._finisher is None else self._finisher.each(made)
 
-        `records` (per source), `requests`, `retries`, `bytes_read`, `cached_bytes` (held now) and
-        `wait_seconds` (spent in `next()` waiting for the read-ahead).
-        """
-        return self._usage.report()
-
-    def _items_from(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        return batches(self._feed, step, stop, self._usage, arrow=self._arrow)
-
-    def _epoch_at(self, step: int) -> Epoch | None:
-        timeline = self._feed.timeline
+    def epoch_at(self, step: int) -> Epoch | None:
+        timeline = self.stream.timeline
         return None if timeline.rules.endless else timeline.epoch_at(step)
 
-    def _epoch_start(self, number: int) -> int:
-        return self._feed.timeline.numbered_epoch(number).start
+    def epoch_start(self, number: int) -> int:
+        return self.stream.timeline.numbered_epoch(number).start
 
-    def _largest_step(self) -> int:
+    @property
+    def largest_step(self) -> int:
         return self._largest_batch
 
+    def stats(self) -> dict[str, Any]:
+        return self._usage.report()
+
+    def shares_at(self, step: int) -> Mapping[str, int]:
+        """Each source's weight at `step`."""
+        weights = Counter[str]()
+        for track in self.stream.timeline.phase_at(step)[0].tracks:
+            weights[track.source] += track.weight
+        return weights
+
+    def set_probabilities(self, probabilities: Probabilities, step: int) -> None:
+        """Go on from `step` as a new sampler with these shares would, or raise."""
+        timeline, blend = self.stream.timeline, Blend(probabilities=probabilities)
+        _checked(timeline.rules, blend)
+        stages = self._plan(blend, timeline.rules, self.stream.options)
+        self._adopt(replace(self.stream, timeline=timeline.continued(step, stages)), step, {})
+
+    def keep_drawing(self, tracks: Sequence[Track]) -> None:
+        """After a restore, draw `tracks` and not the mix that these steps were made with."""
+        self._stages = {0: tracks}
+
+    def _plan(self, blend: Blend, rules: Rules, read: ReadOptions) -> Stages:
+        sources, ranks = self.index.root.sources, self.ranks.share.num_replicas
+        stages = plan_stages(sources, blend, self._batch_size, ranks, read.lanes, rules)
+        names = {track.source for tracks in stages.values() for track in tracks}
+        drawn = [source for source in sources if source.name in names]
+        self._options.check(drawn)
+        if self._finisher:
+            for source in drawn:
+                for partition in source.partitions:
+                    self._finisher.check(source.name, {**source.attributes, **partition.attributes})
+        return stages
+
     def _settings(self) -> dict[str, Any]:
-        rules = self._feed.timeline.rules
-        ranks = {"num_replicas": self.num_replicas} if rules.mix == "rank" else {}
+        rules = self.stream.timeline.rules
+        ranks = {"num_replicas": self.ranks.num_replicas} if rules.mix == "rank" else {}
         return rules._asdict() | {"seed": self.seed} | ranks
 
-    def _state(self, step: int) -> dict[str, Any]:
-        phases = self._feed.timeline.before(step)
+    def state(self, step: int) -> dict[str, Any]:
+        phases = self.stream.timeline.before(step)
         if self._saved is None or self._saved[0] != len(phases):
             self._saved = len(phases), SavedPhases(phases)
         return self._settings() | self._saved[1].fresh()
 
-    def _restore(self, state: Mapping[str, Any], step: int) -> None:
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        if "walk" in state:
+            raise StateError(NOT_THIS_WALK)
         require_same(state, **self._settings())
-        saved = load_timeline(state, self._feed.timeline.rules)
+        saved = load_timeline(state, self.stream.timeline.rules)
         timeline = saved.continued(step, self._stages)
         last = saved.phases[-1]
-        wrong = differences(last.tracks, *internals(self.index))
+        wrong = differences(last.tracks, self.index.folder, self.index.root)
         # A source that is no longer drawn may have changed, but something must be the same.
         sources = {source for source, _ in _drawn_from(timeline, step)}
         for name, fault in wrong.items():
@@ -95,22 +126,22 @@ class IndexSampler(SteppedSampler[Any]):
                 raise StateError(f"The state is for other data: {fault}.")
         if saved.rules.mix != "batch":
             _require_same_batches(saved, self._stages)
-        self._adopt(replace(self._feed, timeline=timeline), step, wrong)
+        self._adopt(replace(self.stream, timeline=timeline), step, wrong)
 
-    def _adopt(self, feed: Feed, step: int, foreign: Mapping[PartitionName, str]) -> None:
-        """Check `feed`'s timeline from `step` on, and read it with all partitions but `foreign`."""
-        timeline, drawn = feed.timeline, _drawn_from(feed.timeline, step)
-        _, root = internals(self.index)
+    def _adopt(self, stream: Stream, step: int, foreign: Mapping[PartitionName, str]) -> None:
+        """Check `stream` from `step` on, and read it with all partitions but `foreign`."""
+        timeline, drawn = stream.timeline, _drawn_from(stream.timeline, step)
+        root = self.index.root
         tracks = [track for phase in timeline.phases for track in phase.tracks]
         known = {track.source for track in tracks}
-        partitions = self._layout.partitions(s for s in root.sources if s.name in known)
+        partitions = self._options.partitions(s for s in root.sources if s.name in known)
         partitions = {name: found for name, found in partitions.items() if name not in foreign}
         if timeline.rules.mix == "record":
             mixed = [found for name, found in partitions.items() if name in drawn]
-            check_mixable(mixed, same_types=self._arrow)
+            check_mixable(mixed, same_types=self.yields == "columns")
             if len({track.batch for track in tracks if track.name in drawn}) > 1:
                 raise ArgumentError("mix='record' needs one batch_size for all sources.")
-        self._feed = replace(feed, partitions=partitions)
+        self.stream = replace(stream, partitions=partitions)
         self._largest_batch = max(track.batch for track in tracks)
         self._saved = None
 
@@ -124,16 +155,6 @@ class IndexSampler(SteppedSampler[Any]):
         if len(small) == len(tracks):
             raise ArgumentError(f"drop_last would leave no steps: {cause}.")
         warn(f"drop_last leaves out {len(small)} of {len(tracks)} partitions altogether: {cause}.")
-
-
-def feed_of(sampler: IndexSampler) -> Feed:
-    """For the rest of the package: what `sampler` reads, and in which order."""
-    return sampler._feed
-
-
-def keep_drawing(sampler: IndexSampler, tracks: Sequence[Track]) -> None:
-    """For the rest of the package: after a restore, draw `tracks` and not the sampler's own mix."""
-    sampler._stages = {0: tracks}
 
 
 def _checked(rules: Rules, blend: Blend) -> Rules:

@@ -1,0 +1,123 @@
+"""From a sampler's arguments to its steps: those of an index, or a walk through SCEPTER's lists."""
+
+from dataclasses import replace
+from typing import get_args
+
+from mlindex.errors import ArgumentError, unknown, warn
+from mlindex.index.index import Index
+from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.samplers.records.arguments import MultiSource, RecordArguments, RecordFormat
+from mlindex.samplers.records.layout import RecordOptions
+from mlindex.samplers.records.opening import Opened, open_index_file
+from mlindex.samplers.records.steps import IndexSteps
+from mlindex.samplers.records.walk import WalkSteps, require_walkable
+from mlindex.scepter.lists import ScepterIndex
+from mlindex.scepter.records import DEFAULT_IMAGE_SIZE, Finisher, Form, ScepterOptions
+from mlindex.stream.options import ReadOptions
+
+
+def open_steps(given: RecordArguments) -> IndexSteps | WalkSteps:
+    ranks = find_ranks(given.rank, given.num_replicas)
+    if given.record_format not in get_args(RecordFormat):
+        raise unknown("record_format", given.record_format, get_args(RecordFormat))
+    if not isinstance(given.read, ReadOptions):
+        raise ArgumentError(f"read must be a ReadOptions, not {given.read!r}.")
+    scepter = ScepterOptions.of(vars(given))
+    in_columns = given.record_format not in ("dict", "scepter")
+    if in_columns and scepter.change_records:
+        raise ArgumentError(
+            f"{scepter.change_records[0]} does not apply to record_format="
+            f"{given.record_format!r}. Use `prefixes`, or another format."
+        )
+    opened = open_index_file(
+        given.file,
+        given.storage_options,
+        given.read.retry_policy,
+        scepter,
+        as_text=given.record_format == "scepter",
+        bucket=given.bucket,
+    )
+    options = RecordOptions(
+        given.columns or (scepter.fields if in_columns else given.columns),
+        given.prefixes,
+        with_source=isinstance(given, MultiSource),
+        with_ids=given.with_ids,
+        with_seeds=given.with_seeds,
+        record_format=given.record_format if in_columns else "dict",
+    )
+    if not in_columns:
+        scepter = replace(scepter, oss_prefix=scepter.oss_prefix or opened.oss_prefix)
+        if opened.lines and not (options.with_source or options.columns or scepter.image_size):
+            scepter = replace(scepter, image_size=[DEFAULT_IMAGE_SIZE] * 2)
+    if isinstance(opened.data, ScepterIndex):
+        return _walk(opened.data, opened, given, ranks, options, scepter)
+    return _of_index(opened.data, given, ranks, options, scepter)
+
+
+def _of_index(
+    index: Index,
+    given: RecordArguments,
+    ranks: Ranks,
+    options: RecordOptions,
+    scepter: ScepterOptions,
+) -> IndexSteps:
+    index = index if given.split is None else index.with_split(given.split)
+    _require_buckets(index, given.bucket)
+    finisher = None
+    asked = given.record_format == "scepter" or scepter.fields or scepter.change_records
+    if asked and options.record_format == "dict":
+        fields = {source.name: source.schema.names for source in index.root.sources}
+        finisher = _finisher(given, options, scepter, fields)
+        options = replace(options, with_source=True)
+    return IndexSteps(
+        index, given.batch_size, ranks, given.rules, given.blend, options, given.read, finisher
+    )
+
+
+def _walk(
+    index: ScepterIndex,
+    opened: Opened,
+    given: RecordArguments,
+    ranks: Ranks,
+    options: RecordOptions,
+    scepter: ScepterOptions,
+) -> WalkSteps:
+    assert opened.lines is not None
+    require_walkable(given, opened.command)
+    fields = {entry.source: list(opened.lines.fields) for entry in index.entries}
+    finisher = _finisher(given, options, scepter, fields)
+    steps = WalkSteps(index, opened.lines, given, ranks, finisher, opened.command)
+    warn(
+        f"{index.location} holds no counts, so it is drawn with replacement, as in SCEPTER: there "
+        "are no epochs, ranks overlap, records of short lists come more often, shares are not "
+        f"exact, and reads are neither checked nor made ahead. To convert it, run: {opened.command}"
+    )
+    return steps
+
+
+def _finisher(
+    given: RecordArguments,
+    options: RecordOptions,
+    scepter: ScepterOptions,
+    fields: dict[str, list[str]],
+) -> Finisher:
+    as_text = given.record_format == "scepter"
+    form: Form = "dict" if not as_text else "multi" if options.with_source else "single"
+    return Finisher(
+        scepter,
+        form,
+        fields,
+        with_source=options.with_ids or (options.with_source and not as_text),
+        path_field="img_path" if given.bucket and "img_path" in (scepter.fields or ()) else None,
+    )
+
+
+def _require_buckets(index: Index, bucket: str | None) -> None:
+    for source in index.root.sources if bucket else ():
+        # What follows the sizes only names the fields.
+        if not f"{source.bucket_by},".startswith(f"{bucket},"):
+            raise ArgumentError(
+                f"Source {source.name!r} of {index.url} has "
+                f"{f'the buckets {source.bucket_by}' if source.bucket_by else 'no buckets'}. "
+                f"Build it with --bucket {bucket}, or draw it as it is with MultiLevelBatchSampler."
+            )

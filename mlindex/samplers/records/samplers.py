@@ -1,0 +1,194 @@
+"""The samplers of an index's records."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mlindex.errors import ArgumentError
+from mlindex.index.index import Index
+from mlindex.order.phase import Mix
+from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
+from mlindex.samplers.mistakes import explains_unknown_arguments
+from mlindex.samplers.records.arguments import (
+    DEFAULT_READ,
+    ByResolution,
+    MultiSource,
+    RecordArguments,
+    RecordFormat,
+    SingleSource,
+)
+from mlindex.samplers.records.assembly import open_steps
+from mlindex.samplers.records.opening import IndexFile
+from mlindex.samplers.records.shares import BatchSize, Probabilities
+from mlindex.samplers.records.steps import IndexSteps
+from mlindex.samplers.records.walk import WalkSteps
+from mlindex.samplers.stepped import SteppedSampler, described_shares
+from mlindex.scepter.config import as_config
+from mlindex.storage import StorageOptions
+from mlindex.stream.options import ReadOptions
+
+
+class RecordSampler(SteppedSampler[Any]):
+    """What the samplers of records share."""
+
+    _steps: IndexSteps | WalkSteps
+    _read_once = ("batch_size", "seed", "probabilities", "weights", "temperature")
+
+    def __init__(self, arguments: RecordArguments) -> None:
+        steps = open_steps(arguments)
+        if isinstance(steps, IndexSteps):  # A multi-level index of SCEPTER's is not an `Index`.
+            self.index: Index = steps.index
+        super().__init__(steps, batch_size=arguments.batch_size, seed=steps.seed)
+
+    def stats(self) -> dict[str, Any]:
+        """What this rank has drawn and read since the sampler was made.
+
+        `records` (per source), `requests`, `retries`, `bytes_read`, `cached_bytes` (held now) and
+        `wait_seconds` (spent in `next()` waiting for the read-ahead).
+        """
+        return self._steps.stats()
+
+    def set_probabilities(self, probabilities: Probabilities) -> None:
+        """Mix by these shares from `step` on. Call it at the same step on every rank.
+
+        Workers keep `step` ahead of the training loop, so call `Loader.set_probabilities` there.
+        """
+        if not isinstance(self._steps, IndexSteps):
+            raise ArgumentError(self._steps.cannot("set_probabilities"))
+        self._steps.set_probabilities(probabilities, self._step)
+        self._move(self._step, placed=self._placed)
+
+    def _described(self) -> list[str]:
+        return [described_shares(self._steps.shares_at(self._step))]
+
+
+class MultiLevelBatchSampler(RecordSampler):
+    """Batches of an index's records, read lazily. Give it to a `Loader`.
+
+    In each pass every record is drawn once, over all ranks together. A batch holds one source and
+    one bucket, and those are drawn so that their passes take equally long.
+
+    Args:
+        index_file: An `Index` or one of its sources, or the path or URL of an index, one of
+            SCEPTER's, a plain list or a small manifest.
+        batch_size: Records for each rank: a number, or a mapping from source or (source, bucket).
+        rank: This process in the data-parallel group. By default it is detected.
+        seed: Decides the order. It must be the same on every rank.
+        num_replicas: The size of the data-parallel group. By default it is detected.
+        split: The split to draw. By default it is "train", or that of the `Index`.
+        endless: Whether to go on from pass to pass. Otherwise an iteration is one epoch.
+        shuffle: If false, rows come in their stored order.
+        drop_last: With `endless=False`, whether to drop each partition's short last step.
+        with_ids: Whether to add `__source__` and `__row__`, which find a record in the index.
+        with_seeds: Whether to add `__seed__`, for augmentations that repeat after a resume.
+        columns: The fields and attributes to keep.
+        prefixes: Text to put before the values of some fields.
+        record_format: "dict" for a list of dicts, "numpy" or "torch" for a dict of columns,
+            "arrow" for a RecordBatch, or "scepter" for what SCEPTER's datasets take.
+        read: Lanes, memory, disk cache and retries.
+        storage_options: fsspec's options for the index's store.
+
+    The arguments from `fields` on are SCEPTER's. docs/config.md says what each does.
+    """
+
+    @explains_unknown_arguments
+    def __init__(
+        self,
+        index_file: IndexFile,
+        batch_size: BatchSize,
+        rank: int | None = None,
+        seed: int = 8888,
+        *,
+        num_replicas: int | None = None,
+        split: str | None = None,
+        endless: bool = True,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        with_ids: bool = False,
+        with_seeds: bool = False,
+        columns: Sequence[str] | None = None,
+        prefixes: Mapping[str, str] | None = None,
+        record_format: RecordFormat = "dict",
+        read: ReadOptions = DEFAULT_READ,
+        storage_options: StorageOptions | None = None,
+        fields: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        image_size: int | Sequence[int] | None = None,
+        path_prefix: str | os.PathLike[str] | None = None,
+        prompt_prefix: str | None = None,
+        oss_prefix: str | None = None,
+        sub_resolution_map: Mapping[str, Any] | None = None,
+        kargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(SingleSource.of(locals()))
+
+
+class MultiLevelBatchSamplerMultiSource(RecordSampler):
+    """`MultiLevelBatchSampler` with a say in how sources mix. Records gain `__source__`.
+
+    Shares are exact at the end of every window of 1,024 steps. Give at most one of
+    `probabilities`, `weights` and `temperature`.
+
+    Args:
+        select_sources: The sources to draw. By default, all.
+        probabilities: Each source's share of the steps, in any scale; one left out is not drawn.
+            Or a curriculum, `{first_step: {source: share}}`.
+        weights: Multipliers on the sources' sizes; one left out has 1.
+        temperature: Shares in proportion to `size ** (1 / temperature)`.
+        mix: What picks a source: each step ("batch"), each rank's batch ("rank"), or each record
+            ("record").
+    """
+
+    @explains_unknown_arguments
+    def __init__(
+        self,
+        index_file: IndexFile,
+        batch_size: BatchSize,
+        rank: int | None = None,
+        seed: int = 8888,
+        *,
+        select_sources: str | Iterable[str] | None = None,
+        probabilities: Probabilities | None = None,
+        weights: Mapping[str, float] | None = None,
+        temperature: float | None = None,
+        mix: Mix = "batch",
+        num_replicas: int | None = None,
+        split: str | None = None,
+        endless: bool = True,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        with_ids: bool = False,
+        with_seeds: bool = False,
+        columns: Sequence[str] | None = None,
+        prefixes: Mapping[str, str] | None = None,
+        record_format: RecordFormat = "dict",
+        read: ReadOptions = DEFAULT_READ,
+        storage_options: StorageOptions | None = None,
+        fields: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        image_size: int | Sequence[int] | None = None,
+        path_prefix: str | os.PathLike[str] | None = None,
+        prompt_prefix: str | None = None,
+        oss_prefix: str | None = None,
+        sub_resolution_map: Mapping[str, Any] | None = None,
+        kargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(MultiSource.of(locals()))
+
+
+class ResolutionBatchSampler(RecordSampler):
+    """Batches of one aspect bucket each, whose records have `image_size` as `[height, width]`.
+
+    It is `MultiLevelBatchSampler` over DATA_FILE as `mlindex build --bucket aspect` indexes it.
+
+    Args:
+        cfg: DATA_FILE and BATCH_SIZE, and any other keys of `get_config_template()`.
+        logger: Kept as the attribute `logger`.
+    """
+
+    para_dict = para_dict_of(ByResolution)
+
+    def __init__(self, cfg: Mapping[str, Any], logger: Any = None) -> None:
+        self.cfg, self.logger, name = as_config(cfg), logger, type(self).__name__
+        check_keys(name, self.cfg, self.para_dict)
+        super().__init__(ByResolution(**arguments_of(ByResolution, name, self.cfg)))

@@ -1,0 +1,117 @@
+"""`Steps`: what a sampler yields at each step. Also the envelope that every state has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
+
+from mlindex.errors import ArgumentError, FormatVersionError, StateError, whole_number
+from mlindex.order.phase import Epoch
+from mlindex.samplers.ranks import Ranks
+
+STATE_VERSION = 2  # The highest that is read. A state has the lowest that holds it.
+
+T = TypeVar("T")
+# One position a step, a list for a DataLoader's `batch_sampler`, or a batch as one object. A
+# mixture whose children differ, or are not ours, may yield anything.
+Yields: TypeAlias = Literal["positions", "position lists", "record lists", "columns", "anything"]
+
+_LAST_STEP = 2**62
+
+
+class Steps(ABC, Generic[T]):
+    """One rank's items as a function of the step. The sampler that holds it keeps the place.
+
+    Attributes:
+        kind: A state loads only into steps of the same kind.
+        repeats_epoch: Whether a finished epoch comes again, until `set_epoch` picks another.
+        follows_seek: Whether a running iterator goes where a seek or a restore points.
+        resumes_by_epoch: Whether an epoch's number is all it takes to begin that epoch.
+        may_replay: Whether it does no harm to draw an epoch's order a second time.
+    """
+
+    kind: ClassVar[str]
+    yields: Yields
+    repeats_epoch: ClassVar[bool] = False
+    follows_seek: ClassVar[bool] = True
+    resumes_by_epoch: ClassVar[bool] = False
+    may_replay = True
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    @abstractmethod
+    def items(self, step: int, stop: int | None) -> Generator[T, None, None]:
+        """The items from `step` up to `stop`, which is its epoch's end. It is closed when done."""
+
+    @abstractmethod
+    def state(self, step: int) -> dict[str, Any]:
+        """What a state holds besides the step. It must be cheap, and share nothing mutable.
+
+        It includes `state_version` if the state depends on a rule that version 1 did not have.
+        """
+
+    @abstractmethod
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        """Check `state`, and then adopt what it holds besides the step."""
+
+    def epoch_at(self, step: int) -> Epoch | None:
+        """The epoch that holds `step`, or None if the steps are endless."""
+        return None
+
+    def epoch_start(self, number: int) -> int:
+        raise NotImplementedError("Endless steps have no epochs.")
+
+    def stand_at(self, step: int) -> None:
+        """Prepare to go on from `step`, or raise if that cannot be exact."""
+        return
+
+    @property
+    def largest_step(self) -> int:
+        """The most records that one step draws over all ranks."""
+        return self.ranks.num_replicas
+
+    def checked(self, step: Any) -> int:
+        number = whole_number("step", step)
+        if number > _LAST_STEP // self.largest_step:
+            raise ArgumentError(f"Step {number:,} is too far: a job can draw 2^62 records.")
+        return number
+
+
+def save_state(steps: Steps[Any], step: int) -> dict[str, Any]:
+    return {"kind": steps.kind, "state_version": 1, "step": step} | steps.state(step)
+
+
+def load_state(steps: Steps[Any], state: Mapping[str, Any]) -> int:
+    """Restore `steps` and return the state's step, or raise and change nothing."""
+    if not isinstance(state, Mapping) or not {"kind", "state_version", "step"} <= state.keys():
+        is_loaders = isinstance(state, Mapping) and "mlindex" in state
+        raise StateError(
+            "This is a Loader's state. Pass it to Loader.load_state_dict."
+            if is_loaders
+            else "This is not an mlindex sampler's state. Pass what state_dict() gave."
+        )
+    try:
+        if whole_number("state_version", state["state_version"], 1) > STATE_VERSION:
+            raise FormatVersionError(
+                f"The state has format version {state['state_version']}, and this mlindex "
+                f"reads up to {STATE_VERSION}. Upgrade mlindex."
+            )
+        require_same(state, kind=steps.kind)
+        step = steps.checked(state["step"])
+        steps.restore(state, step)
+    except (KeyError, TypeError, ArgumentError) as error:
+        raise StateError(
+            f"The state is damaged ({type(error).__name__}: {error}). Load an earlier checkpoint."
+        ) from error
+    return step
+
+
+def require_same(state: Mapping[str, Any], **ours: Any) -> None:
+    """Refuse a state that differs in any of these settings."""
+    for name, value in ours.items():
+        if state[name] != value:
+            raise StateError(
+                f"The state was saved with {name}={state[name]!r}, and this sampler has "
+                f"{name}={value!r}, so the job cannot go on exactly. Make the sampler as it was, "
+                "or leave the state unloaded to start the data over."
+            )
