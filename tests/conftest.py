@@ -11,7 +11,6 @@ from tests import servers
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # Its gRPC client may not heed `endpoint_url`.
     AWS_ACCESS_KEY_ID=servers.KEY,
     AWS_SECRET_ACCESS_KEY=servers.SECRET,
     AWS_DEFAULT_REGION="us-east-1",
@@ -65,7 +64,13 @@ class Store:
     options: dict = field(default_factory=dict)
 
 
-CLOUDS = [pytest.param(name, marks=pytest.mark.cloud) for name in ("minio", "azurite", "gcs")]
+# The GCS emulator ignores conditions on writes, which a build finds out.
+ONE_WRITER = pytest.mark.filterwarnings("ignore:.*one writer at a time")
+CLOUDS = [
+    pytest.param("minio", marks=pytest.mark.cloud),
+    pytest.param("azurite", marks=pytest.mark.cloud),
+    pytest.param("gcs", marks=[pytest.mark.cloud, ONE_WRITER]),
+]
 
 
 @pytest.fixture(params=["disk", "memory", "moto", *CLOUDS])

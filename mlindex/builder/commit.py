@@ -4,10 +4,12 @@ Creating roots/N.json is the commit, and only one writer can do it. index.json i
 readers; for writers the highest root is current, so they mend a copy that a crash left behind.
 """
 
+import contextlib
+import os
 import re
-from collections.abc import Sequence
+import uuid
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
 from mlindex.errors import (
@@ -16,35 +18,42 @@ from mlindex.errors import (
     IndexExistsError,
     NotFoundError,
     StorageError,
+    warn,
 )
 from mlindex.index.root import (
     CURRENT_ROOT,
+    Change,
     ForeignRootError,
     Root,
     SourceMeta,
     encode_root,
+    next_root,
     read_root,
     root_path,
 )
-from mlindex.storage import Location
+from mlindex.storage import Location, removed_afterwards
+from mlindex.wording import option
 
-Mode: TypeAlias = Literal["create", "append", "overwrite"]
+Mode: TypeAlias = Literal["create", "append", "overwrite", "replace", "update"]
 
 
 @dataclass(frozen=True)
 class Transaction:
     """One writer's change to the index in `folder`, which was at `version` (0: none) at first.
 
-    `base` is the root that is appended to.
+    `base` is the root whose other sources are kept. An overwrite has none, and `replaced` is then
+    the root that it replaces, if that can be read.
     """
 
     folder: Location
     mode: Mode
     version: int
     base: Root | None
+    replaced: Root | None = None
 
     @classmethod
     def begin(cls, folder: Location, mode: Mode) -> "Transaction":
+        folder.connection.store.check_commits(folder.path, folder)
         published = _published(folder)
         version = _highest(folder, published.version if published else _highest_listed(folder))
         if version and mode != "overwrite":
@@ -53,23 +62,55 @@ class Transaction:
                 _publish(folder, published)
             if mode == "create":
                 raise _exists(folder)
-        return cls(folder, mode, version, published if mode == "append" else None)
+        if mode == "overwrite":
+            return cls(folder, mode, version, None, published)
+        return cls(folder, mode, version, published)
 
     def source(self, name: str) -> SourceMeta | None:
         return _by_name(self.base).get(name)
 
-    def commit(self, sources: Sequence[SourceMeta], writer: str) -> Root:
-        """Add the version in which `sources` are as given."""
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Location]:
+        """The block in which the work is done and committed, once it is known that it can be.
+
+        It gets a folder for working files, whose name is the writer's ID, and which is removed.
+        """
+        is_new = self.folder.on_disk and not os.path.lexists(self.folder.path)
+        scratch = self.folder / f"scratch/{uuid.uuid4().hex}"
+        try:
+            with removed_afterwards(scratch):
+                self._rehearse(scratch / "commit")
+                yield scratch
+        except BaseException:
+            if is_new:  # Work that failed before it wrote anything leaves no empty folder.
+                with contextlib.suppress(OSError):
+                    os.rmdir(scratch.parent.path)
+                    os.rmdir(self.folder.path)
+            raise
+
+    def commit(
+        self,
+        sources: Sequence[SourceMeta],
+        writer: str,
+        *,
+        dropped: Collection[str] = (),
+        lineage: Sequence[Change] = (),
+    ) -> Root:
+        """Add the version in which `sources` are as given, and those named `dropped` are gone.
+
+        An update gives the `lineage` of the partitions that it rewrote.
+        """
         _published(self.folder)  # Another program's index.json may have appeared meanwhile.
         version, base = self.version, self.base
         while True:
-            merged = _by_name(base) | {source.name: source for source in sources}
-            root = Root(
-                version + 1,
-                base.base_version if base else version + 1,
-                writer,
-                datetime.now(UTC).isoformat(timespec="seconds"),
-                tuple(merged.values()),
+            root = next_root(
+                base,
+                sources,
+                version=version + 1,
+                writer=writer,
+                afresh=self.mode == "replace",
+                lineage=lineage,
+                dropped=dropped,
             )
             file = self.folder / root_path(root.version)
             if file.create(encode_root(root)):
@@ -83,36 +124,59 @@ class Transaction:
                 return root
             version = _highest(self.folder, root.version)
             base = read_root(self.folder, version)
-            self._check_rebase(base, sources)
+            self._check_rebase(base, [*(source.name for source in sources), *dropped])
 
-    def _check_rebase(self, theirs: Root, sources: Sequence[SourceMeta]) -> None:
+    def _rehearse(self, file: Location) -> None:
+        """Make the kinds of write that the commit will, to `file`."""
+        try:
+            is_safe = file.try_creating()
+            if self.version:
+                file.write(b"replaced")  # As index.json will be.
+        except StorageError as error:
+            raise StorageError(f"Nothing can be committed to {self.folder}. {error}") from None
+        if not is_safe:
+            warn(
+                f"{self.folder} is on a store that cannot refuse to replace a file. Only one "
+                "writer at a time is safe there: of two that finish together, one may be lost."
+            )
+
+    def _check_rebase(self, theirs: Root, names: Sequence[str]) -> None:
         """Raise, unless our change can follow that of another writer without undoing it."""
         if self.mode == "create":
             raise _exists(self.folder)
         found = _by_name(theirs)
-        shared = [s.name for s in sources if found.get(s.name) != self.source(s.name)]
+        shared = [name for name in names if found.get(name) != self.source(name)]
         if self.mode == "overwrite":
             change = "changed it"
-        elif self.base and theirs.base_version != self.base.base_version:
+        elif self.base and self._rebuilt_since(theirs):
             change = "overwrote it"
         elif shared:
             change = f"changed its source {shared[0]!r}"
         else:
             return
+        job = "update" if self.mode == "update" else "build"
         raise ConflictError(
-            f"Nothing was committed to {self.folder}: during this build, another writer {change} "
-            f"(version {theirs.version}). Run the build again."
+            f"Nothing was committed to {self.folder}: during this {job}, another writer {change} "
+            f"(version {theirs.version}). Run the {job} again."
         )
+
+    def _rebuilt_since(self, root: Root) -> bool:
+        """Whether any version after ours, up to `root`, was neither an append nor an update."""
+        while root.base_version > self.version:
+            if not read_root(self.folder, root.base_version).lineage:
+                return True
+            root = read_root(self.folder, root.base_version - 1)
+        return False
 
 
 def _by_name(root: Root | None) -> dict[str, SourceMeta]:
-    return {source.name: source for source in root.sources} if root else {}
+    return {source.name: source for source in root.all_sources} if root else {}
 
 
 def _exists(folder: Location) -> IndexExistsError:
     return IndexExistsError(
-        f"There is already an index at {folder}. Pass --append to add to it, or --overwrite to "
-        "replace it."
+        f"There is already an index at {folder}. Pass {option('append', True)} to add to it, or "
+        f"{option('overwrite', True)} to replace it."
     )
 
 

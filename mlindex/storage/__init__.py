@@ -4,16 +4,25 @@ from mlindex.storage.clients import StorageOptions
 from mlindex.storage.connection import Traffic
 from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.location import FileInfo, Location
+from mlindex.storage.locator import Locator
 from mlindex.storage.pool import Pool, submitted_ahead
+from mlindex.storage.reader import FileReader, Read, Result
 from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.scratch import remove_files, removed_afterwards
 
 __all__ = [
     "DiskCache",
     "FileInfo",
+    "FileReader",
     "Location",
+    "Locator",
     "Pool",
+    "Read",
+    "Result",
     "RetryPolicy",
     "StorageOptions",
     "Traffic",
+    "remove_files",
+    "removed_afterwards",
     "submitted_ahead",
 ]

@@ -1,9 +1,9 @@
-"""fsspec clients: one for each process, protocol and set of options."""
+"""Stores' clients: one for each process, protocol and set of options."""
 
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import fsspec
@@ -18,9 +18,9 @@ _EXTRAS = {
     **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
     **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
     "oss": ("ossfs", "oss"),
+    "hf": ("huggingface_hub", "hf"),
 }
-_S3_CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
-_RENEWAL_SECONDS = 2.0  # Many threads meet one expiry, and one new client serves them all.
+_RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for a new client.
 
 
 class _Clients:
@@ -29,14 +29,17 @@ class _Clients:
         self._inherited: list[object] = []
         self._lock = threading.Lock()
 
-    def get(self, key: str, protocol: str, options: StorageOptions) -> Any:
-        """The client for `key`, which stands for the other arguments."""
+    def get(self, key: str, connect: Callable[[], Any]) -> Any:
+        """The client for `key`, which `connect` makes if this process has none."""
         made = self._made.get(key)
         if made is None:
             with self._lock:
                 if (made := self._made.get(key)) is None:
-                    made = self._made[key] = (_connect(protocol, options), time.monotonic())
+                    made = self._made[key] = (connect(), time.monotonic())
         return made[0]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._made
 
     def renew(self, key: str) -> None:
         """Have the next request make a new client, which loads its credentials again."""
@@ -65,22 +68,3 @@ def filesystem_class(protocol: str) -> Any:
         raise MissingExtraError(f"A {protocol}:// URL cannot be opened: {error}") from error
     except ValueError:
         raise ArgumentError(f"fsspec knows no {protocol}:// file system.") from None
-
-
-def _connect(protocol: str, given: StorageOptions) -> Any:
-    # A cached listing gives false "not found" errors and truncated reads.
-    options = {**given, "use_listings_cache": False, "skip_instance_cache": True}
-    kind = filesystem_class(protocol)
-    if kind.__module__ != "s3fs.core":
-        return kind(**options)
-    from mlindex.storage.s3 import PresigningS3
-
-    # The client's retries are off because they would multiply with ours.
-    options["config_kwargs"] = {
-        "max_pool_connections": _S3_CONNECTIONS,
-        "retries": {"total_max_attempts": 1},
-        **options.get("config_kwargs", {}),
-    }
-    fs = PresigningS3(**options)
-    fs.retries = 1
-    return fs

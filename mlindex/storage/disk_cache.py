@@ -1,7 +1,8 @@
 """A bounded cache of checked bytes on a local disk, which the processes of a node share.
 
     PATH/mlindex-UID/ledger          the bytes in use, and the next folder to empty
-                     00/ ... ff/     entries, named HASH-SIZE
+                     ledger.lock
+                     00/ ... ff/     entries: HASH-SIZE for blocks, HASH for media
 
 An entry is checked whenever it is read, so it needs no atomic write and no lock: a torn one is a
 miss. Only the ledger is locked, and a process takes room from it many entries at a time. Room is
@@ -10,27 +11,32 @@ than the cache, evicting the least recently used would never hit.
 """
 
 import contextlib
+import errno
+import logging
 import os
 import re
 import struct
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import filelock
 import xxhash
 
 from mlindex.errors import ArgumentError, StorageError, whole_number
 
 _FOLDERS = 256
-_ENTRY = re.compile(r"[0-9a-f]{32}-([0-9]+)")
+_ENTRY = re.compile(r"[0-9a-f]{32}(?:-([0-9]+))?")
 _LEDGER = struct.Struct("<QB")
 _DISK_BLOCK = 4096
 _PATIENCE = 0.2  # Seconds to wait for a lock. Its holder may be stopped, and reading must go on.
+_CHECKSUM_BYTES = 16
+_NOT_WRITABLE = {errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.EPERM, errno.EROFS}
+_log = logging.getLogger("mlindex")
 
 
 class DiskCache:
-    """Keeps at most `max_bytes` under `path`. A full or failing disk only causes misses."""
+    """Keeps at most `max_bytes` under `path`. A full or read-only disk only causes misses."""
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
         if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
@@ -38,7 +44,8 @@ class DiskCache:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._max_bytes = whole_number("cache_bytes", max_bytes)
         self._folder = f"{self._path}/mlindex-{os.getuid()}"
-        # A recount forgets room that is taken but not yet filled. This spares enough for 64 takers.
+        # A recount of the entries misses the portions that processes have reserved and not yet
+        # filled. The margin below `max_bytes` holds 64 portions.
         self._limit, self._portion = max_bytes - max_bytes // 16, max_bytes // 1024
         self._room = 0
         self._lock = threading.Lock()
@@ -46,7 +53,9 @@ class DiskCache:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             os.close(self._open_ledger())
         except OSError as error:
-            raise StorageError(f"cache_dir {self._path} cannot be used: {error}") from None
+            if error.errno not in _NOT_WRITABLE:
+                raise StorageError(f"cache_dir {self._path} cannot be used: {error}") from None
+            _log.warning("Nothing is added to cache_dir %s: %s", self._path, error.strerror)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskCache, (self._path, self._max_bytes)
@@ -62,17 +71,32 @@ class DiskCache:
 
     def put(self, key: bytes, data: bytes) -> None:
         """Store `data` for `key`, if room can be made for it now."""
+        self._write(self._entry(key, len(data)), data)
+
+    def load(self, key: bytes) -> bytes | None:
+        """What `save` stored for `key`, if it is there and whole."""
+        try:
+            with open(self._entry(key), "rb", buffering=0) as file:
+                checksum, data = file.read(_CHECKSUM_BYTES), file.readall()
+        except OSError:
+            return None
+        return data if checksum == xxhash.xxh3_128_digest(data) else None
+
+    def save(self, key: bytes, data: bytes) -> None:
+        """Like `put`, for data whose reader will know neither its size nor its checksum."""
+        self._write(self._entry(key), xxhash.xxh3_128_digest(data), data)
+
+    def _entry(self, key: bytes, size: int | None = None) -> str:
+        name = xxhash.xxh3_128_hexdigest(key)
+        return f"{self._folder}/{name[:2]}/{name}{'' if size is None else f'-{size}'}"
+
+    def _write(self, entry: str, *parts: bytes) -> None:
         with contextlib.suppress(OSError):
-            if self._take(_on_disk(len(data))):
-                entry = self._entry(key, len(data))
+            if self._take(_on_disk(sum(map(len, parts)))):
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(os.path.dirname(entry))
                 with open(entry, "wb", opener=_open_no_link) as file:
-                    file.write(data)
-
-    def _entry(self, key: bytes, size: int) -> str:
-        name = xxhash.xxh3_128_hexdigest(key)
-        return f"{self._folder}/{name[:2]}/{name}-{size}"
+                    file.writelines(parts)
 
     def _take(self, size: int) -> bool:
         if size > self._limit // 2 or not self._lock.acquire(timeout=_PATIENCE):
@@ -108,37 +132,23 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int]:
-        import fcntl  # Here, so that everything but this cache imports on Windows.
-
         os.makedirs(self._folder, mode=0o700, exist_ok=True)  # The user may have cleared it.
-        ledger = self._open_ledger()
-        try:
-            deadline = time.monotonic() + _PATIENCE
-            while True:
-                try:
-                    fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.002)
+        with filelock.FileLock(f"{self._folder}/ledger.lock").acquire(_PATIENCE, 0.002):
+            ledger = self._open_ledger()
             try:
                 yield ledger
             finally:
-                fcntl.flock(ledger, fcntl.LOCK_UN)  # Closing would leave it to a forked child.
-        finally:
-            os.close(ledger)
+                os.close(ledger)
 
     def _open_ledger(self) -> int:
         return _open_no_link(f"{self._folder}/ledger", os.O_RDWR | os.O_CREAT)
 
-    def _entries(self, number: int) -> list[tuple[str, int]]:
+    def _entries(self, number: int) -> Iterator[tuple[str, int]]:
         folder = f"{self._folder}/{number:02x}"
-        try:
-            matches = map(_ENTRY.fullmatch, os.listdir(folder))
-        except FileNotFoundError:
-            return []
-        return [(f"{folder}/{match[0]}", _on_disk(int(match[1]))) for match in matches if match]
+        with contextlib.suppress(FileNotFoundError):
+            for match in filter(None, map(_ENTRY.fullmatch, os.listdir(folder))):
+                path = f"{folder}/{match[0]}"
+                yield path, _on_disk(int(match[1] or os.lstat(path).st_size))
 
     def _count(self) -> int:
         return sum(size for number in range(_FOLDERS) for _, size in self._entries(number))

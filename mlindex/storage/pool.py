@@ -29,6 +29,14 @@ def submitted_ahead(
         yield ahead.popleft()
 
 
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Run `function` in a thread of its own, which its caller is free to abandon."""
+    pool = Pool(1)
+    future = pool.submit(function)
+    pool.shutdown(cancel_futures=False)
+    return future
+
+
 class Pool(Executor):
     """A first-in, first-out executor that never holds up Ctrl-C or exit.
 
@@ -68,8 +76,7 @@ class Pool(Executor):
         # Without the lock, which a forked child may have inherited in its held state.
         self._closed = True
         self._cancelling |= cancel_futures
-        for _ in range(self.size):
-            self._jobs.put(None)
+        self._jobs.put(None)
         if wait:
             for thread in self._threads:
                 thread.join()
@@ -88,3 +95,4 @@ class Pool(Executor):
                 except BaseException as error:
                     future.set_exception(error)
             del job, future, request  # An idle thread must not keep the last result alive.
+        self._jobs.put(None)  # For the next thread.

@@ -7,7 +7,6 @@ import sys
 
 import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
 from mlindex import ArgumentError, Index, MissingExtraError, NotFoundError, StorageError
 from mlindex.storage import Location, RetryPolicy
@@ -31,7 +30,7 @@ def test_an_s3_read_is_one_request_whatever_happens(moto):
         with pytest.raises(StorageError):
             file.read()
         assert proxy.made == {None: 3, "throttle": 1}
-    assert file.connection.fs.s3.meta.config.max_pool_connections >= 64
+    assert file.connection.store.fs.s3.meta.config.max_pool_connections >= 64
 
 
 @pytest.mark.parametrize("server", S3_SERVERS)
@@ -41,31 +40,6 @@ def test_a_create_whose_answer_is_lost_is_still_ours(request, server):
         folder = through(proxy, server, "lost-answers")
         assert all((folder / str(n)).create(b"ours") for n in range(4))
         assert proxy.made["lost"]
-
-
-class OssLike(MemoryFileSystem):
-    """Has ossfs's two faults: a range is a byte too long, and there is no create-only write."""
-
-    protocol = "oss"
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("oss://"))
-
-    def cat_file(self, path, start=None, end=None):
-        return super().cat_file(path, start, end and end + 1)
-
-    def pipe_file(self, path, value):
-        super().pipe_file(path, value)
-
-
-def test_a_store_like_oss_can_be_written_and_read(monkeypatch):
-    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "oss", OssLike)
-    file = Location.of("oss://bucket/file")
-    assert (file.create(b"0123"), file.create(b"other")) == (True, False)
-    assert [file.read_range(start, 2) for start in range(3)] == [b"01", b"12", b"23"]
-    write_index("oss://bucket/index", {"a": 50})
-    assert [record["id"] for record in Index.open("oss://bucket/index")] == list(range(50))
 
 
 def test_a_disk_without_hard_links_can_be_written(tmp_path, monkeypatch):

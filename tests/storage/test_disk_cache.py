@@ -1,9 +1,9 @@
-import fcntl
 import multiprocessing
 import os
 import pickle
 import shutil
 
+import filelock
 import pytest
 
 from mlindex import ArgumentError, StorageError
@@ -125,8 +125,7 @@ def test_it_goes_on_after_its_ledger_is_damaged_or_its_folder_is_removed(tmp_pat
 
 def test_a_stopped_process_that_holds_the_lock_does_not_stop_reading(tmp_path):
     cache = DiskCache(tmp_path, LIMIT)
-    with open(tmp_path / f"mlindex-{os.getuid()}/ledger") as ledger:
-        fcntl.flock(ledger, fcntl.LOCK_EX)
+    with filelock.FileLock(tmp_path / f"mlindex-{os.getuid()}/ledger.lock"):
         fill(cache, [1])
     assert get(cache, 1) is None
 

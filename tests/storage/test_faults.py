@@ -220,7 +220,7 @@ def test_keys_reach_no_index_repr_or_error(remote):
     seen = [repr(index), repr(folder.connection), *(str(f.location.read()) for f in folder.files())]
     remote.rate, remote.faults = 1, ["5xx"]
     with pytest.raises(StorageError, match="Refused /bucket") as caught:
-        (folder / servers.SECRET).read()  # The proxy repeats it, as some servers repeat a key.
+        (folder / servers.SECRET).write(b"")  # The proxy repeats it, as some servers repeat a key.
     seen.append(str(caught.value).partition("Refused")[2])
     assert not any(secret in "".join(seen) for secret in (servers.KEY, servers.SECRET))
 

@@ -1,6 +1,9 @@
 """Running tasks on this machine's cores."""
 
 import multiprocessing
+import os
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
@@ -15,13 +18,15 @@ from mlindex.wording import option, spelled_as_here
 
 T = TypeVar("T")
 
+_WATCH_SECONDS = 0.2
+
 
 @contextmanager
 def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
     """Threads, as Arrow releases the GIL.
 
-    With `processes`, the first pure Python task moves the rest of the build to those: records that
-    took Python to scan will take it to read, too.
+    With `processes`, the build moves to worker processes at its first task that holds the GIL, and
+    stays there: a file that had to be scanned in Python has to be read in Python too.
     """
     count = workers or loky.cpu_count()
     processes = processes and count > 1 and not multiprocessing.current_process().daemon
@@ -33,7 +38,9 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
             nonlocal pool
             if holds_gil and processes and pool is threads:
                 # Unlike multiprocessing, loky neither forks threads nor reruns the user's script.
-                pool = children = loky.ProcessPoolExecutor(count)
+                pool = children = loky.ProcessPoolExecutor(
+                    count, initializer=_end_with, initargs=(os.getpid(),)
+                )
                 stack.callback(children.shutdown, kill_workers=True)
             if pool is not threads:
                 tasks = map(spelled_as_here, tasks)
@@ -49,7 +56,18 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
         try:
             yield run
         except Exception:
-            threads.shutdown(wait=True)  # A running task would write behind the clean-up.
+            threads.shutdown(wait=True)  # Or a task could write after the clean-up.
             raise
         finally:
             threads.shutdown()
+
+
+def _end_with(parent: int) -> None:
+    """Have this worker exit when `parent` has, since a killed parent cannot stop its workers."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_WATCH_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="mlindex-watch", daemon=True).start()

@@ -30,7 +30,9 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
         except (ConnectionError, ValueError) as error:
             raise MlindexError(f"Could not connect to Ray: {error}") from None
     elif address is not None:
-        raise ArgumentError("This process is already connected to Ray. Leave out ray_address.")
+        raise ArgumentError(
+            f"This process is already connected to Ray. Leave out {option('ray_address')}."
+        )
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
     marker = scratch / "shared" if scratch.on_disk else None
     running = set()
@@ -60,7 +62,7 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
             marker.write(b"")
         yield run
     except Exception:
-        # A running task would write behind the clean-up. It is not cancelled, as Ray aborts this
+        # Wait, or a task could write after the clean-up. None is cancelled, as Ray aborts this
         # process if a cancelled task's answer is already on its way.
         ray.wait(list(running), num_returns=len(running), fetch_local=False)
         raise

@@ -1,0 +1,34 @@
+"""Azure Blob Storage. Its SDK signs and sends each read, so there is no cheap path."""
+
+from typing import Any
+
+from mlindex.storage.faults import http_status
+from mlindex.storage.stores.base import PAST_THE_END, TimeLimit
+from mlindex.storage.stores.encoded import EncodingStore
+
+_FIRST_ANSWER_BYTES = 32 << 20  # What the SDK reads of a file before it tells its size.
+
+
+class Azure(EncodingStore):
+    async def get_stored(
+        self, client: Any, path: str, start: int, end: int | None
+    ) -> tuple[bytes, str | None]:
+        container, name, version = client.split_path(path)
+        length = None if end is None else end - start
+        async with (
+            TimeLimit(self.policy.seconds_for, length or _FIRST_ANSWER_BYTES) as limit,
+            client.service_client.get_blob_client(container, name) as blob,
+        ):
+            try:
+                # The SDK's retries are off because they would multiply with ours.
+                download = await blob.download_blob(
+                    start, length, version_id=version, decompress=False, retry_total=0
+                )
+            except Exception as error:
+                if http_status(error) == 404:
+                    raise FileNotFoundError(path) from error
+                if http_status(error) != PAST_THE_END:
+                    raise
+                return b"", None
+            limit.allow(download.size)
+            return await download.readall(), download.properties.content_settings.content_encoding

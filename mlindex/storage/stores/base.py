@@ -1,0 +1,215 @@
+"""A store through fsspec's common interface, which the particular stores refine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeAlias, TypeVar
+
+import fsspec.asyn
+
+from mlindex.errors import NotFoundError
+from mlindex.storage.clients import CLIENTS, filesystem_class
+from mlindex.storage.faults import Fault, causes, error_code, http_status
+
+if TYPE_CHECKING:
+    from mlindex.storage.connection import Connection
+
+T = TypeVar("T")
+
+Details: TypeAlias = Mapping[str, Any]  # As fsspec's `info` gives them.
+
+PAST_THE_END = 416
+_LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
+_CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
+
+
+class Store:
+    """The requests of one connection.
+
+    A method that is given the file's `name` makes several requests, and retries each. The others
+    make one attempt, and raise the client's own errors.
+    """
+
+    advice: ClassVar[Mapping[Fault, str]] = {
+        Fault.DENIED: "Check the credentials, and what they are allowed to do.",
+        Fault.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
+        Fault.EXPIRED: "The credentials have expired.",
+        Fault.UNREACHABLE: "Check the address and the network.",
+    }
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection, self.policy = connection, connection.policy
+
+    @property
+    def client(self) -> Any:
+        """What `connect` made for this process."""
+        return CLIENTS.get(self.connection.key, self._connect)
+
+    @property
+    def fs(self) -> Any:
+        return self.client
+
+    def connect(self, **options: Any) -> Any:
+        return filesystem_class(self.connection.protocol)(**options)
+
+    def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
+        """The file's bytes from `start` to `end`, or as many of them as it has.
+
+        With `stored`, a file that the store holds compressed is not inflated.
+        """
+        size = 0 if end is None else end - start
+        try:
+            body: bytes = self.call("cat_file", path, start=start, end=end, size=size)
+        except Exception as error:
+            if http_status(error) != PAST_THE_END:
+                raise
+            return b""
+        return body
+
+    def details(self, path: str) -> Details:
+        details: Details = self.call("info", path)
+        return details
+
+    def find(self, path: str, name: object) -> Mapping[str, Details]:
+        """All that is below the folder `path`, by its path."""
+        return self._list("find", path, name)
+
+    def glob(self, pattern: str, name: object) -> Mapping[str, Details]:
+        return self._list("glob", pattern, name)
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        self.call("pipe_file", path, bytes(data), size=len(data))
+
+    def write_new(self, path: str, data: bytes) -> None:
+        """Write on the condition that there is no such file."""
+        with _CREATING if self.connection.protocol == "memory" else contextlib.nullcontext():
+            self.call("pipe_file", path, data, size=len(data), mode="create")
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write, and say False if the store refused because the file exists.
+
+        A store without conditional writes replaces the file.
+        """
+        if not self.connection.learned.get("no conditions"):
+            try:
+                self.write_new(path, data)
+                return True
+            except Exception as error:
+                status, code = http_status(error), error_code(error)
+                exists = any(isinstance(cause, FileExistsError) for cause in causes(error))
+                if exists or status == 412 or code == "FileAlreadyExists":
+                    return False
+                # Backblaze B2 answers 501, as does the S3 interface of OSS. A file system that
+                # is older than `mode` raises TypeError.
+                is_unknown = isinstance(error, NotImplementedError | TypeError)
+                if not is_unknown and status != 501 and code != "NotImplemented":
+                    raise
+            self.connection.learned["no conditions"] = True
+        self.write(path, data)
+        return True
+
+    @contextlib.contextmanager
+    def writer(self, path: str, name: object, *, overwrite: bool) -> Iterator[BinaryIO]:
+        """The content waits in a temporary file, so that its upload can be retried."""
+        with tempfile.TemporaryDirectory(prefix="mlindex-") as folder:
+            spool = os.path.join(folder, "upload")
+            with open(spool, "wb") as file:
+                yield file
+            if not overwrite:
+                with contextlib.suppress(NotFoundError):
+                    self.connection.attempt(lambda: self.details(path), "find", name)
+                    raise FileExistsError(str(name))
+            self.upload(spool, path, name)
+
+    def upload(self, source: str, path: str, name: object) -> None:
+        size = os.path.getsize(source)
+        self.connection.attempt(
+            lambda: self.call("put_file", source, path, size=size), "write", name
+        )
+
+    def delete(self, path: str) -> None:
+        self.call("rm_file", path)
+
+    def check_commits(self, path: str, name: object) -> None:
+        """Refuse a place that takes single files, but in which no index can be built."""
+
+    def call(self, method: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
+        """Call the file system. One that is asynchronous has the time to move `size` bytes."""
+        fs = self.fs
+        if not fs.async_impl:
+            return getattr(fs, method)(*args, **kwargs)
+
+        async def request() -> Any:
+            async with TimeLimit(self.policy.seconds_for, size):
+                return await getattr(fs, f"_{method}")(*args, **kwargs)
+
+        return wait(request(), fs.loop)
+
+    def _connect(self) -> Any:
+        # A cached listing gives false "not found" errors and truncated reads.
+        uncached = {"use_listings_cache": False, "skip_instance_cache": True}
+        return self.connect(**{**self.connection.options, **uncached})
+
+    def _list(self, method: str, path: str, name: object) -> Mapping[str, Details]:
+        def request() -> Any:
+            return self.call(method, path, detail=True, size=_LISTING_BYTES)
+
+        listing: Mapping[str, Details] = self.connection.attempt(request, "list", name)
+        return listing
+
+
+class AsyncStore(Store):
+    """A store that reads on fsspec's event loop, so that a whole batch needs no further thread."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether there is a client. Making one may block, so the event loop must not."""
+        return self.connection.key in CLIENTS
+
+    def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
+        return wait(self.get(self.client, path, start, end, stored))
+
+    def fetch(self, path: str, start: int, end: int | None) -> Coroutine[Any, Any, bytes]:
+        """`read`, for a caller on the event loop."""
+        return self.get(self.client, path, start, end, False)
+
+    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+        raise NotImplementedError
+
+
+class TimeLimit:
+    """Cuts its block off with a TimeoutError after `seconds_for(size)`."""
+
+    def __init__(self, seconds_for: Callable[[int], float], size: int = 0) -> None:
+        self._seconds_for, self._seconds = seconds_for, seconds_for(size)
+        self._timeout = asyncio.timeout(self._seconds)
+
+    def allow(self, size: int) -> None:
+        """Give the time for `size` bytes, if that is longer, now that their number is known."""
+        if (seconds := self._seconds_for(size)) > self._seconds:
+            self._timeout.reschedule((self._timeout.when() or 0) + seconds - self._seconds)
+            self._seconds = seconds
+
+    async def __aenter__(self) -> TimeLimit:
+        await self._timeout.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        try:
+            await self._timeout.__aexit__(*exception)
+        except TimeoutError:
+            raise TimeoutError(f"no whole answer came in {self._seconds:g} s") from None
+
+
+def wait(request: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run `request` on fsspec's event loop."""
+    future = asyncio.run_coroutine_threadsafe(request, loop or fsspec.asyn.get_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C.

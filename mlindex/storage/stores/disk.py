@@ -1,0 +1,162 @@
+"""Files on a disk or a mount, where fsspec's writes are neither atomic nor safely create-only.
+
+A file is written under a temporary name, and then renamed or linked. A mounted bucket may have
+neither. There it is written in place, and the bucket shows it whole once it is closed.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from fsspec.implementations.local import LocalFileSystem
+
+from mlindex.storage.stores.base import Store
+
+_UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
+_SMALL_BYTES = 16 << 20
+
+
+class _FileSystem(LocalFileSystem):  # type: ignore[misc]
+    def walk(self, *args: Any, **options: Any) -> Any:
+        """fsspec would leave out a folder after any fault, and network file systems have many."""
+
+        def unless_closed_to_us(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+                raise error
+
+        return super().walk(*args, **{**options, "on_error": unless_closed_to_us})
+
+
+class Disk(Store):
+    def connect(self, **options: Any) -> Any:
+        return _FileSystem(**options)
+
+    def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
+        return read(path, start, end)
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        self._write(path, data, exclusive=False)
+
+    def create(self, path: str, data: bytes) -> bool:
+        try:
+            self._write(path, data, exclusive=True)
+        except FileExistsError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def writer(self, path: str, name: object, *, overwrite: bool) -> Iterator[BinaryIO]:
+        _make_folder(path)
+        temporary = f"{path}.{uuid.uuid4().hex}.tmp"
+        try:
+            with _synced(temporary, "wb") as file:
+                yield file
+            self._move(temporary, path, exclusive=not overwrite)
+        finally:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.unlink(temporary)
+
+    def _write(self, path: str, data: bytes | memoryview, *, exclusive: bool) -> None:
+        if not self.connection.learned.get("no rename"):
+            with self.writer(path, path, overwrite=not exclusive) as file:
+                file.write(data)
+            return
+        _make_folder(path)
+        # Such a mount may refuse to overwrite, and files that are named by their hash need not be.
+        with contextlib.suppress(OSError):
+            if not exclusive and read(path, 0, len(data) + 1) == data:
+                return
+        with _in_place(path, exclusive=exclusive) as file:
+            file.write(data)
+
+    def _move(self, temporary: str, path: str, *, exclusive: bool) -> None:
+        if exclusive:
+            with self._if_supported("no conditions"):
+                os.link(temporary, path)
+                return
+            if os.path.lexists(path):  # As on exFAT. Two writers can now both succeed.
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        with self._if_supported("no rename"):
+            os.replace(temporary, path)
+            return
+        with open(temporary, "rb") as source, _in_place(path, exclusive=exclusive) as file:
+            shutil.copyfileobj(source, file)
+
+    @contextlib.contextmanager
+    def _if_supported(self, lack: str) -> Iterator[None]:
+        """If the file system does not support the block's call, note `lack` and go on."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            self.connection.learned[lack] = True
+
+
+def read(path: str, start: int, end: int | None) -> bytes:
+    """The file's bytes from `start` to `end`, or as many of them as it has."""
+    if end is not None and end - start <= _SMALL_BYTES and hasattr(os, "pread"):
+        # Each system call lets go of the GIL and must win it back, so this makes the fewest.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, end - start, start)
+        finally:
+            os.close(descriptor)
+        if len(data) == end - start:
+            return data
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size  # `read` would allocate whatever it is asked for.
+        file.seek(min(start, size))
+        return file.read(-1 if end is None else max(0, min(end, size) - start))
+
+
+def delete_if_older(path: str, cutoff: float) -> bool:
+    """Remove the file unless it was written since `cutoff`, and say whether it was removed."""
+    if os.stat(path).st_mtime > cutoff:
+        return False
+    # A writer may replace it at any moment. Once it is renamed none can, so look again then.
+    aside = path if path.endswith(".tmp") else f"{path}.{uuid.uuid4().hex}.tmp"
+    try:
+        os.rename(path, aside)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        aside = path
+    if os.stat(aside).st_mtime > cutoff:
+        if aside != path:
+            os.replace(aside, path)
+        return False
+    os.unlink(aside)
+    return True
+
+
+def _make_folder(path: str) -> None:
+    with contextlib.suppress(FileExistsError):  # Not a folder, which `open` says more clearly.
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+
+
+@contextlib.contextmanager
+def _synced(path: str, mode: str) -> Iterator[Any]:
+    with open(path, mode) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _in_place(path: str, *, exclusive: bool) -> Iterator[BinaryIO]:
+    """A write that removes what it leaves unfinished."""
+    is_open = False
+    try:
+        with _synced(path, "xb" if exclusive else "wb") as file:
+            is_open = True
+            yield file
+    except BaseException:
+        if is_open:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        raise

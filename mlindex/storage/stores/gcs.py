@@ -1,0 +1,29 @@
+"""Google Cloud Storage."""
+
+from typing import Any
+from urllib.parse import quote
+
+from gcsfs.core import GCSFileSystem
+from yarl import URL
+
+from mlindex.storage.stores import web
+from mlindex.storage.stores.encoded import EncodingStore
+
+
+class Gcs(EncodingStore):
+    def connect(self, **options: Any) -> Any:
+        # gcsfs's default class opens gRPC at its first read, and a forked child then crashes.
+        return GCSFileSystem(**options)
+
+    async def get_stored(
+        self, client: Any, path: str, start: int, end: int | None
+    ) -> tuple[bytes, str | None]:
+        url = client.url(path)
+        if payer := client.requester_pays:
+            url += f"&userProject={quote(payer if isinstance(payer, str) else client.project)}"
+        # Unless the request accepts gzip, GCS inflates such a file itself and ignores the range.
+        headers = {"Accept-Encoding": "gzip", **web.range_header(start, end)}
+        client.credentials.apply(headers)
+        session, target = await client._set_session(), URL(url, encoded=True)
+        async with web.answer(session, target, self.policy, headers=headers) as response:
+            return await web.body(response, start, end), response.headers.get("Content-Encoding")

@@ -1,0 +1,70 @@
+"""Files on a web server, through the session of fsspec's client.
+
+The client's own methods would hold all of a file that a server sends in place of a range, call
+any fault of a HEAD "not found", and log signed URLs.
+"""
+
+import email.utils
+import re
+import urllib.request
+from typing import Any
+from urllib.parse import quote, urljoin
+
+from yarl import URL
+
+from mlindex.storage.stores import web
+from mlindex.storage.stores.base import PAST_THE_END, AsyncStore, Details, wait
+
+_ORIGIN = re.compile(r"\w+://[^/?]*")
+_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+_UNQUOTED = "!$%&'()*+,/:;=?@[]~"
+
+
+class Http(AsyncStore):
+    def connect(self, **options: Any) -> Any:
+        # aiohttp looks proxies up in another thread for each request, so it is told to only if
+        # there are any.
+        has_proxies = bool({"http", "https"} & urllib.request.getproxies().keys())
+        given = {"trust_env": has_proxies, **(options.get("client_kwargs") or {})}
+        return web.sessions(**{**options, "client_kwargs": given})
+
+    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+        options = {"headers": {}, **client.kwargs}
+        session = await client.set_session()
+        return await web.read(session, _exact(path), start, end, self.policy, **options)
+
+    def details(self, path: str) -> Details:
+        return wait(self._details(self.client, path))
+
+    async def _details(self, client: Any, path: str) -> Details:
+        """It asks for one byte, as a signed URL may refuse a HEAD."""
+        options = {**client.kwargs}
+        options["headers"] = {**options.get("headers", {}), **web.range_header(0, 1)}
+        session = await client.set_session()
+        async with web.answer(session, _exact(path), self.policy, **options) as response:
+            headers = response.headers
+            total = headers.get("Content-Range", "").rpartition("/")[2]
+            size = {200: response.content_length, PAST_THE_END: 0}.get(response.status)
+            if response.status != 200:
+                await web.body(response, 0, 1)  # A finished answer frees its connection for reuse.
+            when = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+            return {
+                "type": "file",
+                "size": int(total) if total.isdecimal() else size,
+                "mtime": when and email.utils.mktime_tz(when),
+                "ETag": headers.get("ETag"),
+            }
+
+
+def _exact(url: str) -> URL:
+    """`url` with only what cannot be sent quoted. aiohttp would also undo escapes, such as `%2F`.
+
+    That would break a signature, which covers the bytes as they are.
+    """
+    origin = _ORIGIN.match(url)
+    assert origin is not None
+    path, mark, query = url[origin.end() :].partition("?")
+    if "/." in path:
+        path = urljoin("http://host", f"/.{path}").removeprefix("http://host")
+    rest = quote(_LONE_PERCENT.sub("%25", path + mark + query), _UNQUOTED)
+    return URL(str(URL(origin[0])) + rest, encoded=True)

@@ -1,0 +1,234 @@
+"""Repositories on the Hugging Face Hub.
+
+A connection looks a branch up once, and then reads only that commit. HfFileSystem is left the
+writing, and the Hub's buckets: it reads 5 MiB for any range, and its listings go stale.
+"""
+
+import asyncio
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import cachetools
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers
+
+from mlindex.errors import ArgumentError, MissingExtraError, StorageError
+from mlindex.storage.faults import HttpError, http_status
+from mlindex.storage.pool import in_thread
+from mlindex.storage.stores.base import Details, Store
+from mlindex.storage.stores.buckets import Page, PagedStore
+
+try:
+    from yarl import URL
+
+    from mlindex.storage.stores import web
+except ImportError as error:
+    raise MissingExtraError.of("An hf:// URL", "aiohttp", "hf") from error
+
+T = TypeVar("T")
+
+_PATH = re.compile(
+    r"(?P<root>(?:(?P<kind>dataset|space|model)s/)?(?P<name>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[\w-]+|[^/]+))?)(?:/(?P<file>.*))?",
+    re.DOTALL,
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_KEPT = 4096
+_LINK_SECONDS = 600  # The Hub's links to its CDN last an hour.
+_LISTING_TIMEOUTS = 128  # The client retries each page of a listing by itself.
+
+
+class _File(NamedTuple):
+    """A path in a repository. `root` is the repository and revision, as the user spelled them."""
+
+    root: str
+    kind: str
+    repository: str
+    revision: str
+    path: str
+
+    @classmethod
+    def of(cls, path: str) -> "_File":
+        found = _PATH.fullmatch(path)
+        if found is None or (not found["kind"] and path.startswith(("datasets/", "spaces/"))):
+            raise ArgumentError(
+                f"hf://{path} names no repository. Expected hf://datasets/OWNER/NAME/PATH, "
+                "optionally with @REVISION after the name."
+            )
+        revision = unquote(found["revision"] or "main")
+        kind = found["kind"] or "model"
+        return cls(found["root"], kind, found["name"], revision, found["file"] or "")
+
+
+class _Client:
+    def __init__(self, fs: Any) -> None:
+        self.fs, self.api = fs, hub.HfApi(endpoint=fs.endpoint, token=fs.token)
+        self.headers = build_hf_headers(token=fs.token, library_name="mlindex")
+        self.sessions, self.lock = web.sessions(), threading.Lock()
+        self.endpoint = URL(fs.endpoint)
+        self.proxy = web.proxy_for(self.endpoint)
+        # Both are of files at a commit, which never change.
+        self.described: cachetools.FIFOCache[object, Any] = cachetools.FIFOCache(_KEPT)
+        self.links: cachetools.TTLCache[URL, asyncio.Task[URL]]
+        self.links = cachetools.TTLCache(_KEPT, _LINK_SECONDS)
+
+
+class Hub(PagedStore):
+    @property
+    def fs(self) -> Any:
+        return self.client.fs
+
+    def connect(self, **options: Any) -> _Client:
+        return _Client(super().connect(**options))
+
+    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+        if _is_bucket(path):
+            return await _off_the_loop(lambda: Store.read(self, path, start, end))
+        file = _File.of(path)
+        commit = self.connection.learned.get(file.root)
+        commit = commit or await _off_the_loop(lambda: self._commit(file))
+        text = hub.hf_hub_url(
+            file.repository,
+            file.path,
+            repo_type=file.kind,
+            revision=commit,
+            endpoint=client.fs.endpoint,
+        )
+        url = URL(text, encoded=True)
+        if start:
+            # The Hub counts its own requests, but not its CDN's, so a file's ranges share a link.
+            if url not in client.links:
+                client.links[url] = asyncio.create_task(self._link(client, url))
+            try:
+                link = await asyncio.shield(client.links[url])
+                return await self._read(client, link, start, end)
+            except (HttpError, FileNotFoundError) as error:
+                client.links.pop(url, None)
+                if http_status(error) not in (400, 401, 403, 404, 405, 410):
+                    raise
+            except Exception:
+                client.links.pop(url, None)
+                raise
+        with _explained(file):
+            return await self._read(client, url, start, end)
+
+    def details(self, path: str) -> Details:
+        if _is_bucket(path):
+            self.fs.invalidate_cache()
+            return super().details(path)
+        file, client = _File.of(path), self.client
+        where = {"repo_type": file.kind, "revision": self._commit(file)}
+        if not file.path:
+            return {"type": "directory", "size": 0}
+        key = (file.repository, file.path, *where.values())
+        if (found := client.described.get(key)) is None:
+            found = self._ask(
+                file, lambda: client.api.get_paths_info(file.repository, file.path, **where)
+            )
+            with client.lock:
+                client.described[key] = found
+        if not found:
+            raise FileNotFoundError(path)
+        return _details(found[0])
+
+    def find(self, path: str, name: object) -> Mapping[str, Details]:
+        if _is_bucket(path):
+            self.fs.invalidate_cache()
+            return Store.find(self, path, name)
+        return super().find(path, name)
+
+    def glob(self, pattern: str, name: object) -> Mapping[str, Details]:
+        if _is_bucket(pattern):
+            self.fs.invalidate_cache()
+            return Store.glob(self, pattern, name)
+        return super().glob(pattern, name)
+
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
+        file = _File.of(folder)
+        where = {"repo_type": file.kind, "revision": self._commit(file), "recursive": deep}
+
+        def request() -> list[Any]:
+            return list(self.client.api.list_repo_tree(file.repository, file.path, **where))
+
+        found = self._ask(file, request, _LISTING_TIMEOUTS)
+        return Page({f"{file.root}/{entry.path}": _details(entry) for entry in found})
+
+    def check_commits(self, path: str, name: object) -> None:
+        if not _is_bucket(path):
+            raise StorageError(
+                f"An index cannot be written in place at {name}, as each of its files would be a "
+                "commit. Write it to a disk, and upload that folder with `hf upload`."
+            )
+
+    def _commit(self, file: _File) -> str:
+        """The commit that this connection reads of `file`'s branch."""
+        learned, client = self.connection.learned, self.client
+        if _COMMIT.fullmatch(file.revision):
+            learned[file.root] = file.revision
+        with client.lock:
+            if file.root not in learned:
+                options = {"repo_type": file.kind, "revision": file.revision, "expand": ["sha"]}
+                found = self._ask(file, lambda: client.api.repo_info(file.repository, **options))
+                learned[file.root] = found.sha
+        return str(learned[file.root])
+
+    def _ask(self, file: _File, request: Callable[[], T], timeouts: int = 1) -> T:
+        """Run a request of the Hub's client, most of which have no time-out of their own."""
+        seconds = self.policy.timeout * timeouts
+        with _explained(file):
+            try:
+                return in_thread(request).result(seconds)
+            except TimeoutError:
+                raise TimeoutError(f"no whole answer came in {seconds:g} s") from None
+
+    async def _link(self, client: _Client, url: URL) -> URL:
+        """Where the Hub sends a reader of `url`."""
+        options = {"headers": client.headers, "proxy": client.proxy, "allow_redirects": False}
+        session = await client.sessions.set_session()
+        async with web.answer(session, url, self.policy, method="HEAD", **options) as response:
+            return url.join(URL(response.headers.get("Location", ""), encoded=True))
+
+    async def _read(self, client: _Client, url: URL, start: int, end: int | None) -> bytes:
+        # The token goes to the Hub alone. aiohttp also drops it at a redirect to another host.
+        headers = client.headers if url.origin() == client.endpoint.origin() else {}
+        session = await client.sessions.set_session()
+        return await web.read(session, url, start, end, self.policy, headers, proxy=client.proxy)
+
+
+def _is_bucket(path: str) -> bool:
+    return path.startswith("buckets/")
+
+
+def _off_the_loop(function: Callable[[], T]) -> "asyncio.Future[T]":
+    return asyncio.wrap_future(in_thread(function))
+
+
+def _details(entry: Any) -> Details:
+    if not hasattr(entry, "blob_id"):
+        return {"type": "directory", "size": 0}
+    return {"type": "file", "size": entry.size, "etag": entry.blob_id}
+
+
+@contextlib.contextmanager
+def _explained(file: _File) -> Iterator[None]:
+    """Raise what the Hub refuses for good as an error that says what to do."""
+    try:
+        yield
+    except errors.RevisionNotFoundError:
+        raise StorageError(f"{file.repository} has no revision {file.revision!r}.") from None
+    except errors.EntryNotFoundError:
+        raise FileNotFoundError(file.path) from None
+    except (errors.HfHubHTTPError, HttpError) as error:
+        # The Hub answers alike for a private repository and for one that does not exist.
+        is_hidden = isinstance(error, errors.RepositoryNotFoundError)
+        if not is_hidden and http_status(error) not in (401, 403):
+            raise
+        raise StorageError(
+            f"Could not read hf://{file.root}: it is gated or private, or does not exist. Log in "
+            "with `hf auth login` or set HF_TOKEN, and accept any terms on the repository's page."
+        ) from None

@@ -1,0 +1,245 @@
+"""S3 and its look-alikes.
+
+The first read from a bucket goes through botocore, which works out the host, the region and the
+headers that the user's settings call for. Later reads copy that request, and only have it signed.
+"""
+
+import asyncio
+import mimetypes
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import ReadOnlyCredentials
+from botocore.httpsession import get_cert_path
+from s3fs import S3FileSystem
+from yarl import URL
+
+from mlindex.storage.faults import Fault, http_status
+from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.stores import web
+from mlindex.storage.stores.base import PAST_THE_END, Store, TimeLimit
+from mlindex.storage.stores.buckets import BucketStore, Page
+
+_CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
+_SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=(.+?)/\d{8}/([^/]*)/s3/aws4_request,")
+# Those that signing makes anew, and those that belong to one request or to botocore's own parsing.
+_NOT_COPIED = re.compile(
+    r"(?i)authorization|range|amz-sdk-.*|x-amz-(date|content-sha256|security-token|checksum-mode)"
+)
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How botocore reached a bucket. `region` is None if it did not sign the request."""
+
+    prefix: str
+    region: str | None
+    headers: dict[str, str]
+    transport: dict[str, Any]
+    shortcut: web.Shortcut = field(default_factory=web.Shortcut)
+
+
+class _Client:
+    """s3fs, and the routes that it has taken. All of it runs on one event loop, without locks."""
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+        self._sessions = web.sessions()
+        self._routes: dict[str, _Route | None] = {}
+        self._sent: dict[object, Any] = {}  # The latest request of each task that is watching.
+        self._finding: dict[str, asyncio.Event] = {}
+
+    async def read(self, path: str, start: int, end: int | None, policy: RetryPolicy) -> bytes:
+        bucket, _, key = path.partition("/")
+        if bucket not in self._routes:
+            if bucket not in self._finding:
+                return await self._read_and_watch(bucket, path, start, end, policy)
+            try:  # A whole batch through botocore would cost more than this wait.
+                async with asyncio.timeout(1):
+                    await self._finding[bucket].wait()
+            except TimeoutError:
+                pass
+        route = self._routes.get(bucket)
+        if route is None or "?versionId=" in key:
+            return await self._read_ordinarily(path, start, end, policy)
+        return await route.shortcut.read(
+            lambda: self._read_cheaply(route, key, start, end, policy),
+            lambda: self._read_and_watch(bucket, path, start, end, policy),
+        )
+
+    async def _read_cheaply(
+        self, route: _Route, key: str, start: int, end: int | None, policy: RetryPolicy
+    ) -> bytes:
+        url, headers = route.prefix + quote(key, safe="/~"), route.headers
+        if route.region is not None:
+            request = AWSRequest("GET", url, headers)
+            S3SigV4Auth(await self._credentials(), "s3", route.region).add_auth(request)
+            headers = dict(request.headers.items())
+        session, target = await self._sessions.set_session(), URL(url, encoded=True)
+        return await web.read(session, target, start, end, policy, headers, **route.transport)
+
+    async def _read_ordinarily(
+        self, path: str, start: int, end: int | None, policy: RetryPolicy
+    ) -> bytes:
+        """Like s3fs's `cat_file`, which does not say whether the server heeded the range."""
+        bucket, key, version = self.fs.split_path(path)
+        options = web.range_header(start, end) | ({"VersionId": version} if version else {})
+        async with TimeLimit(policy.seconds_for) as limit:
+            try:
+                answer = await self.fs._call_s3(
+                    "get_object", self.fs.req_kw, Bucket=bucket, Key=key, **options
+                )
+            except Exception as error:
+                if http_status(error) != PAST_THE_END:
+                    raise
+                return b""
+            limit.allow(answer.get("ContentLength", 0))
+            try:
+                body: bytes = await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+        is_whole = answer["ResponseMetadata"]["HTTPStatusCode"] == 200
+        return body[start:end] if is_whole and "ContentRange" not in answer else body
+
+    async def _read_and_watch(
+        self, bucket: str, path: str, start: int, end: int | None, policy: RetryPolicy
+    ) -> bytes:
+        """Read through botocore, and take the bucket's route from its request."""
+        task = asyncio.current_task()
+        found = self._finding[bucket] = asyncio.Event()
+        self._sent[task] = None
+        try:
+            async with TimeLimit(policy.seconds_for):
+                await self.fs.set_session()
+                client = await self.fs.get_s3(self.fs.split_path(path)[0])
+            client.meta.events.register("before-send.s3.GetObject", self._note, "mlindex")
+            body = await self._read_ordinarily(path, start, end, policy)
+            self._routes[bucket] = await self._route(client, path, self._sent[task])
+            return body
+        finally:
+            del self._sent[task]
+            self._finding.pop(bucket, None)
+            found.set()
+
+    def _note(self, request: Any, **event: Any) -> None:
+        if (task := asyncio.current_task()) in self._sent:
+            self._sent[task] = request
+
+    async def _route(self, client: Any, path: str, request: Any) -> _Route | None:
+        """None if `request` needs more than the cheap path does, as S3 Express's sessions do."""
+        bucket, _, key = path.partition("/")
+        config, key = client.meta.config, quote(key, safe="/~")
+        if request is None or not request.url.endswith(f"/{key}") or bucket.startswith("arn:"):
+            return None
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+        }
+        region = None
+        if "Authorization" in headers:
+            scope, credentials = _SCOPE.match(headers["Authorization"]), await self._credentials()
+            if not scope or not credentials or scope[1] != credentials.access_key:
+                return None
+            region = scope[2]
+        resolves = "resolver" in (getattr(config, "connector_args", None) or {})
+        if config.proxies_config or config.client_cert or resolves:
+            return None
+        prefix = request.url.removesuffix(key)
+        transport = {"allow_redirects": False, "proxy": web.proxy_for(URL(prefix), config.proxies)}
+        if prefix.startswith("https:"):
+            transport["ssl"] = self._tls()
+        copied = {name: value for name, value in headers.items() if not _NOT_COPIED.fullmatch(name)}
+        known = self._routes.get(bucket)
+        shortcut = known.shortcut if known else web.Shortcut()
+        return _Route(prefix, region, copied, transport, shortcut)
+
+    async def _credentials(self) -> Any:
+        """The keys in the options, or else those of botocore's session, which renews them."""
+        fs, given = self.fs, self.fs.client_kwargs
+        if key := fs.key or given.get("aws_access_key_id"):
+            secret = fs.secret or given.get("aws_secret_access_key")
+            return ReadOnlyCredentials(key, secret, fs.token or given.get("aws_session_token"))
+        found = await fs.session.get_credentials()
+        return found and await found.get_frozen_credentials()
+
+    def _tls(self) -> ssl.SSLContext | bool:
+        """Trust the certificates that botocore does."""
+        verify = self.fs.client_kwargs.get("verify")
+        if verify is None:
+            verify = self.fs.session.get_config_variable("ca_bundle")
+        if verify is None:
+            verify = os.environ.get("REQUESTS_CA_BUNDLE", True)
+        return ssl.create_default_context(cafile=get_cert_path(verify)) if verify else False
+
+
+class S3(BucketStore):
+    advice: ClassVar = {
+        **Store.advice,
+        Fault.FORBIDDEN: "Check the credentials, and what they are allowed to do. Without "
+        "s3:ListBucket, this is also the answer for a file that does not exist.",
+    }
+
+    @property
+    def fs(self) -> Any:
+        return self.client.fs
+
+    def connect(self, **options: Any) -> _Client:
+        # The client's retries are off because they would multiply with ours.
+        options["config_kwargs"] = {
+            "max_pool_connections": _CONNECTIONS,
+            "retries": {"total_max_attempts": 1},
+            **(options.get("config_kwargs") or {}),
+        }
+        fs = S3FileSystem(**options)
+        fs.retries = 1
+        return _Client(fs)
+
+    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+        body: bytes = await client.read(path, start, end, self.policy)
+        return body
+
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
+        key = self.fs.split_path(folder)[1]
+        above = f"{key}/" if key else ""
+        options = {"Prefix": above + prefix}
+        options |= {} if deep else {"Delimiter": "/"}
+        options |= {"ContinuationToken": token} if token else {}
+        found = self._call("list_objects_v2", folder, **options)
+        entries: dict[str, Any] = {
+            below["Prefix"]: {"type": "directory"} for below in found.get("CommonPrefixes", [])
+        }
+        for file in found.get("Contents", []):
+            if not file["Key"].endswith("/"):  # A console's marker of a folder.
+                entries[file["Key"]] = {**file, "type": "file", "size": file["Size"]}
+        return Page(
+            {f"{folder}/{name[len(above) :]}": details for name, details in entries.items()},
+            found["NextContinuationToken"] if found.get("IsTruncated") else None,
+        )
+
+    def begin_upload(self, path: str) -> str:
+        kind = mimetypes.guess_type(path)[0]
+        options = {"ContentType": kind} if kind else {}
+        return str(self._call("create_multipart_upload", path, **options)["UploadId"])
+
+    def upload_part(self, path: str, upload: str, number: int, data: bytes) -> Any:
+        options = {"UploadId": upload, "PartNumber": number, "Body": data, "size": len(data)}
+        return {"PartNumber": number, "ETag": self._call("upload_part", path, **options)["ETag"]}
+
+    def end_upload(self, path: str, upload: str, parts: list[Any] | None) -> None:
+        if parts is None:
+            self._call("abort_multipart_upload", path, UploadId=upload)
+        else:  # Joining the parts may take minutes.
+            options = {"UploadId": upload, "MultipartUpload": {"Parts": parts}, "size": 1 << 28}
+            self._call("complete_multipart_upload", path, **options)
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        """One request of S3's own interface, with the headers that the user's options add."""
+        bucket, key, _ = self.fs.split_path(path)
+        where = {"Bucket": bucket} | ({} if method == "list_objects_v2" else {"Key": key})
+        return self.call("call_s3", method, self.fs.req_kw, **where, **options)

@@ -1,0 +1,160 @@
+"""A range of a file over HTTP: the cheap path that most stores' reads take.
+
+A store's own client spends a millisecond or more of CPU on building and parsing each request. For
+a read, a URL and a few headers are enough.
+"""
+
+import contextlib
+import re
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from mlindex.errors import CorruptIndexError
+from mlindex.storage.faults import HttpError
+from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.stores.base import PAST_THE_END, TimeLimit
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)")
+_ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
+_REST_SECONDS = 60
+
+
+def sessions(**options: Any) -> Any:
+    """An fsspec client, whose `set_session` gives an aiohttp session and closes it at exit."""
+
+    async def session(**given: Any) -> aiohttp.ClientSession:
+        # A redirect may be signed byte for byte. Callers limit their own concurrency.
+        given = {"requote_redirect_url": False, **given}
+        if "connector" not in given:
+            given["connector"] = aiohttp.TCPConnector(limit=0)
+        return aiohttp.ClientSession(**given)
+
+    return HTTPFileSystem(**{"get_client": session, "skip_instance_cache": True, **options})
+
+
+def proxy_for(url: URL, proxies: Mapping[str, str] | None = None) -> str | None:
+    """The proxy that `proxies`, or else the environment, names for `url`."""
+    if proxies is None:
+        bypassed = urllib.request.proxy_bypass(f"{url.host}:{url.port}")
+        proxies = {} if bypassed else urllib.request.getproxies()
+    proxy = proxies.get(url.scheme)
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+
+
+def range_header(start: int, end: int | None) -> dict[str, str]:
+    if not start and end is None:
+        return {}
+    return {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
+
+
+@contextlib.asynccontextmanager
+async def answer(
+    session: aiohttp.ClientSession, url: URL, policy: RetryPolicy, **options: Any
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """The response to a GET, unless it is an error. The block has the time to read its body."""
+    # Offsets count stored bytes, so nothing may be compressed or decompressed on the way.
+    options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
+    silence = aiohttp.ClientTimeout(sock_connect=policy.silence, sock_read=policy.silence)
+    options = {"method": "GET", "timeout": silence, **options, "auto_decompress": False}
+    async with (
+        TimeLimit(policy.seconds_for) as limit,
+        session.request(url=url, **options) as response,
+    ):
+        if response.status >= 400 and response.status != PAST_THE_END:
+            raise await _error(response)
+        limit.allow(response.content_length or 0)
+        yield response
+
+
+async def body(response: aiohttp.ClientResponse, start: int, end: int | None) -> bytes:
+    """The file's bytes from `start` to `end`, or as many of them as it has.
+
+    A server may ignore the range and send the whole file, or a larger part. Bytes are only left
+    out where its answer says which ones they are.
+    """
+    if response.status == PAST_THE_END:
+        return b""
+    if response.status not in (200, 203, 206):
+        raise await _error(response)
+    sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+    if sent:
+        first, stop = int(sent[1]), int(sent[2]) + 1
+        if first > start or response.content_length not in (None, stop - first):
+            raise CorruptIndexError(f"bytes {start:,} on came with headers that do not fit them.")
+        is_exact = first == start and (end is None or stop <= end)
+    else:
+        first = start if response.status == 206 else 0
+        is_exact = response.status == 206 or (not start and end is None)
+    if is_exact:
+        return await response.content.read()
+    parts, position = [], first
+    while (end is None or position < end) and (part := await response.content.readany()):
+        parts.append(part[max(0, start - position) : None if end is None else end - position])
+        position += len(part)
+    return b"".join(part for part in parts if part)
+
+
+async def read(
+    session: aiohttp.ClientSession,
+    url: URL,
+    start: int,
+    end: int | None,
+    policy: RetryPolicy,
+    headers: Mapping[str, str],
+    **options: Any,
+) -> bytes:
+    headers = {**headers, **range_header(start, end)}
+    async with answer(session, url, policy, headers=headers, **options) as response:
+        return await body(response, start, end)
+
+
+class Shortcut:
+    """Chooses between the cheap path and a store's ordinary client.
+
+    What the cheap path cannot get, the client is asked for. If the client then succeeds, something
+    such as a proxy or a bucket's policy stands in the way, and the client is used for a while.
+    """
+
+    def __init__(self) -> None:
+        self._has_worked, self._resting_until = False, 0.0
+
+    async def read(
+        self, cheap: Callable[[], Awaitable[bytes]], ordinary: Callable[[], Awaitable[bytes]]
+    ) -> bytes:
+        if time.monotonic() < self._resting_until:
+            return await ordinary()
+        try:
+            data = await cheap()
+        except Exception as error:
+            if not self._may_be_ours(error):
+                raise
+        else:
+            self._has_worked = True
+            return data
+        data = await ordinary()
+        self._has_worked, self._resting_until = False, time.monotonic() + _REST_SECONDS
+        return data
+
+    def _may_be_ours(self, error: Exception) -> bool:
+        """Whether `error` may come from the cheap path itself, and not from the file or store."""
+        if isinstance(error, HttpError):
+            return error.status in (400, 401, 403, 405, 407, 501) or error.status < 400
+        return not self._has_worked and not isinstance(error, FileNotFoundError | CorruptIndexError)
+
+
+async def _error(response: aiohttp.ClientResponse) -> Exception:
+    # Only the fault's name is taken from the body, which may repeat a signature.
+    found = _ERROR_CODE.search(await response.content.read(4096))
+    code = found[1].decode() if found else response.headers.get("X-Error-Code")
+    error = HttpError(response.status, response.reason or "", code, response.headers)
+    if response.status not in (404, 410):
+        return error
+    missing = FileNotFoundError()
+    missing.__cause__ = error
+    return missing
