@@ -26,6 +26,8 @@ _MISJUDGED_RUN_BYTES = 4 << 20
 
 _BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
 _HELD_BYTES = 8 << 20
+_COLUMN_BYTES = 8 << 10
+_JOINED_BYTES = 32 << 20
 _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 
 _Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.
@@ -59,8 +61,8 @@ def run_rows_for(record_size: float) -> int:
 def corrected_run_rows(run_rows: int, record_size: float) -> int:
     """`run_rows`, unless the records turned out far larger than the first ones, on average.
 
-    The blocks need not be written again: large records are in small blocks already, so any run is
-    still read with at most `_BLOCK_BYTES` to spare.
+    The blocks need not be written again: large records are in small blocks already, so reading a
+    run wastes about one block at most.
     """
     return run_rows_for(record_size) if run_rows * record_size > _MISJUDGED_RUN_BYTES else run_rows
 
@@ -93,8 +95,8 @@ class WriteLeaves:
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal digest, statistics
-            for whole in read_pieces(self.pieces):
-                batch = whole.select(self.schema.names)
+            names = self.schema.names
+            for batch in _joined(whole.select(names) for whole in read_pieces(self.pieces)):
                 digest = digest.extended(batch)
                 statistics = combined(statistics, statistics_of(batch))
                 yield batch
@@ -127,21 +129,33 @@ class WriteLeaves:
     def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[_Sized]:
         row, period = self.first_row, self._leaf_period
         held: list[pa.RecordBatch] = []
-        size = 0.0
+        size = 0
         for batch in batches:
-            start, total = 0, batch.nbytes
+            start = 0
             while start < len(batch):
                 room = min(self.run_rows - row % self.run_rows, period - row % period)
                 part = batch.slice(start, room)
                 held.append(part)
                 start, row = start + len(part), row + len(part)
-                # Measuring each part is slow, and no part of a small batch can be too large.
-                size += part.nbytes if total > _HELD_BYTES else total * len(part) / len(batch)
-                if len(part) == room or size > _HELD_BYTES:
+                if len(part) == room or (size := size + part.nbytes) > _HELD_BYTES:
                     yield from _split(join(held), row)
                     held, size = [], 0
         if held:
             yield from _split(join(held), row)
+
+
+def _joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same records, in batches that are worth the calls that each column costs."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        held.append(batch)
+        size += batch.nbytes
+        if size >= min(_COLUMN_BYTES * batch.num_columns, _JOINED_BYTES):
+            yield join(held)
+            held, size = [], 0
+    if held:
+        yield join(held)
 
 
 def _split(block: pa.RecordBatch, stop: int) -> Iterator[_Sized]:
