@@ -25,6 +25,7 @@ _SAMPLE_BYTES = 4 << 20
 _MISJUDGED_RUN_BYTES = 4 << 20
 
 _BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
+_BLOCK_COLUMNS = 256
 _HELD_BYTES = 8 << 20
 _COLUMN_BYTES = 8 << 10
 _JOINED_BYTES = 32 << 20
@@ -67,25 +68,36 @@ def corrected_run_rows(run_rows: int, record_size: float) -> int:
     return run_rows_for(record_size) if run_rows * record_size > _MISJUDGED_RUN_BYTES else run_rows
 
 
+def block_rows_for(run_rows: int, record_size: float, columns: int) -> int:
+    """A run, so that reading one wastes nothing, or several if there are hundreds of columns."""
+    if _widening(columns) == 1:
+        return run_rows
+    return run_rows * max(1, run_rows_for(record_size / _widening(columns)) // run_rows)
+
+
+def _widening(columns: int) -> float:
+    """How much larger a block must be for its columns' values to cost more than their headers."""
+    return max(1, columns / _BLOCK_COLUMNS)
+
+
 @dataclass(frozen=True)
 class WriteLeaves:
     """Writes consecutive pieces, whose first record is row `first_row` of its partition.
 
-    Blocks end at multiples of `run_rows` in the partition's numbering, so that reading a run
-    wastes nothing. The output's details are the digest's streams, the decoded bytes and the
-    statistics.
+    Blocks end at multiples of `block_rows` in the partition's numbering, as runs do. The output's
+    details are the digest's streams, the decoded bytes and the statistics.
     """
 
     folder: Location
     schema: pa.Schema
     pieces: Sequence[Piece]
     first_row: int
-    run_rows: int
+    block_rows: int
     leaf_rows: int | None
 
     @property
     def key(self) -> str:
-        layout = (self.first_row, self.run_rows, self.leaf_rows)
+        layout = (self.first_row, self.block_rows, self.leaf_rows)
         keys = [piece.key for piece in self.pieces]
         return key_of("leaves and statistics", keys, self.schema.serialize().to_pybytes(), layout)
 
@@ -122,9 +134,9 @@ class WriteLeaves:
 
     @property
     def _leaf_period(self) -> int:
-        """Leaves end at multiples of this: `leaf_rows`, rounded down to whole runs if it can be."""
+        """Leaves end at multiples of this: `leaf_rows`, in whole blocks if it can be."""
         rows = self.leaf_rows or 1 << 62
-        return rows - rows % self.run_rows or rows
+        return rows - rows % self.block_rows or rows
 
     def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[_Sized]:
         row, period = self.first_row, self._leaf_period
@@ -133,7 +145,7 @@ class WriteLeaves:
         for batch in batches:
             start = 0
             while start < len(batch):
-                room = min(self.run_rows - row % self.run_rows, period - row % period)
+                room = min(self.block_rows - row % self.block_rows, period - row % period)
                 part = batch.slice(start, room)
                 held.append(part)
                 start, row = start + len(part), row + len(part)
@@ -164,7 +176,7 @@ def _split(block: pa.RecordBatch, stop: int) -> Iterator[_Sized]:
     It is cut at the multiple of the highest power of two, where shorter runs would end too.
     """
     size, start = block.nbytes, stop - len(block)
-    if size <= _BLOCK_BYTES or len(block) == 1:
+    if size <= _BLOCK_BYTES * _widening(block.num_columns) or len(block) == 1:
         yield block, size
         return
     shift = (start ^ (stop - 1)).bit_length() - 1

@@ -9,7 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.builder.fingerprint import Digest
-from mlindex.builder.leaves import WriteLeaves, corrected_run_rows, record_bytes, run_rows_for
+from mlindex.builder.leaves import (
+    WriteLeaves,
+    block_rows_for,
+    corrected_run_rows,
+    record_bytes,
+    run_rows_for,
+)
 from mlindex.builder.tasks import Journal, Output, grouped
 from mlindex.index.root import TRAIN, PartitionMeta
 from mlindex.index.statistics import Statistics, combined, decode_statistics, write_statistics
@@ -95,19 +101,19 @@ def write_partitions(
     progress: Callable[[int], None],
 ) -> None:
     folder = journal.index
-    means = journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions)
+    means = list(journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions))
     plans = [_plan(folder, p, mean, sizes) for p, mean in zip(partitions, means, strict=True)]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
     outputs = journal.outputs(task for plan in plans for task in plan)
     with Pool(_TREES_AT_ONCE) as pool:
         finishing = []
-        for partition, plan in zip(partitions, plans, strict=True):
+        for partition, mean, plan in zip(partitions, means, plans, strict=True):
             tree = TreeWriter(folder, sizes.fanout, partition.meta.top if partition.meta else None)
             for output in itertools.islice(outputs, len(plan)):
                 partition.add(output, tree)
                 progress(output.rows)
             run_rows = partition.fixed_run_rows(sizes) or corrected_run_rows(
-                plan[0].run_rows, partition.digest.nbytes / partition.new_rows
+                run_rows_for(mean), partition.digest.nbytes / partition.new_rows
             )
             finishing.append(pool.submit(partition.finish, tree, run_rows))
         for future in finishing:
@@ -124,9 +130,10 @@ def _plan(folder: Location, partition: Partition, mean: float, sizes: Sizes) -> 
     """The tasks for a partition whose first records have `mean` bytes each."""
     row = partition.meta.rows if partition.meta else 0
     run_rows = partition.fixed_run_rows(sizes) or run_rows_for(mean)
-    plan = []
+    schema, plan = partition.schema, []
+    rows = run_rows if sizes.block_rows else block_rows_for(run_rows, mean, len(schema))
     # These tasks stream their records, so they can take more, and their leaves are the larger.
     for pieces in grouped(partition.pieces, lambda piece: piece.rows * mean / 1.5):
-        plan.append(WriteLeaves(folder, partition.schema, pieces, row, run_rows, sizes.leaf_rows))
+        plan.append(WriteLeaves(folder, schema, pieces, row, rows, sizes.leaf_rows))
         row += sum(piece.rows for piece in pieces)
     return plan

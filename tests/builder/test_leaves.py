@@ -47,6 +47,14 @@ def test_runs_are_shortened_when_later_records_are_far_larger(out, tmp_path, cut
     assert [record["text"] for record in index] == texts
 
 
+def test_runs_share_a_block_when_there_are_hundreds_of_columns(out):
+    table = pa.table({f"c{n}": range(n, n + 300) for n in range(520)})
+    index = build_index(table, out)
+    assert partitions(index)[0].run_rows == 32
+    assert [node.rows for _, node in blocks(index)] == [64] * 4 + [44]
+    assert index[95:98] == table[95:98].to_pylist()
+
+
 def test_an_append_of_larger_records_keeps_the_length_of_a_run(out):
     build_index([{"text": "x"}], out)
     index = build_index([{"text": "x" * 60_000}] * 20, out, append=True)
