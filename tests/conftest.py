@@ -1,3 +1,4 @@
+import atexit
 import os
 import uuid
 from dataclasses import dataclass, field
@@ -6,16 +7,26 @@ import pytest
 from hypothesis import settings
 
 from tests import servers
+from tests.storage.mocks import hub as hub_mock
+from tests.storage.mocks import oss as oss_mock
 
-# Cloud clients would otherwise probe metadata addresses, or find the developer's own credentials.
+_HUB = servers.reserved_port()  # Its client reads the address when it is imported.
+atexit.register(_HUB.close)
+
+# Clients would otherwise call real services, or find the developer's own credentials. None of these
+# changes how a store is read.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    HF_ENDPOINT=f"http://127.0.0.1:{_HUB.getsockname()[1]}",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_TOKEN_PATH=os.devnull,
     AWS_ACCESS_KEY_ID=servers.KEY,
     AWS_SECRET_ACCESS_KEY=servers.SECRET,
     AWS_DEFAULT_REGION="us-east-1",
 )
-for name in ("RANK", "WORLD_SIZE", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
+for name in ("RANK", "WORLD_SIZE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -49,6 +60,34 @@ def gcs():
         yield server
 
 
+@pytest.fixture(scope="session")
+def oss_server():
+    with oss_mock.oss() as server:
+        yield server
+
+
+@pytest.fixture
+def oss(oss_server):
+    """For tests marked `cloud`."""
+    oss_server.intercept, oss_server.requests = None, []
+    return oss_server
+
+
+@pytest.fixture(scope="session")
+def hub_server():
+    port = _HUB.getsockname()[1]
+    _HUB.close()
+    with hub_mock.hub(port) as server:
+        yield server
+
+
+@pytest.fixture
+def hub(hub_server):
+    """For tests marked `cloud`. `hub.create()` makes a repository."""
+    hub_server.intercept, hub_server.requests, hub_server.cdn.requests = None, [], []
+    return hub_server
+
+
 @pytest.fixture
 def http(tmp_path):
     """A request-counting server of `tmp_path`."""
@@ -70,6 +109,7 @@ CLOUDS = [
     pytest.param("minio", marks=pytest.mark.cloud),
     pytest.param("azurite", marks=pytest.mark.cloud),
     pytest.param("gcs", marks=[pytest.mark.cloud, ONE_WRITER]),
+    pytest.param("oss", marks=pytest.mark.cloud),
 ]
 
 

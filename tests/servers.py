@@ -21,10 +21,16 @@ from urllib.parse import unquote, urlsplit
 KEY, SECRET = "test-access-key", "test-secret-key"
 
 
+def reserved_port():
+    """A bound socket, which keeps its port from others until it is closed."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with reserved_port() as holder:
+        return holder.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -179,9 +185,9 @@ class LoopbackServer(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def http_server(folder, handler=FileHandler):
+def http_server(folder, handler=FileHandler, port=0):
     """Serve `folder`. The server has its `url` and the `requests` that it has answered."""
-    with LoopbackServer(("127.0.0.1", 0), handler) as server:
+    with LoopbackServer(("127.0.0.1", port), handler) as server:
         server.folder, server.requests = Path(folder), []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
