@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> None:
     for name, partition in feed.partitions.items():
         row = args.row - partition.first_row
         if name[0] == source.name and 0 <= row < partition.meta.rows:
-            uses = locate(feed.timeline, name, row, steps, sampler.ranks.num_replicas)
+            uses = locate(
+                feed.timeline, name, lambda _, row=row: row, steps, sampler.ranks.num_replicas
+            )
     for step, rank, place, pass_number in uses:
         print(json.dumps({"step": step, "rank": rank, "place": place, "pass": pass_number}))
     if not uses:

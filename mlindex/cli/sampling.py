@@ -11,8 +11,9 @@ from mlindex.errors import StateError, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Rules, Track
 from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.layout import RecordOptions
-from mlindex.samplers.records.shares import BatchSize, Blend
+from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import saved_tracks
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.steps import load_state

@@ -1,6 +1,6 @@
 """What one rank draws in a stretch of steps, worked out for thousands of records at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +8,7 @@ import numpy as np
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide, slot_offsets
 from mlindex.order.passes import PassOrder
-from mlindex.order.phase import Cursor, Leg, Phase, Track
-from mlindex.order.schedule import WINDOW
+from mlindex.order.phase import Cursor, Phase, Track
 from mlindex.order.timeline import Timeline
 
 
@@ -24,8 +23,8 @@ class Share(NamedTuple):
         return range(self.rank * size, (self.rank + 1) * size)
 
 
-class Pick(NamedTuple):
-    """The records that come from one order of one partition, as they are handed out."""
+class TrackDraws(NamedTuple):
+    """Records of one track, as they are handed out. It has two of these if its order changes."""
 
     track: Track
     order: PassOrder
@@ -36,48 +35,52 @@ class Pick(NamedTuple):
 class Draws(NamedTuple):
     """Consecutive steps of one phase, whose records are counted one step after another.
 
-    Step i has `sizes[i]` records, and record j is the next one of `picks[origins[j]]`. The lone
+    Step i has `sizes[i]` records, and record j is the next one of `by_track[origins[j]]`. The lone
     record of a step in `padded` repeats another rank's.
     """
 
     phase: Phase
     sizes: list[int]
     origins: Ints
-    picks: list[Pick]
+    by_track: list[TrackDraws]
     padded: set[int]
+
+    @property
+    def picks(self) -> list[TrackDraws]:
+        return self.by_track
+
+
+Pick = TrackDraws
 
 
 def draw(timeline: Timeline, start: int, most: int, share: Share) -> Draws:
     """From 1 to `most` steps from `start`. They end early with their window, epoch or phase."""
     phase, phase_end = timeline.phase_at(start)
-    leg = phase.leg_at(start)
-    number, first = divmod(start - leg.origin, WINDOW)
-    steps = slice(first, first + (most if phase_end is None else min(most, phase_end - start)))
+    schedule = timeline.schedule_at(start)
+    steps = range(start, start + most if phase_end is None else min(start + most, phase_end))
     padded: set[int] = set()
     # From here on `drawn`, `turns` and `slots` have an element for each record.
     if phase.rules.mix == "record":
         own = share.slots(phase.tracks[0].batch)
-        drawn, turns = (part[:, steps].T.ravel() for part in leg.schedule.window(number, own))
+        drawn, turns = (part.T.ravel() for part in schedule.deal(steps, own))
         sizes = [len(own)] * (len(drawn) // len(own))
         slots = np.tile(np.arange(own.start, own.stop), len(sizes))
     else:
-        stream = share.rank if phase.rules.mix == "rank" else 0
-        window = leg.schedule.window(number, range(stream, stream + 1))
-        drawn, turns = (part[0, steps] for part in window)
-        dealt = list(_deal(phase, leg, drawn.tolist(), turns.tolist(), share))
+        chooser = share.rank if phase.rules.mix == "rank" else 0
+        drawn, turns = (part[0] for part in schedule.deal(steps, range(chooser, chooser + 1)))
+        dealt = list(_own_slots(phase, schedule.cursors, drawn.tolist(), turns.tolist(), share))
         padded = {step for step, (_, padding) in enumerate(dealt) if padding}
         sizes = [len(step_slots) for step_slots, _ in dealt]
         slots = np.concatenate([step_slots for step_slots, _ in dealt])
         drawn, turns = drawn.repeat(sizes), turns.repeat(sizes)
-    picks: list[Pick] = []
+    by_track: list[TrackDraws] = []
     origins = np.empty_like(drawn)
-    for track_number, records in _grouped(drawn):
-        track, cursor = phase.tracks[track_number], leg.cursors[track_number]
-        taken = turns[records] - leg.turns_before[track_number]
-        for which, pick in _picks(phase, track, cursor, taken, slots[records]):
-            origins[records[which]] = len(picks)
-            picks.append(pick)
-    return Draws(phase, sizes, origins, picks, padded)
+    for number, records in _grouped(drawn):
+        track, cursor = phase.tracks[number], schedule.cursors[number]
+        for which, found in _positions(phase, track, cursor, turns[records], slots[records]):
+            origins[records[which]] = len(by_track)
+            by_track.append(found)
+    return Draws(phase, sizes, origins, by_track, padded)
 
 
 def short_step(batch: int, lanes: int, left: int, num_replicas: int) -> list[Ints]:
@@ -86,14 +89,14 @@ def short_step(batch: int, lanes: int, left: int, num_replicas: int) -> list[Int
     return np.array_split(filled, num_replicas)
 
 
-def _deal(
-    phase: Phase, leg: Leg, drawn: list[int], turns: list[int], share: Share
+def _own_slots(
+    phase: Phase, cursors: Sequence[Cursor], drawn: list[int], turns: list[int], share: Share
 ) -> Iterator[tuple[Ints, bool]]:
     """This rank's slots in each step, and whether they are padding."""
     spans = {number: share.slots(phase.tracks[number].batch) for number in set(drawn)}
     usual = {number: np.arange(span.start, span.stop) for number, span in spans.items()}
     for number, turn in zip(drawn, turns, strict=True):
-        batch, cursor = phase.tracks[number].batch, leg.cursors[number]
+        batch, cursor = phase.tracks[number].batch, cursors[number]
         left = cursor.rows - cursor.offset - turn * batch
         if phase.rules.endless or left >= batch:
             yield usual[number], False
@@ -102,25 +105,25 @@ def _deal(
         yield dealt[share.rank % left], share.rank >= left
 
 
-def _picks(
+def _positions(
     phase: Phase, track: Track, cursor: Cursor, turns: Ints, slots: Ints
-) -> Iterator[tuple[slice | Ints, Pick]]:
+) -> Iterator[tuple[slice | Ints, TrackDraws]]:
     """Turn one partition's slots into positions, split where its passes change their shape."""
     firsts = cursor.offset + turns * track.batch
     positions = firsts + slot_offsets(slots, track.batch, cursor.lanes)
     current, later = phase.pass_order(track, cursor), phase.pass_order(track)
     if current == later:
         passes, positions = divide(positions, track.rows)
-        yield slice(None), Pick(track, current, cursor.pass_number + passes, positions)
+        yield slice(None), TrackDraws(track, current, cursor.pass_number + passes, positions)
         return
-    # All slots of a step must use one layout, so the step's first position decides.
+    # All slots of a step must be laid over the same lanes, so the step's first position decides.
     laid_anew = firsts + slot_offsets(slots, track.batch, track.lanes)
     positions = np.where(firsts < cursor.rows, positions, laid_anew)
     if len(now := np.flatnonzero(positions < cursor.rows)):
-        yield now, Pick(track, current, np.full(len(now), cursor.pass_number), positions[now])
+        yield now, TrackDraws(track, current, np.full(len(now), cursor.pass_number), positions[now])
     if len(after := np.flatnonzero(positions >= cursor.rows)):
         passes, positions = divide(positions[after] - cursor.rows, track.rows)
-        yield after, Pick(track, later, cursor.pass_number + 1 + passes, positions)
+        yield after, TrackDraws(track, later, cursor.pass_number + 1 + passes, positions)
 
 
 def _grouped(labels: Ints) -> Iterator[tuple[int, Ints]]:

@@ -5,7 +5,7 @@ few lanes at every step, so the ranks do not read each other's runs.
 """
 
 import math
-from fractions import Fraction
+from bisect import bisect_right
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -53,16 +53,26 @@ class Laning(NamedTuple):
         return rest
 
 
-def choose_lanes(target: Fraction, batch: int, runs: int) -> int:
-    """The divisor or multiple of the global batch size that is nearest `target`, as a ratio."""
+def choose_lanes(numerator: int, denominator: int, batch: int, runs: int) -> int:
+    """The divisor or multiple of the global batch size that is the smallest factor from a target.
+
+    The target is `numerator / denominator`, as Fractions would slow a long curriculum down.
+    """
     fewest = -(-batch // _MOST_SLOTS_PER_LANE)
     # With more lanes than runs, a step that spans only some lanes would draw on few runs.
-    target = max(Fraction(fewest), min(target, Fraction(max(batch, runs))))
-    below = max(1, target // batch) * batch
-    candidates = [*(d for d in _divisors(batch) if d >= fewest), below, below + batch]
-    lanes = min(candidates, key=lambda count: (max(count / target, target / count), count))
+    numerator = max(fewest * denominator, min(numerator, max(batch, runs) * denominator))
+    whole = numerator // denominator
+    if whole >= batch:
+        below = whole // batch * batch
+        above = below + batch
+    else:
+        divisors = _divisors(batch)
+        place = bisect_right(divisors, whole)
+        below, above = divisors[place - 1], divisors[place]
+    is_nearer = numerator**2 <= below * above * denominator**2
+    lanes = below if below >= fewest and is_nearer else above
     # A size with no divisor nearby, such as a prime, is not shared by many ranks anyway.
-    return lanes if lanes <= 4 * target else math.ceil(target)
+    return lanes if lanes * denominator <= 4 * numerator else -(-numerator // denominator)
 
 
 def slot_offsets(slots: Ints, batch: int, lanes: int) -> Ints:
@@ -80,7 +90,7 @@ def _dealt(count: int, lanes: int) -> Ints:
     return before
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def _divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return [*small, *(number // d for d in small)]
+    return sorted({*small, *(number // d for d in small)})

@@ -1,16 +1,20 @@
 """The order inverted: from a row to the steps that draw it, without replaying any."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlindex.order.draws import short_step
 from mlindex.order.lanes import slot_offsets
-from mlindex.order.phase import Leg, PartitionName, Phase
-from mlindex.order.schedule import WINDOW
+from mlindex.order.passes import Numbering
+from mlindex.order.phase import PartitionName, Phase, PhaseSchedule
 from mlindex.order.timeline import Timeline
+
+# A record's row in each numbering of its partition, or None in one that does not have it.
+RowIn: TypeAlias = Callable[[Numbering], int | None]
 
 _PASSES_AT_ONCE = 1024
 
@@ -25,36 +29,38 @@ class Use(NamedTuple):
 
 
 def locate(
-    timeline: Timeline, name: PartitionName, row: int, steps: range, num_replicas: int
+    timeline: Timeline, name: PartitionName, row_in: RowIn, steps: range, num_replicas: int
 ) -> list[Use]:
-    """Every use of a partition's `row` in `steps`, padding aside, in order."""
+    """Every use of one record of a partition in `steps`, padding aside, in order."""
     uses = []
     for phase, span in timeline.phases_over(steps):
         numbers = [n for n, track in enumerate(phase.tracks) if track.name == name and track.weight]
         start = span.start
         while numbers and start < span.stop:
-            leg = phase.leg_at(start)
-            stop = span.stop if leg.length is None else min(span.stop, leg.origin + leg.length)
-            search = _Search(phase, leg, numbers[0], range(start, stop), num_replicas)
-            uses += [use for use in search.uses(row) if start <= use.step < stop]
+            schedule = phase.schedule_at(start)
+            stop = span.stop if schedule.stop is None else min(span.stop, schedule.stop)
+            search = _Search(phase, schedule, numbers[0], range(start, stop), num_replicas)
+            uses += [use for use in search.uses(row_in) if start <= use.step < stop]
             start = stop
     return sorted(uses)
 
 
 class _Search:
-    """One partition in the windows that hold `steps`, which all lie in `leg`."""
+    """One track in the windows that hold `steps`, which all follow `schedule`."""
 
-    def __init__(self, phase: Phase, leg: Leg, number: int, steps: range, ranks: int) -> None:
-        self._phase, self._leg, self._number, self._ranks = phase, leg, number, ranks
-        self._track, self._cursor = phase.tracks[number], leg.cursors[number]
-        first, last = ((step - leg.origin) // WINDOW for step in (steps[0], steps[-1]))
-        self._windows = range(first, last + 1)
-        self._turns_before: dict[int, int] = {}
+    def __init__(
+        self, phase: Phase, schedule: PhaseSchedule, number: int, steps: range, ranks: int
+    ) -> None:
+        self._phase, self._schedule, self._number, self._ranks = phase, schedule, number, ranks
+        self._track, self._cursor = phase.tracks[number], schedule.cursors[number]
+        self._windows = schedule.schedule.windows_over(steps)
+        self._turns = lru_cache(maxsize=4096)(self._turns_before)
 
-    def uses(self, row: int) -> Iterator[Use]:
+    def uses(self, row_in: RowIn) -> Iterator[Use]:
         track, cursor = self._track, self._cursor
-        turns = range(max(0, self._turns(self._windows.start)), self._turns(self._windows.stop))
-        for pass_number, distance in self._distances(row, turns):
+        end = self._windows[-1] + self._windows.step
+        turns = range(max(0, self._turns(self._windows.start)), self._turns(end))
+        for pass_number, distance in self._distances(row_in, turns):
             turn, offset = divmod(distance, track.batch)
             if turn not in turns:
                 continue
@@ -67,17 +73,20 @@ class _Search:
             else:
                 dealt = short_step(track.batch, lanes, left, self._ranks)
             rank = next(rank for rank, slots in enumerate(dealt) if slot in slots)
-            stream = {"batch": 0, "rank": rank, "record": slot}[self._phase.rules.mix]
-            yield Use(self._step(turn, stream), rank, dealt[rank].tolist().index(slot), pass_number)
+            chooser = {"batch": 0, "rank": rank, "record": slot}[self._phase.rules.mix]
+            place = dealt[rank].tolist().index(slot)
+            yield Use(self._step(turn, chooser), rank, place, pass_number)
 
-    def _distances(self, row: int, turns: range) -> Iterator[tuple[int, int]]:
-        """Each pass that `turns` reach, and how many positions after the cursor it has `row`."""
+    def _distances(self, row_in: RowIn, turns: range) -> Iterator[tuple[int, int]]:
+        """Each pass that `turns` reach, and how many positions after the cursor it has the row."""
         track, cursor = self._track, self._cursor
-        if row < cursor.rows:
+        row = row_in(cursor.numbering)
+        if row is not None and row < cursor.rows:
             order = self._phase.pass_order(track, cursor)
             (position,) = order.positions_of(np.array([cursor.pass_number]), np.array([row]))
             yield cursor.pass_number, int(position) - cursor.offset
-        if row >= track.rows or not self._phase.rules.endless:
+        row = row_in(track.numbering)
+        if row is None or row >= track.rows or not self._phase.rules.endless:
             return
         left = cursor.rows - cursor.offset
         first, last = (
@@ -90,17 +99,13 @@ class _Search:
             distances = left + later * track.rows + positions
             yield from zip(passes.tolist(), distances.tolist(), strict=True)
 
-    def _turns(self, window: int) -> int:
-        """The partition's turns in this leg before `window`, which are the same for all streams."""
-        if window not in self._turns_before:
-            leg, step = self._leg, window * WINDOW
-            step = leg.origin + (step if leg.length is None else min(step, leg.length))
-            self._turns_before[window] = int(leg.turns_at(step)[self._number])
-        return self._turns_before[window]
+    def _turns_before(self, boundary: int) -> int:
+        """The track's turns before a boundary between windows, where all choosers agree."""
+        stop = self._schedule.stop
+        return int(self._schedule.turns_at(min(boundary, stop or boundary))[self._number])
 
-    def _step(self, turn: int, stream: int) -> int:
-        leg = self._leg
-        window = self._windows[bisect_right(self._windows, turn, key=self._turns) - 1]
-        drawn = leg.schedule.window(window, range(stream, stream + 1)).drawn[0]
-        offset = np.flatnonzero(drawn == self._number)[turn - self._turns(window)]
-        return leg.origin + window * WINDOW + int(offset)
+    def _step(self, turn: int, chooser: int) -> int:
+        start = self._windows[bisect_right(self._windows, turn, key=self._turns) - 1]
+        window = range(start, start + self._windows.step)
+        drawn = self._schedule.deal(window, range(chooser, chooser + 1)).drawn[0]
+        return start + int(np.flatnonzero(drawn == self._number)[turn - self._turns(start)])

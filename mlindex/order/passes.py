@@ -21,6 +21,16 @@ _MOST_RUNS_PERMUTED_WHOLE = 16
 _RUNS, _ROWS, _ROTATION = range(3)
 
 
+class Numbering(NamedTuple):
+    """How one version of an index numbers a partition's rows, until an update drops some."""
+
+    rows: int
+    fingerprint: str
+
+
+_NO_NUMBERING = Numbering(0, "")
+
+
 class Recut(NamedTuple):
     """A pass had `lanes` lanes up to position `offset`."""
 
@@ -33,7 +43,7 @@ class PassOrder:
     """Every pass through `rows` rows. Without a `key` they come in row order.
 
     Methods take the pass number of each element, so that one call can span many short passes.
-    They know nothing of the positions before the last of `recuts`.
+    They know nothing of the positions before the last of `recuts`. Rows count in `numbering`.
     """
 
     key: int | None
@@ -41,6 +51,7 @@ class PassOrder:
     run_rows: int
     lanes: int
     recuts: tuple[Recut, ...] = ()
+    numbering: Numbering = _NO_NUMBERING
 
     @property
     def is_whole(self) -> bool:

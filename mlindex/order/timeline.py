@@ -1,45 +1,86 @@
-"""A whole run: its phases, one after another."""
+"""A whole job: its phases, one after another."""
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
-from mlindex.order.phase import Cursor, Epoch, Phase, Rules, Track
+from mlindex.errors import StateError
+from mlindex.order.limits import MaxPasses, runs_out_at, within_limits
+from mlindex.order.passes import Numbering
+from mlindex.order.phase import Epoch, Fate, PartitionName, Phase, PhaseSchedule, Rules, Track
 from mlindex.order.schedule import window_end
 
 # The tracks that are wanted from each step on. There is always an entry for step 0.
 Stages: TypeAlias = Mapping[int, Sequence[Track]]
 
+# Past phases times partitions. With more, the oldest phases are forgotten, so that a job that keeps
+# changing its shares needs no more memory, and its states stay small enough to load.
+MOST_REMEMBERED = 500_000
+
+
+def _only_appended(name: PartitionName, numbering: Numbering) -> Literal["same"]:
+    return "same"
+
 
 @dataclass(frozen=True)
-class Timeline:
-    """The first phase starts at step 0, and the last has no end."""
+class Wanted:
+    """What a sampler asks for. With `keep_debts`, each phase takes over what the last one owed."""
 
-    phases: tuple[Phase, ...]
+    stages: Stages
+    max_passes: MaxPasses = field(default_factory=dict)
+    keep_debts: bool = False
+
+
+class Timeline:
+    """The first phase starts at step 0, unless earlier ones were forgotten. The last has no end."""
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self.phases, self.rules = tuple(phases), phases[0].rules
+        self._latest: tuple[Phase, PhaseSchedule] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Timeline, (self.phases,)
 
     @classmethod
-    def of(cls, rules: Rules, stages: Stages) -> "Timeline":
-        tracks = tuple(stages[0])
-        cursors = tuple(Cursor.beginning(0, track) for track in tracks)
-        return cls((Phase(rules, 0, tracks, cursors),))._with(1, stages)
+    def of(cls, rules: Rules, wanted: Wanted) -> "Timeline":
+        first = within_limits(Phase.first(rules, wanted.stages[0]), wanted.max_passes)
+        return cls(_extended([first], 0, wanted, _only_appended))
 
-    @property
-    def rules(self) -> Rules:
-        return self.phases[0].rules
-
-    def continued(self, step: int, stages: Stages) -> "Timeline":
-        """This run up to `step`, and from there what `stages` ask for."""
-        return self._with(step, stages) if step else Timeline.of(self.rules, stages)
+    def continued(self, step: int, wanted: Wanted, fate: Fate = _only_appended) -> "Timeline":
+        """This job up to `step`, and from there what is `wanted`."""
+        if not step:
+            return Timeline.of(self.rules, wanted)
+        return Timeline(_extended(list(self.before(step)), step, wanted, fate))
 
     def before(self, step: int) -> tuple[Phase, ...]:
         """The phases that the steps before `step` belong to, or else the first."""
-        return self.phases[: max(1, bisect_left(self.phases, step, key=_start))]
+        self._require_remembered(step >= self.phases[0].start)
+        count = max(1, bisect_left(self.phases, step, key=_start))
+        # Half are forgotten at once, so that the first stays the same for many changes.
+        half = max(1, MOST_REMEMBERED // len(self.phases[count - 1].tracks) // 2)
+        return self.phases[max(0, (count - 1) // half - 1) * half : count]
+
+    def since(self, step: int) -> tuple[Phase, ...]:
+        """The phases that `step` and the later ones belong to."""
+        return self.phases[self._number_at(step) :]
 
     def phase_at(self, step: int) -> tuple[Phase, int | None]:
         """The phase of `step`, and the step at which the next begins."""
-        number = bisect_right(self.phases, step, key=_start)
-        return self.phases[number - 1], self.phases[number].start if self.phases[number:] else None
+        number = self._number_at(step)
+        is_last = number + 1 == len(self.phases)
+        return self.phases[number], None if is_last else self.phases[number + 1].start
+
+    def schedule_at(self, step: int) -> PhaseSchedule:
+        """The schedule of `step`. Only the latest is kept, as one can hold many megabytes."""
+        phase, latest = self.phase_at(step)[0], self._latest
+        if latest and latest[0] is phase:
+            schedule = latest[1]
+            if schedule.stop is None or schedule.start <= step < schedule.stop:
+                return schedule
+        latest = self._latest = phase, phase.schedule_at(step)
+        return latest[1]
 
     def phases_over(self, steps: range) -> Iterator[tuple[Phase, range]]:
         """Each phase that `steps` reach, with its part of them."""
@@ -50,26 +91,63 @@ class Timeline:
             yield phase, range(start, stop)
             start = stop
 
+    def empty_from(self, step: int) -> int | None:
+        """The first step from `step` on at which every source has run out, if there is one."""
+        empty = (p for p in self.since(step) if not any(track.weight for track in p.tracks))
+        return next((max(step, phase.start) for phase in empty), None)
+
     def epoch_at(self, step: int) -> Epoch:
         return self.numbered_epoch(self.phase_at(step)[0].epoch_at(step).number)
 
     def numbered_epoch(self, number: int) -> Epoch:
         # Of the phases that an epoch spans, the last knows where it ends.
         last = bisect_right(self.phases, number, key=lambda phase: phase.epoch) - 1
+        self._require_remembered(last >= 0)
         return self.phases[last].numbered_epoch(number)
 
-    def _with(self, step: int, stages: Stages) -> "Timeline":
-        phases = list(self.before(step))
-        # Later stages win where several fall on one step.
-        changes = {self._first_chance(max(step, start)): stages[start] for start in sorted(stages)}
-        for start, tracks in changes.items():
-            if list(tracks) != [track for track in phases[-1].tracks if track.weight]:
-                phases.append(phases[-1].followed_by(start, tracks))
-        return Timeline(tuple(phases))
+    def _number_at(self, step: int) -> int:
+        self._require_remembered(step >= self.phases[0].start)
+        return bisect_right(self.phases, step, key=_start) - 1
 
-    def _first_chance(self, step: int) -> int:
-        # Slots that choose for themselves have drawn equally often only at a window's end.
-        return step if self.rules.mix == "batch" else window_end(step)
+    def _require_remembered(self, is_remembered: bool) -> None:
+        if not is_remembered:
+            raise StateError(
+                f"The job has changed so often that it no longer knows its steps before "
+                f"{self.phases[0].start:,}. Load a state that was saved earlier."
+            )
+
+
+def first_chance(rules: Rules, step: int) -> int:
+    """When a change that is wanted at `step` takes effect."""
+    # Ranks and slots that choose for themselves have drawn equally often only at a window's end.
+    return step if rules.mix == "batch" else window_end(step, rules.window)
+
+
+def _extended(phases: list[Phase], step: int, wanted: Wanted, fate: Fate) -> list[Phase]:
+    rules, stages = phases[0].rules, wanted.stages
+    # Later stages win where several fall on one step.
+    changes = {first_chance(rules, max(step, start)): stages[start] for start in sorted(stages)}
+    for first, stop in itertools.zip_longest(changes, list(changes)[1:]):
+        start: int | None = first
+        while start is not None and (stop is None or start < stop):
+            if phase := _changed(phases[-1], start, changes[first], wanted, fate):
+                phases.append(phase)
+            start = runs_out_at(phases[-1], wanted.max_passes)
+    return phases
+
+
+def _changed(
+    last: Phase, start: int, tracks: Sequence[Track], wanted: Wanted, fate: Fate
+) -> Phase | None:
+    """The phase that follows `last` at `start`, or None if it would draw the same."""
+    if not wanted.max_passes and list(tracks) == last.drawn:
+        return None
+    phase = within_limits(last.followed_by(start, tracks, fate), wanted.max_passes)
+    if phase.drawn == last.drawn:
+        return None
+    if wanted.keep_debts:
+        return replace(phase, debts=phase.mixing.debts_after(last.mixing))
+    return phase
 
 
 def _start(phase: Phase) -> int:

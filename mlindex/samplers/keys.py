@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import yaml
 
 from mlindex.errors import ArgumentError, unknown
+from mlindex.samplers.records.budget import Budget
 from mlindex.stream.options import ReadOptions
 
 ParaDict: TypeAlias = dict[str, Any]
@@ -18,7 +19,7 @@ COMMON_KEYS = ("NAME", "PROB", "SEED", "BATCH_SIZE")
 
 _ALIASES = {"SUB_DATA_WEIGHTS": "WEIGHTS"}
 _DESCRIPTIONS = {
-    "BATCH_SIZE": "Records for each rank.",
+    "BATCH_SIZE": "Records for each rank, or a budget: {FIELD: duration, LIMIT: 300}.",
     "BUCKET_NO_UPSCALE": "Must be false.",
     "BUCKET_RESO_STEPS": "The step between buckets' sides.",
     "COLUMNS": "The fields and attributes to keep.",
@@ -35,7 +36,9 @@ _DESCRIPTIONS = {
     "KEEP_ORDER": "Whether all ranks take the same sub-sampler at each step.",
     "LAZY": "Whether to shuffle in constant memory, into another order than torch's.",
     "MAX_BUCKET_RESO": "The longest side of a bucket.",
+    "MAX_PASSES": "The most passes of some sources. The others then share their steps.",
     "MAX_RESO": "[width, height] of the area that buckets have.",
+    "MIN_BUCKET": "Buckets with fewer records are left out.",
     "MIN_BUCKET_RESO": "The shortest side of a bucket.",
     "MIX": "What picks a source: batch, rank or record.",
     "NUM_FOLDS": "Trips through the dataset in an epoch.",
@@ -56,6 +59,7 @@ _DESCRIPTIONS = {
     "SEED": "Decides the order. It must be the same on every rank.",
     "SELECT_SOURCES": "The sources to draw. By default, all.",
     "SHARD_ID": "Another name for RANK.",
+    "SHARE_BY": "What shares count in place of steps, such as len(input_ids).",
     "SHUFFLE": "Whether the order is random.",
     "SHUFFLE_SEED": "Decides the ranks' shares. It is no secret.",
     "SIZE": "Indices are below this.",
@@ -68,6 +72,7 @@ _DESCRIPTIONS = {
     "TEMPERATURE": "Shares in proportion to size ** (1 / TEMPERATURE).",
     "TOTAL_SIZE": "The dataset's length.",
     "WEIGHTS": "Multipliers on the sources' sizes.",
+    "WINDOW": "The steps over which shares are exact, from 16 to 1024.",
     "WITH_IDS": "Whether to add __source__ and __row__.",
     "WITH_SEEDS": "Whether to add __seed__.",
 }
@@ -119,11 +124,9 @@ def arguments_of(constructor: Any, name: str, cfg: Mapping[str, Any]) -> dict[st
         if isinstance(parameter.default, bool) and given.get(key, True) not in (True, False):
             raise ArgumentError(f"{key} must be true or false, not {given[key]!r}.")
     if isinstance(given.get("READ"), Mapping):
-        read = {str(key).upper(): value for key, value in given["READ"].items()}
-        settings = [field.name.upper() for field in dataclasses.fields(ReadOptions)]
-        for key in read.keys() - settings:
-            raise unknown("key of READ:", key, settings)
-        given["READ"] = ReadOptions(**{key.lower(): value for key, value in read.items()})
+        given["READ"] = _made(ReadOptions, "READ", given["READ"])
+    if isinstance(given.get("BATCH_SIZE"), Mapping):
+        given["BATCH_SIZE"] = _with_budgets(given["BATCH_SIZE"])
     return {key.lower(): value for key, value in given.items()}
 
 
@@ -141,6 +144,27 @@ def dict_to_yaml(
     keys = {"NAME": {"value": name}} if set_name else {}
     lines = _lines(keys | dict(json_config), set(exclude_keys))
     return "".join(f"{line}\n" for line in (f"{module_name}:", *(f"  {line}" for line in lines)))
+
+
+def _made(kind: Any, name: str, block: Mapping[Any, Any]) -> Any:
+    """The dataclass `kind`, from a block that has its fields in either case."""
+    given = {str(key).upper(): value for key, value in block.items()}
+    fields = {field.name.upper(): field for field in dataclasses.fields(kind)}
+    for key in given.keys() - fields.keys():
+        raise unknown(f"key of {name}:", key, fields)
+    for key, field in fields.items():
+        if key not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise ArgumentError(f"{name} needs {key}.")
+    return kind(**{key.lower(): value for key, value in given.items()})
+
+
+def _with_budgets(size: Any) -> Any:
+    if not isinstance(size, Mapping):
+        return size
+    # A source may be called FIELD too, but its batch size is never text.
+    if any(str(key).upper() == "FIELD" and isinstance(size[key], str) for key in size):
+        return _made(Budget, "a budget", size)
+    return {key: _with_budgets(own) for key, own in size.items()}
 
 
 def _keys(constructor: Any) -> Iterator[tuple[str, inspect.Parameter]]:

@@ -4,7 +4,6 @@ import pytest
 
 from mlindex import ReadOptions
 from mlindex.order.locate import locate
-from mlindex.samplers.records.index_sampler import feed_of
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import on_ranks, take
 
@@ -33,17 +32,17 @@ def test_locating_a_row_agrees_with_drawing_every_step(tmp_path, options):
                 for place, record in enumerate(batch):
                     if "__padding__" not in record:
                         seen[record["__source__"], record["id"]].append((step, rank, place))
-    timeline = feed_of(samplers[0]).timeline
+    timeline = samplers[0]._steps.stream.timeline
     rows = [(name, row) for name, size in SIZES.items() for row in (0, size // 2, size - 1)]
     assert sum(len(seen[row]) for row in rows) > 20
     for name, row in rows:
-        uses = locate(timeline, (name, None), row, steps, 3)
+        uses = locate(timeline, (name, None), lambda _, row=row: row, steps, 3)
         assert [use[:3] for use in uses] == sorted(seen[name, row])
 
 
 def test_a_row_is_found_among_a_trillion_steps(tmp_path):
     (sampler,) = on_ranks(write_huge_index(tmp_path, [36, 250, 250, 63]), 4, 1, with_ids=True)
-    uses = locate(feed_of(sampler).timeline, ("huge", None), 2**39, range(10**12), 1)
+    uses = locate(sampler._steps.stream.timeline, ("huge", None), lambda _: 2**39, range(10**12), 1)
     assert [use.pass_number for use in uses][:3] == [0, 1, 2]
     for use in uses:
         sampler.seek(use.step)

@@ -1,5 +1,3 @@
-from fractions import Fraction
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -64,7 +62,7 @@ def test_passes_end_on_different_rows():
     ],
 )
 def test_lanes_fit_the_global_batch(target, batch, runs, lanes):
-    assert choose_lanes(Fraction(target), batch, runs) == lanes
+    assert choose_lanes(target, 1, batch, runs) == lanes
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_quotas_are_near_their_shares_and_never_shrink(weights, steps):
 def test_a_step_knows_how_often_its_partition_came_before(weights, number, offset):
     mixing = schedule(weights)
     drawn, turns = (part[1, offset] for part in mixing.window(number, range(3, 6)))
-    before, after = (mixing.counts(number * WINDOW + offset + n, stream=4) for n in (0, 1))
+    before, after = (mixing.counts(number * WINDOW + offset + n, chooser=4) for n in (0, 1))
     assert before[drawn] == turns
     assert np.flatnonzero(after - before).tolist() == [drawn]
 

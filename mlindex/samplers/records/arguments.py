@@ -11,8 +11,10 @@ from typing import Any, Literal, Self, TypeAlias
 
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.phase import Mix, Rules
+from mlindex.order.schedule import WINDOW
+from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.opening import IndexFile
-from mlindex.samplers.records.shares import BatchSize, Blend, Probabilities
+from mlindex.samplers.records.shares import Blend, Probabilities
 from mlindex.scepter.lists import size_pair
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
@@ -34,6 +36,8 @@ class RecordArguments:
     endless: bool = True
     shuffle: bool = True
     drop_last: bool = False
+    min_bucket: int | None = None
+    window: int = WINDOW
     with_ids: bool = False
     with_seeds: bool = False
     columns: Sequence[str] | None = None
@@ -62,11 +66,11 @@ class RecordArguments:
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.seed, "batch", self.shuffle, self.endless, self.drop_last)
+        return Rules(self.seed, "batch", self.shuffle, self.endless, self.drop_last, self.window)
 
     @property
     def blend(self) -> Blend:
-        return Blend()
+        return Blend(min_bucket=self.min_bucket)
 
     @property
     def bucket(self) -> str | None:
@@ -89,6 +93,8 @@ class MultiSource(SingleSource):
     probabilities: Probabilities | None = None
     weights: Mapping[str, float] | None = None
     temperature: float | None = None
+    share_by: str | None = None
+    max_passes: Mapping[str, float] | None = None
     mix: Mix = "batch"
 
     @property
@@ -97,7 +103,15 @@ class MultiSource(SingleSource):
 
     @property
     def blend(self) -> Blend:
-        return Blend(self.select_sources, self.probabilities, self.weights, self.temperature)
+        return Blend(
+            self.select_sources,
+            self.probabilities,
+            self.weights,
+            self.temperature,
+            self.share_by,
+            self.max_passes,
+            self.min_bucket,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any
 from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
 from mlindex.order.phase import Mix
+from mlindex.order.schedule import WINDOW
 from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.records.arguments import (
@@ -18,8 +19,9 @@ from mlindex.samplers.records.arguments import (
     SingleSource,
 )
 from mlindex.samplers.records.assembly import open_steps
+from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.opening import IndexFile
-from mlindex.samplers.records.shares import BatchSize, Probabilities
+from mlindex.samplers.records.shares import Probabilities
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.records.walk import WalkSteps
 from mlindex.samplers.stepped import SteppedSampler, described_shares
@@ -32,7 +34,7 @@ class RecordSampler(SteppedSampler[Any]):
     """What the samplers of records share."""
 
     _steps: IndexSteps | WalkSteps
-    _read_once = ("batch_size", "seed", "probabilities", "weights", "temperature")
+    _read_once = ("batch_size", "seed", "probabilities", "weights", "temperature", "max_passes")
 
     def __init__(self, arguments: RecordArguments) -> None:
         steps = open_steps(arguments)
@@ -44,7 +46,8 @@ class RecordSampler(SteppedSampler[Any]):
         """What this rank has drawn and read since the sampler was made.
 
         `records` (per source), `requests`, `retries`, `bytes_read`, `cached_bytes` (held now) and
-        `wait_seconds` (spent in `next()` waiting for the read-ahead).
+        `wait_seconds` (spent in `next()` waiting for the read-ahead). With `min_bucket` there is
+        also `left_out`: each source's `buckets` and `records`.
         """
         return self._steps.stats()
 
@@ -71,7 +74,8 @@ class MultiLevelBatchSampler(RecordSampler):
     Args:
         index_file: An `Index` or one of its sources, or the path or URL of an index, one of
             SCEPTER's, a plain list or a small manifest.
-        batch_size: Records for each rank: a number, or a mapping from source or (source, bucket).
+        batch_size: Records for each rank: a number or a `Budget`, or a mapping to those from
+            source or (source, bucket).
         rank: This process in the data-parallel group. By default it is detected.
         seed: Decides the order. It must be the same on every rank.
         num_replicas: The size of the data-parallel group. By default it is detected.
@@ -79,6 +83,8 @@ class MultiLevelBatchSampler(RecordSampler):
         endless: Whether to go on from pass to pass. Otherwise an iteration is one epoch.
         shuffle: If false, rows come in their stored order.
         drop_last: With `endless=False`, whether to drop each partition's short last step.
+        min_bucket: Buckets with fewer records are left out, and `stats()` counts them.
+        window: The steps over which shares are exact, from 16 to 1,024.
         with_ids: Whether to add `__source__` and `__row__`, which find a record in the index.
         with_seeds: Whether to add `__seed__`, for augmentations that repeat after a resume.
         columns: The fields and attributes to keep.
@@ -104,6 +110,8 @@ class MultiLevelBatchSampler(RecordSampler):
         endless: bool = True,
         shuffle: bool = True,
         drop_last: bool = False,
+        min_bucket: int | None = None,
+        window: int = WINDOW,
         with_ids: bool = False,
         with_seeds: bool = False,
         columns: Sequence[str] | None = None,
@@ -126,8 +134,8 @@ class MultiLevelBatchSampler(RecordSampler):
 class MultiLevelBatchSamplerMultiSource(RecordSampler):
     """`MultiLevelBatchSampler` with a say in how sources mix. Records gain `__source__`.
 
-    Shares are exact at the end of every window of 1,024 steps. Give at most one of
-    `probabilities`, `weights` and `temperature`.
+    Shares are exact at the end of every `window` of steps. Give at most one of `probabilities`,
+    `weights` and `temperature`.
 
     Args:
         select_sources: The sources to draw. By default, all.
@@ -135,6 +143,8 @@ class MultiLevelBatchSamplerMultiSource(RecordSampler):
             Or a curriculum, `{first_step: {source: share}}`.
         weights: Multipliers on the sources' sizes; one left out has 1.
         temperature: Shares in proportion to `size ** (1 / temperature)`.
+        share_by: What shares and sizes count in place of steps, such as "len(input_ids)".
+        max_passes: The most passes of some sources. The others then share their steps.
         mix: What picks a source: each step ("batch"), each rank's batch ("rank"), or each record
             ("record").
     """
@@ -151,12 +161,16 @@ class MultiLevelBatchSamplerMultiSource(RecordSampler):
         probabilities: Probabilities | None = None,
         weights: Mapping[str, float] | None = None,
         temperature: float | None = None,
+        share_by: str | None = None,
+        max_passes: Mapping[str, float] | None = None,
         mix: Mix = "batch",
         num_replicas: int | None = None,
         split: str | None = None,
         endless: bool = True,
         shuffle: bool = True,
         drop_last: bool = False,
+        min_bucket: int | None = None,
+        window: int = WINDOW,
         with_ids: bool = False,
         with_seeds: bool = False,
         columns: Sequence[str] | None = None,

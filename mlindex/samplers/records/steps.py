@@ -1,32 +1,48 @@
 """One rank's batches of an index, step by step. The samplers and the commands share this."""
 
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple, get_args
 
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Epoch, Mix, PartitionName, Rules, Track
-from mlindex.order.timeline import Stages, Timeline
+from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
+from mlindex.order.timeline import Stages, Timeline, Wanted, first_chance
 from mlindex.samplers.ranks import Ranks
+from mlindex.samplers.records import shares_warnings
+from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.layout import RecordOptions, check_mixable
-from mlindex.samplers.records.shares import BatchSize, Blend, Probabilities, plan_stages
-from mlindex.samplers.records.state import SavedPhases, differences, load_timeline
+from mlindex.samplers.records.shares import Blend, Probabilities
+from mlindex.samplers.records.shares_tracks import TrackMaker
+from mlindex.samplers.records.state import differences, other_data, require_same_batches
+from mlindex.samplers.records.state_codec import PhaseWriter, damaged, encode_track, read_phases
 from mlindex.samplers.records.walk import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.records import Finisher
 from mlindex.stream.batches import Usage, batches
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.stream import Stream
+from mlindex.wording import option
+
+
+class _Change(NamedTuple):
+    """From `step` on, phases keep debts, and `live` shares, if any, replace the constructor's.
+
+    They are held as a state has them: {first step: {source: share}}, all in text.
+    """
+
+    step: int
+    live: Mapping[str, Mapping[str, str]] | None
 
 
 class IndexSteps(Steps[Any]):
     """`stream` is what is read, and in which order. `finisher` applies SCEPTER's options."""
 
     kind = "index"
-    stream: Stream
-    _saved: tuple[int, SavedPhases] | None  # The last state's number of phases, and their JSON.
 
     def __init__(
         self,
@@ -42,23 +58,36 @@ class IndexSteps(Steps[Any]):
         super().__init__(ranks)
         self.index, self.seed = index, whole_number("seed", rules.seed, None)
         self.yields = "record lists" if options.record_format == "dict" else "columns"
-        self._batch_size, self._blend = batch_size, blend
         self._options, self._finisher, self._usage = options, finisher, Usage()
-        rules = _checked(rules, blend)._replace(seed=ranks.stream_seed(self.seed))
-        self._stages = self._plan(blend, rules, read)
-        timeline = Timeline.of(rules, self._stages)
-        self._adopt(Stream(index.folder, {}, timeline, ranks.share, read), 0, {})
+        self._rules = rules = _checked(rules, blend)._replace(seed=ranks.stream_seed(self.seed))
+        self.maker = TrackMaker(index, blend, batch_size, ranks.share.num_replicas, read.lanes)
+        limits = self.maker.blend.max_passes or {}
+        self._max_passes = {name: Fraction(passes) for name, passes in limits.items()}
+        self._stages = self._plan(self.maker.blend)
+        self._writer, self._changes = PhaseWriter(), list[_Change]()
+        self._foreign: Mapping[PartitionName, str] = {}
+        self._largest_batch = 1
+        timeline = Timeline.of(rules, Wanted(self._stages, self._max_passes))
+        self.stream = Stream(index.folder, {}, timeline, ranks.share, read)
+        self._adopt(timeline, 0, {})
         if rules.drop_last:
-            self._check_dropped()
+            shares_warnings.check_dropped(self._stages[0])
+        shares_warnings.warn_of_late_stages(rules, self._stages)
+        if (end := timeline.empty_from(0)) is not None:
+            warn(shares_warnings.nothing_left(end))
+
+    def warn_of_repeats(self) -> None:
+        """Warn if some partition cannot fill a step. `mlindex plan` lists them all by itself."""
+        if self._rules.endless:
+            ranks = self.ranks.share.num_replicas
+            shares_warnings.warn_of_repeats(self._rules, self._stages, ranks)
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        record_format = self._options.record_format
-        made = batches(self.stream, step, stop, self._usage, record_format=record_format)
+        made = self._batches(step, stop)
         return made if self._finisher is None else self._finisher.each(made)
 
     def epoch_at(self, step: int) -> Epoch | None:
-        timeline = self.stream.timeline
-        return None if timeline.rules.endless else timeline.epoch_at(step)
+        return None if self._rules.endless else self.stream.timeline.epoch_at(step)
 
     def epoch_start(self, number: int) -> int:
         return self.stream.timeline.numbered_epoch(number).start
@@ -68,31 +97,121 @@ class IndexSteps(Steps[Any]):
         return self._largest_batch
 
     def stats(self) -> dict[str, Any]:
-        return self._usage.report()
+        left_out = {"left_out": self.maker.left_out()} if self.maker.blend.min_bucket else {}
+        return self._usage.report() | left_out
 
     def shares_at(self, step: int) -> Mapping[str, int]:
         """Each source's weight at `step`."""
-        weights = Counter[str]()
-        for track in self.stream.timeline.phase_at(step)[0].tracks:
-            weights[track.source] += track.weight
-        return weights
+        return shares_warnings.weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
 
     def set_probabilities(self, probabilities: Probabilities, step: int) -> None:
-        """Go on from `step` as a new sampler with these shares would, or raise."""
-        timeline, blend = self.stream.timeline, Blend(probabilities=probabilities)
-        _checked(timeline.rules, blend)
-        stages = self._plan(blend, timeline.rules, self.stream.options)
-        self._adopt(replace(self.stream, timeline=timeline.continued(step, stages)), step, {})
+        """Draw these shares from `step` on, or raise and change nothing."""
+        blend, timeline = self._live_blend(probabilities), self.stream.timeline
+        stages = self._plan(blend)
+        require_same_batches(timeline.before(step)[-1], stages)
+        wanted = Wanted(stages, self._max_passes, keep_debts=True)
+        self._adopt(timeline.continued(step, wanted), step, self._foreign)
+        exact: Mapping[Any, Any] = blend.probabilities or {}
+        live = {str(at): {name: str(p) for name, p in stage.items()} for at, stage in exact.items()}
+        # The changes that this one replaces go, and so do those whose phases are forgotten.
+        first = bisect_right(self._changes, self.stream.timeline.phases[0].start, key=_step)
+        stop = bisect_left(self._changes, step, key=_step)
+        self._changes = [*self._changes[max(0, first - 1) : stop], _Change(step, live)]
 
     def keep_drawing(self, tracks: Sequence[Track]) -> None:
         """After a restore, draw `tracks` and not the mix that these steps were made with."""
         self._stages = {0: tracks}
 
-    def _plan(self, blend: Blend, rules: Rules, read: ReadOptions) -> Stages:
-        sources, ranks = self.index.root.sources, self.ranks.share.num_replicas
-        stages = plan_stages(sources, blend, self._batch_size, ranks, read.lanes, rules)
+    def loader_state(self) -> dict[str, Any]:
+        """With this in a state, a restore that changes the shares counts as a live change."""
+        return {"shares_digest": self._digest}
+
+    def state(self, step: int) -> dict[str, Any]:
+        timeline = self.stream.timeline
+        phases, newer = timeline.before(step), dict[str, Any]()
+        if self._rules.window != WINDOW:
+            newer["window"] = self._rules.window
+        if self._max_passes:
+            newer["max_passes"] = {name: str(passes) for name, passes in self._max_passes.items()}
+        if changes := bisect_right(self._changes, step, key=_step):
+            newer |= self.loader_state() | {"keeps_debts": True}
+            if live := self._changes[changes - 1].live:
+                newer["live_shares"] = {start: dict(stage) for start, stage in live.items()}
+            coming = timeline.phase_at(first_chance(self._rules, step))[0]
+            if coming is not phases[-1]:  # Only the commands need it, as they have no sampler.
+                newer["next_partitions"] = list(map(encode_track, coming.drawn))
+        state = self._settings() | self._writer.written(phases)
+        return state | newer | {"state_version": 2} if newer else state
+
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        if "walk" in state:
+            raise StateError(NOT_THIS_WALK)
+        require_same({"window": WINDOW, **state}, **self._settings(), window=self._rules.window)
+        saved = Timeline(read_phases(state, self._rules))
+        last = saved.phases[-1]
+        is_changed = "shares_digest" in state and state["shares_digest"] != self._digest
+        live = None if is_changed else state.get("live_shares")
+        keep_debts = self._rules.endless and (is_changed or bool(state.get("keeps_debts")))
+        stages = self._stages if live is None else self._saved_stages(live)
+        wanted = Wanted(stages, self._max_passes, keep_debts)
+        foreign = differences(last.tracks, self.index.folder, self.index.root)
+        # A source that is no longer drawn may have changed, but something must be the same.
+        if len(foreign) == len(last.tracks):
+            raise other_data(next(iter(foreign.values())))
+        require_same_batches(last, stages)
+        if is_changed or "shares_digest" not in state:
+            shares_warnings.warn_of_other_shares(last, step, wanted, self.maker.blend)
+        self._adopt(saved.continued(step, wanted), step, foreign)
+        earlier = (track.batch for phase in saved.phases for track in phase.tracks)
+        self._largest_batch = max(self._largest_batch, *earlier)
+        copied = live and {start: dict(stage) for start, stage in live.items()}
+        self._changes = [_Change(0, copied)] if keep_debts else []
+
+    @cached_property
+    def _digest(self) -> str:
+        return self.maker.blend.digest()
+
+    def _batches(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+        end = self.stream.timeline.empty_from(step)
+        runs_out = end is not None and (stop is None or end < stop)
+        record_format = self._options.record_format
+        yield from batches(
+            self.stream, step, end if runs_out else stop, self._usage, record_format=record_format
+        )
+        if end is not None and runs_out:
+            raise ArgumentError(shares_warnings.nothing_left(end))
+
+    def _live_blend(self, probabilities: Probabilities) -> Blend:
+        """The constructor's blend with these probabilities in place of its own shares."""
+        own = self.maker.blend
+        blend = replace(own, probabilities=probabilities, weights=None, temperature=None)
+        if probabilities is None:
+            raise ArgumentError("probabilities must map source names to numbers, not be None.")
+        _checked(self._rules, blend)
+        blend = replace(blend, select_sources=None).checked(self.maker.sources)
+        stages: Mapping[Any, Any] = blend.probabilities or {}
+        for name in {name: None for stage in stages.values() for name in stage if stage[name]}:
+            if own.select_sources is not None and name not in own.select_sources:
+                raise ArgumentError(f"Source {name!r} has a share, but is not in select_sources.")
+        return blend
+
+    def _saved_stages(self, live: Any) -> Stages:
+        try:
+            exact = {at: {name: Fraction(p) for name, p in of.items()} for at, of in live.items()}
+        except (AttributeError, ValueError, ZeroDivisionError):
+            raise damaged("its live shares cannot be read") from None
+        try:
+            return self._plan(self._live_blend(exact))  # type: ignore[arg-type]
+        except ArgumentError as error:
+            raise StateError(
+                f"The shares that set_probabilities gave this job cannot go on: {error} Make the "
+                f"sampler with new {option('probabilities')}, which replace them."
+            ) from None
+
+    def _plan(self, blend: Blend) -> Stages:
+        stages = self.maker.stages(blend, self._rules)
         names = {track.source for tracks in stages.values() for track in tracks}
-        drawn = [source for source in sources if source.name in names]
+        drawn = [source for source in self.index.root.sources if source.name in names]
         self._options.check(drawn)
         if self._finisher:
             for source in drawn:
@@ -101,60 +220,41 @@ class IndexSteps(Steps[Any]):
         return stages
 
     def _settings(self) -> dict[str, Any]:
-        rules = self.stream.timeline.rules
-        ranks = {"num_replicas": self.ranks.num_replicas} if rules.mix == "rank" else {}
-        return rules._asdict() | {"seed": self.seed} | ranks
+        """What every state holds, and may not change."""
+        rules = self._rules
+        return {
+            "seed": self.seed,
+            "mix": rules.mix,
+            "shuffle": rules.shuffle,
+            "endless": rules.endless,
+            "drop_last": rules.drop_last,
+        } | ({"num_replicas": self.ranks.num_replicas} if rules.mix == "rank" else {})
 
-    def state(self, step: int) -> dict[str, Any]:
-        phases = self.stream.timeline.before(step)
-        if self._saved is None or self._saved[0] != len(phases):
-            self._saved = len(phases), SavedPhases(phases)
-        return self._settings() | self._saved[1].fresh()
-
-    def restore(self, state: Mapping[str, Any], step: int) -> None:
-        if "walk" in state:
-            raise StateError(NOT_THIS_WALK)
-        require_same(state, **self._settings())
-        saved = load_timeline(state, self.stream.timeline.rules)
-        timeline = saved.continued(step, self._stages)
-        last = saved.phases[-1]
-        wrong = differences(last.tracks, self.index.folder, self.index.root)
-        # A source that is no longer drawn may have changed, but something must be the same.
-        sources = {source for source, _ in _drawn_from(timeline, step)}
-        for name, fault in wrong.items():
-            if name[0] in sources or len(wrong) == len(last.tracks):
-                raise StateError(f"The state is for other data: {fault}.")
-        if saved.rules.mix != "batch":
-            _require_same_batches(saved, self._stages)
-        self._adopt(replace(self.stream, timeline=timeline), step, wrong)
-
-    def _adopt(self, stream: Stream, step: int, foreign: Mapping[PartitionName, str]) -> None:
-        """Check `stream` from `step` on, and read it with all partitions but `foreign`."""
-        timeline, drawn = stream.timeline, _drawn_from(stream.timeline, step)
-        root = self.index.root
-        tracks = [track for phase in timeline.phases for track in phase.tracks]
-        known = {track.source for track in tracks}
-        partitions = self._options.partitions(s for s in root.sources if s.name in known)
-        partitions = {name: found for name, found in partitions.items() if name not in foreign}
-        if timeline.rules.mix == "record":
+    def _adopt(self, timeline: Timeline, step: int, foreign: Mapping[PartitionName, str]) -> None:
+        """Check `timeline` from `step` on, and read it with all partitions but the `foreign`."""
+        coming = [track for phase in timeline.since(step) for track in phase.drawn]
+        drawn, batch_sizes = {track.name for track in coming}, {track.batch for track in coming}
+        sources = {source for source, _ in drawn}
+        for name, fault in foreign.items():
+            if name[0] in sources:
+                raise other_data(fault)
+        # The last phase has every track that an earlier one had. Partitions that the stream already
+        # has stay the same objects, so that their cached blocks are found again.
+        partitions = dict(self.stream.partitions)
+        missing = {t.source for t in timeline.phases[-1].tracks if t.name not in partitions}
+        new = self._options.partitions(s for s in self.index.root.sources if s.name in missing)
+        partitions = {name: p for name, p in (new | partitions).items() if name not in foreign}
+        if self._rules.mix == "record":
             mixed = [found for name, found in partitions.items() if name in drawn]
             check_mixable(mixed, same_types=self.yields == "columns")
-            if len({track.batch for track in tracks if track.name in drawn}) > 1:
+            if len(batch_sizes) > 1:
                 raise ArgumentError("mix='record' needs one batch_size for all sources.")
-        self.stream = replace(stream, partitions=partitions)
-        self._largest_batch = max(track.batch for track in tracks)
-        self._saved = None
+        self.stream = replace(self.stream, timeline=timeline, partitions=partitions)
+        self._foreign, self._largest_batch = foreign, max([self._largest_batch, *batch_sizes])
 
-    def _check_dropped(self) -> None:
-        tracks = self._stages[0]
-        small = [track for track in tracks if track.rows < track.batch]
-        if not small:
-            return
-        name = "/".join(filter(None, small[0].name))
-        cause = f"{name!r} has {small[0].rows:,} records, and a step takes {small[0].batch:,}"
-        if len(small) == len(tracks):
-            raise ArgumentError(f"drop_last would leave no steps: {cause}.")
-        warn(f"drop_last leaves out {len(small)} of {len(tracks)} partitions altogether: {cause}.")
+
+def _step(change: _Change) -> int:
+    return change.step
 
 
 def _checked(rules: Rules, blend: Blend) -> Rules:
@@ -163,30 +263,21 @@ def _checked(rules: Rules, blend: Blend) -> Rules:
     for name in ("shuffle", "endless", "drop_last"):
         if getattr(rules, name) not in (True, False):
             raise ArgumentError(f"{name} must be True or False, not {getattr(rules, name)!r}.")
-    excluded = [*blend.given, *([f"mix={rules.mix!r}"] if rules.mix != "batch" else [])]
+    window = whole_number("window", rules.window, None)
+    if not SMALLEST_WINDOW <= window <= WINDOW:
+        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
+    excluded = [*blend.given, *(n for n in ("share_by", "max_passes") if getattr(blend, n))]
+    excluded += [option("mix", rules.mix)] if rules.mix != "batch" else []
     if excluded and not rules.endless:
         raise ArgumentError(
-            f"endless=False draws each record once an epoch, so it excludes {excluded[0]}."
+            f"{option('endless', False)} draws each record once an epoch, so it excludes "
+            f"{excluded[0]}."
         )
-    # An endless run has no short step to drop.
+    if blend.max_passes and rules.mix != "batch":
+        raise ArgumentError(
+            f"{option('max_passes')} needs {option('mix', 'batch')}: with {rules.mix!r}, a source "
+            "could stop only at the end of a window."
+        )
+    # An endless job has no short step to drop.
     drop_last = bool(rules.drop_last and not rules.endless)
-    return Rules(rules.seed, rules.mix, bool(rules.shuffle), bool(rules.endless), drop_last)
-
-
-def _drawn_from(timeline: Timeline, step: int) -> set[PartitionName]:
-    """The partitions that `step` or a later one can draw."""
-    start = timeline.phase_at(step)[0].start
-    phases = (phase for phase in timeline.phases if phase.start >= start)
-    return {track.name for phase in phases for track in phase.tracks if track.weight}
-
-
-def _require_same_batches(saved: Timeline, stages: Stages) -> None:
-    mix, old_tracks = saved.rules.mix, saved.phases[-1].tracks
-    sizes = {track.name: track.batch for track in old_tracks}
-    for track in (track for tracks in stages.values() for track in tracks):
-        old = old_tracks[0].batch if mix == "record" else sizes.get(track.name, track.batch)
-        if old != track.batch:
-            raise StateError(
-                f"The state was saved with a global batch of {old:,}, and this sampler has "
-                f"{track.batch:,}. Only mix='batch' can change that exactly, not mix={mix!r}."
-            )
+    return Rules(rules.seed, rules.mix, bool(rules.shuffle), bool(rules.endless), drop_last, window)

@@ -8,10 +8,11 @@ from typing import Any
 
 from mlindex.errors import ArgumentError, StateError, unknown, whole_number
 from mlindex.order.hashing import derive_key
-from mlindex.order.schedule import integer_weights
+from mlindex.order.schedule import WINDOW, integer_weights
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records.arguments import RecordArguments
-from mlindex.samplers.records.shares import Blend, exact_share
+from mlindex.samplers.records.budget import Budget
+from mlindex.samplers.records.shares import Blend, shares_by_stage
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.lists import LineFormat, ScepterIndex
 from mlindex.scepter.records import Finisher
@@ -106,6 +107,11 @@ def require_walkable(given: RecordArguments, command: str) -> None:
         "with_seeds": given.with_seeds,
         "columns": given.columns is not None,
         "temperature": blend.temperature is not None,
+        "share_by": blend.share_by is not None,
+        "max_passes": blend.max_passes is not None,
+        "min_bucket": blend.min_bucket is not None,
+        "window": rules.window != WINDOW,
+        "A Budget": isinstance(given.batch_size, Budget),
         "A curriculum": any(isinstance(share, Mapping) for share in shares),
         "A batch_size for each source": isinstance(given.batch_size, Mapping),
         f"record_format={given.record_format!r}": given.record_format not in ("dict", "scepter"),
@@ -127,22 +133,7 @@ def walk_weights(index: ScepterIndex, blend: Blend) -> list[int]:
     totals: dict[str, Fraction] = {}
     for entry in index.entries:
         totals[entry.source] = totals.get(entry.source, Fraction()) + Fraction(entry.total)
-    if len(blend.given) > 1:
-        raise ArgumentError(f"Pass only one of {' and '.join(blend.given)}.")
-    chosen = totals if blend.select_sources is None else blend.select_sources
-    selected = [chosen] if isinstance(chosen, str) else list(chosen)
-    argument = "weights" if blend.probabilities is None else "probabilities"
-    given = getattr(blend, argument) or {}
-    if not isinstance(given, Mapping):
-        raise ArgumentError(f"{argument} must map source names to numbers, not be {given!r}.")
-    for name in (*selected, *given):
-        if name not in totals:
-            raise unknown("source", name, totals)
-    factors = {}
-    for name in filter(totals.get, selected):
-        share = exact_share(f"{argument}[{name!r}]", given.get(name, int(argument == "weights")))
-        factors[name] = share if argument == "weights" else share / totals[name]
-    shares = [factors.get(e.source, Fraction()) * Fraction(e.total) for e in index.entries]
-    if not any(shares):
-        raise ArgumentError("No source has both records and a share above 0.")
-    return integer_weights(shares)
+    with_records = [name for name, total in totals.items() if total]
+    shares = shares_by_stage(blend.checked(totals), with_records, totals.__getitem__)[0]
+    factors = {name: share / totals[name] for name, share in shares.items()}
+    return integer_weights([factors.get(e.source, 0) * Fraction(e.total) for e in index.entries])

@@ -99,7 +99,7 @@ def test_a_missing_or_newer_index_fails_at_construction(tmp_path):
     write_index(tmp_path, {"a": 1})
     root = tmp_path / "index.json"
     root.write_text(json.dumps(json.loads(root.read_text()) | {"format_version": 99}))
-    with pytest.raises(FormatVersionError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(FormatVersionError, match=r"format version 99.*Upgrade"):
         MultiLevelBatchSampler(tmp_path, 4)
 
 
