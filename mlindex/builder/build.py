@@ -1,34 +1,25 @@
 """`build_index`."""
 
-import contextlib
 import os
-import shutil
-import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import Any
 
+from mlindex.builder import outcome
 from mlindex.builder.commit import Mode, Transaction
-from mlindex.builder.engines.local import local_engine
-from mlindex.builder.engines.ray import ray_engine
-from mlindex.builder.partitions import Layout, write_partitions
+from mlindex.builder.expanding import expanded
+from mlindex.builder.partitions import Sizes, write_partitions
 from mlindex.builder.report import Report
-from mlindex.builder.source import Settings, Source, named_sources, switch
+from mlindex.builder.running import Running, Work
+from mlindex.builder.source import Source, named_sources
 from mlindex.builder.source_build import SourceBuild
-from mlindex.builder.tasks import Journal
-from mlindex.errors import ArgumentError, ManifestError, StorageError, unknown, whole_number
+from mlindex.builder.values import switch
+from mlindex.errors import ArgumentError, ManifestError, whole_number
 from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree_writer import DEFAULT_FANOUT
-from mlindex.manifests import Runner
-from mlindex.scepter.importing import with_scepter_indexes
-from mlindex.storage import Location, Pool, StorageOptions
-from mlindex.wording import counted, in_bytes
-
-ENGINES = ("local", "ray")
-
-_PROCESS_BYTES = 16 << 20  # Less input than this is read before processes would have started.
+from mlindex.storage import Location, StorageOptions
+from mlindex.wording import counted, in_bytes, option
 
 
 def build_index(
@@ -37,6 +28,7 @@ def build_index(
     *,
     append: bool = False,
     overwrite: bool = False,
+    replace: bool = False,
     workers: int | None = None,
     engine: str = "local",
     ray_address: str | None = None,
@@ -52,77 +44,80 @@ def build_index(
     `sources` is one source, which is called "default", or a mapping of names to sources. Each is a
     `Source`, or just its inputs. `options` are those of `Source`, and apply to every source.
 
-    An index that exists is left alone unless `append` or `overwrite` is set, and readers see its
-    old version until the new one is whole. `progress` shows bars and a summary on stderr.
+    An index that exists is left alone unless `append` adds to it, `replace` builds these sources
+    again and keeps the others, or `overwrite` keeps none. Readers see its old version until the
+    new one is whole. `progress` shows bars and a summary on stderr.
     """
     named = named_sources(sources)
-    shared = Source(None, storage_options=storage_options, **options).options
-    mode = _mode(append, overwrite)
-    layout = Layout(
+    shared = Source(None, storage_options=storage_options, **options)
+    mode = _mode({"append": append, "overwrite": overwrite, "replace": replace})
+    sizes = Sizes(
         None if block_rows is None else _within("block_rows", block_rows, 1, MAX_RUN_ROWS),
         None if leaf_rows is None else whole_number("leaf_rows", leaf_rows, 1),
         _within("fanout", fanout, 2, MAX_FANOUT),
     )
-    workers = None if workers is None else whole_number("workers", workers, 1)
-    if engine not in ENGINES:
-        raise unknown("engine", engine, ENGINES)
-    if ray_address is not None and engine != "ray":
-        raise ArgumentError("--ray-address needs --engine ray.")
+    running = Running.of(workers=workers, engine=engine, ray_address=ray_address)
     folder = _output_folder(output, storage_options)
 
     report = Report(shown=switch("progress", progress))
     transaction = Transaction.begin(folder, mode)
-    builds = [
-        SourceBuild(name, source.inputs, Settings.of(source.options, shared), transaction, report)
-        for name, source in with_scepter_indexes(named, shared).items()
-    ]
+    builds = [SourceBuild(given, transaction) for given in expanded(named, shared)]
     growing = [build for build in builds if build.inputs]
     if transaction.base is not None and not growing:
-        root, outcome = transaction.base, "Nothing to add to"
-        lines = [line for build in builds for line in build.summary()]
-    else:
-        writer = uuid.uuid4().hex
-        scratch = folder / f"scratch/{writer}"
-        try:
-            with _engine(engine, ray_address, workers, growing, scratch) as run:
-                journal = Journal(folder, run)
-                _write(growing, layout, journal, scratch, report, must_grow=not transaction.base)
-            root = transaction.commit([build.finish() for build in growing], writer)
-        finally:
-            _remove_scratch(scratch)
-        _remove(journal.entries)
-        outcome = "Appended to" if transaction.base else "Built"
-        lines = [line for build in builds for line in build.summary()]
-        if journal.reused:
-            lines.append(f"Reused {counted(journal.reused, 'finished task')} of an earlier build.")
-    report.close(lines, f"{outcome} {folder}: {_contents(root)}.")
+        root = transaction.base
+        lines = list(outcome.summary_lines(builds))
+        report.close(lines, f"Nothing to add to {folder}: {_contents(root)}.")
+        return Index(folder, root)
+
+    with running.work(transaction, report, *(build.needs for build in growing)) as work:
+        _write(growing, sizes, transaction, work)
+        made = [source for build in growing for source in build.finish()]
+        rebuilt = {name for build in growing if not build.appends for name in build.family}
+        root = transaction.commit(made, work.writer, dropped=rebuilt - {s.name for s in made})
+    lines = [*outcome.summary_lines(builds), *outcome.lost_sources(transaction, root)]
+    if work.journal.reused:
+        lines.append(f"Reused {counted(work.journal.reused, 'finished task')} of an earlier build.")
+    verb = "Built" if not transaction.base else "Appended to" if append else "Replaced sources of"
+    report.close(lines, f"{verb} {folder}: {_contents(root)}.")
     return Index(folder, root)
 
 
 def _write(
-    builds: Sequence[SourceBuild],
-    layout: Layout,
-    journal: Journal,
-    scratch: Location,
-    report: Report,
-    *,
-    must_grow: bool,
+    builds: Sequence[SourceBuild], sizes: Sizes, transaction: Transaction, work: Work
 ) -> None:
     # All sources are read first, so that a fault in the last is found before the long work.
-    for number, build in enumerate(builds):
-        build.read(journal.run, scratch / str(number), scratch.name)
-    partitions = [partition for build in builds for partition in build.divide(journal, scratch)]
-    if must_grow and not partitions:
-        reasons = "; ".join(f"source {build.name!r}: {build.why_empty()}" for build in builds)
+    for build in builds:
+        build.read(work, sum(one.input_bytes for one in builds))
+    partitions = [partition for build in builds for partition in build.divide(work)]
+    if not partitions and not (transaction.base and transaction.mode == "append"):
+        reasons = "; ".join(f"source {one.name!r}: {outcome.why_empty(one)}" for one in builds)
         raise ManifestError(f"There are no records to index ({reasons}).")
-    with report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
-        write_partitions(partitions, layout, journal, progress)
+    _check_names(builds, transaction)
+    for build in builds:
+        for message in outcome.source_warnings(build):
+            work.report.warn(message)
+    with work.report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
+        write_partitions(partitions, sizes, work.journal, progress)
 
 
-def _mode(append: bool, overwrite: bool) -> Mode:
-    if switch("append", append) & switch("overwrite", overwrite):
-        raise ArgumentError("Pass append or overwrite, not both.")
-    return "append" if append else "overwrite" if overwrite else "create"
+def _check_names(builds: Sequence[SourceBuild], transaction: Transaction) -> None:
+    """A source that is named after a field's value must not take another's place."""
+    taken = set()
+    for build in builds:
+        for name in (target.name for target in build.targets):
+            if name in taken or (transaction.source(name) and name not in build.family):
+                raise ArgumentError(
+                    f"Two sources would be called {name!r}. Give the one with "
+                    f"{option('source_by')} a name, which then goes before each value."
+                )
+            taken.add(name)
+
+
+def _mode(switches: dict[Mode, bool]) -> Mode:
+    chosen = [name for name, value in switches.items() if switch(name, value)]
+    if len(chosen) > 1:
+        raise ArgumentError(f"Pass {chosen[0]} or {chosen[1]}, not both.")
+    return chosen[0] if chosen else "create"
 
 
 def _within(name: str, value: Any, least: int, most: int) -> int:
@@ -140,39 +135,8 @@ def _output_folder(output: str | os.PathLike[str], options: StorageOptions | Non
     return folder
 
 
-def _engine(
-    name: str,
-    address: str | None,
-    workers: int | None,
-    builds: Sequence[SourceBuild],
-    scratch: Location,
-) -> AbstractContextManager[Runner]:
-    places = [scratch, *(one.location for build in builds for one in build.inputs)]
-    private = any(place and place.connection.protocol == "memory" for place in places)
-    if name == "local":
-        large = sum(build.input_bytes for build in builds) >= _PROCESS_BYTES
-        return local_engine(workers, processes=large and not private)
-    if private:
-        raise ArgumentError("Ray's workers cannot see memory://. Use a store or a shared disk.")
-    return ray_engine(address, workers, scratch)
-
-
-def _remove_scratch(scratch: Location) -> None:
-    if scratch.on_disk:
-        shutil.rmtree(scratch.path, ignore_errors=True)
-        return
-    with contextlib.suppress(StorageError):
-        _remove(file.location for file in scratch.files())
-
-
-def _remove(files: Iterable[Location]) -> None:
-    """Delete working files. A failure must not hide the build's outcome, and gc gets the rest."""
-    with Pool(16) as pool, contextlib.suppress(StorageError):
-        list(pool.map(Location.delete, files))
-
-
 def _contents(root: Root) -> str:
-    records = counted(sum(source.rows for source in root.sources), "record")
-    size = sum(p.stored_bytes for source in root.sources for p in source.partitions)
-    sources = counted(len(root.sources), "source")
+    records = counted(sum(root.splits.values()), "record")
+    size = sum(p.stored_bytes for source in root.all_sources for p in source.partitions)
+    sources = counted(len(root.all_sources), "source")
     return f"version {root.version}, {records} in {sources}, {in_bytes(size)}"

@@ -1,103 +1,196 @@
-"""INDEX/inputs/ID.json: what an append needs to know about a source. Readers never open it."""
+"""What an append needs to know about a source. Readers never open it.
+
+The first release of mlindex appends by `inputs/ID.json`, and repeats only `where`, `columns` and
+simple buckets. A source with any other stage has `ledgers/ID.json` instead, which that release
+does not find, so it refuses to append.
+"""
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
+import xxhash
 
+from mlindex.builder import options as stages
 from mlindex.builder.fingerprint import Digest
-from mlindex.builder.shaping.buckets import parse_bucketing
-from mlindex.builder.shaping.pipeline import Shaping
-from mlindex.builder.shaping.where import Condition
-from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError
+from mlindex.builder.options import Options
+from mlindex.builder.shaping.buckets import stored_bucketing
+from mlindex.builder.shaping.key_lists import key_lists_in, read_checked
+from mlindex.builder.shaping.splits import Splitting
+from mlindex.errors import ManifestError
 from mlindex.index.node import file_id
-from mlindex.index.root import SourceMeta, inputs_path
+from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
 from mlindex.manifests import Input
 from mlindex.storage import Location
+from mlindex.wording import option
+
+PartitionKey: TypeAlias = tuple[str, str]  # A split, and a bucket or "".
+
+
+class Update(NamedTuple):
+    """The stages of the update that `writer` made."""
+
+    writer: str
+    options: Options
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """`files` maps inputs to their stamps, and `digests` buckets ("" for none) to their digests.
+class SeenFiles:
+    """The stamp of each input, by its name. Both are `hashed` where a name may be a removed key."""
 
-    `schema` is that of the inputs, before any columns were left out.
-    """
-
-    files: Mapping[str, str]
-    schema: pa.Schema
-    shaping: Shaping
-    digests: Mapping[str, Digest]
-
-    @classmethod
-    def read(cls, index: Location, source: SourceMeta) -> "Ledger":
-        if source.inputs is None:
-            raise ArgumentError("It has no list of its inputs, so it cannot be appended to.")
-
-        def parse(data: bytes) -> Ledger:
-            if file_id(data) != source.inputs:
-                raise CorruptIndexError("it fails its checksum.")
-            saved = json.loads(data)
-            shaping = Shaping(
-                tuple(map(Condition.parse, saved["where"])),
-                saved["columns"] and tuple(saved["columns"]),
-                parse_bucketing(source.bucket_by) if source.bucket_by else None,
-            )
-            return cls(
-                saved["files"],
-                pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["schema"]))),
-                shaping,
-                {bucket: Digest(streams) for bucket, streams in saved["digests"].items()},
-            )
-
-        return (index / inputs_path(source.inputs)).read_as(parse)
-
-    def write(self, index: Location) -> bytes:
-        """Store the ledger, and return its ID."""
-        document = {
-            "files": self.files,
-            "schema": base64.b64encode(self.schema.serialize()).decode(),
-            "where": list(map(str, self.shaping.where)),
-            "columns": self.shaping.columns,
-            "digests": {bucket: digest.streams for bucket, digest in self.digests.items()},
-        }
-        data = json.dumps(document).encode()
-        (index / inputs_path(file_id(data))).write(data)
-        return file_id(data)
+    stamps: Mapping[str, str]
+    hashed: bool = False
 
     def unseen(self, inputs: Sequence[Input]) -> list[Input]:
         """The inputs that are not in the source yet. Data in memory never is."""
-        changed = [
-            one.name
-            for one in inputs
-            if one.name and self.files.get(one.name, one.stamp) != one.stamp
-        ]
+        stamps = [self._stamp_of(one) for one in inputs]
+        pairs = list(zip(inputs, stamps, strict=True))
+        changed = [one.name for one, old in pairs if old not in (None, self._text(one.stamp))]
         if changed:
             more = f" (and {len(changed) - 1:,} more)" if len(changed) > 1 else ""
             raise ManifestError(
                 f"{changed[0]}{more} has changed since it was indexed. Put new records in a new "
-                "file, or build again with --overwrite."
+                f"file, or build the source again with {option('replace', True)}."
             )
-        return [one for one in inputs if one.name not in self.files]
+        return [one for one, old in pairs if old is None]
 
-    def continued(self, given: Shaping) -> Shaping:
-        """The source's own shaping, which `given` may repeat or leave out, but not change."""
-        old = self.shaping
-        for flag, was, now in (
-            ("where", sorted(map(str, old.where)), sorted(map(str, given.where))),
-            ("columns", old.columns, given.columns),
-            ("bucket", str(old.bucket or ""), str(given.bucket or "")),
-        ):
-            if now and now != was:
-                raise ArgumentError(
-                    f"It was built with {_flag(flag, was)}, but this append has {_flag(flag, now)}."
-                    " Leave the flag out, add a new source, or build again with --overwrite."
-                )
-        return replace(old, seed=given.seed)
+    def extended(self, inputs: Sequence[Input]) -> "SeenFiles":
+        new = {self._text(one.name): self._text(one.stamp) for one in inputs if one.name}
+        return replace(self, stamps={**self.stamps, **new})
+
+    def encoded(self) -> bytes:
+        """The hashes of each name and stamp, 32 bytes an input."""
+        pairs = (name + stamp for name, stamp in self.stamps.items())
+        if not self.hashed:
+            pairs = (_hash(name) + _hash(stamp) for name, stamp in self.stamps.items())
+        return bytes.fromhex("".join(sorted(pairs)))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "SeenFiles":
+        text = data.hex()
+        return cls({text[i : i + 32]: text[i + 32 : i + 64] for i in range(0, len(text), 64)}, True)
+
+    def _stamp_of(self, one: Input) -> str | None:
+        if one.name is None:
+            return None
+        stamp = self.stamps.get(self._text(one.name))
+        if stamp is None and one.location is not None and one.name == one.location.identity:
+            return self.stamps.get(self._text(one.location.former_identity))
+        return stamp
+
+    def _text(self, text: str) -> str:
+        return _hash(text) if self.hashed else text
 
 
-def _flag(name: str, value: Sequence[str] | None) -> str:
-    if not value:
-        return f"no --{name}"
-    return f"--{name} `{value if isinstance(value, str) else ', '.join(value)}`"
+def _hash(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """How a source was made from inputs of `schema`: by the stages `options`, and then `updates`.
+
+    `name` is the one that the build was given, which `source_by` makes several sources of.
+    `splitting` is the rule of its splits, even if those came from another index. `files` is the ID
+    of the file of `SeenFiles`, until `seen` has read it.
+    """
+
+    name: str
+    files: SeenFiles | bytes
+    schema: pa.Schema
+    options: Options
+    splitting: Splitting | None
+    updates: Sequence[Update]
+    digests: Mapping[PartitionKey, Digest]
+
+    @classmethod
+    def read(cls, index: Location, source: SourceMeta) -> "Ledger | None":
+        if source.ledger is not None:
+            saved = json.loads(read_checked(index / ledger_path(source.ledger), source.ledger))
+            return cls(
+                saved["name"],
+                bytes.fromhex(saved["files"]),
+                _decoded(saved["schema"]),
+                stages.loaded(saved["stages"]),
+                saved["splitting"] and Splitting.load(saved["splitting"]),
+                [Update(one["writer"], stages.loaded(one["stages"])) for one in saved["updates"]],
+                {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
+            )
+        if source.inputs is None:
+            return None
+        saved = json.loads(read_checked(index / inputs_path(source.inputs), source.inputs))
+        stored = {"where": saved["where"], "columns": saved["columns"], "bucket": source.bucket_by}
+        return cls(
+            source.name,
+            SeenFiles(saved["files"]),
+            _decoded(saved["schema"]),
+            stages.loaded({name: value for name, value in stored.items() if value}),
+            None,
+            (),
+            {(TRAIN, bucket): Digest(streams) for bucket, streams in saved["digests"].items()},
+        )
+
+    def seen(self, index: Location) -> SeenFiles:
+        if isinstance(self.files, SeenFiles):
+            return self.files
+        return SeenFiles.decode(read_checked(index / key_list_path(self.files), self.files))
+
+    def stored_splitting(self, schema: pa.Schema) -> Splitting | None:
+        """`splitting`, for the fields of `schema`, which the source has today."""
+        splitting = self.splitting
+        for update in self.updates:
+            splitting = splitting and splitting.renamed(update.options.get("rename", ()))
+        return splitting and splitting.within(schema)
+
+    def stored_in(self, index: Location, source: SourceMeta) -> SourceMeta:
+        """Write the ledger, and return `source` with its ID."""
+        schema = base64.b64encode(self.schema.serialize()).decode()
+        if isinstance(self.files, SeenFiles) and self._fits_first_release(source):
+            document: dict[str, Any] = {
+                "files": self.files.stamps,
+                "schema": schema,
+                "where": list(map(str, self.options.get("where", ()))),
+                "columns": self.options.get("columns"),
+                "digests": {bucket: one.streams for (_, bucket), one in self.digests.items()},
+            }
+            name = _write(index, inputs_path, json.dumps(document).encode())
+            return replace(source, inputs=name, ledger=None, key_lists=())
+        files = self.files if isinstance(self.files, bytes) else store_files(index, self.files)
+        document = {
+            "name": self.name,
+            "files": files.hex(),
+            "schema": schema,
+            "stages": stages.saved(self.options),
+            "splitting": self.splitting and self.splitting.saved(),
+            "updates": [{"writer": w, "stages": stages.saved(o)} for w, o in self.updates],
+            "digests": [[*key, digest.streams] for key, digest in self.digests.items()],
+        }
+        every = [self.options, *(update.options for update in self.updates)]
+        hashed = [one.hashed for options in every for one in key_lists_in(options) if one.hashed]
+        lists = [bytes.fromhex(name) for one in hashed for name in one.files.values()]
+        name = _write(index, ledger_path, json.dumps(document).encode())
+        return replace(source, inputs=None, ledger=name, key_lists=(files, *dict.fromkeys(lists)))
+
+    def _fits_first_release(self, source: SourceMeta) -> bool:
+        simple = source.bucket_by is None or (
+            "bucket" in self.options and stored_bucketing(source.bucket_by).released
+        )
+        plain = self.options.keys() <= {"where", "columns", "bucket"} and not self.updates
+        hashed = isinstance(self.files, bytes) or self.files.hashed
+        return simple and plain and self.splitting is None and not hashed
+
+
+def store_files(index: Location, files: SeenFiles) -> bytes:
+    return _write(index, key_list_path, files.encoded())
+
+
+def _write(index: Location, path_of: Callable[[bytes], str], data: bytes) -> bytes:
+    (index / path_of(file_id(data))).write(data)
+    return file_id(data)
+
+
+def _decoded(schema: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema)))

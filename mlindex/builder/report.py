@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from mlindex.errors import warn
+from mlindex.wording import printable
 
 
 class Report:
@@ -17,6 +18,7 @@ class Report:
         self.shown = shown
         self._start = time.monotonic()
         self._warnings: list[str] = []
+        self._idle: dict[str, str | None] = {}
 
     @contextmanager
     def stage(
@@ -26,6 +28,7 @@ class Report:
         if not (self.shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
             yield lambda _: None
             return
+        title = printable(title)
         with tqdm(desc=title, total=total or None, unit=unit, unit_scale=True, leave=False) as bar:
 
             def advance(amount: int) -> None:
@@ -37,9 +40,17 @@ class Report:
         """Keep a warning for the end, as it is moot if the build fails."""
         self._warnings.append(message)
 
+    def effect(self, stage: str, *, changed: bool, otherwise: str) -> None:
+        """Note what `stage` did to one source. It gets a warning if it changed none of them."""
+        if changed:
+            self._idle[stage] = None
+        else:
+            self._idle.setdefault(stage, otherwise)
+
     def close(self, lines: list[str], outcome: str) -> None:
         if self.shown:
             seconds = time.monotonic() - self._start
-            print(*lines, f"{outcome} Took {seconds:,.1f} s.", sep="\n", file=sys.stderr)
-        for message in self._warnings:
-            warn(message)
+            for line in (*lines, f"{outcome} Took {seconds:,.1f} s."):
+                print(printable(line).replace("\n", "\\n"), file=sys.stderr)
+        for message in (*filter(None, self._idle.values()), *self._warnings):
+            warn(printable(message))

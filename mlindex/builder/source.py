@@ -2,50 +2,52 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlindex.builder.shaping.buckets import parse_bucketing
-from mlindex.builder.shaping.pipeline import Shaping
-from mlindex.builder.shaping.where import Condition
+from mlindex.builder.options import OPTIONS, Options, merged, parse_options
+from mlindex.builder.shaping.tables import READING_OPTIONS, Inputs, reading_options
+from mlindex.builder.values import is_name, is_reserved, mapping, switch, texts
 from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.manifests import ReadingOptions
 from mlindex.storage import StorageOptions
 
 DEFAULT_SOURCE = "default"
-READING_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 SOURCE_OPTIONS = (
     *READING_OPTIONS,
-    *("where", "columns", "bucket", "shuffle", "seed"),
-    *("attributes", "bucket_attributes", "storage_options"),
+    *OPTIONS,
+    *("on", "select", "shuffle", "seed", "attributes", "bucket_attributes", "storage_options"),
 )
 
 _DEFAULT_SEED = 8888
 
 
-class Source:
+class Source(Inputs):
     """One source's inputs, with options of its own. They win over those given to `build_index`.
 
-    `inputs` is a path, glob, URL or folder, a list of those, an Arrow table or stream, or an
-    iterable of dicts. The options are:
+    `inputs` is a path, glob, URL or folder, a list of those, the path of an index, an Arrow table
+    or stream, or an iterable of dicts. The options are:
 
     - for reading: `format`, `fields`, `delimiter`, `header`, `encoding`, `quoting`, `types`,
-      `records`, `probe`, `on_error` and `storage_options`;
-    - for shaping: `where` (a condition or a list), `columns`, `bucket`, `shuffle` and `seed`;
+      `records`, `probe`, `media`, `copy_media`, `dotted_names`, `select`, `on_error` and
+      `storage_options`;
+    - the stages, in the order in which they run: `rename`, `join` with `on`, `compute`,
+      `transform`, `where`, `include`, `exclude`, `holdout` with `holdout_key`, `split_field`,
+      `source_by`, `shuffle` with `seed`, `bucket` and `columns`;
     - `attributes`, JSON values that every record gets, and `bucket_attributes`, which maps a
       bucket's name to more of them.
 
-    Conditions and attributes add to those given to `build_index`.
+    Attributes, and the stages from `rename` to `exclude`, add to those given to `build_index`.
     """
 
     def __init__(self, inputs: Any, **options: Any) -> None:
-        self.inputs = inputs
-        self.options = {name: value for name, value in options.items() if value is not None}
+        super().__init__(inputs, options)
         for name in options:
             if name not in SOURCE_OPTIONS:
                 raise unknown("option", name, SOURCE_OPTIONS)
-        Settings.of(self.options, {})
+        self.stages = parse_options(self.options)
+        Settings.of(self, self)
 
     def __repr__(self) -> str:
         return f"<Source with options {', '.join(self.options) or 'none'}>"
@@ -53,30 +55,28 @@ class Source:
 
 @dataclass(frozen=True)
 class Settings:
-    """A source's options, checked."""
+    """A source's options, checked. `seed` is None unless its records are shuffled."""
 
     reading: ReadingOptions
-    shaping: Shaping
+    select: tuple[str, ...]
+    stages: Options
+    seed: int | None
     attributes: Mapping[str, Any]
     bucket_attributes: Mapping[str, Mapping[str, Any]]
     storage_options: StorageOptions | None = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, own: Mapping[str, Any], shared: Mapping[str, Any]) -> "Settings":
-        given = {**shared, **own}
-        where = [text for one in (shared, own) for text in _listed("where", one.get("where", ()))]
+    def of(cls, own: Source, shared: Source) -> "Settings":
+        given = {**shared.options, **own.options}
         seed = whole_number("seed", given.get("seed", _DEFAULT_SEED), None)
-        shaping = Shaping(
-            tuple(dict.fromkeys(map(Condition.parse, where))),
-            _columns(given["columns"]) if "columns" in given else None,
-            parse_bucketing(given["bucket"]) if "bucket" in given else None,
-            seed if switch("shuffle", given.get("shuffle", False)) else None,
-        )
-        by_bucket = _mapping("bucket_attributes", given.get("bucket_attributes", {}))
+        first, second = (_attributes(one.options.get("attributes", {})) for one in (shared, own))
+        by_bucket = mapping("bucket_attributes", given.get("bucket_attributes", {}))
         return cls(
-            ReadingOptions(**{name: given[name] for name in READING_OPTIONS if name in given}),
-            shaping,
-            _attributes(shared.get("attributes", {})) | _attributes(own.get("attributes", {})),
+            reading_options(given),
+            tuple(texts("select", given.get("select", ()))),
+            merged(shared.stages, own.stages),
+            seed if switch("shuffle", given.get("shuffle", False)) else None,
+            first | second,
             {bucket: _attributes(values) for bucket, values in by_bucket.items()},
             given.get("storage_options"),
         )
@@ -87,43 +87,21 @@ def named_sources(sources: Any) -> dict[str, Source]:
     if not named:
         raise ArgumentError("There are no sources to index.")
     for name in named:
-        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        if not is_name(name):
             raise ArgumentError(f"A source's name must be printable text, not {name!r}.")
     return {name: one if isinstance(one, Source) else Source(one) for name, one in named.items()}
 
 
-def switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ArgumentError(f"{name} must be True or False, not {value!r}.")
-    return value
-
-
-def _listed(option: str, value: Any) -> list[str]:
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
-        raise ArgumentError(f"{option} must be text or a list of texts, not {value!r}.")
-    return list(items)
-
-
-def _columns(value: Iterable[str]) -> tuple[str, ...]:
-    split = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-    names = _listed("columns", split)
-    if not names or len(set(names)) < len(names):
-        raise ArgumentError(f"columns must name one or more fields, each once, not {value!r}.")
-    return tuple(names)
-
-
-def _mapping(option: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise ArgumentError(f"{option} must be a mapping whose keys are text, not {value!r}.")
-    return value
+def part_name(name: str, part: str) -> str:
+    """The name of one of several sources that the source `name` becomes."""
+    return part if name == DEFAULT_SOURCE else f"{name}/{part}"
 
 
 def _attributes(given: Any) -> dict[str, Any]:
     """The attributes as they will be read back from the root."""
     checked = {}
-    for name, value in _mapping("attributes", given).items():
-        if not name or (name.startswith("__") and name.endswith("__")):
+    for name, value in mapping("attributes", given).items():
+        if not name or is_reserved(name):
             raise ArgumentError(f"An attribute cannot be called {name!r}: the name is reserved.")
         try:
             checked[name] = json.loads(json.dumps(value, allow_nan=False))

@@ -1,205 +1,250 @@
-"""One source's way through a build: from its inputs to its entry in the root."""
+"""One given source's way through a build: from its inputs to its entries in the root."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
-from urllib.parse import quote
+from dataclasses import replace
+from typing import TypeVar
 
+import pyarrow as pa
+
+from mlindex.builder import summary
+from mlindex.builder.appending import Existing, History, family_of
 from mlindex.builder.commit import Transaction
-from mlindex.builder.fingerprint import Digest
-from mlindex.builder.ledger import Ledger
+from mlindex.builder.deriving import Derived
+from mlindex.builder.expanding import Given
+from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
 from mlindex.builder.partitions import Partition
-from mlindex.builder.report import Report
-from mlindex.builder.shaping.buckets import NULL_BUCKET
-from mlindex.builder.source import Settings
-from mlindex.builder.spills import reshape
-from mlindex.builder.tasks import Journal
+from mlindex.builder.routing import Routing
+from mlindex.builder.running import Needs, Work
+from mlindex.builder.shaping.pipeline import Shaping, reshape
+from mlindex.builder.shaping.records import Records
+from mlindex.builder.shaping.stages import Stages, needs_of
+from mlindex.builder.source import part_name
+from mlindex.builder.spills import Place
+from mlindex.builder.targets import Labels, Target, unchanged
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
-from mlindex.manifests import Piece, Runner, find_inputs, scan
+from mlindex.manifests import Piece, find_inputs, scan
 from mlindex.scepter.importing import ScepterLists
-from mlindex.storage import Location
-from mlindex.wording import counted, in_bytes
+from mlindex.wording import counted
+
+K = TypeVar("K")
+_Found = Mapping[PartitionKey, Sequence[Piece]]
 
 
 class SourceBuild:
-    """Finds the source's new inputs. If there are any, call `read`, `divide` and `finish`."""
+    """Finds the source's new inputs. If there are any, call `read`, `divide` and `finish`.
 
-    def __init__(
-        self, name: str, inputs: Any, settings: Settings, transaction: Transaction, report: Report
-    ) -> None:
-        self.name = name
-        self._settings, self._folder, self._report = settings, transaction.folder, report
-        self._old = transaction.source(name)
-        self._ledger = None
-        self._shaping, self._attributes = settings.shaping, settings.attributes
-        self._partitions: list[Partition] = []
-        self._notes: list[str] = []
-        self._rows_read = 0
-        self._lists = lists = inputs if isinstance(inputs, ScepterLists) else None
-        with self._named_errors():
-            found = lists.inputs if lists else find_inputs(inputs, settings.storage_options)
-            self.inputs = found
-            if self._old is not None:
-                self._ledger = Ledger.read(self._folder, self._old)
-                self._shaping = self._ledger.continued(settings.shaping)
-                self._attributes = _unchanged(self._old.attributes, settings.attributes)
-                self.inputs = self._ledger.unseen(found)
-            if settings.bucket_attributes and self._shaping.bucket is None:
-                raise ArgumentError("It has bucket_attributes, but no bucket.")
-        if known := len(found) - len(self.inputs):
-            self._notes.append(f"skipped {counted(known, 'file')} that it already has")
+    It writes one source, or with `source_by` several. `family` has those that exist already.
+    """
+
+    def __init__(self, given: Given, transaction: Transaction) -> None:
+        self.name, self._given, self._settings = given.name, given, given.settings
+        self._index = transaction.folder
+        self._derived = given.inputs if isinstance(given.inputs, Derived) else None
+        self._lists = given.inputs if isinstance(given.inputs, ScepterLists) else None
+        self.targets: list[Target] = []
+        self.notes: list[str] = []
+        self.rows_read = self.unsplit = 0
+        with named_errors(self.name):
+            known = self._derived or self._lists
+            found = (
+                known.inputs if known else find_inputs(given.inputs, given.settings.storage_options)
+            )
+            self.family = family_of(self.name, self._index, transaction.base)
+            self._olds = self.family if transaction.mode == "append" else {}
+            self._history, self._seen = None, SeenFiles({})
+            if self._olds:
+                self._history = History.of(self.name, [*self._olds.values()], self._settings.stages)
+                self._seen = self._history.ledger.seen(self._index)
+            self.inputs = self._seen.unseen(found)
+            if self._derived and self.inputs:
+                self._derived = self._derived.among(self.inputs)
+            self._plan()
+        if skipped := len(found) - len(self.inputs):
+            self.notes.append(f"skipped {counted(skipped, 'file')} that it already has")
+
+    @property
+    def appends(self) -> bool:
+        return bool(self._olds)
+
+    @property
+    def derives(self) -> bool:
+        return self._derived is not None
 
     @property
     def input_bytes(self) -> int:
         return sum(one.size for one in self.inputs)
 
     @property
-    def new_rows(self) -> int:
-        return sum(partition.new_rows for partition in self._partitions)
+    def needs(self) -> Needs:
+        needs = needs_of(self._settings.stages, self._settings.storage_options)
+        return needs._replace(places=[*needs.places, *(one.location for one in self.inputs)])
 
-    def read(self, run: Runner, scratch: Location, writer: str) -> None:
+    def read(self, work: Work, total_bytes: int) -> None:
         """Make the first pass over the inputs, and check the options against their fields."""
-        rejects = self._folder / f"rejects/{quote(self.name, safe='')[:64]}-{writer[:8]}.jsonl"
-        stage = self._report.stage(f"Reading {self.name}", self.input_bytes, "B")
-        with self._named_errors(), stage as progress:
-            self._scan = (self._lists.scan if self._lists else scan)(
+        with named_errors(self.name):
+            if self._derived:
+                self._records, places = self._derived.records()
+                self._origins = [self.routing.origin(place) for place in places]
+                if self._history:
+                    self._records = self._records.fitted(self._history.ledger.schema)
+            else:
+                self._records = self._scan(work, total_bytes)
+                self._origins = [Place()] * len(self._records.pieces)
+            self.rows_read = self._records.rows
+            if self._history:
+                self._history.check_lists(
+                    self._settings.stages, self._settings.storage_options, work
+                )
+            if (schema := self._stages.schema_after(self._records.schema, work)) is not None:
+                self._labels.check(self._shaping.stored_schema(schema))
+
+    def divide(self, work: Work) -> list[Partition]:
+        """Run the stages, and return the partitions that get some records."""
+        with named_errors(self.name):
+            schema, found = self._shaped(work)
+            self._labels.check(schema)
+            by_name: dict[str, dict[PartitionKey, Sequence[Piece]]] = defaultdict(dict)
+            for place, pieces in found.items():
+                name = part_name(self.name, place.source) if place.source else self.name
+                by_name[name][place.split, place.bucket] = pieces
+            for name in [*self._olds, *sorted(by_name.keys() - self._olds.keys())] or [self.name]:
+                self.targets.append(self._target(name, schema, by_name[name], work))
+        self.notes += self._stages.notes
+        return [p for target in self.targets for p in target.partitions if p.pieces]
+
+    def finish(self) -> list[SourceMeta]:
+        """Once the partitions are written, store the ledgers and describe the sources."""
+        seen = self._seen.extended(self.inputs)
+        files = store_files(self._index, seen) if "source_by" in self.options else seen
+        options, schema = self._stages.options, self._records.schema
+        ledger = Ledger(self.name, files, schema, options, self.routing.splitting, (), {})
+        recipe = summary.recipe(self._given, options)
+        for update in self.targets[-1].updates:
+            recipe += summary.update_recipe(update.options)
+        return [target.finish(ledger, recipe, self._index) for target in self.targets]
+
+    def _plan(self) -> None:
+        """Settle all that does not depend on the records."""
+        settings, history = self._settings, self._history
+        old = next((one.source for one in self._olds.values()), None)
+        self.options = options = history.options if history else settings.stages
+        self.routing = routing = Routing.of(options, self._derived, history, old)
+        self.seed = settings.seed
+        key = routing.splitting.key if routing.splitting and routing.keeps_splits else None
+        self._stages = Stages(options, settings.storage_options, protected=key, repeated=bool(old))
+        self._shaping = Shaping(
+            source_by=options.get("source_by"),
+            seed=settings.seed,
+            columns=options.get("columns"),
+            **routing.to_apply(),
+        )
+        attributes, by_bucket = settings.attributes, settings.bucket_attributes
+        if by_bucket and routing.bucketing is None:
+            raise ArgumentError("It has bucket_attributes, but no bucket.")
+        self.given_buckets = list(by_bucket)
+        if old is not None:
+            attributes = unchanged(old.attributes, attributes)
+        elif self._derived:
+            attributes = self._derived.attributes(attributes)
+        if self._derived and routing.keeps_buckets:
+            carried = self._derived.bucket_attributes()
+            names = {*carried, *by_bucket}
+            by_bucket = {n: {**carried.get(n, {}), **by_bucket.get(n, {})} for n in names}
+        self._labels = Labels(routing.bucketing, attributes, by_bucket)
+
+    def _scan(self, work: Work, total_bytes: int) -> Records:
+        rejects = work.rejects(self.name)
+        with work.report.stage(f"Reading {self.name}", self.input_bytes, "B") as progress:
+            found = (self._lists.scan if self._lists else scan)(
                 self.inputs,
                 self._settings.reading,
-                run=run,
-                scratch=scratch,
+                run=work.reader(total_bytes),
+                scratch=work.subfolder(),
                 rejects=rejects,
-                schema=self._ledger.schema if self._ledger else None,
+                schema=self._history.ledger.schema if self._history else None,
                 progress=progress,
             )
-            self._schema = self._shaping.stored_schema(self._scan.schema)
-            self._check_names()
-        self._rows_read = sum(piece.rows for piece in self._scan.pieces)
-        self._notes += self._scan.notes
-        self._notes.append("fields: " + ", ".join(f"{f.name} ({f.type})" for f in self._schema))
-        if self._scan.rejected:
-            note = f"rejected {counted(self._scan.rejected, 'bad row')}, listed in {rejects}"
-            self._notes.append(note)
-            if not self._report.shown:
-                self._report.warn(f"Source {self.name!r} {note}.")
+        self.notes += found.notes
+        for warning in found.warnings:
+            work.report.warn(f"Source {self.name!r}: {warning}.")
+        if found.rejected:
+            note = f"rejected {counted(found.rejected, 'bad row')}, listed in {rejects}"
+            self.notes.append(note)
+            if not work.report.shown:
+                work.report.warn(f"Source {self.name!r} {note}.")
+        return Records(found.schema, [piece for piece in found.pieces if piece.rows])
 
-    def divide(self, journal: Journal, scratch: Location) -> list[Partition]:
-        """Filter, bucket and shuffle the records, and return the partitions that get some."""
-        pieces = [piece for piece in self._scan.pieces if piece.rows]
-        found = {"": pieces} if pieces else {}
-        with self._named_errors():
-            if pieces and self._shaping.moves_rows:
-                found = reshape(
-                    pieces,
-                    self._shaping,
-                    self._scan.schema,
-                    first_row=self._old.rows if self._old else 0,
-                    scratch=scratch,
-                    journal=journal,
-                    stage=partial(self._report.stage, f"Shaping {self.name}"),
-                )
-            self._partitions = self._merged(found)
-        self._describe_shaping()
-        return [partition for partition in self._partitions if partition.pieces]
-
-    def finish(self) -> SourceMeta:
-        """Once the partitions are written, store the ledger and describe the source."""
-        files = dict(self._ledger.files) if self._ledger else {}
-        files.update((one.name, one.stamp) for one in self.inputs if one.name)
-        digests = {partition.bucket or "": partition.digest for partition in self._partitions}
-        ledger = Ledger(files, self._scan.schema, self._shaping, digests)
-        return SourceMeta(
-            self.name,
-            self._schema,
-            tuple(partition.meta for partition in self._partitions if partition.meta),
-            self._attributes,
-            str(self._shaping.bucket) if self._shaping.bucket else None,
-            ledger.write(self._folder),
-        )
-
-    def summary(self) -> list[str]:
-        head = f"{self.name}: {counted(self.new_rows, 'new record' if self._old else 'record')}"
-        if files := sum(one.name is not None for one in self.inputs):
-            head += f" from {counted(files, 'file')} ({in_bytes(self.input_bytes)})"
-        return [head, *(f"  {note}" for note in self._notes)]
-
-    def _merged(self, found: Mapping[str, list[Piece]]) -> list[Partition]:
-        """The old partitions and the new ones, in their final order."""
-        old = {p.bucket or "": p for p in self._old.partitions} if self._old else {}
-        names = list({*old, *found})
-        if bucketing := self._shaping.bucket:
-            bucketing.check_count(len(names))
-            names = bucketing.ordered(names)
-        partitions = []
-        for name in names:
-            attributes = self._bucket_attributes(name)
-            if name in old:
-                attributes = _unchanged(old[name].attributes, attributes)
-            digest = self._ledger.digests[name] if self._ledger and name in old else Digest()
-            bucket, pieces = name if bucketing else None, found.get(name, [])
-            partitions.append(
-                Partition(self._schema, bucket, attributes, pieces, old.get(name), digest)
+    def _shaped(self, work: Work) -> tuple[pa.Schema, Mapping[Place, Sequence[Piece]]]:
+        """The stored fields, and each place's pieces."""
+        stages, shaping, title = self._stages, self._shaping, f"Shaping {self.name}"
+        records = stages.with_values(self._records, work)
+        schema = shaping.stored_schema(records.schema)
+        records = stages.with_flags(records, work)
+        # Manifests cost more to parse again than to spill, but an index is cheap to read twice.
+        if records.pieces and (
+            shaping.needs_spill or records.costly or (stages.filters and not self._derived)
+        ):
+            found, tallies = reshape(
+                records,
+                self._origins,
+                replace(shaping, filters=tuple(stages.filters)),
+                first_row=sum(one.source.rows for one in self._olds.values()),
+                work=work,
+                title=title,
             )
-        return partitions
+            stages.count(tallies, work)
+            self.unsplit = sum(tally.get("unsplit", 0) for tally in tallies)
+            return schema, found
+        return schema, _grouped(self._origins, stages.sifted(records, schema, work, title))
 
-    def _bucket_attributes(self, name: str) -> Mapping[str, Any]:
-        own = self._shaping.bucket.attributes(name) if self._shaping.bucket else {}
-        return {**own, **self._settings.bucket_attributes.get(name, {})}
-
-    def _check_names(self) -> None:
-        fields = self._schema.names
-        buckets = (NULL_BUCKET, *self._settings.bucket_attributes)
-        for attributes in (self._attributes, *map(self._bucket_attributes, buckets)):
-            for name in attributes.keys() & fields:
-                raise ArgumentError(
-                    f"The attribute {name!r} would hide the field of that name. Rename one of "
-                    "them, or leave the field out with --columns."
-                )
-
-    def _describe_shaping(self) -> None:
-        shaping, source = self._shaping, f"Source {self.name!r}"
-        conditions = " and ".join(map(str, shaping.where))
-        if conditions:
-            dropped = counted(self._rows_read - self.new_rows, "record")
-            self._notes.append(f"dropped {dropped}, keeping those where {conditions}")
-        if shaping.bucket:
-            self._notes.append(f"{counted(len(self._partitions), 'bucket')} by {shaping.bucket}")
-        if shaping.seed is not None:
-            self._notes.append(f"shuffled with seed {shaping.seed}")
-        if not self._partitions:
-            self._report.warn(f"{source} is empty: {self.why_empty()}.")
-        sizes = {partition.bucket: partition.new_rows for partition in self._partitions}
-        if sizes.get(NULL_BUCKET):
-            self._report.warn(
-                f"{source} has {counted(sizes[NULL_BUCKET], 'record')} without a value to bucket "
-                f"by, in the bucket {NULL_BUCKET!r}. --where can drop them."
-            )
-        if unused := [name for name in self._settings.bucket_attributes if name not in sizes]:
-            self._report.warn(f"{source} has attributes for {unused[0]!r}, but no such bucket.")
-
-    def why_empty(self) -> str:
-        if self._rows_read:
-            return f"--where dropped all of its {counted(self._rows_read, 'record')}"
-        return "it has no records"
-
-    @contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (ArgumentError, ManifestError) as error:
-            error.args = (f"Source {self.name!r}: {error}",)
-            raise
+    def _target(self, name: str, schema: pa.Schema, found: _Found, work: Work) -> Target:
+        """The source `name` with its new records, once they have been through its updates."""
+        old = self._olds.get(name)
+        # A source that is new to the family gets what all the others have been through.
+        updates = [
+            update
+            for update in (self._history.updates if self._history else ())
+            if all(_has(one, update.writer) for one in ([old] if old else self._olds.values()))
+        ]
+        keys = [key for key, pieces in found.items() for _ in pieces]
+        records = Records(schema, [piece for pieces in found.values() for piece in pieces])
+        for _, options in updates:
+            stages = Stages(options, self._settings.storage_options, repeated=True)
+            records = stages.run(records, work, f"Shaping {name}")
+            keys = [key for key, piece in zip(keys, records.pieces, strict=True) if piece.rows]
+            records = replace(records, pieces=[piece for piece in records.pieces if piece.rows])
+            if "source_by" not in self.options:
+                self._stages.notes += stages.notes
+        if old is not None:
+            records = records.fitted(old.source.schema) if keys else Records(old.source.schema, [])
+        digests = old.ledger.digests if old and old.ledger else {}
+        target = Target(name, old and old.source, digests, updates)
+        schema = old.source.schema if old else records.schema
+        target.take(schema, _grouped(keys, records.pieces), self._labels, self._index)
+        return target
 
 
-def _unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The old attributes, which an append may repeat but not change: old records have them too."""
-    for name, value in given.items():
-        if name not in old or old[name] != value:
-            was = json.dumps(old[name]) if name in old else "not set"
-            raise ArgumentError(
-                f"The attribute {name!r} is {was}, and an append cannot make it "
-                f"{json.dumps(value)}. Add a new source, or build again with --overwrite."
-            )
-    return old
+def _has(source: Existing, writer: str) -> bool:
+    return (
+        any(update.writer == writer for update in source.ledger.updates) if source.ledger else False
+    )
+
+
+def _grouped(keys: Sequence[K], pieces: Sequence[Piece]) -> dict[K, list[Piece]]:
+    found = defaultdict(list)
+    for key, piece in zip(keys, pieces, strict=True):
+        if piece.rows:
+            found[key].append(piece)
+    return found
+
+
+@contextmanager
+def named_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ManifestError) as error:
+        error.args = (f"Source {name!r}: {error}",)
+        raise

@@ -1,41 +1,47 @@
-"""Filtering, bucketing and shuffling more records than fit in memory.
+"""Dividing and sorting more records than fit in memory.
 
-Tasks write the records that they keep to spill files, in one block for each cell. A cell is a
-bucket and, in a shuffle, the leading bits of its records' keys. Cells that are too large to sort
-in memory are split by further bits, in further rounds. The outcome is each bucket's records in
-input order or in key order, however the work was divided.
+Tasks write records to spill files, in one block for each cell. A cell is a place and, where
+records have sort keys, the leading bits of those. Cells that are too large to hold in memory are
+split by further bits, in further rounds. The outcome is each place's records in input order or in
+key order, however the work was divided.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from mlindex.builder import tasks
-from mlindex.builder.leaves import record_bytes
-from mlindex.builder.shaping.pipeline import SHUFFLE_KEY, Shaping, keys_of
-from mlindex.builder.tasks import Journal, Output, grouped, key_of, read_pieces
+from mlindex.builder.running import Work
+from mlindex.builder.tasks import Output, grouped, key_of, read_pieces
 from mlindex.index.arrays import int_array, join
 from mlindex.index.leaf import decode_blocks, encode_leaf
 from mlindex.index.node import Node, encode_branch
+from mlindex.index.records import ROW
+from mlindex.index.root import TRAIN
 from mlindex.index.tree import TreeReader
 from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 
-Cell: TypeAlias = tuple[str, str]  # A bucket, and bits such as "0110".
-# Records with their cells' numbers. No task splits both by bucket and by bits, so those are small.
-_Routed: TypeAlias = tuple[pa.RecordBatch, NDArray[np.uint16]]
+SORT_KEY = ROW  # A name that no stored field can have.
 
 _ROUND_BITS = 6  # Finer splits would make spilled blocks too small to be worth a request.
+_SPARE_BITS = 2  # But smaller blocks cost less than one more round.
 _SORTED_BATCH_ROWS = 16_384
 _REQUESTS_AT_ONCE = 8
+
+
+class Place(NamedTuple):
+    """Where records are stored. `source` is their value of `source_by`; "" stands for none."""
+
+    source: str = ""
+    split: str = TRAIN
+    bucket: str = ""
 
 
 class Block(NamedTuple):
@@ -43,9 +49,40 @@ class Block(NamedTuple):
     decoded_bytes: int
 
 
+Cell: TypeAlias = tuple[Place, str]  # The bits are text, such as "0110".
+Tally: TypeAlias = dict[str, Any]  # What a task counted, as plain JSON.
+# Record i belongs in places[codes[i]]. Without codes, all belong in places[0].
+Routed: TypeAlias = tuple[pa.RecordBatch, NDArray[np.integer] | None, Sequence[Place]]
+
+
+class Feed(Protocol):
+    """The records that one task spills. It reads `rows` records, and may give fewer."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def __call__(self, tally: Tally) -> Iterator[Routed]: ...
+
+
+def with_keys(batch: pa.RecordBatch, keys: NDArray[np.uint64]) -> pa.RecordBatch:
+    return batch.append_column(SORT_KEY, int_array(keys.view(np.int64)))
+
+
+def keyed(schema: pa.Schema) -> pa.Schema:
+    return schema.append(pa.field(SORT_KEY, pa.int64()))
+
+
+def keys_of(batch: pa.RecordBatch, name: str = SORT_KEY) -> NDArray[np.uint64]:
+    column = batch[name]
+    return np.frombuffer(column.buffers()[1] or b"", np.uint64, len(column), 8 * column.offset)
+
+
 @dataclass(frozen=True)
 class Spilled:
-    """A piece made of spilled blocks, which are few enough to hold in memory together."""
+    """A piece made of spilled blocks. To `sort` them, it holds them all in memory."""
 
     folder: Location
     schema: pa.Schema
@@ -72,46 +109,80 @@ class Spilled:
     def _batches(self) -> Iterator[pa.RecordBatch]:
         nodes = [[block.node] for block in self.blocks]
         with Pool(_REQUESTS_AT_ONCE) as pool:
-            each = map if self.folder.connection.is_local else pool.map
+            each = map if self.folder.connection.is_local else pool.in_order
             for node, data in zip(nodes, each(TreeReader(self.folder).read, nodes), strict=True):
                 yield from decode_blocks(self.schema, node, [data])
 
 
 @dataclass(frozen=True)
-class Scatter:
-    """Spills consecutive pieces, split by bucket and by `bits` key bits after the first `skip`.
+class Unchanged:
+    """The feed of a piece's records as they are."""
 
-    The output's details are each block's bucket, bits and decoded bytes.
-    """
-
-    folder: Location
-    pieces: Sequence[Piece]
-    shaping: Shaping
-    first_row: int
-    skip: int
-    bits: int
+    piece: Piece
+    place: Place
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return self.piece.rows
 
     @property
     def key(self) -> str:
-        keys = [piece.key for piece in self.pieces]
-        return key_of("scatter", keys, self.shaping, self.first_row, self.skip, self.bits)
+        return key_of(self.piece.key, self.place)
+
+    def __call__(self, tally: Tally) -> Iterator[Routed]:
+        return ((batch, None, [self.place]) for batch in read_pieces([self.piece]))
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Spills a feed, divided by place and by the `bits` bits of the keys that follow `prefix`.
+
+    The output's details are the tally, and each block's place, bits and decoded bytes.
+    """
+
+    folder: Location
+    feed: Feed
+    prefix: str
+    bits: int
+
+    @property
+    def key(self) -> str:
+        return key_of("scatter", self.feed.key, self.prefix, self.bits)
 
     def __call__(self) -> Output:
-        buckets: dict[str, int] = {}
+        tally: Tally = {}
+        numbers: dict[Place, int] = {}
         nodes, details = [], []
-        for held in grouped(self._shaped(buckets), lambda item: item[0].nbytes):
-            names = list(buckets)
+        for held in grouped(self._numbered(numbers, tally), lambda item: item[0].nbytes):
+            places = list(numbers)
             for node, cell, size in self._spill(held):
-                bucket, slot = divmod(cell, 1 << self.bits)
+                place, slot = divmod(cell, 1 << self.bits)
+                bits = self.prefix + (f"{slot:0{self.bits}b}" if self.bits else "")
                 nodes.append(node)
-                details.append((names[bucket], f"{slot:0{self.bits}b}" if self.bits else "", size))
-        return Output(encode_branch(nodes), sum(node.rows for node in nodes), details)
+                details.append((places[place], bits, size))
+        return Output(encode_branch(nodes), sum(node.rows for node in nodes), [tally, details])
 
-    def _spill(self, held: list[_Routed]) -> list[tuple[Node, int, int]]:
+    def _numbered(
+        self, numbers: dict[Place, int], tally: Tally
+    ) -> Iterator[tuple[pa.RecordBatch, NDArray[np.uint16]]]:
+        """Records, with their cells' numbers. Places are added to `numbers` as they appear.
+
+        No task divides both by place and by bits, and places are limited, so 16 bits are enough.
+        """
+        for batch, codes, places in self.feed(tally):
+            if not batch.num_rows:
+                continue
+            firsts = [numbers.setdefault(place, len(numbers)) << self.bits for place in places]
+            codes = np.zeros(len(batch), np.uint8) if codes is None else codes
+            cells = np.array(firsts, np.uint16)[codes]
+            if self.bits:
+                slots = keys_of(batch) << np.uint64(len(self.prefix)) >> np.uint64(64 - self.bits)
+                cells |= slots.astype(np.uint16)
+            yield batch, cells
+
+    def _spill(
+        self, held: list[tuple[pa.RecordBatch, NDArray[np.uint16]]]
+    ) -> list[tuple[Node, int, int]]:
         """Empty `held` into one file, and return each block's node, cell and decoded bytes."""
         batch, cells = join([b for b, _ in held]), np.concatenate([c for _, c in held])
         held.clear()
@@ -125,89 +196,84 @@ class Scatter:
         (self.folder / nodes[0].path).write(data)
         return list(zip(nodes, present, (block.nbytes for block in blocks), strict=True))
 
-    def _shaped(self, buckets: dict[str, int]) -> Iterator[_Routed]:
-        """The records to keep. `buckets` are numbered as they appear."""
-        row = self.first_row
-        for whole in read_pieces(self.pieces):
-            batch, (codes, names) = self.shaping.apply(whole, row)
-            row += whole.num_rows
-            if not batch.num_rows:
-                continue
-            numbers = [buckets.setdefault(name, len(buckets)) for name in names]
-            if self.shaping.bucket is not None:
-                self.shaping.bucket.check_count(len(buckets))
-            cells = (np.array(numbers) << self.bits).astype(np.uint16)[codes]
-            if self.bits:
-                slots = keys_of(batch) << np.uint64(self.skip) >> np.uint64(64 - self.bits)
-                cells |= slots.astype(np.uint16)
-            yield batch, cells
+
+class Cells:
+    """Spilled records of one `schema`, by cell. `title` heads the progress bars."""
+
+    def __init__(self, work: Work, schema: pa.Schema, title: str) -> None:
+        self._work, self._schema, self._title = work, schema, title
+        self.blocks: dict[Cell, list[Block]] = defaultdict(list)
+
+    @property
+    def decoded_bytes(self) -> int:
+        return sum(map(_size, self.blocks.values()))
+
+    def fill(
+        self, feeds: Iterable[tuple[Feed, int]], *, holds_gil: bool = False
+    ) -> Iterator[Tally]:
+        """Spill each feed, divided by so many bits, and yield its tally once its blocks are in."""
+        work = [Scatter(self._work.scratch, feed, "", bits) for feed, bits in feeds]
+        return self._run(work, holds_gil)
+
+    def split_to_fit(self) -> None:
+        """Split cells until each fits in a task. No two records may have one key."""
+
+        def wanted(_: str, blocks: Sequence[Block]) -> int:
+            large = _size(blocks) > tasks.TASK_BYTES and sum(b.node.rows for b in blocks) > 1
+            return bits_for(_size(blocks)) if large else 0
+
+        self._split(wanted)
+
+    def split_to(self, depth: int) -> None:
+        """Split cells until each has `depth` bits."""
+        self._split(lambda bits, _: depth - len(bits))
+
+    def pieces(self, *, sort: bool) -> Mapping[Place, list[Piece]]:
+        """Each place's records, in key order or else in input order."""
+        found: dict[Place, list[Piece]] = defaultdict(list)
+        for (place, _), blocks in sorted(self.blocks.items()):
+            groups = [blocks] if sort else grouped(blocks, lambda block: block.decoded_bytes)
+            found[place] += (self.piece(group, sort=sort) for group in groups)
+        return found
+
+    def piece(self, blocks: Sequence[Block], *, sort: bool = False) -> Spilled:
+        return Spilled(self._work.scratch, self._schema, blocks, sort)
+
+    def _split(self, wanted: Callable[[str, Sequence[Block]], int]) -> None:
+        while True:
+            work = []
+            for (place, prefix), blocks in list(self.blocks.items()):
+                if bits := one_round(wanted(prefix, blocks)):
+                    del self.blocks[place, prefix]
+                    for group in grouped(blocks, lambda block: block.decoded_bytes):
+                        feed = Unchanged(self.piece(group), place)
+                        work.append(Scatter(self._work.scratch, feed, prefix, bits))
+            if not work:
+                return
+            for _ in self._run(work, holds_gil=False):
+                pass
+
+    def _run(self, work: Sequence[Scatter], holds_gil: bool) -> Iterator[Tally]:
+        total = sum(task.feed.rows for task in work)
+        with self._work.report.stage(self._title, total) as progress:
+            outputs = self._work.journal.outputs(work, holds_gil=holds_gil)
+            for task, output in zip(work, outputs, strict=True):
+                tally, details = output.details
+                for node, (place, bits, size) in zip(output.nodes(), details, strict=True):
+                    self.blocks[Place(*place), bits].append(Block(node, size))
+                progress(task.feed.rows)
+                yield tally
 
 
-def reshape(
-    pieces: Sequence[Piece],
-    shaping: Shaping,
-    read_schema: pa.Schema,
-    *,
-    first_row: int,
-    scratch: Location,
-    journal: Journal,
-    stage: Callable[[int], AbstractContextManager[Callable[[int], None]]],
-) -> dict[str, list[Piece]]:
-    """Each bucket's pieces, in order; without buckets, those of "".
-
-    `stage(records)` gives the progress bar of one round.
-    """
-    schema = shaping.stored_schema(read_schema)
-    shuffled = shaping.seed is not None
-    if shuffled:
-        schema = schema.append(pa.field(SHUFFLE_KEY, pa.int64()))
-    (size,) = journal.run([partial(record_bytes, pieces, read_schema.names)])
-    # Buckets' sizes are not known yet, so their keys are left to later rounds.
-    bits = _bits(size * sum(p.rows for p in pieces)) if shuffled and not shaping.bucket else 0
-    work: list[tuple[Cell, Scatter]] = []
-    for group in grouped(pieces, lambda piece: piece.rows * size):
-        work.append((("", ""), Scatter(scratch, group, shaping, first_row, 0, bits)))
-        first_row += work[-1][1].rows
-
-    cells: dict[Cell, list[Block]] = defaultdict(list)
-    while work:
-        with stage(sum(task.rows for _, task in work)) as progress:
-            outputs = journal.outputs(task for _, task in work)
-            for (parent, task), output in zip(work, outputs, strict=True):
-                for cell, block in _filed(parent, output):
-                    cells[cell].append(block)
-                if task.shaping.bucket is not None:  # In this round, a cell is a whole bucket.
-                    task.shaping.bucket.check_count(len(cells))
-                progress(task.rows)
-        work = list(_next_round(cells, scratch, schema)) if shuffled else []
-
-    found: dict[str, list[Piece]] = defaultdict(list)
-    for (bucket, _), blocks in sorted(cells.items()):
-        groups = [blocks] if shuffled else grouped(blocks, lambda block: block.decoded_bytes)
-        found[bucket] += (Spilled(scratch, schema, group, shuffled) for group in groups)
-    return found
-
-
-def _filed(parent: Cell, output: Output) -> Iterator[tuple[Cell, Block]]:
-    """A task's blocks, each after the part of `parent` that it belongs to."""
-    for node, (bucket, bits, size) in zip(output.nodes(), output.details, strict=True):
-        yield (parent[0] or bucket, parent[1] + bits), Block(node, size)
-
-
-def _next_round(
-    cells: dict[Cell, list[Block]], scratch: Location, schema: pa.Schema
-) -> Iterator[tuple[Cell, Scatter]]:
-    """Take out the cells that are too large to sort, and give the tasks that split them."""
-    for cell, blocks in list(cells.items()):
-        size = sum(block.decoded_bytes for block in blocks)
-        if size > tasks.TASK_BYTES and sum(block.node.rows for block in blocks) > 1:
-            del cells[cell]
-            skip = len(cell[1])
-            for group in grouped(blocks, lambda block: block.decoded_bytes):
-                piece = Spilled(scratch, schema, group)
-                yield cell, Scatter(scratch, [piece], Shaping(), 0, skip, _bits(size))
-
-
-def _bits(size: float) -> int:
+def bits_for(size: float) -> int:
     """How many bits split `size` bytes into cells that fit in a task, with room for chance."""
-    return min(_ROUND_BITS, int(1.5 * size / tasks.TASK_BYTES).bit_length())
+    return int(1.5 * size / tasks.TASK_BYTES).bit_length()
+
+
+def one_round(bits: int) -> int:
+    """How many of `bits` the next round splits by."""
+    return bits if bits <= _ROUND_BITS + _SPARE_BITS else _ROUND_BITS
+
+
+def _size(blocks: Iterable[Block]) -> int:
+    return sum(block.decoded_bytes for block in blocks)

@@ -92,7 +92,7 @@ class Journal:
     reused: int = 0
     entries: set[Location] = field(default_factory=set)
 
-    def outputs(self, tasks: Iterable[Task]) -> Iterator[Output]:
+    def outputs(self, tasks: Iterable[Task], *, holds_gil: bool = False) -> Iterator[Output]:
         def call(task: Task) -> Callable[[], Output]:
             entry = self.index / f"tasks/{task.key}.json"
             if entry in self.entries:  # Two sources have the same records.
@@ -100,7 +100,7 @@ class Journal:
             self.entries.add(entry)
             return partial(_reuse_or_run, task, self.index, entry)
 
-        for output in self.run(map(call, tasks)):
+        for output in self.run(map(call, tasks), holds_gil=holds_gil):
             self.reused += output.reused
             yield output
 

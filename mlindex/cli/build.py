@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from mlindex.builder.build import ENGINES, build_index
+from mlindex.builder.build import build_index
+from mlindex.builder.options import OPTIONS
 from mlindex.builder.source import DEFAULT_SOURCE, Source
-from mlindex.cli import UsageError, flags
+from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT
-from mlindex.manifests.options import FORMATS, QUOTINGS, TYPES
 
 
 class _AddSource(argparse.Action):
@@ -22,22 +22,14 @@ class _AddSource(argparse.Action):
         args.current = name
 
 
-class _Scoped(argparse.Action):
-    """Files a flag's value under the latest --source, or under None before the first."""
-
-    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
-        args.scoped = [
-            *args.scoped,
-            (args.current, self.dest, self.const if value == [] else value),
-        ]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [INPUT ...] [--source NAME=INPUT ...] -o INDEX [flags]"
-    parser.set_defaults(current=None, scoped=[])
     add = parser.add_argument
     add(
-        "inputs", nargs="*", metavar="INPUT", help="a path, glob, URL or folder of source 'default'"
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="a path, glob, URL or folder of the source 'default', or an index to derive from",
     )
     add(
         "--source",
@@ -50,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="INDEX", help="the index's path or URL")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--append", action="store_true", help="add sources, or new files of a source")
-    mode("--overwrite", action="store_true", help="replace the index; old versions stay readable")
+    mode("--replace", action="store_true", help="build these sources again, and keep the others")
+    mode("--overwrite", action="store_true", help="keep no source; old versions stay readable")
     add("--shuffle", action="store_true", help="store every source's records in a random order")
     add("--seed", type=int, metavar="N", help="the seed of --shuffle (default: 8888)")
     add(
@@ -63,13 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_storage_options(parser)
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
-    _add_source_flags(parser)
-
-    add = parser.add_argument_group("running").add_argument
+    scope = "After a --source, these apply to that source; before any, to all."
+    stage_flags.add_reading_flags(parser, scope)
+    stage_flags.add_stage_flags(parser, OPTIONS, scope)
+    stage_flags.add_running_flags(parser)
     count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
-    add("--workers", **count, help="tasks at once (default: by the number of cores)")
-    add("--engine", choices=ENGINES, default="local", help="where tasks run (default: local)")
-    add("--ray-address", metavar="ADDRESS", help="the Ray cluster to use")
     add = parser.add_argument_group("layout").add_argument
     add("--block-rows", **count, help="records in a block (default: up to 1,024, by their size)")
     add("--leaf-rows", **count, help="the most records in a leaf (default: by their size)")
@@ -82,30 +73,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_source_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "reading and shaping", "After a --source, these apply to that source; before any, to all."
-    )
-
-    def add(flag: str, help: str, **settings: Any) -> None:
-        group.add_argument(flag, action=_Scoped, help=help, **settings)
-
-    add("--format", f"one of {', '.join(FORMATS)}", metavar="FORMAT")
-    add("--fields", "the names of a delimited file's columns", metavar="A,B")
-    add("--delimiter", "any text, or tab, space or none", metavar="D")
-    add("--header", "the first row names the columns", nargs=0, const=True)
-    add("--no-header", "the first row is a record", nargs=0, const=False, dest="header")
-    add("--encoding", "the text's encoding, such as cp1252", metavar="E")
-    add("--quoting", "whether quotes are CSV's, or text", choices=QUOTINGS)
-    add("--types", f"fields' types, among {', '.join(TYPES)}", metavar="A=int,B=str")
-    add("--records", "the key of a JSON object's array of records", metavar="KEY")
-    add("--probe", "add images' width and height, from their headers", nargs=0, const=True)
-    add("--on-error", "stop at a bad row, or list it and go on", choices=("fail", "skip"))
-    add("--where", "keep the records that meet it; repeatable", metavar="'FIELD OP VALUE'")
-    add("--columns", "keep only these fields", metavar="A,B")
-    add("--bucket", "aspect, aspect:SIDE, FIELD (by value) or FIELD:2,5,10", metavar="SPEC")
-
-
 def run(args: argparse.Namespace) -> None:
     inputs = {DEFAULT_SOURCE: list(args.inputs)} if args.inputs else {}
     for name, locations in args.source.items():
@@ -116,16 +83,11 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--seed needs --shuffle")
     if args.ray_address is not None and args.engine != "ray":
         raise UsageError("--ray-address needs --engine ray")
-    options: dict[str | None, dict[str, Any]] = {scope: {} for scope in (None, *inputs)}
-    for scope, option, value in args.scoped:
-        if option == "where":
-            options[scope].setdefault(option, []).append(value)
-        elif options[scope].setdefault(option, value) != value:
-            raise UsageError(
-                f"--{option.replace('_', '-')} is given twice for the same source. "
-                "It applies to the --source before it."
-            )
     try:
+        options = {
+            scope: stage_flags.options_of([flag for flag in args.scoped if flag.scope == scope])
+            for scope in (None, *inputs)
+        }
         for target, text in args.attr:
             name, key = _attribute_target(target, list(inputs))
             options[name].setdefault("attributes", {})[key] = _json(target, text)
@@ -138,6 +100,7 @@ def run(args: argparse.Namespace) -> None:
         args.output,
         append=args.append,
         overwrite=args.overwrite,
+        replace=args.replace,
         workers=args.workers,
         engine=args.engine,
         ray_address=args.ray_address,

@@ -14,70 +14,65 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from mlindex.builder.source import DEFAULT_SOURCE, Settings, Source
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import text_scalar
 from mlindex.manifests import Input, Piece, ReadingOptions, Runner, Scan, scan
 from mlindex.scepter.lists import Entry, ScepterIndex
 from mlindex.scepter.records import DATA_KEY
-from mlindex.storage import Location, Pool
+from mlindex.storage import Location, Pool, StorageOptions
 
 _KEY_FIELD = pa.field(DATA_KEY, pa.string())
 
 
-def with_scepter_indexes(
-    named: Mapping[str, Source], shared: Mapping[str, Any]
-) -> dict[str, Source]:
-    """`named`, with each source that is one of SCEPTER's indexes replaced by what that holds."""
-    expanded = {}
-    for name, source in named.items():
-        settings = Settings.of(source.options, shared)
-        index = _index_in(source.inputs, settings)
-        found = {name: source} if index is None else _sources(name, source, index, settings)
-        for new_name, new in found.items():
-            if new_name in expanded:
-                raise ArgumentError(f"Two sources are called {new_name!r}. Give one another name.")
-            expanded[new_name] = new
-    return expanded
+@dataclass(frozen=True)
+class ImportedSource:
+    """What a build needs of one `data_name`. An index without keys has one, without a `name`.
+
+    `bucket` is the field whose values are its buckets, if it has several keys.
+    """
+
+    name: str | None
+    lists: "ScepterLists"
+    reading: ReadingOptions
+    attributes: Mapping[str, Any]
+    bucket: str | None
+    bucket_attributes: Mapping[str, Mapping[str, Any]]
 
 
-def _index_in(inputs: Any, settings: Settings) -> ScepterIndex | None:
+def scepter_index_in(
+    inputs: Any, reading: ReadingOptions, storage_options: StorageOptions | None
+) -> ScepterIndex | None:
+    """The index that a source's `inputs` are, if they are one of SCEPTER's."""
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
     if not given or not isinstance(given[0], str | os.PathLike):
         return None
-    if settings.reading.records or settings.reading.format not in (None, "csv"):
+    if reading.records or reading.format not in (None, "csv"):
         return None
-    index = ScepterIndex.read(Location.of(given[0], settings.storage_options), given[0])
+    index = ScepterIndex.read(Location.of(given[0], storage_options), given[0])
     if index is not None and len(given) > 1:
-        raise ArgumentError(f"{index.location} is a SCEPTER index, so it needs its own --source.")
+        raise ArgumentError(
+            f"{index.location} is a SCEPTER index, so it needs a source of its own."
+        )
     return index
 
 
-def _sources(
-    name: str, source: Source, index: ScepterIndex, settings: Settings
-) -> dict[str, Source]:
-    lines = index.line_format(settings.reading.fields, settings.reading.delimiter)
+def imported_sources(index: ScepterIndex, reading: ReadingOptions) -> Iterator[ImportedSource]:
+    lines = index.line_format(reading.fields, reading.delimiter).reading_options()
+    reading = replace(
+        reading, **{name: value for name, value in lines.items() if value is not None}
+    )
     groups = defaultdict(list)
     for entry in index.entries:
         groups[entry.source].append(entry)
-    sources = {}
     for data_name, entries in groups.items():
-        options, first = source.options | lines.reading_options(), entries[0]
+        lists, first = ScepterLists(index, entries), entries[0]
+        name = None if first.key is None else data_name
         if len(entries) > 1:
-            if settings.shaping.bucket is not None:
-                raise ArgumentError(
-                    f"The keys of {data_name!r} in {index.location} are its buckets, so --bucket "
-                    "cannot apply to it."
-                )
-            options |= {"bucket": DATA_KEY}
-            options |= {"bucket_attributes": {entry.key: entry.attributes for entry in entries}}
-        elif first.key is not None:
-            own = options.get("attributes", {})
-            options["attributes"] = first.attributes | {DATA_KEY: first.key} | dict(own)
-        prefix = "" if name == DEFAULT_SOURCE else f"{name}/"
-        full_name = name if first.key is None else prefix + data_name
-        sources[full_name] = Source(ScepterLists(index, entries), **options)
-    return sources
+            by_key = {str(entry.key): entry.attributes for entry in entries}
+            yield ImportedSource(name, lists, reading, {}, DATA_KEY, by_key)
+        else:
+            attributes = {} if first.key is None else first.attributes | {DATA_KEY: first.key}
+            yield ImportedSource(name, lists, reading, attributes, None, {})
 
 
 class ScepterLists:

@@ -24,7 +24,7 @@ def test_a_grown_glob_adds_only_its_new_files_and_rewrites_no_leaf(out, tmp_path
     new = build_index(glob, out, append=True)
     assert (list(old), list(new)) == (records(0, 100), records(0, 150))
     assert before.items() < files(out, "leaves/*").items()
-    assert "parquet" not in (out / "index.json").read_text()
+    assert "00000.parquet" not in (out / "index.json").read_text()
     assert verify_index(out)
 
 
@@ -77,9 +77,9 @@ def test_a_changed_file_is_refused_by_name(out, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"where": "id>1"}, "--where `id > 0`, but this append has --where `id > 1`"),
-        ({"bucket": "id"}, "--bucket `kind`, but this append has --bucket `id`"),
-        ({"columns": "id"}, "no --columns, but this append has --columns `id`"),
+        ({"where": "id>1"}, "where='id > 0', but this append has where='id > 1'"),
+        ({"bucket": "id"}, "bucket='kind', but this append has bucket='id'"),
+        ({"columns": "id"}, "no `columns`, but this append has columns='id'"),
         ({"attributes": {"set": "test"}}, "'set' is \"train\""),
         ({"attributes": {"other": 1}}, "'other' is not set"),
         ({"bucket_attributes": {"1": {"size": 1}}}, "'size' is not set"),

@@ -81,7 +81,7 @@ def test_a_build_is_quiet_and_leaves_no_working_files(out, capsys):
     build_index(iter(records(0, 100)), out, shuffle=True)
     assert capsys.readouterr() == ("", "")
     kinds = {path.split("/")[0] for path in files(out)}
-    assert kinds == {"index.json", "roots", "branches", "leaves", "inputs"}
+    assert kinds == {"index.json", "roots", "branches", "leaves", "inputs", "statistics"}
 
 
 def test_two_sources_may_hold_the_same_file(out, tmp_path, capsys):
@@ -94,7 +94,7 @@ def test_two_sources_may_hold_the_same_file(out, tmp_path, capsys):
 def test_an_existing_index_is_refused_before_any_input_is_read(out):
     build_index(records(0, 3), out)
     before, rows = files(out), iter(records(0, 9))
-    with pytest.raises(IndexExistsError, match="--overwrite"):
+    with pytest.raises(IndexExistsError, match="overwrite=True"):
         build_index(rows, out)
     assert files(out) == before
     assert len(list(rows)) == 9
@@ -137,7 +137,7 @@ def test_an_empty_source_is_kept_with_a_warning(out):
         index = build_index(sources, out)
     assert [str(warning.message) for warning in caught] == [
         "Source 'none' is empty: it has no records.",
-        "Source 'gone' is empty: --where dropped all of its 4 records.",
+        "Source 'gone' is empty: `where` dropped all of its 4 records.",
     ]
     assert caught[0].filename == __file__
     assert [len(source) for source in index.sources.values()] == [0, 0, 2]
@@ -172,7 +172,7 @@ def test_skipped_rows_are_listed_and_warned_of(out, tmp_path):
         ({"leaf_rows": 1.5}, "whole number"),
         ({"fanout": 1}, "at least 2"),
         ({"engine": "spark"}, "Unknown engine"),
-        ({"ray_address": "auto"}, "needs --engine ray"),
+        ({"ray_address": "auto"}, "needs engine='ray'"),
         ({"columns": ["id", "txt"]}, "Source 'default'.*Did you mean 'text'"),
         ({"columns": "id,id"}, "each once"),
         ({"attributes": {"text": 1}}, "would hide the field"),

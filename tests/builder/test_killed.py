@@ -57,8 +57,8 @@ def unfinished(out, tmp_path, small_tasks, monkeypatch):
 
     def start(**options):
         with monkeypatch.context() as patch:
-            patch.setattr(Transaction, "commit", lambda *_: sys.exit())
-            patch.setattr("mlindex.builder.build._remove_scratch", lambda _: None)
+            patch.setattr(Transaction, "commit", lambda *_, **__: sys.exit())
+            patch.setattr("mlindex.builder.commit.removed_afterwards", contextlib.nullcontext)
             with pytest.raises(SystemExit):
                 build_index(glob, out, **options)
         for task in (WriteLeaves, Scatter):

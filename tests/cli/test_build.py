@@ -97,7 +97,7 @@ def test_storage_options_reach_the_store_and_no_message(moto, capsys):
         ("a.csv --where width", "Expected FIELD OP VALUE"),
         ("a.csv --types width=long", "Unknown type"),
         ("a.csv --workers 0", "at least 1"),
-        ("--bucket width --bucket path --source a=a.csv", "--bucket is given twice"),
+        ("--columns width --columns path --source a=a.csv", "--columns is given twice"),
         ("a.csv --attr size=1", "default.size="),
         ("--source art=a.csv --attr atr.size=1", "Did you mean 'art'"),
         ("a.csv --attr default.style=oil", "Text needs quotes"),

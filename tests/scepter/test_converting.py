@@ -46,7 +46,7 @@ def test_a_named_index_keeps_its_name_and_cannot_take_anothers(tmp_path):
     assert set(index.sources) == {"old/cats", "old/dogs", "more"}
     with pytest.raises(ArgumentError, match="Two sources are called 'cats'"):
         build_index({"default": path, "cats": other}, tmp_path / "b")
-    with pytest.raises(ArgumentError, match="--bucket"):
+    with pytest.raises(ArgumentError, match="`bucket` cannot apply"):
         build_index(path, tmp_path / "c", bucket="prompt")
 
 

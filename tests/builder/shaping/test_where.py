@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, build_index
-from mlindex.builder.shaping.pipeline import Shaping
+from mlindex.builder.shaping.filters import kept_by
 from mlindex.builder.shaping.where import Condition
 from tests.builder.helpers import records, write_parts
 
@@ -28,8 +28,7 @@ BATCH = pa.record_batch(
 
 
 def kept(*texts):
-    batch, _ = Shaping(tuple(map(Condition.parse, texts))).apply(BATCH, 0)
-    return batch["id"].to_pylist()
+    return BATCH["id"].filter(kept_by(list(map(Condition.parse, texts)), BATCH, {})).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -105,4 +104,7 @@ def test_filtered_records_keep_their_order_and_are_counted(out, tmp_path, small_
     glob = write_parts(tmp_path / "in", records(0, 2000), [300, 600, 1500])
     index = build_index(glob, out, where=["id>=700", "kind!=1"], columns="text", progress=True)
     assert list(index) == [{"text": f"record {n}"} for n in range(700, 2000) if n % 3 != 1]
-    assert "dropped 1,134 records, keeping those where id >= 700 and" in capsys.readouterr().err
+    summary = capsys.readouterr().err
+    assert "dropped 700 records, keeping those where id >= 700" in summary
+    assert "dropped 667 records, keeping those where kind != 1" in summary
+    assert "dropped 1,134 records in all" in summary

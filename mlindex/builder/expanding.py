@@ -1,0 +1,81 @@
+"""An index as an input, ours or SCEPTER's, stands for all the sources that it holds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mlindex.builder.deriving import Derived
+from mlindex.builder.options import parse_options
+from mlindex.builder.source import DEFAULT_SOURCE, Settings, Source, part_name
+from mlindex.builder.stored import StoredSource, stored_sources
+from mlindex.errors import ArgumentError
+from mlindex.scepter.importing import imported_sources, scepter_index_in
+from mlindex.scepter.lists import ScepterIndex
+from mlindex.wording import option
+
+
+class Given(NamedTuple):
+    """One source to build. `inputs` are `source`'s own, or a `Derived`, or SCEPTER's lists."""
+
+    name: str
+    inputs: Any
+    settings: Settings
+    source: Source
+
+
+def expanded(named: Mapping[str, Source], shared: Source) -> list[Given]:
+    found: dict[str, Given] = {}
+    for name, source in named.items():
+        for one in _sources(Given(name, source.inputs, Settings.of(source, shared), source)):
+            if found.setdefault(one.name, one) is not one:
+                raise ArgumentError(f"Two sources are called {one.name!r}. Give one another name.")
+    derives = any(isinstance(one.inputs, Derived) for one in found.values())
+    if "select" in shared.options and not derives:
+        raise ArgumentError(f"{option('select')} picks sources of an index, but no input is one.")
+    return list(found.values())
+
+
+def _sources(given: Given) -> Iterator[Given]:
+    settings = given.settings
+    if (
+        stored := stored_sources(given.inputs, settings.select, settings.storage_options)
+    ) is not None:
+        yield from _derived(given, stored)
+    elif "select" in given.source.options:
+        raise ArgumentError(
+            f"{option('select')} picks sources of an index, but {given.name!r} reads none."
+        )
+    elif index := scepter_index_in(given.inputs, settings.reading, settings.storage_options):
+        yield from _imported(given, index)
+    else:
+        yield given
+
+
+def _derived(given: Given, stored: list[StoredSource]) -> Iterator[Given]:
+    """Sources of one name are merged. So are those of indexes that have one each, under a name."""
+    groups = defaultdict(list)
+    one_each = len({source.folder for source in stored}) == len(stored)
+    for source in stored:
+        merges = one_each and given.name != DEFAULT_SOURCE
+        groups[given.name if merges else part_name(given.name, source.meta.name)].append(source)
+    for name, sources in groups.items():
+        yield given._replace(name=name, inputs=Derived(sources))
+
+
+def _imported(given: Given, index: ScepterIndex) -> Iterator[Given]:
+    for one in imported_sources(index, given.settings.reading):
+        own = given.source.options.get("attributes", {})
+        theirs = {name: value for name, value in one.attributes.items() if name not in own}
+        attributes = {**given.settings.attributes, **theirs}
+        settings = replace(given.settings, reading=one.reading, attributes=attributes)
+        if one.bucket is not None:
+            if "bucket" in settings.stages:
+                raise ArgumentError(
+                    f"The keys of {one.name!r} in {index.location} are its buckets, so "
+                    f"{option('bucket')} cannot apply to it."
+                )
+            stages = {**settings.stages, **parse_options({"bucket": one.bucket})}
+            settings = replace(settings, stages=stages, bucket_attributes=one.bucket_attributes)
+        name = given.name if one.name is None else part_name(given.name, one.name)
+        yield Given(name, one.lists, settings, given.source)

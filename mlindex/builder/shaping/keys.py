@@ -1,0 +1,115 @@
+"""Keys are compared by the hashes of their text, so the number 7 equals the text "7".
+
+With 128 bits, the chance that two of a trillion keys share a hash is below 1 in 10^14.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from mlindex.builder.shaping.operands import Operand
+from mlindex.errors import ArgumentError
+from mlindex.index.arrays import strings
+from mlindex.order.hashing import hashed
+
+
+class Hashes(NamedTuple):
+    """The two halves of the hashes of the keys at `rows`. A null has no hash."""
+
+    rows: NDArray[np.int64]
+    high: NDArray[np.uint64]
+    low: NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class Key:
+    """A field whose values are hashed.
+
+    With `numerals`, text such as "007" or "7.0" stands for the whole number. `integers` asks for a
+    faster hash of whole numbers, which is equal only to itself, and is never stored.
+    """
+
+    operand: Operand
+    numerals: bool = False
+    integers: bool = False
+
+    def field(self, schema: pa.Schema) -> str:
+        return top_field(self.operand, schema)
+
+    def hashes(self, batch: pa.RecordBatch) -> Hashes:
+        column = self.operand.values(batch)
+        if self.integers:
+            rows, column = _without_nulls(column)
+            numbers = as_numpy(column.cast(pa.int64(), safe=False), np.int64)
+            negative = (numbers < 0) & pa.types.is_signed_integer(column.type)
+            return Hashes(rows, hashed(0, numbers), negative.astype(np.uint64))
+        rows, text = _without_nulls(self.text(batch))
+        digests = b"".join(map(xxhash.xxh3_128_digest, text.cast(pa.binary()).to_pylist()))
+        high, low = np.frombuffer(digests, ">u8").reshape(-1, 2).T.astype(np.uint64, order="C")
+        return Hashes(rows, high, low)
+
+    def text(self, batch: pa.RecordBatch) -> pa.Array:
+        column = self.operand.values(batch)
+        text = text_of(column, self.operand)
+        if self.numerals and pa.types.is_string(column.type):
+            return pc.replace_substring_regex(text, r"^\+?(-?)0*(\d+)(\.0*)?$", r"\1\2")
+        return text
+
+
+def top_field(operand: Operand, schema: pa.Schema) -> str:
+    """The field of `schema` that holds what `operand` looks at."""
+    return operand.field if operand.field in schema.names else operand.field.partition(".")[0]
+
+
+def text_of(column: pa.Array, name: object) -> pa.Array:
+    """The values as text, or as bytes if they are. 7.0 is "7", and NaN is null."""
+    kind = column.type
+    if pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind):
+        return column.cast(pa.binary())
+    if pa.types.is_floating(kind):
+        column = column.cast(pa.float32()) if pa.types.is_float16(kind) else column
+        numbers = as_numpy(column.cast(pa.float64()), np.float64)
+        with np.errstate(invalid="ignore"):
+            whole = (numbers == np.trunc(numbers)) & (np.abs(numbers) < 2.0**63)
+        integers = column.cast(pa.int64(), safe=False).cast(pa.string())
+        text = pc.if_else(bool_array(whole), integers, column.cast(pa.string()))
+        return pc.if_else(pc.is_nan(column), pa.nulls(len(column), pa.string()), text)
+    if kind == pa.json_():  # A field of both numbers and text.
+        values = [json.loads(one or "null") for one in column.storage.to_pylist()]
+        texts = [one if isinstance(one, str) else json.dumps(one) for one in values]
+        present = bool_array(np.array([one is not None for one in values], bool))
+        text = strings([one.encode() for one in texts])
+        return pc.if_else(present, text, pa.nulls(len(column), pa.string()))
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+        raise ArgumentError(f"{name} holds {kind}, but a key must be text, bytes or a number.")
+    return column.cast(pa.string())
+
+
+def as_numpy(column: pa.Array, dtype: type[np.generic]) -> NDArray[np.generic]:
+    """The values, with anything under a null. Arrow's own `to_numpy` would import pandas."""
+    size = np.dtype(dtype).itemsize
+    return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), size * column.offset)
+
+
+def bool_array(flags: NDArray[np.bool_]) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
+
+
+def true_flags(mask: pa.Array) -> NDArray[np.bool_]:
+    """Where `mask` is true, and not false or null."""
+    mask = pc.and_kleene(mask, mask.is_valid()) if mask.null_count else mask
+    flags: NDArray[np.bool_] = as_numpy(mask.cast(pa.uint8()), np.bool_)
+    return flags
+
+
+def _without_nulls(column: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
+    if not column.null_count:
+        return np.arange(len(column)), column
+    return np.flatnonzero(true_flags(column.is_valid())), column.drop_null()

@@ -1,0 +1,55 @@
+"""How a source was made, in words: for the root's recipe, and for the summary of a build."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from mlindex.builder.expanding import Given
+from mlindex.builder.options import Options, flags, quoted
+from mlindex.builder.partitions import Partition
+from mlindex.builder.shaping.tables import READING_OPTIONS, described
+from mlindex.manifests import ReadingOptions
+from mlindex.storage.redact import redact
+from mlindex.wording import counted
+
+_MOST_LISTED = 12
+
+
+def recipe(given: Given, options: Options) -> list[str]:
+    """The build as the parts of a command line."""
+    lines = [f"build {described(given.source.inputs)}"]
+    lines += [f"--select {quoted(name)}" for name in given.settings.select]
+    for name in READING_OPTIONS:
+        value, flag = getattr(given.settings.reading, name), name.replace("_", "-")
+        if value == getattr(ReadingOptions, name):
+            continue
+        if isinstance(value, bool):
+            lines.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
+            text = ",".join(items) if isinstance(items, list | tuple) else redact(str(items))
+            lines.append(f"--{flag} {quoted(text)}")
+    seed = given.settings.seed
+    return [*lines, *flags(options), *([] if seed is None else [f"--shuffle --seed {seed}"])]
+
+
+def update_recipe(options: Options) -> list[str]:
+    return [" ".join(["update", *flags(options)])]
+
+
+def fields_line(schema: pa.Schema, partitions: Sequence[Partition]) -> str:
+    """The fields with their types, and how many of the records just written lack each."""
+
+    def shown(field: pa.Field) -> str:
+        measured = (partition.new_statistics.get(field.name) for partition in partitions)
+        nulls = sum(one.nulls for one in measured if one)
+        return f"{field.name} ({field.type}{f', {nulls:,} null' if nulls else ''})"
+
+    return "fields: " + ", ".join(map(shown, schema))
+
+
+def counts_line(noun: str, counts: Counter[str]) -> str:
+    listed = [f"{name} {rows:,}" for name, rows in counts.items()]
+    more = [f"and {len(listed) - _MOST_LISTED:,} more"] * (len(listed) > _MOST_LISTED)
+    return f"{counted(len(counts), noun)}: {', '.join([*listed[:_MOST_LISTED], *more])}"

@@ -1,0 +1,138 @@
+"""A source that a build writes: its old partitions, its new records and its entry in the root."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from mlindex.builder.fingerprint import Digest
+from mlindex.builder.ledger import Ledger, PartitionKey, Update
+from mlindex.builder.partitions import Partition, store_statistics
+from mlindex.builder.shaping.buckets import NULL_BUCKET, Bucketing
+from mlindex.errors import ArgumentError
+from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.index.statistics import read_statistics
+from mlindex.manifests import Piece
+from mlindex.storage import Location
+from mlindex.wording import option
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a source's records get beside their fields: a bucket, and attributes."""
+
+    bucketing: Bucketing | None
+    attributes: Mapping[str, Any]
+    bucket_attributes: Mapping[str, Mapping[str, Any]]
+
+    def of_bucket(self, name: str) -> Mapping[str, Any]:
+        own = self.bucketing.attributes(name) if self.bucketing else {}
+        return {**own, **self.bucket_attributes.get(name, {})}
+
+    def check(self, schema: pa.Schema) -> None:
+        check_attributes(self.attributes, schema)
+        if self.bucketing is not None:
+            for bucket in self.bucket_attributes:
+                check_attributes(self.bucket_attributes[bucket], schema)
+            check_attributes(dict.fromkeys(_own_attributes(self.bucketing)), schema)
+
+
+def _own_attributes(bucketing: Bucketing) -> list[str]:
+    return [name for part in bucketing.parts for name in part.attributes(NULL_BUCKET)]
+
+
+def check_attributes(attributes: Mapping[str, Any], schema: pa.Schema) -> None:
+    for name in attributes.keys() & schema.names:
+        raise ArgumentError(
+            f"The attribute {name!r} would hide the field of that name. Rename one of them, or "
+            f"leave the field out with {option('columns')}."
+        )
+
+
+class Target:
+    """`old` and `digests` are the source's until now. It has been through `updates`."""
+
+    def __init__(
+        self,
+        name: str,
+        old: SourceMeta | None,
+        digests: Mapping[PartitionKey, Digest],
+        updates: Sequence[Update],
+    ) -> None:
+        self.name, self.old, self.updates = name, old, updates
+        self._digests = digests
+        self.schema = pa.schema([])
+        self.partitions: list[Partition] = []
+
+    @property
+    def new_rows(self) -> int:
+        return sum(partition.new_rows for partition in self.partitions)
+
+    def take(
+        self,
+        schema: pa.Schema,
+        found: Mapping[PartitionKey, Sequence[Piece]],
+        labels: Labels,
+        index: Location,
+    ) -> None:
+        """Make the partitions, old and new, in their final order."""
+        self.schema = schema
+        self._labels = labels
+        if self.old is not None:
+            self._labels = replace(
+                labels, attributes=unchanged(self.old.attributes, labels.attributes)
+            )
+        old = {(p.split, p.bucket or ""): p for p in self.old.partitions} if self.old else {}
+        statistics = read_statistics(index, self.old) if self.old else {}
+        keys, bucketing = {*old, *found}, labels.bucketing
+        if bucketing is not None:
+            bucketing.check_count(len({bucket for _, bucket in keys}))
+
+        def rank(key: PartitionKey) -> Any:
+            return key[0] != TRAIN, key[0], bucketing and bucketing.sort_key(key[1])
+
+        for key in sorted(keys, key=rank):
+            meta, attributes = old.get(key), labels.of_bucket(key[1])
+            # A bucket that is new in this split has what it has in the others.
+            twin = meta or next((p for (_, bucket), p in old.items() if bucket == key[1]), None)
+            partition = Partition(
+                schema,
+                key[1] if bucketing else None,
+                unchanged(twin.attributes, attributes) if twin else attributes,
+                found.get(key, []),
+                meta,
+                self._digests[key] if meta else Digest(),
+                statistics.get(meta.fingerprint) if meta else None,
+                split=key[0],
+            )
+            self.partitions.append(partition)
+
+    def finish(self, ledger: Ledger, recipe: Sequence[str], index: Location) -> SourceMeta:
+        """Once the partitions are written, store the ledger and the statistics."""
+        bucketing = self._labels.bucketing
+        source = SourceMeta(
+            self.name,
+            self.schema,
+            tuple(partition.meta for partition in self.partitions if partition.meta),
+            self._labels.attributes,
+            str(bucketing) if bucketing else None,
+            statistics=store_statistics(index, self.partitions),
+            recipe=tuple(self.old.recipe if self.old else recipe),
+        )
+        digests = {(p.split, p.bucket or ""): p.digest for p in self.partitions}
+        return replace(ledger, updates=self.updates, digests=digests).stored_in(index, source)
+
+
+def unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The old attributes, which an append may repeat but not change: old records have them too."""
+    for name, value in given.items():
+        if name not in old or old[name] != value:
+            was = json.dumps(old[name]) if name in old else "not set"
+            raise ArgumentError(
+                f"The attribute {name!r} is {was}, and an append cannot make it "
+                f"{json.dumps(value)}. Add a new source, or build this one again with "
+                f"{option('replace', True)}."
+            )
+    return old
