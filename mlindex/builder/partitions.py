@@ -35,9 +35,6 @@ class Sizes:
     fanout: int
 
 
-Layout = Sizes
-
-
 @dataclass(eq=False)
 class Partition:
     """A partition's new records.

@@ -58,12 +58,15 @@ def measures(folder: Location, source: SourceMeta, field: str) -> dict[str | Non
                 f"`mlindex update {folder}` adds them, and saved states still load."
             )
         one, bucket = stored[partition.fingerprint][operand.field], partition.bucket
+        edge = bucketing.upper_edge(bucket, operand) if bucketing and bucket is not None else None
+        if edge is not None and one.maximum is not None and one.maximum > edge:
+            edge = None  # An update has changed the values, and records keep their buckets.
         found[bucket] = Measure(
             float(one.total / partition.rows),
             float(one.total),
             one.maximum,
             partition.rows - one.count,
-            bucketing.upper_edge(bucket, operand) if bucketing and bucket is not None else None,
+            edge,
         )
     return found
 

@@ -1,3 +1,5 @@
+import hashlib
+import itertools
 import math
 import random
 
@@ -5,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, MlindexWarning, MultiLevelBatchSampler, build_index
-from mlindex.builder.shaping.buckets import parse_bucketing
+from mlindex.builder.shaping.buckets import parse_bucketing, stored_bucketing
+from mlindex.builder.shaping.buckets.ranges import AUTO_EDGES
 from tests.builder.helpers import ids, records, write_parts
 
 
@@ -28,6 +31,75 @@ def test_ranges_include_their_lower_edge_and_come_in_order(out):
 
 def test_a_float32_on_an_edge_counts_as_on_it(out):
     assert bucketed(out, "v:0.7", pa.array([0.7], pa.float32()))[0][0] == ">=0.7"
+
+
+def test_auto_has_edges_that_grow_by_a_tenth_and_names_that_never_change(out):
+    assert bucketed(out, "v:auto", [-1, 0, 0.0105, 1, 2.15, 14.6, 999, 2048, 1e12]) == [
+        ("<0.001", [-1, 0]),
+        ("0.01..0.011", [0.0105]),
+        ("1..1.1", [1]),
+        ("2.15..2.37", [2.15]),
+        ("13.3..14.7", [14.6]),
+        ("909..1000", [999]),
+        ("1960..2150", [2048]),
+        (">=1000000000000", [1e12]),
+    ]
+    assert all(1.09 < high / low < 1.11 for low, high in itertools.pairwise(AUTO_EDGES))
+    assert hashlib.sha256(repr(AUTO_EDGES).encode()).hexdigest()[:16] == "af0ac0c793a7d2cf"
+
+
+def test_several_buckets_make_one_for_each_combination_in_order(out):
+    rows = [("en", 9), ("de", 1), ("en", 1), ("de", 20), ("de", 2), (None, 1), ("de", None)]
+    table = pa.table(dict(zip(["lang", "n"], zip(*rows, strict=True), strict=True)))
+    with pytest.warns(MlindexWarning, match="2 records without a value"):
+        index = build_index(table, out, bucket=["lang", "n:5,10"])
+    assert list(index.sources["default"].buckets.items()) == [
+        ("de/<5", 2),
+        ("de/>=10", 1),
+        ("de/__null__", 1),
+        ("en/<5", 1),
+        ("en/5..10", 1),
+        ("__null__/<5", 1),
+    ]
+    grown = build_index([{"lang": "de", "n": 7}, {"lang": "en", "n": 0}], out, append=True)
+    assert list(grown.sources["default"].buckets.items())[1::3] == [("de/5..10", 1), ("en/<5", 2)]
+
+
+def test_values_with_slashes_do_not_merge_two_combinations(out):
+    rows = [{"a": "x/y", "b": "z"}, {"a": "x", "b": "y/z"}, {"a": "x%2Fy", "b": "z"}]
+    index = build_index(rows, out, bucket=["a", "b"])
+    assert list(index.sources["default"].buckets) == ["x/y%2Fz", "x%252Fy/z", "x%2Fy/z"]
+
+
+def test_an_aspect_among_several_buckets_still_gives_the_size(out):
+    rows = [{"kind": "a", "width": 5, "height": 5}]
+    (record,) = build_index(rows, out, bucket=["kind", "aspect:512"])
+    assert (record["__bucket__"], record["image_size"]) == ("a/512x512", [512, 512])
+
+
+def test_chats_stored_as_json_have_a_length(out):
+    turn = {"role": "user", "content": "a, [b]"}
+    rows = [{"messages": [turn, {**turn, "tool_calls": [1]}] * n} for n in (1, 2, 3)]
+    index = build_index(rows, out, bucket="len(messages)", where="len(messages)>2")
+    assert index.sources["default"].schema.field("messages").type == pa.json_()
+    assert index.sources["default"].buckets == {"4": 1, "6": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        ([n / 7 for n in range(20)], "bucket='v:auto'"),
+        ([n % 150 / 10 for n in range(900)], "bucket='v:auto'"),
+        ([f"text {n}" for n in range(20)], r"bucket='len\(v\):auto'"),
+    ],
+)
+def test_a_field_of_nearly_all_distinct_values_points_to_auto(out, values, advice):
+    with pytest.warns(MlindexWarning, match=f"different values of v .* {advice}"):
+        bucketed(out, "v", values)
+
+
+def test_many_classes_with_several_records_each_get_no_warning(out):
+    assert len(bucketed(out, "v", [n % 120 for n in range(360)])) == 120
 
 
 def test_lengths_count_characters(out):
@@ -87,6 +159,12 @@ def test_a_stored_spec_means_the_same(spec):
     assert parse_bucketing(str(parse_bucketing(spec))) == parse_bucketing(spec)
 
 
+def test_several_stored_specs_mean_the_same():
+    several = parse_bucketing(["a and b", "len(it's and):auto", 'say "and" and:1', "aspect", "and"])
+    assert stored_bucketing(str(several)) == several
+    assert len(several.parts) == 5
+
+
 def test_buckets_take_attributes_and_need_not_keep_their_field(out):
     sizes = {str(kind): {"image_size": [kind, 8]} for kind in range(4)}
     with pytest.warns(MlindexWarning, match="attributes for '3', but no such bucket"):
@@ -131,6 +209,9 @@ def test_too_many_buckets_are_refused_but_dropped_records_make_none(
         ("text:1,2", r"len\(text\)"),
         ("tags", "need text, numbers"),
         ("aspect", "probe=True"),
+        (["aspect", "aspect:512"], "only one aspect"),
+        ([], "must be aspect"),
+        ("id:automatic", "id:auto"),
         ("aspect:0", "Cannot read"),
         ("aspect:-4x-4", "Cannot read"),
         ("aspect:512,768", "Cannot read"),
