@@ -2,41 +2,32 @@
 
 import contextlib
 import itertools
+import math
 import os
+import posixpath
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, ManifestError, NotFoundError
-from mlindex.storage import FileInfo, Location, Pool, StorageOptions
+from mlindex.errors import ArgumentError, ManifestError, NotFoundError, StorageError, warn
+from mlindex.manifests.media.kinds import MEDIA, extension, splits_in
+from mlindex.manifests.media.listing import Listing, Media, of_folder, of_matches, visible
+from mlindex.storage import FileInfo, Location, Locator, Pool, StorageOptions
+from mlindex.storage.redact import redact
 
-_IMAGES = "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif jxl jp2 ppm pgm pbm pnm tga"
-_SOUNDS = "wav flac mp3 ogg opus m4a aac aif aiff wma sph au amr oga"
-_VIDEOS = "mp4 m4v mkv webm mov avi mpg mpeg wmv flv 3gp ogv mts m2ts"
-IMAGES = frozenset(_IMAGES.split())
-MEDIA = IMAGES.union(_SOUNDS.split(), _VIDEOS.split())
-_TABLES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv")
-_MANIFESTS = (*_TABLES, "json", "txt")
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-# What Hugging Face's `save_to_disk` and downloaders such as img2dataset leave beside their shards.
-_BOOKKEEPING = ("dataset_info.json", "dataset_dict.json", "state.json", "_stats.json")
+__all__ = ["MEDIA", "Input", "as_input", "extension", "find_inputs"]
 
+MAX_BRACE_NAMES = 1_000_000
 
-@dataclass(frozen=True, slots=True)
-class Media:
-    """What a media file's folder says about it."""
-
-    label: str | None = None
-    caption: Location | None = None
-    metadata: "Input | None" = None
+_BRACES = re.compile(r"\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{},]*(?:,[^{},]*)+))\}")
 
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """A manifest, a media file or data in memory (which has no name).
+    """A manifest, a media file, an archive or data in memory (which has no name).
 
     `stamp` changes when the file does.
     """
@@ -62,27 +53,33 @@ def find_inputs(inputs: Any, storage_options: StorageOptions | None = None) -> l
     if not inputs:
         raise ManifestError("The source is empty: it has no inputs and no records.")
 
-    def expand(item: Any) -> list[Input]:
-        if isinstance(item, str | os.PathLike):
-            return _expand(Location.of(item, storage_options))
-        if not _is_arrow(item):
-            raise ArgumentError(f"Expected a path, a URL or a dict, not {item!r:.80}.")
-        return [_in_memory(item)]
+    locator = Locator(storage_options)
+
+    def expand(item: Any) -> tuple[list[Input], list[str]]:
+        if not isinstance(item, str | os.PathLike):
+            if not _is_arrow(item):
+                raise ArgumentError(f"Expected a path, a URL or a dict, not {item!r:.80}.")
+            return [_in_memory(item)], []
+        listings = _listings(item, locator)
+        files = [as_input(*file) for listing in listings for file in listing.files]
+        return files, [warning for listing in listings for warning in listing.warnings]
 
     with Pool(16) as pool:
-        found = [one for some in pool.map(expand, inputs) for one in some]
-    seen = set()
+        expanded = list(pool.map(expand, inputs))
+    found, seen = [one for some, _ in expanded for one in some], set()
     for one in found:
         if one.location is not None and one.location in seen:
             raise ArgumentError(f"{one.name} is named twice, which would repeat its records.")
         seen.add(one.location)
+    for warning in (*(w for _, warnings in expanded for w in warnings), *_merged_splits(found)):
+        warn(warning)
     return found
 
 
-def extension(name: str) -> str:
-    """A file name's extension in lower case, without that of its compression."""
-    stem = name.lower().removesuffix(".gz").removesuffix(".zst").removesuffix(".zstd")
-    return stem.rpartition(".")[2] if "." in stem else ""
+def as_input(file: FileInfo, media: Media | None = None) -> Input:
+    stamp = file.stamp + (f"+{media.caption.stamp}" if media and media.caption else "")
+    name = str(file.location) if media else file.location.identity
+    return Input(name, file.size, stamp, file.location, media=media)
 
 
 def _is_arrow(data: Any) -> bool:
@@ -110,83 +107,72 @@ def _in_memory(data: Any) -> Input:
     return Input(None, 0, "", data=data)
 
 
-def _expand(location: Location) -> list[Input]:
+def _listings(path: str | os.PathLike[str], locator: Locator) -> list[Listing]:
+    """What one path stands for. If it exists as it is written, its braces are literal."""
+    location = locator.locate(path)
+    if not _BRACES.search(location.path):
+        return [_listing(location)]
+    names = _without_braces(os.fspath(path))
+    # A store that may not be listed refuses a name that does not exist.
+    with contextlib.suppress(StorageError):
+        return [_listing(location)]
+    with Pool(16) as pool:
+        return list(pool.in_order(lambda name: _listing(locator.locate(name)), names))
+
+
+def _without_braces(pattern: str) -> Iterable[str]:
+    """The names that a shell would make of `{000..123}` and `{a,b}`."""
+    choices, formats = list[Sequence[Any]](), []
+    for first, last, words in _BRACES.findall(pattern):
+        if words:
+            choices.append(words.split(","))
+            formats.append("")
+            continue
+        step = 1 if int(first) <= int(last) else -1
+        choices.append(range(int(first), int(last) + step, step))
+        padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+        formats.append(f"0{max(len(first), len(last))}" if padded else "")
+    if math.prod(map(len, choices)) > MAX_BRACE_NAMES:
+        raise ArgumentError(
+            f"{redact(pattern)} stands for more than the limit of {MAX_BRACE_NAMES:,} names."
+        )
+
+    def name(chosen: Sequence[Any]) -> str:
+        texts = map(format, chosen, formats)
+        return _BRACES.sub(lambda _: next(texts), pattern)
+
+    return map(name, itertools.product(*choices))
+
+
+def _listing(location: Location) -> Listing:
     if location.is_folder():
-        return _folder(location)
+        return of_folder(location)
     with contextlib.suppress(NotFoundError):
-        return _classify([location.info()], None)
+        return of_matches([location.info()], location.parent)
     if not set(location.path) & set("*?["):
         raise NotFoundError(f"{location} does not exist.")
     matches = location.glob()
-    fixed = Location(location.connection, re.split(r"[*?[]", location.path)[0] + "x").parent
-    visible = [file for file in matches if not _hidden(file, fixed)]
     if not matches:
         raise NotFoundError(f"No file matches {location}.")
-    return _classify(visible or matches, fixed)
+    fixed = replace(location, path=re.split(r"[*?[]", location.path)[0] + "x").parent
+    return of_matches(visible(matches, fixed) or matches, fixed)
 
 
-def _folder(folder: Location) -> list[Input]:
-    files = [file for file in folder.files() if not _hidden(file, folder)]
-    if any(extension(file.location.name) in MEDIA for file in files):
-        return _media(files, folder)
-    files = [
-        file
-        for file in files
-        if not file.location.name.endswith(_BOOKKEEPING)
-        and not file.location.name.upper().startswith(("README", "LICENSE"))
-    ]
-    kinds = sorted({extension(file.location.name) for file in files}.intersection(_MANIFESTS))
-    if not kinds:
-        raise ManifestError(f"{folder} holds no media and no manifests. Name its files by a glob.")
-    if len(kinds) > 1:
-        raise ManifestError(
-            f"{folder} holds several kinds of file ({', '.join(kinds)}). "
-            f"Say which by a glob, such as '{folder}/*.{kinds[0]}'."
+def _merged_splits(inputs: Sequence[Input]) -> Iterable[str]:
+    """A warning if the files' names, or the folders of media, say that they are several splits."""
+    paths = {
+        (posixpath.dirname(one.location.path) + "/" if one.media else one.location.path): one.name
+        for one in inputs
+        if one.location
+    }
+    shared = posixpath.commonprefix(list(paths)).rfind("/") + 1
+    examples: dict[frozenset[str], str | None] = {}
+    for path, name in paths.items():
+        if splits := frozenset(splits_in(path[shared:])):
+            examples.setdefault(splits, name)
+    if len(examples) > 1:
+        first, second, *_ = examples.values()
+        yield (
+            f"{first} and {second} look like different splits, but are read as one source. To "
+            "keep them apart, name one split's files, as with a glob that ends in 'train*'."
         )
-    return [_input(file) for file in files if extension(file.location.name) == kinds[0]]
-
-
-def _classify(files: list[FileInfo], root: Location | None) -> list[Input]:
-    if any(extension(file.location.name) in MEDIA for file in files):
-        return _media(files, root or files[0].location.parent)
-    return [_input(file) for file in files]
-
-
-def _hidden(file: FileInfo, root: Location) -> bool:
-    """Whether a file is a tool's own: `.DS_Store`, `._a.jpg`, `.git/`, Spark's `_SUCCESS`."""
-    parts = file.location.path[len(root.path) :].split("/")
-    markers = ("_SUCCESS", "_metadata", "_common_metadata", "_temporary", "__MACOSX")
-    return any(part.startswith(".") or part in markers for part in parts)
-
-
-def _media(files: list[FileInfo], root: Location) -> list[Input]:
-    kinds = [extension(f.location.name) for f in files if f.location.name not in _METADATA]
-    if sum(kind in _TABLES for kind in kinds) > sum(kind in MEDIA for kind in kinds):
-        raise ManifestError(
-            f"{root} holds both manifests and media. Say which to read by a glob, such as "
-            f"'{root}/*.{next(kind for kind in kinds if kind in _TABLES)}'."
-        )
-    by_path = {file.location.path: file for file in files}
-    tables = {f.location.parent.path: _input(f) for f in files if f.location.name in _METADATA}
-    found = []
-    for file in files:
-        if extension(file.location.name) not in MEDIA:
-            continue
-        path, folder = file.location.path, file.location.parent.path
-        text = by_path.get(path.rpartition(".")[0] + ".txt") or by_path.get(path + ".txt")
-        above = folder
-        while above not in tables and len(above) > len(root.path):
-            above = above.rpartition("/")[0]
-        label = folder.rpartition("/")[2] if folder != root.path else None
-        media = Media(label, text.location if text else None, tables.get(above))
-        stamp = _stamp(file) + (f"+{_stamp(text)}" if text else "")
-        found.append(Input(str(file.location), file.size, stamp, file.location, media=media))
-    return found
-
-
-def _input(file: FileInfo) -> Input:
-    return Input(str(file.location), file.size, _stamp(file), file.location)
-
-
-def _stamp(file: FileInfo) -> str:
-    return f"{file.size}:{file.etag or file.modified}"

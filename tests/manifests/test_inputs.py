@@ -178,8 +178,9 @@ def test_metadata_gives_its_columns_and_what_it_misses_is_said(read, name, conte
     read.write(f"set/{name}", content)
     result = read(read.folder / "set")
     assert result.rows == [(a, None), (b, 2), (b, 3)]
-    assert "no metadata for 1 file" in result.notes
-    assert "gone.png" in result.notes
+    lacking, unused = result.scan.warnings
+    assert "no metadata for 1 file" in lacking
+    assert "gone.png" in unused
 
 
 @pytest.mark.parametrize(

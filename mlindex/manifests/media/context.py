@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.tasks import Scan
 from mlindex.storage import Location
@@ -22,3 +23,7 @@ class Context:
     piece_bytes: int
     schema: pa.Schema | None
     scan: Callable[..., Scan]
+
+
+class MediaManifest(Manifest):
+    """The records of media files or archives, whose paths were made by the scan."""

@@ -1,45 +1,64 @@
 """The scan's way in to media."""
 
+import itertools
+import posixpath
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 
 from mlindex.manifests.inputs import Input
 from mlindex.manifests.manifest import Manifest
-from mlindex.manifests.media import folders
-from mlindex.manifests.media.context import Context
+from mlindex.manifests.media.archives import survey_archive
+from mlindex.manifests.media.context import Context, MediaManifest
+from mlindex.manifests.media.copying import copy_folder
+from mlindex.manifests.media.embedded import locate_media
+from mlindex.manifests.media.folders import survey_folder
+from mlindex.manifests.media.kinds import archive_suffix
+from mlindex.manifests.media.remarks import Remarks
 from mlindex.manifests.options import ReadingOptions
-from mlindex.manifests.rejects import Faults
-from mlindex.manifests.tasks import Runner, Scan
+from mlindex.manifests.tasks import Runner
+from mlindex.wording import counted
+
+__all__ = ["is_media", "locate_media", "survey_media"]
 
 
 def is_media(one: Input, options: ReadingOptions) -> bool:
-    """Whether an input is for `survey_media`, and not a manifest."""
-    return one.media is not None
+    """Whether an input is a media file or an archive, and not a manifest."""
+    if one.location is None or one.media is not None:
+        return one.media is not None
+    if options.format is not None:
+        return options.format in ("tar", "zip")
+    return archive_suffix(one.location.name) is not None
 
 
 def survey_media(
     files: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
-    """The records of media files, in their order."""
-    options, scratch = context.options, context.scratch
-
-    def scan_metadata(table: Input) -> Scan:
-        reading = replace(options, probe=False, types=None)
-        return context.scan([table], reading, run=run, scratch=scratch, rejects=scratch / "rejects")
-
-    manifest = folders.survey_media(
-        files,
-        options,
-        run=run,
-        scan_metadata=scan_metadata,
-        scratch=scratch,
-        faults=Faults(scratch if options.on_error == "skip" else None),
-        piece_bytes=context.piece_bytes,
-        progress=progress,
-    )
-    return [manifest]
+    """The records of media files and archives, in their order."""
+    copy_folder(context.options)  # If it cannot be written, that is said before any work.
+    return [
+        (survey_folder if loose else _survey_archives)(list(group), context, run, progress)
+        for loose, group in itertools.groupby(files, key=lambda one: one.media is not None)
+    ]
 
 
-def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -> list[Manifest]:
-    """The manifests, with paths in place of the media that their fields hold."""
-    return list(manifests)
+def _survey_archives(
+    archives: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
+) -> Manifest:
+    names = [str(archive.location) for archive in archives]
+    name = names[0] if len(names) == 1 else posixpath.commonprefix(names).rpartition("/")[0]
+    description = "an archive" if len(archives) == 1 else counted(len(archives), "archive")
+    whole, remarks = MediaManifest(name, description), Remarks()
+    tasks = (partial(survey_archive, archive, context) for archive in archives)
+    for archive, (manifest, more) in zip(archives, run(tasks, holds_gil=True), strict=True):
+        whole.learn(manifest.columns)
+        whole.chunks += manifest.chunks
+        whole.notes += manifest.notes
+        whole.warnings += manifest.warnings
+        whole.faults += [faults for faults in manifest.faults if faults.count]
+        remarks.update(more)
+        progress(archive.size)
+    whole.notes, whole.warnings = (list(dict.fromkeys(x)) for x in (whole.notes, whole.warnings))
+    remarks.tell(whole)
+    if whole.warnings and not whole.chunks:  # The error for an empty source gives only this.
+        whole.description = whole.warnings[0]
+    return whole

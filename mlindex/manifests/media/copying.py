@@ -1,0 +1,86 @@
+"""`copy_media`: plain tars for media that cannot be read by a range where it lies."""
+
+import contextlib
+import shutil
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+import xxhash
+
+from mlindex.errors import MlindexError, StorageError
+from mlindex.manifests.manifest import digest
+from mlindex.manifests.media.listing import COPY_NAME
+from mlindex.manifests.media.members import Watched
+from mlindex.manifests.media.ranges import Range
+from mlindex.manifests.options import ReadingOptions
+from mlindex.storage import Location, Locator
+
+SHARD_BYTES = 1 << 30
+
+
+def copy_folder(options: ReadingOptions) -> Location | None:
+    if options.copy_media is None:
+        return None
+    folder = Locator(options.storage_options).locate(options.copy_media)
+    folder.check_writable()
+    return folder
+
+
+class Shards:
+    """Tars in `folder`, each of which appears when it is whole."""
+
+    def __init__(self, folder: Location, name: str) -> None:
+        self._folder, self._name, self._number = folder, name, 0
+        self._stack = contextlib.ExitStack()
+        self._file: IO[bytes] | None = None
+        self._url, self._key = "", ""
+
+    def add(self, key: str, name: str, size: int, content: IO[bytes]) -> Range:
+        """Copy a member of the record `key`. A tar ends only between records."""
+        if self._file is not None and key != self._key and self._file.tell() >= SHARD_BYTES:
+            self.finish()
+        if self._file is None:
+            shard = self._folder / COPY_NAME.format(digest=self._name, number=self._number)
+            self._file = self._stack.enter_context(shard.writer(overwrite=True))
+            self._url, self._number = str(shard), self._number + 1
+        self._key, info, checksum = key, tarfile.TarInfo(name), xxhash.xxh3_64()
+        info.size = size
+        self._file.write(info.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        start = self._file.tell()
+        content.seek(0)
+        watched = Watched(content, lambda _, data: checksum.update(data))
+        shutil.copyfileobj(cast(IO[bytes], watched), self._file)
+        self._file.write(bytes(-size % tarfile.BLOCKSIZE))
+        return Range(self._url, start, size, checksum.intdigest())
+
+    def finish(self) -> None:
+        if self._file is not None:
+            self._file.write(bytes(2 * tarfile.BLOCKSIZE))
+            self._file = None
+            self._stack.close()
+
+    def abandon(self, error: BaseException) -> None:
+        self._stack.__exit__(type(error), error, error.__traceback__)
+
+
+@contextlib.contextmanager
+def copying(options: ReadingOptions, *source: Any) -> Iterator[Shards | None]:
+    """Tars for one task's media, if it is to be copied.
+
+    They are named by `source`, which says what is copied, so a task that is run again writes the
+    same files, and no other task does.
+    """
+    folder = copy_folder(options)
+    if folder is None:
+        yield None
+        return
+    shards = Shards(folder, digest(*source, options.media, options.dotted_names, options.encoding))
+    try:
+        yield shards
+        shards.finish()
+    except BaseException as error:
+        shards.abandon(error)
+        if isinstance(error, OSError) and not isinstance(error, MlindexError):
+            raise StorageError(f"Could not copy media to {folder}: {error}.") from error
+        raise

@@ -1,0 +1,118 @@
+"""The members of a tar, read once from start to end.
+
+`tarfile` takes a damaged or cut-off header for the end of the archive, and stops at the first of
+several tars that were joined. Either would lose records without a word.
+"""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import tarfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Self
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.manifests.media.members import (
+    IN_MEMORY_BYTES,
+    TOO_LARGE,
+    DamageError,
+    Member,
+    Wanted,
+    held,
+    name_as_text,
+)
+from mlindex.manifests.media.ranges import MAX_INFLATED_BYTES, Range
+
+_INFLATERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+_PASSED_OVER = (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError)  # type: ignore[attr-defined]
+_MOST_ZEROS = 4 << 20  # More than any tar pads with. Downloaders leave zeros where they stopped.
+
+
+class _BadHeaderError(tarfile.ReadError):
+    pass
+
+
+class _StrictInfo(tarfile.TarInfo):
+    __slots__ = ()
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except _PASSED_OVER as error:
+            raise _BadHeaderError(f"{error} at byte {tar.offset:,}") from None
+
+
+def tar_members(
+    file: IO[bytes], head: bytes, url: str, encoding: str, wanted: Wanted
+) -> Iterator[Member]:
+    """The files and links of the tar `file`, which begins with `head`."""
+    inflate = next((f for magic, f in _INFLATERS.items() if re.match(magic, head)), None)
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(inflate(file)) if inflate else file
+        options: dict[str, Any] = {"tarinfo": _StrictInfo, "ignore_zeros": True}
+        options |= {"mode": "r|" if inflate else "r:", "encoding": encoding}
+        tar = stack.enter_context(tarfile.open(fileobj=source, **options))
+        for info in _headers(tar):
+            name, size = name_as_text(info.name), info.size
+            if info.islnk() or info.issym():
+                yield Member(name)
+            elif not info.isreg():
+                continue
+            elif (inflate or info.issparse()) and size > MAX_INFLATED_BYTES:
+                yield Member(name, problem=TOO_LARGE)
+            elif inflate or info.issparse():
+                inflated = tar.extractfile(info)
+                assert inflated is not None
+                with held(inflated, size, wanted=True) as content:
+                    yield Member(name, size, content)
+            elif size <= IN_MEMORY_BYTES:  # The usual case, so it takes the fewest steps.
+                if len(data := file.read(size)) < size:
+                    raise DamageError("it ends in the middle of a member")
+                place = Range(url, info.offset_data, size, xxhash.xxh3_64_intdigest(data))
+                yield Member(name, size, io.BytesIO(data), place)
+            else:
+                digest = xxhash.xxh3_64()
+                with held(file, size, wanted(name), digest) as content:
+                    place = Range(url, info.offset_data, size, digest.intdigest())
+                    yield Member(name, size, content, place)
+
+
+def _headers(tar: Any) -> Iterator[tarfile.TarInfo]:
+    """Each header, with the file at its member's data. The tar must end as tars do."""
+    end = 0  # Of the last member.
+    while True:
+        try:
+            info = tar.next()
+        except _BadHeaderError:
+            if tar.offset - end < 2 * tarfile.BLOCKSIZE or not _is_filler(tar.fileobj):
+                raise
+            info = None
+        zeros = (tar.offset if info is None else info.offset) - end
+        if zeros > _MOST_ZEROS:
+            raise DamageError(f"it has {zeros:,} bytes of zeros, as an unfinished download does")
+        if info is None:
+            if not zeros:
+                raise DamageError("it stops without the blocks that end a tar")
+            return
+        if info.size < 0:
+            raise DamageError(f"the header at byte {info.offset:,} gives a negative size")
+        end = tar.offset
+        tar.members.clear()  # It would keep every header.
+        yield info
+
+
+def _is_filler(rest: IO[bytes]) -> bool:
+    """Some programs fill the last record, after the tar's end, with whatever was in memory."""
+    data = rest.read(tarfile.RECORDSIZE)
+    return len(data) < tarfile.RECORDSIZE and b"ustar" not in data

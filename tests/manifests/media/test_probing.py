@@ -1,0 +1,68 @@
+import io
+import sys
+
+import av
+import pytest
+
+from mlindex import build_index
+from mlindex.errors import ManifestError, MissingExtraError
+from mlindex.manifests.media.probing import probe
+from tests.manifests.media.files import picture, sound, tar, video, warned
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "codec"),
+    [("mp4", "mp4", "mpeg4"), ("mkv", "matroska", "mpeg4"), ("avi", "avi", "mpeg4")],
+)
+def test_a_video_gives_its_size_and_the_frames_that_it_decodes_to(kind, format, codec):
+    data = video(format, codec)
+    with av.open(io.BytesIO(data)) as container:
+        frames = len(list(container.decode(video=0)))
+    assert probe(io.BytesIO(data), kind) == pytest.approx(
+        {"width": 64, "height": 48, "frames": frames, "fps": 24, "duration": 0.5}, abs=0.002
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "codec"),
+    [("wav", "wav", "pcm_s16le"), ("flac", "flac", "flac"), ("mkv", "matroska", "pcm_s16le")],
+)
+def test_a_sound_gives_its_length(kind, format, codec):
+    found = probe(io.BytesIO(sound(format, codec)), kind)
+    assert found == {"duration": 0.5, "frames": 4000, "sample_rate": 8000, "channels": 1}
+
+
+def test_a_playlist_makes_it_open_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(sound())
+    with pytest.raises(ValueError, match="length cannot be read"):
+        probe(io.BytesIO(b"ffconcat version 1.0\nfile a.wav\nduration 1\n"), "wav")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_videos_are_bucketed_by_what_probing_finds(read, packed):
+    clips = {f"{frames}.mp4": video("mp4", "mpeg4", frames) for frames in (6, 30)}
+    for name, data in ({"a.tar": tar(clips)} if packed else clips).items():
+        read.write(f"clips/{name}", data)
+    index = build_index(read.folder / "clips", read.folder / "i", probe=True, bucket="duration:1")
+    assert [(record["frames"], record["width"]) for record in index] == [(6, 64), (30, 64)]
+    assert len({record["__bucket__"] for record in index}) == 2
+
+
+def test_an_unreadable_video_is_a_bad_row_unless_it_strays_among_pictures(read):
+    read.write("a.mp4", video("mp4", "mpeg4")[:200])
+    with pytest.raises(ManifestError, match=r"a\.mp4: its length cannot be read"):
+        read(read.folder, probe=True)
+    read.write("b.png", picture())
+    result = read(read.folder, probe=True)
+    assert [record["width"] for record in result.records] == [None, 3]
+    assert "could not probe 1 file" in warned(result)
+
+
+def test_without_pyav_the_extra_is_named(read, monkeypatch):
+    read.write("a.wav", sound())
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(MissingExtraError, match="'video' extra"):
+        read(read.folder, probe=True, on_error="skip")
+    read.write("b.png", picture())
+    assert "pip install av" in warned(read(read.folder, probe=True))
