@@ -2,19 +2,24 @@
 
 import copy
 import logging
+import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeAlias, get_args
 
+import numpy as np
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown
+from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown, warn
+from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
-from mlindex.loading.fetching import Fetcher
+from mlindex.loading.fetching import POSITIONS_ADVICE, Content, Fetcher
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
 
 OnError: TypeAlias = Literal["raise", "skip"]
+Whole: TypeAlias = Any  # A batch that is transformed whole: a RecordBatch, or Columns.
 BYTES = "__bytes__"
 
 _DEFAULT_READ = ReadOptions()
@@ -30,14 +35,15 @@ class RecordDataset(Dataset[Any]):
     """Receives each record as its "index", in the loader's workers, and returns it transformed.
 
     Args:
-        transform: Makes an item of a record. With `record_format="arrow"` it gets a whole batch.
-        fetch: The field that holds a record's path or URL, or a list of them. The content becomes
-            the record's `__bytes__`. Given a list of fields, that is a dict by field.
+        transform: Makes an item of a record. It gets a whole batch if the sampler's `record_format`
+            is "arrow", "numpy" or "torch".
+        fetch: The field that holds a record's path, URL or range path, or a list of them. The
+            content becomes the record's `__bytes__`. Given a list of fields, that is a dict.
         storage_options: fsspec's options for the files, or `{protocol: options}`.
         on_error: What to do if a file or `transform` fails. "skip" logs the record and leaves it
             out. A batch that would be empty gets one good record, marked `__padding__`.
         spare: That good record. By default it is the last one that this worker loaded.
-        read: Its `concurrency`, `retries`, `timeout` and `deadline` apply to the files.
+        read: Its settings for requests and for the cache apply to the files.
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class RecordDataset(Dataset[Any]):
             cls.__getitems__ = None  # type: ignore[assignment]  # Or a loader would bypass it.
 
     def __getitem__(self, record: Any) -> Any:
-        return self._batch(record) if _is_arrow(record) else self._batch([record])[0]
+        return self._batch(record) if _is_whole(record) else self._batch([record])[0]
 
     def __getitems__(self, records: Any) -> Any:
         """A batch's items, in order. Its files are read concurrently."""
@@ -94,8 +100,10 @@ class RecordDataset(Dataset[Any]):
 
     def _batch(self, records: Any) -> Any:
         skipped: list[str] | None = [] if self._skips else None
+        if self._skips and isinstance(records, Columns):
+            records = records.with_padding_column()  # So that a stand-in has the same keys.
         items, good = self._load(records, skipped)
-        if skipped is None or not len(records):
+        if skipped is None or not _count(records):
             return items
         if good is not None:
             self._last_good, self._lost_batches = good, 0
@@ -113,14 +121,16 @@ class RecordDataset(Dataset[Any]):
                 f"The last was {skipped[-1]}"
             )
         # It is read again, so that an outage stops the run rather than train it on one record.
-        return self._load(_padding(spare, arrow=_is_arrow(records)), None)[0]
+        return self._load(_padding(spare, records), None)[0]
 
     def _load(self, records: Any, skipped: list[str] | None) -> tuple[Any, Any]:
         """The items, and a record that loaded. Failures go to `skipped`, or else are raised."""
-        if _is_arrow(records):
-            return self._load_arrow(records, skipped)
+        if _is_whole(records):
+            return self._load_whole(records, skipped)
         items, good = [], None
-        with self._fetcher.reading(records) as contents:
+        if self.transform is None and not self._fetcher.fields and _are_positions(records):
+            warn(f"These items are only positions. {POSITIONS_ADVICE}")
+        with self._reading(records, skipped) as contents:
             for record, content in zip(records, contents, strict=True):
                 try:
                     given = {**record, BYTES: content()} if content else record
@@ -129,16 +139,18 @@ class RecordDataset(Dataset[Any]):
                     items.append(given if self.transform is None else self.transform(given))
                     good = record
                 except Exception as error:
+                    if isinstance(record, numbers.Integral):
+                        error.add_note(POSITIONS_ADVICE)
                     if not self._skipped(error, self._named(record), skipped):
                         raise
         return items, good
 
-    def _load_arrow(self, batch: pa.RecordBatch, skipped: list[str] | None) -> tuple[Any, Any]:
-        given = batch
+    def _load_whole(self, batch: Whole, skipped: list[str] | None) -> tuple[Any, Any]:
+        contents = None
         if self._fetcher.fields:
             records, kept = _rows(batch, [*self._fetcher.fields, SOURCE, ROW]), {}
-            with self._fetcher.reading(records) as contents:
-                for number, content in enumerate(contents):
+            with self._reading(records, skipped) as pending:
+                for number, content in enumerate(pending):
                     try:
                         kept[number] = content() if content else None
                     except Exception as error:
@@ -146,17 +158,36 @@ class RecordDataset(Dataset[Any]):
                             raise
             if records and not kept:
                 return None, None
-            column = pa.array(list(kept.values()), self._fetcher.arrow_type(batch.schema))
-            batch = batch if len(kept) == len(batch) else batch.take(list(kept))
-            given = batch.append_column(BYTES, column)
+            batch = batch if len(kept) == len(records) else batch.take(list(kept))
+            contents = list(kept.values())
+        # Taken now, as `transform` may change the batch.
+        first = batch.take([0]) if _count(batch) else None
+        given = batch if contents is None else self._with_contents(batch, contents)
+        count = _count(batch)
         try:
-            return given if self.transform is None else self.transform(given), batch[:1]
+            item = given if self.transform is None else self.transform(given)
         except Exception as error:
-            first = self._named(_rows(batch[:1], batch.schema.names)[0])
-            if not self._skipped(error, f"the batch that begins with {first}", skipped):
+            name = "an empty batch"
+            if first is not None:
+                name = f"the batch that begins with {self._named(_rows(first, None)[0])}"
+            if not self._skipped(error, name, skipped):
                 raise
-            self._skipped_records += len(batch) - 1
-        return None, None
+            self._skipped_records += count - 1
+            return None, None
+        # As Columns, it leaves a worker in a few large pieces.
+        return Columns(item) if isinstance(batch, Columns) and type(item) is dict else item, first
+
+    def _with_contents(self, batch: Whole, contents: list[Any]) -> Whole:
+        if isinstance(batch, Columns):
+            return Columns({**batch, BYTES: contents})
+        column = pa.array(contents, self._fetcher.arrow_type(batch.schema))
+        return batch.append_column(BYTES, column)
+
+    def _reading(
+        self, records: Sequence[Any], skipped: list[str] | None
+    ) -> AbstractContextManager[Sequence[Content | None]]:
+        can_stand_in = self._spare is not None or self._last_good is not None
+        return self._fetcher.reading(records, skipping=skipped is not None, vital=not can_stand_in)
 
     def _skipped(self, error: Exception, name: str, skipped: list[str] | None) -> bool:
         """Log `error` and say so, or else have it name the record."""
@@ -179,23 +210,54 @@ class RecordDataset(Dataset[Any]):
         return f"the record {self._fetcher.redact(repr(record)):.300}"
 
 
-def _is_arrow(value: object) -> bool:
-    return isinstance(value, pa.RecordBatch)
+def _is_whole(value: object) -> bool:
+    return isinstance(value, pa.RecordBatch | Columns)
 
 
-def _rows(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
-    """The batch as records. Only the fields in `names` have their values."""
-    records = [dict.fromkeys(batch.schema.names) for _ in range(len(batch))]
-    for name in set(names) & set(batch.schema.names):
-        for record, value in zip(records, python_values(batch[name]), strict=True):
+def _are_positions(records: Any) -> bool:
+    return len(records) > 0 and isinstance(records[0], numbers.Integral)
+
+
+def _count(batch: Any) -> int:
+    return batch.rows if isinstance(batch, Columns) else len(batch)
+
+
+def _rows(batch: Whole, wanted: Sequence[str] | None) -> list[dict[str, Any]]:
+    """The batch as records. Only the `wanted` fields have their values, unless that is None."""
+    names = list(batch) if isinstance(batch, Columns) else batch.schema.names
+    records = [dict.fromkeys(names) for _ in range(_count(batch))]
+    for name in names if wanted is None else set(wanted).intersection(names):
+        column = batch[name]
+        if not isinstance(column, list):
+            column = python_values(column) if isinstance(column, pa.Array) else column.tolist()
+        for record, value in zip(records, column, strict=True):
             record[name] = value
     return records
 
 
-def _padding(spare: Any, *, arrow: bool) -> Any:
-    """A batch of `spare` alone, marked as the samplers mark a repeat."""
-    if not arrow:
+def _padding(spare: Any, lost: Any) -> Any:
+    """A batch of `spare` alone, in the format of the `lost` one, marked as a repeat."""
+    if isinstance(lost, Columns):
+        return (spare if isinstance(spare, Columns) else _like(lost, spare)).marked_as_padding()
+    if not _is_whole(lost):
         return [{**spare, PADDING: True} if isinstance(spare, Mapping) else spare]
-    batch = spare if _is_arrow(spare) else pa.RecordBatch.from_pylist([spare])
-    marked = PADDING in batch.schema.names
-    return batch if marked else batch.append_column(PADDING, pa.array([True]))
+    batch = spare if _is_whole(spare) else pa.RecordBatch.from_pylist([spare])
+    if PADDING in batch.schema.names:
+        return batch.set_column(batch.schema.names.index(PADDING), PADDING, pa.array([True]))
+    return batch.append_column(PADDING, pa.array([True]))
+
+
+def _like(batch: Columns, record: Mapping[str, Any]) -> Columns:
+    """A record in the keys and types of `batch`, whose first row gives what the record lacks."""
+
+    def converted(values: Any, model: Any) -> Any:
+        if isinstance(model, np.ndarray):
+            return np.array(values, model.dtype)
+        return model.new_tensor(values) if hasattr(model, "new_tensor") else values
+
+    one = batch.take([0])
+    for name in one.keys() & record.keys():
+        column, value = one[name], record[name]
+        is_list = isinstance(column, list)
+        one[name] = [converted(value, column[0])] if is_list else converted([value], column)
+    return one

@@ -1,24 +1,30 @@
-"""Concurrent reading of the files that a batch's records name."""
+"""Concurrent reading of the files, and parts of files, that a batch's records name."""
 
 import contextlib
-import threading
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import fsspec
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, unknown
-from mlindex.storage import Location, Pool, StorageOptions
+from mlindex.loading.fetch_skipping import Skipping
+from mlindex.manifests.media.ranges import MARK, Range
+from mlindex.storage import Read, StorageOptions
 from mlindex.storage.redact import redact
 from mlindex.stream.options import ReadOptions
 
 Content: TypeAlias = Callable[[], Any]  # Waits for a record's files, and gives them or raises.
 
-_MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
+POSITIONS_ADVICE = (
+    "A RecordDataset takes records, and a number is a position. Use a sampler of records, such as "
+    "MultiLevelBatchSampler, or give a sampler of positions a dataset with rows, such as an Index."
+)
+
+# Ranges of a record that are at most this far apart are one request. It spans a tar's headers and
+# a caption or two.
+_ADJACENT_BYTES = 8 << 10
 
 
 class Fetcher:
@@ -39,31 +45,28 @@ class Fetcher:
         if not isinstance(read, ReadOptions):
             raise ArgumentError(f"read must be a ReadOptions, not {read!r}.")
         self.fields, self._by_field = list(dict.fromkeys(fields)), not isinstance(fetch, str)
-        self._options, self._read = dict(options or {}), read
-        protocols = {*fsspec.available_protocols(), *fsspec.registry}
-        self._by_protocol = all(
-            key in protocols and isinstance(value, Mapping) for key, value in self._options.items()
-        )
-        # What has worked, by bucket or host. An outage is sat out, and a dead address is not.
-        self._proven: dict[str, set[str]] = {}
+        self._options, self._reader = dict(options or {}), read.file_reader(options)
+        self._skipping = Skipping(self._reader, read)
 
     @contextlib.contextmanager
-    def reading(self, records: Sequence[Any]) -> Iterator[Sequence[Content | None]]:
-        """Begin to read all files. Each record gets its content, or None if nothing is fetched."""
+    def reading(
+        self, records: Sequence[Any], *, skipping: bool = False, vital: bool = False
+    ) -> Iterator[Sequence[Content | None]]:
+        """Begin to read all files. Each record gets its content, or None if nothing is fetched.
+
+        If `skipping`, a file that keeps failing is given up early, unless the batch is `vital` and
+        would be left empty.
+        """
         if not self.fields:
             yield [None] * len(records)
             return
-        values = list(map(self._paths_of, records))
-        closing = threading.Event()
-        with Pool(self._read.concurrency) as pool:
-
-            def start(path: Any) -> Future[bytes]:
-                return pool.submit(self._content, path, closing)
-
-            try:
-                yield [partial(_mapped, Future.result, _mapped(start, value)) for value in values]
-            finally:
-                closing.set()  # Nobody wants what is still being retried.
+        values = self._paths(records)
+        plan = None if all(type(v) is str and MARK not in v for v in values) else _Plan(values)
+        reads = values if plan is None else plan.reads
+        read = partial(self._skipping.reading, vital=vital) if skipping else self._reader.reading
+        with read(reads) as results:
+            files = [result.result for result in results]
+            yield files if plan is None else plan.contents(files)
 
     def arrow_type(self, schema: pa.Schema) -> pa.DataType | None:
         """The type of the contents, so that it does not depend on which paths are null."""
@@ -75,7 +78,17 @@ class Fetcher:
     def redact(self, text: str) -> str:
         return redact(text, self._options)
 
+    def _paths(self, records: Sequence[Any]) -> list[Any]:
+        if not self._by_field:
+            name = self.fields[0]
+            paths = [record[name] for record in records if type(record) is dict and name in record]
+            if len(paths) == len(records):
+                return paths
+        return list(map(self._paths_of, records))
+
     def _paths_of(self, record: Any) -> Any:
+        if isinstance(record, numbers.Integral):
+            raise ArgumentError(f"fetch needs records that are dicts. {POSITIONS_ADVICE}")
         if not isinstance(record, Mapping):
             raise ArgumentError(
                 f"fetch needs records that are dicts, and this one is a {type(record).__name__}. "
@@ -87,18 +100,71 @@ class Fetcher:
         paths = {name: record[name] for name in self.fields}
         return paths if self._by_field else paths[self.fields[0]]
 
-    def _content(self, path: Any, closing: threading.Event) -> bytes:
-        options = self._options
-        scheme, is_url, rest = path.partition("://") if isinstance(path, str) else ("", "", "")
-        if self._by_protocol:
-            options = options.get(scheme.lower(), {})
-        location = Location.of(path, options, self._read.retry_policy)
-        if len(self._proven) > _MOST_ORIGINS:
-            self._proven = {}
-        origin = f"{scheme}://{rest.partition('/')[0]}" if is_url else ""
-        proven = self._proven.setdefault(origin, set())
-        connection = replace(location.connection, proven=proven, closing=closing)
-        return replace(location, connection=connection).read()
+
+class _Slot:
+    """One path of a record: a whole file, a range of one, or what is wrong with it."""
+
+    def __init__(self, path: Any) -> None:
+        self.part: Range | None = None
+        self.error: ArgumentError | None = None
+        self.read, self.offset = 0, 0  # Which read brings it, and where in that it lies.
+        try:
+            self.part = Range.parse(path) if isinstance(path, str) else None
+        except ArgumentError as error:
+            self.error = error
+
+    def content(self, files: Sequence[Callable[[], bytes]]) -> bytes:
+        if self.error:
+            raise self.error
+        data = files[self.read]()
+        if self.part is None:
+            return data
+        return self.part.content(data[self.offset : self.offset + self.part.length])
+
+
+class _Plan:
+    """The reads that bring records' paths, which may lie in lists and dicts."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.reads: list[Read | str] = []
+        self._slots = list(map(self._add, values))
+
+    def contents(self, files: Sequence[Callable[[], bytes]]) -> list[Content]:
+        """Each record's content, given what waits for each read."""
+        content = partial(_Slot.content, files=files)
+        return [partial(_mapped, content, slots) for slots in self._slots]
+
+    def _add(self, value: Any) -> Any:
+        ranged: list[tuple[Range, _Slot]] = []
+
+        def slot_of(path: Any) -> _Slot:
+            slot = _Slot(path)
+            if slot.part is not None:
+                ranged.append((slot.part, slot))
+            elif slot.error is None:
+                slot.read = len(self.reads)
+                self.reads.append(path)
+            return slot
+
+        slots = _mapped(slot_of, value)
+        ranged.sort(key=lambda pair: pair[0][:2])
+        while ranged:
+            first, count = ranged[0][0], 0
+            end = first.end
+            for part, slot in ranged:
+                if part.url != first.url or part.start > end + _ADJACENT_BYTES:
+                    break
+                slot.read, slot.offset = len(self.reads), part.start - first.start
+                end, count = max(end, part.end), count + 1
+            intact = partial(_all_intact, [part for part, _ in ranged[:count]])
+            self.reads.append(Read(first.url, first.start, end - first.start, intact))
+            del ranged[:count]
+        return slots
+
+
+def _all_intact(parts: Sequence[Range], data: bytes) -> bool:
+    view, start = memoryview(data), parts[0].start
+    return all(part.intact(view[part.start - start : part.end - start]) for part in parts)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:

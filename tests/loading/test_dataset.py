@@ -6,20 +6,24 @@ import sys
 import threading
 import traceback
 
+import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mlindex import (
     ArgumentError,
     MissingExtraError,
     MlindexError,
+    MlindexWarning,
     MultiLevelBatchSampler,
     NotFoundError,
     ReadOptions,
     RecordDataset,
     StorageError,
 )
+from mlindex.index.columns import Columns
 from mlindex.storage import Location
 from tests import servers
 from tests.indexes import write_index
@@ -253,6 +257,47 @@ def test_skip_drops_an_arrow_batchs_rows_and_pads_a_lost_one():
     assert dataset.skipped == 4
     with_spare = RecordDataset(decode, fetch="path", on_error="skip", spare={"path": "b"})
     assert with_spare[arrow("gone")] == padding
+
+
+def columns(*paths, array=np.array):
+    return Columns(path=list(paths), n=array(range(len(paths))), ids=[array([7])] * len(paths))
+
+
+def test_a_batch_of_columns_is_fetched_and_transformed_whole():
+    dataset = RecordDataset(lambda b: {"n": b["n"] + 1, "data": b["__bytes__"]}, fetch="path")
+    batch = columns("b", None, "a")
+    item = dataset[batch]
+    assert (item["n"].tolist(), item["data"]) == ([1, 2, 3], [b"B", None, b"A"])
+    assert isinstance(item, Columns)
+    assert list(batch) == ["path", "n", "ids"]
+    with pytest.raises(NotFoundError, match="row 5 of source 'art'"):
+        dataset[Columns(path=["gone"], __source__=["art"], __row__=np.array([5]))]
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+@pytest.mark.parametrize("spare", [None, {"path": "b", "n": 1, "ids": [7], "unused": 0}])
+def test_skip_keeps_the_keys_and_types_of_columns(array, spare):
+    dataset = RecordDataset(fetch="path", on_error="skip", spare=spare)
+    short = dataset[columns("gone", "b", "a", array=array)]
+    padded = dataset[columns("gone", "gone", array=array)]
+    assert (short["n"].tolist(), short["__bytes__"]) == ([1, 2], [b"B", b"A"])
+    assert (padded["n"].tolist(), padded["__bytes__"]) == ([1], [b"B"])
+    assert (short["__padding__"].tolist(), padded["__padding__"].tolist()) == ([False] * 2, [True])
+    assert list(short) == list(padded)
+    assert {type(b[name]) for b in (short, padded) for name in ("n", "__padding__")} == {
+        type(padded["ids"][0])
+    }
+    assert dataset.skipped == 3
+
+
+def test_positions_are_told_from_records():
+    with pytest.raises(ArgumentError, match="Use a sampler of records"):
+        RecordDataset(fetch="path", on_error="skip")[np.int64(3)]
+    with pytest.raises(TypeError, match="Use a sampler of records"):
+        RecordDataset(lambda record: record["caption"])[3]
+    with pytest.warns(MlindexWarning, match="Use a sampler of records"):
+        assert RecordDataset()[3] == 3
+    assert RecordDataset("abcd".__getitem__)[3] == "d"
 
 
 def test_scepters_lists_are_transformed_but_not_fetched():

@@ -1,0 +1,196 @@
+"""Range paths, the cache of media, and how long a file that fails is waited for."""
+
+import threading
+import zlib
+from collections import Counter
+
+import pytest
+import xxhash
+
+from mlindex import (
+    ArgumentError,
+    CorruptIndexError,
+    MlindexError,
+    ReadOptions,
+    RecordDataset,
+    build_index,
+)
+from mlindex.loading import fetch_skipping
+from mlindex.manifests.media import ranges
+from tests import servers
+from tests.manifests.media.files import tar, zipped
+
+DATA = bytes(range(256)) * 200
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").write_bytes(DATA)
+
+
+def checked(url, first, last):
+    return f"{url}#bytes={first}-{last}&xxh3={xxhash.xxh3_64_hexdigest(DATA[first : last + 1])}"
+
+
+def contents(dataset, *paths):
+    return [item["__bytes__"] for item in dataset.__getitems__([{"path": p} for p in paths])]
+
+
+def test_a_range_is_one_request_for_just_its_bytes(http):
+    url = f"{http.url}/data"
+    paths = [f"{url}#bytes=0-0", checked(f"{url}?v=1", 10, 19), f"{url}#bytes=5-4"]
+    assert contents(RecordDataset(fetch="path"), *paths) == [DATA[:1], DATA[10:20], b""]
+    assert sorted(request.sent for request in http.requests) == [1, 10]
+
+
+def test_a_records_adjacent_parts_are_one_request(http):
+    url = f"{http.url}/data"
+    record = {
+        "mask": checked(url, 2000, 2999),
+        "more": [
+            checked(url, 40_000, 40_009),
+            None,
+            checked(url, 100, 109),
+            "data#bytes=3000-3000",
+        ],
+        "path": checked(url, 0, 999),
+    }
+    assert RecordDataset(fetch=list(record))[record]["__bytes__"] == {
+        "mask": DATA[2000:3000],
+        "more": [DATA[40_000:40_010], None, DATA[100:110], DATA[3000:3001]],
+        "path": DATA[:1000],
+    }
+    assert sorted(request.sent for request in http.requests) == [10, 3000]
+
+
+def test_ranges_that_are_harmed_on_the_way_are_read_again(http):
+    with servers.faulty_proxy(http.url, 0.3) as proxy:
+        paths = [checked(f"{proxy.url}/data", n, n + 500) for n in range(40)]
+        dataset = RecordDataset(fetch="path", read=ReadOptions(timeout=2))
+        assert contents(dataset, *paths) == [DATA[n : n + 501] for n in range(40)]
+    assert sum(proxy.made.values()) > 5
+
+
+@pytest.mark.parametrize(("pack", "name"), [(tar, "a.tar"), (zipped, "a.zip")])
+def test_a_flipped_byte_or_a_replaced_shard_is_an_error(tmp_path, pack, name):
+    shard, dataset = tmp_path / name, RecordDataset(fetch=["path", "seg.png"])
+    shard.write_bytes(whole := pack({"a.jpg": DATA[:999], "a.seg.png": DATA[1:999]}))
+    [record] = build_index(shard, "index")
+    assert dataset[record]["__bytes__"] == {"path": DATA[:999], "seg.png": DATA[1:999]}
+    at = ranges.Range.parse(record["seg.png"]).start + 9
+    for changed in (
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :],
+        pack({"a.jpg": DATA[5:1004], "a.seg.png": DATA[6:1004]}),
+        whole[:at],
+    ):
+        shard.write_bytes(changed)
+        with pytest.raises(CorruptIndexError, match=name):
+            dataset[record]
+
+
+def test_a_local_file_with_such_a_name_wins(tmp_path):
+    for name in ("data#bytes=0-1", "data#bytes=all"):
+        (tmp_path / name).write_bytes(b"literal")
+        assert contents(RecordDataset(fetch="path"), name) == [b"literal"]
+
+
+@pytest.mark.parametrize("tail", ["5-3", "5-", "0-9&xxh3=12", "0-9&codec=lzma", "0-9&size=1"])
+def test_a_malformed_range_fails_its_record(tail):
+    with pytest.raises(ArgumentError, match="is not a range path"):
+        contents(RecordDataset(fetch="path"), f"data#bytes={tail}")
+    skipping = RecordDataset(fetch="path", on_error="skip")
+    assert contents(skipping, f"data#bytes={tail}", "data#bytes=1-1") == [b"\1"]
+
+
+def test_a_deflated_range_is_whole_and_within_the_limit(tmp_path, monkeypatch):
+    size = (tmp_path / "z").write_bytes(zlib.compress(DATA, wbits=-15))
+    dataset, path = RecordDataset(fetch="path"), "z#bytes=0-{}&codec=deflate".format
+    assert contents(dataset, path(size - 1)) == [DATA]
+    with pytest.raises(CorruptIndexError, match="end before their deflate stream"):
+        contents(dataset, path(size - 9))
+    monkeypatch.setattr(ranges, "MAX_INFLATED_BYTES", len(DATA) - 1)
+    with pytest.raises(CorruptIndexError, match="more than the limit"):
+        contents(dataset, path(size - 1))
+
+
+def test_media_is_cached_within_the_limit(http, tmp_path):
+    url = f"{http.url}/data"
+    read = ReadOptions(cache_dir="cache", cache_bytes=400_000)
+    for _ in range(2):
+        dataset = RecordDataset(fetch="path", read=read)
+        assert contents(dataset, url, checked(url, 1, 9)) == [DATA, DATA[1:10]]
+    assert len(http.requests) == 2
+    contents(dataset, *(checked(url, n, n + 30_000) for n in range(40)))
+    assert 0 < sum(f.stat().st_size for f in tmp_path.glob("cache/*/*/*")) <= 400_000
+
+
+def test_the_cache_does_not_answer_for_a_shard_that_was_indexed_again(http, tmp_path):
+    dataset = RecordDataset(fetch="path", read=ReadOptions(cache_dir="cache"))
+    for content in (b"old", b"new"):
+        (tmp_path / "a.tar").write_bytes(tar({"a.jpg": content}))
+        [record] = build_index(f"{http.url}/a.tar", "index", overwrite=True)
+        assert dataset[record]["__bytes__"] == content
+
+
+@pytest.fixture
+def failing(tmp_path, monkeypatch):
+    """A server of `data` under any query. It counts them, and fails those that `fails` picks."""
+    monkeypatch.setattr(fetch_skipping, "_DEADLINE", 0.01)  # Less than the first pause.
+    released = threading.Event()
+
+    class Handler(servers.FileHandler):
+        def do_GET(self):
+            query = self.path.partition("?")[2]
+            server.asked[query] += 1
+            if query == "silent":
+                released.wait(60)
+            elif server.fails(query):
+                self.send_error(503)
+            else:
+                super().do_GET()
+
+    with servers.http_server(tmp_path, Handler) as server:
+        server.asked, server.fails = Counter(), "dead".__eq__
+        server.at = lambda *queries: [f"{server.url}/data?{query}" for query in queries]
+        yield server
+        released.set()
+
+
+def test_skip_gives_up_on_a_dead_address_while_its_host_answers(failing):
+    dataset = RecordDataset(fetch="path", on_error="skip")
+    assert contents(dataset, *failing.at("a", "dead", "b")) == [DATA, DATA]
+    assert contents(dataset, *failing.at("dead")) == [DATA]
+    assert (failing.asked["dead"], dataset.skipped) == (4, 2)
+
+
+@pytest.mark.slow
+def test_skip_gives_up_on_an_address_that_never_answers(failing):
+    dataset = RecordDataset(fetch="path", on_error="skip")
+    assert contents(dataset, *failing.at("silent", "a")) == [DATA]
+    assert failing.asked["silent"] == 2
+
+
+@pytest.mark.parametrize("earlier", [["a"], []])
+def test_skip_waits_for_an_outage_to_end(failing, earlier):
+    dataset = RecordDataset(fetch="path", on_error="skip")
+    contents(dataset, *failing.at(*earlier))
+    failing.fails = lambda _: failing.asked.total() < 10
+    assert contents(dataset, *failing.at("b", "c")) == [DATA, DATA]
+    assert dataset.skipped == 0
+
+
+def test_a_host_that_is_gone_is_waited_for_once(failing):
+    dataset = RecordDataset(fetch="path", on_error="skip", read=ReadOptions(retries=3))
+    contents(dataset, *failing.at("a"))
+    failing.fails = lambda _: True
+    for query in "bc":
+        assert contents(dataset, "data", *failing.at(query)) == [DATA]
+    assert (failing.asked["b"], failing.asked["c"]) == (5, 1)
+
+
+def test_a_deadline_that_the_user_sets_is_kept(failing):
+    dataset = RecordDataset(fetch="path", on_error="skip", read=ReadOptions(retries=3, deadline=99))
+    with pytest.raises(MlindexError, match="Every record"):
+        contents(dataset, *failing.at("dead"))
+    assert failing.asked["dead"] == 4
