@@ -38,7 +38,7 @@ class TokenStages:
             new = settings.stages.get("tokenize", old).loaded(settings.storage_options)
             self.tokenizing = new.continuing(old) if old.digest else new
         self._packing = _packing_of(options) if "pack" in options else None
-        self.documents = self._packing and Documents(self._packing, first_row, self._skips)
+        self.documents = Documents(self._packing, first_row, self._skips) if self._packing else None
 
     @property
     def options(self) -> dict[str, Any]:
