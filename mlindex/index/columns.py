@@ -90,7 +90,7 @@ def _packed(column: Any) -> Any:
     if len(set(map(_form, parts))) > 1 or _form(first) is None:
         return column
     if type(first) is list:
-        joined = list(itertools.chain.from_iterable(parts))
+        joined: Any = list(itertools.chain.from_iterable(parts))
     else:
         joined = sys.modules["torch"].cat(parts) if _is_tensor(first) else np.concatenate(parts)
     lengths = [None if part is None else len(part) for part in column]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import int_array, text_scalar
+from mlindex.index.arrays import empty_batch, int_array, text_scalar
 from mlindex.index.root import PartitionMeta, SourceMeta
 
 Record: TypeAlias = dict[str, Any]
@@ -60,23 +60,23 @@ class RecordMaker:
             self.pack_length = source.schema.field(packed[0]).type.list_size
             names = [name for name in names if name != POSITION_IDS]
         self.fields = [name for name in names if name not in attributes]
-        self._constants = {name: attributes[name] for name in names if name in attributes}
+        self.constants = {name: attributes[name] for name in names if name in attributes}
         self._prefixes = {}
         for name, prefix in (prefixes or {}).items():
             if name in self.fields and source.schema.field(name).type != pa.null():
                 self._prefixes[name] = text_scalar(prefix)
-            elif self._constants.get(name) is not None:
-                self._constants[name] = prefix + self._constants[name]
+            elif self.constants.get(name) is not None:
+                self.constants[name] = prefix + self.constants[name]
         if partition.bucket is not None:
-            self._constants[BUCKET] = partition.bucket
+            self.constants[BUCKET] = partition.bucket
         if with_source:
-            self._constants[SOURCE] = source.name
+            self.constants[SOURCE] = source.name
         self._with_row, self.with_seed, self.for_torch = with_row, with_seed, for_torch
         added = {POSITION_IDS: self.pack_length, ROW: with_row, SEED: with_seed}
-        keys = [*names, *self._constants, *(key for key, wanted in added.items() if wanted)]
-        self._template = {key: self._constants.get(key) for key in keys}
+        keys = [*names, *self.constants, *(key for key, wanted in added.items() if wanted)]
+        self._template = {key: self.constants.get(key) for key in keys}
         self._mutable = {
-            name: value for name, value in self._constants.items() if isinstance(value, list | dict)
+            name: value for name, value in self.constants.items() if isinstance(value, list | dict)
         }
 
     @property
@@ -95,7 +95,7 @@ class RecordMaker:
 
     def arrow_schema(self, stored: pa.Schema) -> pa.Schema:
         """The schema of what `arrow` gives."""
-        shaped = self.shape(pa.RecordBatch.from_pylist([], stored), [])
+        shaped = self.shape(empty_batch(stored), [])
         return self.arrow(shaped.append_column(SEED, int_array([]))).schema
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
@@ -112,8 +112,8 @@ class RecordMaker:
     def arrow(self, shaped: pa.RecordBatch) -> pa.RecordBatch:
         """The same records as `dicts` gives, as columns."""
         columns = [
-            pa.repeat(_scalar(self._constants[key]), shaped.num_rows)
-            if key in self._constants
+            pa.repeat(_scalar(self.constants[key]), shaped.num_rows)
+            if key in self.constants
             else shaped[key]
             for key in self._template
         ]
@@ -123,12 +123,29 @@ class RecordMaker:
 def field_values(name: str, column: pa.Array) -> list[Any]:
     """`python_values`, or an error that names the field."""
     try:
-        return python_values(column)
-    except (ValueError, OverflowError) as error:  # Nanoseconds, or a year past 9999.
+        try:
+            return python_values(column)
+        except ValueError:  # Without pandas, Python has no nanoseconds. The build warns of this.
+            return python_values(column.cast(_in_microseconds(column.type), safe=False))
+    except (ValueError, OverflowError) as error:  # A year past 9999.
         raise ArgumentError(
             f"The field {name!r} has a value that Python cannot hold ({error}). Leave it out with "
             "`columns`, or use record_format='arrow'."
         ) from None
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(_in_microseconds(field.type)) for field in kind)
+    if pa.types.is_map(kind):
+        return pa.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(_in_microseconds(kind.value_type))
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
 
 
 def python_values(column: pa.Array) -> list[Any]:

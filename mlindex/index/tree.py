@@ -9,8 +9,10 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from cachetools import LRUCache
+from numpy.typing import NDArray
 
 from mlindex.errors import CorruptIndexError, NotFoundError
 from mlindex.index.arrays import join
@@ -28,6 +30,14 @@ class Span(NamedTuple):
     data: list[bytes]
     skip: int
     rows: int
+
+
+class Found(NamedTuple):
+    """Of some wanted rows, those at `places` are the rows `within` the block `node`."""
+
+    node: Node
+    places: NDArray[np.int64]
+    within: NDArray[np.int64]
 
 
 class TreeReader:
@@ -63,6 +73,18 @@ class TreeReader:
             for row, block in self.blocks(child, start - first, stop - first):
                 yield first + row, block
 
+    def find(self, top: Node, rows: NDArray[np.int64]) -> list[Found]:
+        """The blocks that hold `rows` of `top`, in stored order."""
+        places = rows.argsort(kind="stable")
+        ascending, found, low = rows[places], [], 0
+        while low < len(rows):
+            row = ascending.item(low)
+            first, node = next(self.blocks(top, row, row + 1))
+            high = int(ascending.searchsorted(first + node.rows))
+            found.append(Found(node, places[low:high], ascending[low:high] - first))
+            low = high
+        return found
+
     def walk(
         self,
         tops: Iterable[Node],
@@ -92,10 +114,13 @@ class TreeReader:
 
     def fetch(self, top: Node, start: int, stop: int) -> Span:
         """Read rows `start` to `stop`, in one request for each stretch of adjacent blocks."""
-        found = list(self.blocks(top, start, stop))
-        nodes = [node for _, node in found]
+        return self.span(list(self.blocks(top, start, stop)), start, stop)
+
+    def span(self, blocks: Sequence[tuple[int, Node]], start: int, stop: int) -> Span:
+        """Like `fetch`, given what `blocks` found."""
+        nodes = [node for _, node in blocks]
         data = [self.read(stretch) for stretch in _stretches(nodes)]
-        return Span(nodes, data, start - found[0][0], stop - start)
+        return Span(nodes, data, start - blocks[0][0], stop - start)
 
     def read(self, nodes: Sequence[Node]) -> bytes:
         """The checked bytes of adjacent nodes of one file."""
@@ -129,9 +154,7 @@ class TreeReader:
             return theirs.result()
         try:
             branch = self._load(node)
-            if branch.nbytes <= self._branches.maxsize:
-                with self._lock:
-                    self._branches[node] = branch
+            self.keep(node, branch)
             ours.set_result(branch)
         except BaseException as error:
             ours.set_exception(error)
@@ -140,6 +163,16 @@ class TreeReader:
             with self._lock:
                 del self._loading[node]
         return branch
+
+    def keep(self, node: Node, branch: Branch) -> None:
+        if branch.nbytes <= self._branches.maxsize:
+            with self._lock:
+                self._branches[node] = branch
+
+    def branches(self) -> dict[Node, Branch]:
+        """Those in the cache."""
+        with self._lock:
+            return dict(self._branches)
 
     def _load(self, node: Node) -> Branch:
         data = self.read([node])
@@ -169,6 +202,14 @@ def decode_spans(schema: pa.Schema, spans: Sequence[Span]) -> list[pa.RecordBatc
         join(list(itertools.islice(blocks, len(span.nodes)))).slice(span.skip, span.rows)
         for span in spans
     ]
+
+
+def blocks_of(schema: pa.Schema, span: Span) -> Iterator[pa.RecordBatch]:
+    """The span's blocks, whole, each decoded when it is asked for."""
+    for nodes, data in zip(_stretches(span.nodes), span.data, strict=True):
+        for node in nodes:
+            part = memoryview(data)[node.offset - nodes[0].offset :][: node.length]
+            yield from decode_blocks(schema, [node], [part])
 
 
 def _stretches(nodes: Iterable[Node]) -> list[list[Node]]:

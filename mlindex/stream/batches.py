@@ -1,8 +1,9 @@
 """The caller's side of the stream: batches, one a step."""
 
+import _thread
 import os
+import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field
@@ -10,13 +11,19 @@ from typing import Any
 
 from mlindex.errors import warn
 from mlindex.storage import Traffic
+from mlindex.stream.chunk import Chunk
 from mlindex.stream.producer import Producer
 from mlindex.stream.stream import Stream
+
+_INTERRUPT_DELAY = 0.05
 
 
 @dataclass
 class Usage:
-    """What a sampler's streams have done, all together."""
+    """What a sampler's streams have done, all together, and what they hold.
+
+    `producer` is the latest. Once it is closed, it stays here for the sake of what it has `kept`.
+    """
 
     records: Counter[str] = field(default_factory=Counter)
     traffic: Traffic = field(default_factory=Traffic)
@@ -36,10 +43,6 @@ class Usage:
         }
 
 
-class _Lifetime:
-    """Something for a finalizer to watch."""
-
-
 def batches(
     stream: Stream,
     step: int,
@@ -47,41 +50,55 @@ def batches(
     usage: Usage,
     *,
     record_format: str = "dict",
-    arrow: bool = False,
 ) -> Generator[Any, None, None]:
-    """The batches from `step` up to `stop`. Threads run from the first until this is dropped."""
+    """The batches from `step` up to `stop`. Threads run from the first until this is dropped.
+
+    If it is dropped before `stop`, `usage` keeps what was cached for the next call. So all streams
+    that share a `usage` must have the same index, seed and records.
+    """
+    mixed, may_pad = stream.timeline.rules.mix == "record", stream.may_pad
     while step != stop:
-        producer = usage.producer = Producer(stream, step, stop, usage.traffic)
-        lifetime = _Lifetime()
-        close = weakref.finalize(lifetime, producer.close)  # This also runs at exit.
+        earlier, producer = usage.producer, Producer(stream, usage.traffic)
+        dropped = False
         try:
+            producer.start(step, stop, earlier.kept if earlier and earlier.is_closed else None)
+            usage.producer, earlier = producer, None
             # A forked child has no threads, so it starts a producer of its own.
             while step != stop and producer.process == os.getpid():
-                began = time.perf_counter()
-                chunk = producer.take()
-                usage.wait_seconds += time.perf_counter() - began
-                if producer.overflowed and not usage.warned:
-                    usage.warned = True
-                    warn(
-                        "The lanes need more than "
-                        f"memory_bytes={stream.options.memory_bytes:,}, so blocks are read more "
-                        "than once. Raise it in ReadOptions; `mlindex plan` says how much they "
-                        "need."
-                    )
+                chunk = _next_chunk(producer, usage, stream.options.memory_bytes)
                 sources = [partition.source.name for partition in chunk.partitions]
-                made = chunk.batches(
-                    "arrow" if arrow else record_format,
-                    mixed=stream.timeline.rules.mix == "record",
-                    may_pad=stream.may_pad,
-                )
+                made = chunk.batches(record_format, mixed=mixed, may_pad=may_pad)
                 for (size, origin, _), batch in zip(chunk.steps, made, strict=True):
                     if isinstance(origin, int):
                         usage.records[sources[origin]] += size
                     else:
                         usage.records.update(map(sources.__getitem__, origin))
                     step += 1
+                    if step == stop and usage.producer is producer:
+                        usage.producer = None
                     yield batch
+        except GeneratorExit:
+            dropped = True
+            raise
         finally:
-            close()
-            if usage.producer is producer:
-                usage.producer = None
+            try:
+                producer.close()
+            except KeyboardInterrupt:
+                producer.close()
+                if not dropped:
+                    raise
+                # Python ignores what a dropped generator raises, so Ctrl-C is sent again after it.
+                threading.Timer(_INTERRUPT_DELAY, _thread.interrupt_main).start()
+
+
+def _next_chunk(producer: Producer, usage: Usage, memory_bytes: int) -> Chunk:
+    began = time.perf_counter()
+    chunk = producer.take()
+    usage.wait_seconds += time.perf_counter() - began
+    if producer.overflowed and not usage.warned:
+        usage.warned = True
+        warn(
+            f"The lanes need more than memory_bytes={memory_bytes:,}, so blocks are read more "
+            "than once. Raise it in ReadOptions; `mlindex plan` says how much they need."
+        )
+    return chunk

@@ -1,26 +1,26 @@
 """The runs that a sampler holds or awaits, within a budget of bytes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-import pyarrow as pa
-
+from mlindex.order.phase import PartitionName
 from mlindex.stream.gather import Gather, Pieces
-from mlindex.stream.partition import Partition
 from mlindex.stream.read_ahead import Bundle, ReadAhead
-from mlindex.stream.runs import Run
+from mlindex.stream.runs import HeldRun, Run
 
-_BUNDLE_RUNS = 32  # Enough that the runs which a chunk opens are one bundle.
+HeldRuns: TypeAlias = Mapping[tuple[PartitionName, Run], HeldRun]
+
+_NO_CHUNK = -1
 
 
 @dataclass(slots=True)
 class _Entry:
-    bundle: Bundle | None  # Until the run has come.
+    content: HeldRun | Bundle  # The bundle that will bring it, until it has come.
     nbytes: int  # An estimate until then.
     wanted_by: int  # The last planned chunk that needs it.
-    batch: pa.RecordBatch = None
-    used_at: int = 0  # How many of the partition's records had been gathered at its last use.
+    used_at: int = 0  # How many of the partition's slots had been gathered at its last use.
 
 
 class RunCache:
@@ -30,78 +30,114 @@ class RunCache:
         self.nbytes = 0
         self.overflowed = False
         self._read_ahead, self._budget = read_ahead, budget
-        self._entries: defaultdict[Partition, dict[Run, _Entry]] = defaultdict(dict)
-        self._gathered: Counter[Partition] = Counter()
+        self._entries: defaultdict[PartitionName, dict[Run, _Entry]] = defaultdict(dict)
+        self._gathered: Counter[PartitionName] = Counter()
+        self._inherited: list[tuple[PartitionName, Run]] = []
+
+    def inherit(self, runs: HeldRuns) -> None:
+        """Begin with the runs of an earlier cache. Those that no chunk wants give way to others."""
+        for (name, run), held in runs.items():
+            self._entries[name][run] = _Entry(held, held.nbytes, _NO_CHUNK)
+            self.nbytes += held.nbytes
+        self._inherited = list(runs)
+
+    def hand_over(self) -> HeldRuns:
+        """Empty the cache, and return the runs that had come."""
+        runs = {
+            (name, run): entry.content
+            for name, entries in self._entries.items()
+            for run, entry in entries.items()
+            if isinstance(entry.content, HeldRun)
+        }
+        self.keep_only(())
+        return runs
 
     def prefetch(self, gather: Gather, chunk: int) -> bool:
         """Request the runs that `chunk` will need, and say whether there was room for all."""
-        held, missing = self._entries[gather.partition], []
-        room = self._budget - self.nbytes
+        held, missing = self._entries[gather.track.name], []
         for run in gather.runs:
             if entry := held.get(run):
                 entry.wanted_by = max(entry.wanted_by, chunk)
-            elif (room := room - _estimate(gather.partition, run)) >= 0:
+            else:
                 missing.append(run)
-        self._request(gather, missing, chunk)
-        return all(map(held.__contains__, gather.runs))
+        sizes = [self._estimate(gather, run) for run in missing]
+        self._make_room(sum(sizes))
+        room = self._budget - self.nbytes
+        fitting = [
+            run for run, size in zip(missing, sizes, strict=True) if (room := room - size) >= 0
+        ]
+        self._request(gather, fitting, chunk)
+        return len(fitting) == len(missing)
 
     def collect(self, gather: Gather, chunk: int, horizon: int) -> Pieces:
-        """Find the records, and drop the runs that the last `horizon` records have not used."""
-        partition, held = gather.partition, self._entries[gather.partition]
-        self._gathered[partition] += gather.records
+        """Find the records, and drop the runs that the last `horizon` slots have not used."""
+        name = gather.track.name
+        held = self._entries[name]
+        self._gathered[name] += gather.slots
         # Where a pass ends, its runs go as the next one's come, or both would be held at once.
         ends_pass = gather.runs[0].pass_number != gather.runs[-1].pass_number
         in_bulk = not ends_pass and all(map(held.__contains__, gather.runs))
         pieces = gather.collect(lambda runs: self._load(gather, runs, chunk), in_bulk=in_bulk)
-        idle_since = self._gathered[partition] - horizon
+        idle_since = self._gathered[name] - horizon
         for run, entry in list(held.items()):
-            if entry.used_at <= idle_since and entry.wanted_by <= chunk and not entry.bundle:
-                self._drop(partition, run)
+            idle = entry.used_at <= idle_since and entry.wanted_by <= chunk
+            if idle and isinstance(entry.content, HeldRun):
+                self._drop(name, run)
         return pieces
 
-    def keep_only(self, partitions: Collection[Partition]) -> None:
-        for partition in self._entries.keys() - partitions:
-            self.nbytes -= sum(entry.nbytes for entry in self._entries.pop(partition).values())
+    def keep_only(self, names: Collection[PartitionName]) -> None:
+        for name in self._entries.keys() - names:
+            self.nbytes -= sum(entry.nbytes for entry in self._entries.pop(name).values())
 
-    def _load(self, gather: Gather, runs: Sequence[Run], chunk: int) -> list[pa.RecordBatch]:
-        partition, held = gather.partition, self._entries[gather.partition]
+    def _load(self, gather: Gather, runs: Sequence[Run], chunk: int) -> list[HeldRun]:
+        name = gather.track.name
+        held, now = self._entries[name], self._gathered[name]
         self._request(gather, [run for run in runs if run not in held], chunk)
-        entries, now = [held[run] for run in runs], self._gathered[partition]
+        entries, found = [held[run] for run in runs], []
         for entry in entries:
             entry.used_at = now
-            if entry.bundle:
-                self._receive(entry.bundle)
+            while isinstance(entry.content, Bundle):
+                self._receive(entry.content)
+            found.append(entry.content)
+        self._make_room(0)
         last_pass = gather.runs[-1].pass_number
         if self.nbytes > self._budget or runs[0].pass_number != last_pass:
             for run, entry in zip(runs, entries, strict=True):
                 if run.pass_number != last_pass and entry.wanted_by <= chunk:
-                    self._drop(partition, run)
+                    self._drop(name, run)
                 elif self.nbytes > self._budget:
                     # Lanes take turns, so the run just used is the one that is needed again last.
                     self.overflowed = True
-                    self._drop(partition, run)
-        return [entry.batch for entry in entries]
+                    self._drop(name, run)
+        return found
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._inherited and self.nbytes + nbytes > self._budget:
+            name, run = self._inherited.pop()
+            entry = self._entries[name].get(run)
+            if entry and entry.wanted_by == _NO_CHUNK and not entry.used_at:
+                self._drop(name, run)
 
     def _request(self, gather: Gather, runs: Sequence[Run], chunk: int) -> None:
-        partition, held = gather.partition, self._entries[gather.partition]
-        for first in range(0, len(runs), _BUNDLE_RUNS):
-            sizes = {run: _estimate(partition, run) for run in runs[first : first + _BUNDLE_RUNS]}
+        held, count = self._entries[gather.track.name], gather.runs_at_once
+        for first in range(0, len(runs), count):
+            sizes = {run: self._estimate(gather, run) for run in runs[first : first + count]}
             bundle = Bundle(gather, list(sizes), sum(sizes.values()))
             held.update((run, _Entry(bundle, nbytes, chunk)) for run, nbytes in sizes.items())
             self.nbytes += bundle.nbytes
             self._read_ahead.queue(bundle)
 
     def _receive(self, bundle: Bundle) -> None:
-        held = self._entries[bundle.gather.partition]
-        arranged = bundle.gather.arrange(bundle.runs, self._read_ahead.claim(bundle))
-        for run, batch in zip(bundle.runs, arranged, strict=True):
-            entry, nbytes = held[run], batch.get_total_buffer_size()
-            self.nbytes += nbytes - entry.nbytes
-            entry.bundle, entry.batch, entry.nbytes = None, batch, nbytes
+        held = self._entries[bundle.gather.track.name]
+        arranged = bundle.gather.arrange(bundle.runs, *self._read_ahead.claim(bundle))
+        for run, content in zip(bundle.runs, arranged, strict=True):
+            entry = held[run]
+            self.nbytes += content.nbytes - entry.nbytes
+            entry.content, entry.nbytes = content, content.nbytes
 
-    def _drop(self, partition: Partition, run: Run) -> None:
-        self.nbytes -= self._entries[partition].pop(run).nbytes
+    def _drop(self, name: PartitionName, run: Run) -> None:
+        self.nbytes -= self._entries[name].pop(run).nbytes
 
-
-def _estimate(partition: Partition, run: Run) -> int:
-    return int((run.stop - run.start) * partition.row_bytes)
+    def _estimate(self, gather: Gather, run: Run) -> int:
+        nbytes = (run.stop - run.start) * gather.partition.row_bytes
+        return int(min(nbytes, self._read_ahead.largest_run))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mlindex.index.arrays import join, take
+from mlindex.index.arrays import inverse, join, take
 from mlindex.index.records import PADDING, Record
 from mlindex.order.hashing import Ints
 from mlindex.stream.formats import ColumnCutter, tensor_schema
@@ -103,12 +103,6 @@ def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[Step
             zip(sizes, starts.tolist(), lowest, highest, strict=True)
         )
     ]
-
-
-def inverse(permutation: Ints) -> Ints:
-    places = np.empty_like(permutation)
-    places[permutation] = np.arange(len(permutation))
-    return places
 
 
 def _cut_arrow(records: pa.RecordBatch, start: int, stop: int, padded: bool) -> pa.RecordBatch:

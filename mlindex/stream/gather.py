@@ -1,4 +1,4 @@
-"""Gathering a pick's records from the runs that hold them."""
+"""Gathering one partition's part of a chunk from the runs that hold it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,23 +7,38 @@ import numpy as np
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import join, take
-from mlindex.order.draws import Pick
+from mlindex.index.arrays import empty_batch, inverse, join, take
+from mlindex.index.lineage import RowMap
+from mlindex.order.draws import TrackDraws
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
-from mlindex.order.passes import PassOrder
 from mlindex.stream.partition import Partition
-from mlindex.stream.runs import Run, RunFinder
+from mlindex.stream.runs import PRESENT, HeldRun, Run, RunFinder
+from mlindex.stream.stored import Fetched, holes_of
 
-RUNS_AT_ONCE = 32  # Held while their part is copied out.
+# Runs are decoded, and copied from, this many at a time: enough for all that a chunk opens.
+_RUNS_AT_ONCE = 32
+_BYTES_AT_ONCE = 8 << 20
 
 
 class Pieces(NamedTuple):
-    """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined."""
+    """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined.
+
+    They fill the slots that `holes` marks as present, or all slots if it is None.
+    """
 
     source: str
     batches: Sequence[pa.RecordBatch]
-    rows: Ints | None  # None for all.
+    rows: Ints | None = None  # None for all.
+    holes: Ints | None = None
+
+    def at(self, slots: Ints) -> "Pieces":
+        """Only `slots`, in that order. These pieces must have all rows of their batches."""
+        if self.holes is None:
+            return self._replace(rows=slots)
+        present = self.holes == PRESENT
+        rows = present.cumsum()[slots[present[slots]]] - 1
+        return self._replace(rows=rows, holes=self.holes[slots])
 
     def copied(self) -> pa.RecordBatch:
         try:
@@ -37,77 +52,98 @@ class Pieces(NamedTuple):
 
 
 class Gather:
-    """The plan for one pick.
+    """Where the records of `drawn` lie. `row_map` is given if some of its rows have been removed.
 
     A run is permuted once, when it arrives. A lane then wants consecutive rows of it, which is a
     slice and costs no copy, and one `take` interleaves all the lanes.
     """
 
-    def __init__(self, partition: Partition, pick: Pick, finder: RunFinder) -> None:
-        self.partition, self.track, self.records = partition, pick.track, len(pick.positions)
-        self.pick = pick
-        self.order: PassOrder = pick.order
-        order, passes = pick.order, pick.passes
+    def __init__(
+        self, drawn: TrackDraws, partition: Partition, row_map: RowMap | None, finder: RunFinder
+    ) -> None:
+        self.drawn, self.partition, self.row_map = drawn, partition, row_map
+        self.track, self.order, self.slots = drawn.track, drawn.order, len(drawn.positions)
+        order, passes = drawn.order, drawn.passes
+        run_bytes = order.run_rows * partition.row_bytes
+        self.runs_at_once = max(1, min(_RUNS_AT_ONCE, int(_BYTES_AT_ONCE / run_bytes)))
+        fingerprint = order.numbering.fingerprint if row_map else None
         self._restore: Ints | None = None
         if order.is_whole:
-            self.runs = [Run(0, order.rows, None)]
-            self._within = order.rows_at(passes, pick.positions)
+            self.runs = [Run(0, order.rows, None, fingerprint)]
+            self._within = order.rows_at(passes, drawn.positions)
             return
-        places = order.places(passes, pick.positions)
+        places = order.places(passes, drawn.positions)
         first_pass = int(passes.min())
         if order.key is not None and passes.max() > first_pass:  # Unshuffled ones share their runs.
             places = places + (passes - first_pass) * (order.run_count * order.run_rows)
         by_run = places.argsort(kind="stable")  # The fastest kind for long ascending stretches.
-        self._restore = np.empty_like(by_run)
-        self._restore[by_run] = np.arange(self.records)
-        # From here on the records are sorted by run: those of run i are bounds[i] to bounds[i + 1].
+        self._restore = inverse(by_run)
+        # From here on the slots are sorted by run: those of run i are bounds[i] to bounds[i + 1].
         run_places, self._within = divide(places[by_run], order.run_rows)
         changes = np.flatnonzero(run_places[1:] != run_places[:-1]) + 1
-        self._bounds = np.concatenate([[0], changes, [self.records]])
-        self.runs = finder.find(order, first_pass, run_places[self._bounds[:-1]])
+        self._bounds = np.concatenate([[0], changes, [self.slots]])
+        self.runs = finder.find(order, first_pass, run_places[self._bounds[:-1]], fingerprint)
 
     def arrange(
-        self, runs: Sequence[Run], stored: Sequence[pa.RecordBatch]
-    ) -> list[pa.RecordBatch]:
+        self,
+        runs: Sequence[Run],
+        fetched: Sequence[Fetched],
+        stored: Sequence[pa.RecordBatch | None],
+    ) -> list[HeldRun]:
         """Give the `stored` rows of `runs` the columns and the order that `collect` expects."""
-        maker, first_row = self.partition.maker, self.partition.first_row
-        shaped = [
-            maker.shape(batch, np.arange(first_row + run.start, first_row + run.stop))
-            for run, batch in zip(runs, stored, strict=True)
-        ]
-        if runs[0].pass_number is None:
-            return shaped
-        starts, _, passes = np.array(runs).T
-        orders = self.order.run_orders(passes, starts // self.order.run_rows)
-        return list(map(take, shaped, orders))
+        orders: Sequence[Ints | None] = [None] * len(runs)
+        if runs[0].pass_number is not None:
+            starts, passes = np.array([(run.start, run.pass_number) for run in runs]).T
+            orders = self.order.run_orders(passes, starts // self.order.run_rows)
+        return list(map(self._arranged, fetched, stored, orders))
 
-    def collect(
-        self, load: Callable[[Sequence[Run]], list[pa.RecordBatch]], *, in_bulk: bool
-    ) -> Pieces:
+    def collect(self, load: Callable[[Sequence[Run]], list[HeldRun]], *, in_bulk: bool) -> Pieces:
         """Find the records in their runs, which `load` gives as `arrange` left them.
 
         Only with `in_bulk` may it be asked for all of them at once.
         """
         source = self.track.source
         if self._restore is None:
+            (run,) = load(self.runs)
+            picked = Pieces(source, [run.records], holes=run.holes).at(self._within)
             # Copied at once, or a chunk would keep every partition that it draws on in memory.
-            picked = Pieces(source, load(self.runs), self._within).copied()
-            return Pieces(source, [picked], None)
+            return Pieces(source, [picked.copied()], holes=picked.holes)
         lows = self._within[self._bounds[:-1]]
         lengths = self._within[self._bounds[1:] - 1] + 1 - lows
         starts = lengths.cumsum() - lengths
-        # Where each record is among the joined slices. Rows in between belong to other ranks.
+        # Where each slot is among the joined slices. Rows in between belong to other ranks.
         joined = self._within + np.repeat(starts - lows, np.diff(self._bounds))
 
-        def slices(part: slice) -> list[pa.RecordBatch]:
-            runs = load(self.runs[part])
-            return [*map(pa.RecordBatch.slice, runs, lows[part].tolist(), lengths[part].tolist())]
+        def slices(part: slice) -> Pieces:
+            cuts = load(self.runs[part]), lows[part].tolist(), lengths[part].tolist()
+            complete = all(run.holes is None for run in cuts[0])
+            holes = None if complete else np.concatenate([*map(HeldRun.holes_in, *cuts)])
+            return Pieces(source, [*map(HeldRun.records_in, *cuts)], holes=holes)
 
-        if in_bulk and lengths.sum() <= 2 * self.records:
-            return Pieces(source, slices(slice(None)), joined[self._restore])
-        parts = []  # A few runs at a time, so that the copies stay small and runs can be dropped.
-        for first in range(0, len(self.runs), RUNS_AT_ONCE):
-            stop = min(first + RUNS_AT_ONCE, len(self.runs))
-            wanted = joined[self._bounds[first] : self._bounds[stop]] - starts[first]
-            parts.append(Pieces(source, slices(slice(first, stop)), wanted).copied())
-        return Pieces(source, parts, self._restore)
+        if in_bulk and lengths.sum() <= 2 * self.slots:
+            return slices(slice(None)).at(joined[self._restore])
+        # A few runs at a time, so that the copies stay small and runs can be dropped.
+        parts, holes = [], None
+        for first in range(0, len(self.runs), self.runs_at_once):
+            stop = min(first + self.runs_at_once, len(self.runs))
+            slots = slice(self._bounds[first], self._bounds[stop])
+            part = slices(slice(first, stop)).at(joined[slots] - starts[first])
+            parts.append(part.copied())
+            if part.holes is not None:
+                holes = np.full(self.slots, PRESENT) if holes is None else holes
+                holes[slots] = part.holes
+            del part
+        return Pieces(source, parts, holes=holes).at(self._restore)
+
+    def _arranged(
+        self, fetched: Fetched, stored: pa.RecordBatch | None, order: Ints | None
+    ) -> HeldRun:
+        holes = holes_of(fetched, held=stored is not None)
+        if stored is None:
+            stored = empty_batch(self.partition.source.schema)
+        rows = np.arange(fetched.rows.start, fetched.rows.start + stored.num_rows)
+        records = self.partition.shape(stored, rows)
+        if order is None:
+            return HeldRun(records, holes)
+        permuted = Pieces(self.track.source, [records], holes=holes).at(order)
+        return HeldRun(permuted.copied(), permuted.holes)

@@ -1,19 +1,23 @@
 """Reading runs and decoding them in other threads, a bounded way ahead of their use."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from mlindex.index.tree import Span, TreeReader, decode_spans
+from mlindex.index.tree import TreeReader
 from mlindex.storage import Pool
 from mlindex.stream.gather import Gather
 from mlindex.stream.runs import Run
+from mlindex.stream.stored import Fetched, decode_runs, fetch_run
 
 T = TypeVar("T")
+_Decoded: TypeAlias = tuple[list[Fetched], list[pa.RecordBatch | None]]
+
+_CLOSING_SECONDS = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +48,15 @@ class ReadAhead:
         *,
         read_ahead: int,
         decode_ahead: int,
+        largest_run: int,
     ) -> None:
+        self.largest_run = largest_run
         self._tree, self._readers, self._decoder, self._stopped = tree, readers, decoder, stopped
         self._read_room, self._decode_room = read_ahead, decode_ahead
         self._runs_out = 0
         self._queued: OrderedDict[Bundle, None] = OrderedDict()
-        self._reading: OrderedDict[Bundle, list[Future[list[Span]]]] = OrderedDict()
-        self._decoding: dict[Bundle, Future[list[pa.RecordBatch]]] = {}
+        self._reading: OrderedDict[Bundle, list[Future[list[Fetched]]]] = OrderedDict()
+        self._decoding: dict[Bundle, Future[_Decoded]] = {}
 
     def queue(self, bundle: Bundle) -> None:
         self._queued[bundle] = None
@@ -66,24 +72,40 @@ class ReadAhead:
                 break
             self._decode(bundle)
 
-    def claim(self, bundle: Bundle) -> list[pa.RecordBatch]:
-        """The bundle's runs, as they are stored. It jumps the queue if need be."""
+    def claim(self, bundle: Bundle) -> _Decoded:
+        """The bundle's runs and their stored rows. It jumps the queue if need be."""
         if bundle in self._queued:
             self._read(bundle)
         if bundle in self._reading:
             for read in reversed(self._reading[bundle]):  # So that this thread is woken about once.
-                self._await(read)
+                self.result(read)
             self._decode(bundle)
         self._read_room += bundle.nbytes
         self._runs_out -= len(bundle.runs)
         self._decode_room += bundle.nbytes
         decoding = self._decoding.pop(bundle)
         self.advance()
-        batches = self._await(decoding)
+        batches = self.result(decoding)
         self.advance()  # More reads may have come in the meantime.
         return batches
 
-    def clear(self) -> None:
+    def submit(self, read: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Call `read` in a reader's thread."""
+        return self._readers.submit(read, *arguments)
+
+    def result(self, future: Future[T]) -> T:
+        """Wait for `future`, unless the producer is stopped first."""
+        if not future.done():
+            wait([future, self._stopped], return_when=FIRST_COMPLETED)
+        if self._stopped.done():
+            raise CancelledError
+        return future.result()
+
+    def close(self) -> None:
+        # A reader that renumbers rows decodes the list of removed ones. It must be out of Arrow
+        # before the interpreter exits, but a stalled request must not hold that up.
+        reads = [read for b, reads in self._reading.items() if b.gather.row_map for read in reads]
+        wait(filter(Future.running, reads), _CLOSING_SECONDS)
         for stage in (self._queued, self._reading, self._decoding):
             stage.clear()
 
@@ -91,10 +113,11 @@ class ReadAhead:
         del self._queued[bundle]
         self._read_room -= bundle.nbytes
         self._runs_out += len(bundle.runs)
-        top, each = bundle.gather.partition.meta.top, -(-len(bundle.runs) // self._readers.size)
+        partition, row_map = bundle.gather.partition, bundle.gather.row_map
+        each = -(-len(bundle.runs) // self._readers.size)
 
-        def fetch(runs: Sequence[Run]) -> list[Span]:
-            return [self._tree.fetch(top, run.start, run.stop) for run in runs]
+        def fetch(runs: Sequence[Run]) -> list[Fetched]:
+            return [fetch_run(self._tree, partition, row_map, r, self.largest_run) for r in runs]
 
         shares = (bundle.runs[first : first + each] for first in range(0, len(bundle.runs), each))
         self._reading[bundle] = [self._readers.submit(fetch, share) for share in shares]
@@ -102,13 +125,9 @@ class ReadAhead:
     def _decode(self, bundle: Bundle) -> None:
         reads, schema = self._reading.pop(bundle), bundle.gather.partition.source.schema
         self._decode_room -= bundle.nbytes
-        self._decoding[bundle] = self._decoder.submit(
-            lambda: decode_spans(schema, [span for read in reads for span in read.result()])
-        )
 
-    def _await(self, future: Future[T]) -> T:
-        if not future.done():
-            wait([future, self._stopped], return_when=FIRST_COMPLETED)
-        if self._stopped.done():
-            raise CancelledError
-        return future.result()
+        def decode() -> _Decoded:
+            fetched = [run for read in reads for run in read.result()]
+            return fetched, decode_runs(schema, fetched)
+
+        self._decoding[bundle] = self._decoder.submit(decode)

@@ -1,13 +1,19 @@
-"""Which run lies at each place of a pass."""
+"""Runs: which one lies at each place of a pass, and how one is held."""
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
+
+# What an array of *holes* says about each slot. Any other value is a row of the partition: the
+# slot's record is in a run too large to hold, and has yet to be read from that row.
+PRESENT = -1  # The slot's record is at hand.
+EMPTY = -2  # An update removed it.
 
 _RUNS_AHEAD = 4
 
@@ -15,12 +21,37 @@ _RUNS_AHEAD = 4
 class Run(NamedTuple):
     """Rows `start` to `stop`, in the order that pass `pass_number` has them, or else as stored.
 
-    A partition that is permuted whole is one such run, as stored.
+    A partition that is permuted whole is one such run, as stored. If an update has removed rows
+    since the pass began, `fingerprint` is that of the version which `start` and `stop` count in.
     """
 
     start: int
     stop: int
     pass_number: int | None
+    fingerprint: str | None
+
+
+class HeldRun:
+    """A run's records in the order of their use. `holes` is None if all of them are present."""
+
+    __slots__ = ("_before", "holes", "nbytes", "records")
+
+    def __init__(self, records: pa.RecordBatch, holes: Ints | None = None) -> None:
+        self.records, self.holes = records, holes
+        self.nbytes: int = records.get_total_buffer_size()
+        if holes is not None:
+            self._before = np.concatenate([[0], (holes == PRESENT).cumsum()])
+            self.nbytes += holes.nbytes + self._before.nbytes
+
+    def records_in(self, first: int, slots: int) -> pa.RecordBatch:
+        """The records that are present in `slots` slots from `first` on."""
+        if self.holes is None:
+            return self.records.slice(first, slots)
+        start = self._before.item(first)
+        return self.records.slice(start, self._before.item(first + slots) - start)
+
+    def holes_in(self, first: int, slots: int) -> Ints:
+        return np.full(slots, PRESENT) if self.holes is None else self.holes[first : first + slots]
 
 
 class RunFinder:
@@ -34,7 +65,9 @@ class RunFinder:
         self._scope: tuple[PassOrder, int] | None = None
         self._known: dict[int, Run] = {}
 
-    def find(self, order: PassOrder, first_pass: int, places: Ints) -> list[Run]:
+    def find(
+        self, order: PassOrder, first_pass: int, places: Ints, fingerprint: str | None
+    ) -> list[Run]:
         """`places` count runs, from the start of `first_pass` and on through later passes."""
         wanted = places.tolist()
         if self._scope != (order, first_pass) or not all(map(self._known.__contains__, wanted)):
@@ -44,7 +77,7 @@ class RunFinder:
             starts = order.runs(passes, run_places) * order.run_rows
             stops = np.minimum(starts + order.run_rows, order.rows)
             numbers = itertools.repeat(None) if order.key is None else passes.tolist()
-            runs = map(Run, starts.tolist(), stops.tolist(), numbers)
+            runs = map(Run, starts.tolist(), stops.tolist(), numbers, itertools.repeat(fingerprint))
             self._scope = order, first_pass
             self._known = dict(zip(near.tolist(), runs, strict=True))
         return [self._known[place] for place in wanted]

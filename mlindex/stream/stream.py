@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlindex.errors import StateError
+from mlindex.index.lineage import RowMap
 from mlindex.index.tree import BRANCH_CACHE_BYTES
-from mlindex.order.draws import Share
+from mlindex.order.draws import Share, TrackDraws
 from mlindex.order.phase import PartitionName, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.partition import Partition
+from mlindex.stream.stored import SMALL_RUN_BYTES
 
 CHUNKS_READY = 1
 CHUNKS_HELD = CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
@@ -34,6 +36,9 @@ class Stream:
         rules = self.timeline.rules
         return not (rules.endless or rules.drop_last)
 
+    def row_map(self, drawn: TrackDraws) -> RowMap | None:
+        return None
+
     def partition_of(self, track: Track) -> Partition:
         """The partition that `track` draws. This fails only for steps before a restored state's."""
         partition, ranks = self.partitions.get(track.name), self.share.num_replicas
@@ -52,6 +57,11 @@ class MemoryLimits(NamedTuple):
     branches: int
     chunks: int
     runs: int
+
+    @property
+    def largest_run(self) -> int:
+        """A run of many blocks that takes more than this is read block by block."""
+        return max(SMALL_RUN_BYTES, self.runs // 32)
 
     @classmethod
     def of(cls, memory_bytes: int) -> "MemoryLimits":

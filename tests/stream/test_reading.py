@@ -21,8 +21,8 @@ from mlindex import (
     build_index,
 )
 from mlindex.index.arrays import POOL
-from mlindex.index.index import internals
 from mlindex.index.tree import TreeReader
+from mlindex.stream import producer
 from mlindex.stream.gather import Pieces
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import global_batches, on_ranks, take
@@ -34,7 +34,7 @@ def our_threads():
 
 
 def files_of(index, source):
-    folder, root = internals(index)
+    folder, root = index.folder, index.root
     (top,) = [p.top for s in root.sources if s.name == source for p in s.partitions]
     return {top.path, *(node.path for _, node in TreeReader(folder).blocks(top, 0, top.rows))}
 
@@ -177,15 +177,15 @@ def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http
 
 def test_an_iterator_may_be_collected_by_its_own_worker(tmp_path, monkeypatch):
     index, others = write_index(tmp_path, {"a": 5000}), our_threads()
-    dropped, copied, calls = threading.Event(), Pieces.copied, itertools.count()
+    dropped, full_chunk, calls = threading.Event(), producer.full_chunk, itertools.count()
 
-    def collecting(pieces):
+    def collecting(plan, pieces):
         if next(calls):
-            dropped.wait()
+            dropped.wait(60)
             gc.collect()
-        return copied(pieces)
+        return full_chunk(plan, pieces)
 
-    monkeypatch.setattr(Pieces, "copied", collecting)
+    monkeypatch.setattr(producer, "full_chunk", collecting)
     gc.disable()
     try:
         cycle = [iter(MultiLevelBatchSampler(index, 8))]

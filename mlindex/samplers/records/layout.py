@@ -78,9 +78,6 @@ class RecordOptions:
                     )
 
 
-Layout = RecordOptions
-
-
 def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
     """Refuse partitions whose records cannot share a batch."""
     first = partitions[0]
