@@ -38,15 +38,23 @@ def encode_leaf(
 
 
 def decode_blocks(
-    schema: pa.Schema, nodes: Sequence[Node], data: Iterable[bytes | memoryview]
+    schema: pa.Schema,
+    nodes: Sequence[Node],
+    data: Iterable[bytes | memoryview],
+    fields: Sequence[str] | None = None,
 ) -> list[pa.RecordBatch]:
     """One batch for each of `nodes`, whose checked bytes are `data` when joined.
 
-    They are decoded as one stream, in one call that does not hold the GIL.
+    They are decoded as one stream, in one call that does not hold the GIL. With `fields`, the
+    others are not decompressed.
     """
+    options = _READING
+    if fields:
+        included = [schema.get_field_index(name) for name in fields]
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
     stream = pa.py_buffer(b"".join([schema.serialize(), *data]))
     try:
-        table = pa.ipc.open_stream(stream, options=_READING, memory_pool=POOL).read_all()
+        table = pa.ipc.open_stream(stream, options=options, memory_pool=POOL).read_all()
         table.validate(full=True)  # A checksum does not make a stranger's offsets safe.
     except (pa.ArrowException, OSError) as error:
         raise CorruptIndexError(f"A block of {_paths(nodes)} cannot be decoded: {error}") from None
