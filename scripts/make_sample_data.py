@@ -1,10 +1,12 @@
-"""Generate sample_data/: three small manifests, each in its own format, and their media."""
+"""Generate sample_data/: three small manifests in different formats, their media, and shards."""
 
 import csv
+import io
 import itertools
 import json
 import math
 import struct
+import tarfile
 import wave
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +50,24 @@ def tones() -> Iterator[str]:
         yield f'{path}|"{note}", hummed at {hertz * octave} Hz.\n'
 
 
+def shard(number: int, records: list[dict[str, object]]) -> None:
+    """A tar as img2dataset writes them: a picture, a caption and details for each key."""
+    (FOLDER / "shards").mkdir(exist_ok=True)
+    with tarfile.open(FOLDER / f"shards/{number:05}.tar", "w") as archive:
+        for position, record in enumerate(records):
+            key = f"{number:05}{position:04}"
+            details = {name: record[name] for name in ("caption", "width", "height")}
+            parts = {
+                "png": (FOLDER / str(record["path"])).read_bytes(),
+                "json": json.dumps({"key": key, **details}).encode(),
+                "txt": str(record["caption"]).encode(),
+            }
+            for extension, data in parts.items():
+                info = tarfile.TarInfo(f"{key}.{extension}")
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+
+
 def main() -> None:
     photos = list(pictures("photos", ["white", "silver"]))
     with (FOLDER / "photos.csv").open("w", newline="") as file:
@@ -55,8 +75,10 @@ def main() -> None:
         writer = csv.DictWriter(file, fields, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(photos)
-    art = pictures("art", ["black"])
+    art = list(pictures("art", ["black"]))
     (FOLDER / "art.jsonl").write_text("".join(json.dumps(record) + "\n" for record in art))
+    shard(0, art[:12])
+    shard(1, art[12:])
     (FOLDER / "speech.txt").write_text("".join(tones()))
 
 

@@ -96,7 +96,7 @@ class Records:
             self.remarks.labelled(label)
         self._made += 1
         for _, _, suffix in ranks[1:]:
-            if "." in suffix:
+            if "." in suffix and "." in ranks[0][2]:
                 self._dotted[suffix] += 1
                 self._dotted_example = self._dotted_example or parts[suffix].name
         probed = main.probed or {} if main else {}
