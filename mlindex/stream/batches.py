@@ -29,6 +29,7 @@ class Usage:
     traffic: Traffic = field(default_factory=Traffic)
     wait_seconds: float = 0.0
     warned: bool = False
+    may_pad: bool = False  # It stays set, so that batches of columns keep their keys.
     producer: Producer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +57,8 @@ def batches(
     If it is dropped before `stop`, `usage` keeps what was cached for the next call. So all streams
     that share a `usage` must have the same index, seed and records.
     """
-    mixed, may_pad = stream.timeline.rules.mix == "record", stream.may_pad
+    mixed = stream.timeline.rules.mix == "record"
+    usage.may_pad = may_pad = usage.may_pad or stream.may_pad(step)
     while step != stop:
         earlier, producer = usage.producer, Producer(stream, usage.traffic)
         dropped = False

@@ -1,23 +1,29 @@
 """What one rank reads, in which order, and within which limits."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from mlindex.errors import StateError
 from mlindex.index.lineage import RowMap
 from mlindex.index.tree import BRANCH_CACHE_BYTES
-from mlindex.order.draws import Share, TrackDraws
+from mlindex.order.draws import Share, TrackDraws, draw
+from mlindex.order.locate import Use
 from mlindex.order.phase import PartitionName, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.partition import Partition
+from mlindex.stream.renumbering import Renumbering
 from mlindex.stream.stored import SMALL_RUN_BYTES
 
 CHUNKS_READY = 1
 CHUNKS_HELD = CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
 _CHUNK_BYTES = 5 << 20
+_OTHER_RECORDS = "from records that this index does not hold"
 
 
 @dataclass(frozen=True)
@@ -29,26 +35,58 @@ class Stream:
     timeline: Timeline
     share: Share
     options: ReadOptions
+    renumbering: Renumbering = None  # type: ignore[assignment]
 
-    @property
-    def may_pad(self) -> bool:
-        """Whether a rank can have nothing to draw in a step, on this many ranks or on more."""
-        rules = self.timeline.rules
-        return not (rules.endless or rules.drop_last)
-
-    def row_map(self, drawn: TrackDraws) -> RowMap | None:
-        return None
+    def may_pad(self, step: int) -> bool:
+        """Whether a rank can have nothing to draw from `step` on, on this many ranks or on more."""
+        rules, (phase, _) = self.timeline.rules, self.timeline.phase_at(step)
+        if not (rules.endless or rules.drop_last):
+            return True
+        return bool(self.renumbering and self.renumbering.removals(phase))
 
     def partition_of(self, track: Track) -> Partition:
-        """The partition that `track` draws. This fails only for steps before a restored state's."""
-        partition, ranks = self.partitions.get(track.name), self.share.num_replicas
-        if partition is None or track.batch % ranks:
-            cause = f"in batches of {track.batch}, which {ranks} ranks cannot share evenly"
-            raise StateError(
-                f"At that step the run drew source {track.source!r} "
-                f"{cause if partition else 'from records that this index does not hold'}."
+        """The partition that `track` draws. This fails only for steps before a restored state's.
+
+        If an update has emptied it, all its slots are empty, and another supplies the padding.
+        """
+        ranks = self.share.num_replicas
+        if track.batch % ranks:
+            raise _cannot_repeat(
+                track, f"in batches of {track.batch}, which {ranks} ranks cannot share evenly"
             )
-        return partition
+        if partition := self.partitions.get(track.name):
+            return partition
+        if self.renumbering and self.renumbering.fate(track.name, track.numbering) == "emptied":
+            latest = (t.name for phase in reversed(self.timeline.phases) for t in phase.drawn)
+            same_source = (name for name in self.partitions if name[0] == track.source)
+            for name in itertools.chain(same_source, latest):
+                if name in self.partitions:
+                    return self.partitions[name]
+        raise _cannot_repeat(track, _OTHER_RECORDS)
+
+    def row_map(self, drawn: TrackDraws) -> RowMap | None:
+        """The map to today's rows from those that `drawn` counts, if some have been removed."""
+        if not self.renumbering:
+            return None
+        row_map = self.renumbering.row_map(drawn.track.name, drawn.order.numbering)
+        if row_map is None:
+            raise _cannot_repeat(drawn.track, _OTHER_RECORDS)
+        return row_map if row_map.drops else None
+
+    def place_in_batch(self, use: Use) -> int:
+        """Where the record of `use` is in its batch, which leaves out the empty slots."""
+        draws = draw(self.timeline, use.step, 1, self.share._replace(rank=use.rank))
+        earlier = np.bincount(draws.origins[: use.place], minlength=len(draws.by_track))
+        empty = 0
+        for drawn, count in zip(draws.by_track, earlier.tolist(), strict=True):
+            if count and (row_map := self.row_map(drawn)):
+                rows = drawn.order.rows_at(drawn.passes[:count], drawn.positions[:count])
+                empty += int((row_map.new_rows(rows) < 0).sum())
+        return use.place - empty
+
+
+def _cannot_repeat(track: Track, how: str) -> StateError:
+    return StateError(f"At that step the run drew source {track.source!r} {how}.")
 
 
 class MemoryLimits(NamedTuple):
