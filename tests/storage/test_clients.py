@@ -1,12 +1,11 @@
 """What the code assumes of each client, and the errors for a store that cannot be used."""
 
-import errno
 import multiprocessing
-import os
 import sys
 
 import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from mlindex import ArgumentError, Index, MissingExtraError, NotFoundError, StorageError
 from mlindex.storage import Location, RetryPolicy
@@ -42,16 +41,12 @@ def test_a_create_whose_answer_is_lost_is_still_ours(request, server):
         assert proxy.made["lost"]
 
 
-def test_a_disk_without_hard_links_can_be_written(tmp_path, monkeypatch):
-    def refuse(*paths):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    monkeypatch.setattr(os, "link", refuse)
-    file = Location.of(tmp_path / "file")
-    assert file.create(b"first")
-    with pytest.raises(FileExistsError), file.writer(overwrite=False):
-        pass
-    assert (file.read(), os.listdir(tmp_path)) == (b"first", ["file"])
+def test_an_error_in_a_client_s_own_code_is_not_retried(monkeypatch):
+    monkeypatch.setattr(LocalFileSystem, "info", lambda *args: {}["size"])
+    file = Location.of("/file")
+    with pytest.raises(StorageError, match=r"Could not find /file\. KeyError"):
+        file.info()
+    assert file.traffic.requests == 1
 
 
 def test_a_spawned_process_reads_an_index(moto):
@@ -92,6 +87,7 @@ def test_a_url_that_cannot_be_used_is_refused(url, options, message):
         ("gs", "gcsfs", "gcs"),
         ("az", "adlfs", "azure"),
         ("oss", "ossfs", "oss"),
+        ("hf", "huggingface_hub", "hf"),
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, protocol, package, extra):

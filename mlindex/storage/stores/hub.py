@@ -9,6 +9,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -68,7 +69,6 @@ class _File(NamedTuple):
 class _Client:
     def __init__(self, fs: Any) -> None:
         self.fs, self.api = fs, hub.HfApi(endpoint=fs.endpoint, token=fs.token)
-        self.headers = build_hf_headers(token=fs.token, library_name="mlindex")
         self.sessions, self.lock = web.sessions(), threading.Lock()
         self.endpoint = URL(fs.endpoint)
         self.proxy = web.proxy_for(self.endpoint)
@@ -165,6 +165,11 @@ class Hub(PagedStore):
                 "commit. Write it to a disk, and upload that folder with `hf upload`."
             )
 
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        """Made for each connection, so that a login takes effect in a running process."""
+        return build_hf_headers(token=self.fs.token, library_name="mlindex")
+
     def _commit(self, file: _File) -> str:
         """The commit that this connection reads of `file`'s branch."""
         learned, client = self.connection.learned, self.client
@@ -188,14 +193,14 @@ class Hub(PagedStore):
 
     async def _link(self, client: _Client, url: URL) -> URL:
         """Where the Hub sends a reader of `url`."""
-        options = {"headers": client.headers, "proxy": client.proxy, "allow_redirects": False}
+        options = {"headers": self._headers, "proxy": client.proxy, "allow_redirects": False}
         session = await client.sessions.set_session()
         async with web.answer(session, url, self.policy, method="HEAD", **options) as response:
             return url.join(URL(response.headers.get("Location", ""), encoded=True))
 
     async def _read(self, client: _Client, url: URL, start: int, end: int | None) -> bytes:
         # The token goes to the Hub alone. aiohttp also drops it at a redirect to another host.
-        headers = client.headers if url.origin() == client.endpoint.origin() else {}
+        headers = self._headers if url.origin() == client.endpoint.origin() else {}
         session = await client.sessions.set_session()
         return await web.read(session, url, start, end, self.policy, headers, proxy=client.proxy)
 
