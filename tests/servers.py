@@ -280,7 +280,7 @@ class FaultyHandler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
     def signed_again(self, headers):
-        """S3's signature covers the Range header."""
+        """botocore's signature covers the Range header."""
         from botocore import auth, awsrequest, credentials
 
         url = f"http://{headers['Host']}{self.path}"

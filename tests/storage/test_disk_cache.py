@@ -1,3 +1,4 @@
+import errno
 import multiprocessing
 import os
 import pickle
@@ -6,8 +7,7 @@ import shutil
 import filelock
 import pytest
 
-from mlindex import ArgumentError, StorageError
-from mlindex.index.index import internals
+from mlindex import ArgumentError, MultiLevelBatchSampler, ReadOptions, StorageError
 from mlindex.index.tree import TreeReader, decode_spans
 from mlindex.storage import DiskCache, Location
 from tests.indexes import SCHEMA, write_index
@@ -38,7 +38,7 @@ def fill(cache, numbers):
 
 
 def read_all(url, index, cache):
-    top = internals(index)[1].sources[0].partitions[0].top
+    top = index.root.sources[0].partitions[0].top
     tree = TreeReader(Location.of(url), disk_cache=cache)
     spans = [tree.fetch(top, start, start + 8) for start in range(0, top.rows, 8)]
     return [record for batch in decode_spans(SCHEMA, spans) for record in batch.to_pylist()]
@@ -136,3 +136,27 @@ def test_a_folder_that_cannot_be_used_is_refused(tmp_path):
         DiskCache(tmp_path / "file", LIMIT)
     with pytest.raises(ArgumentError, match="local disk"):
         DiskCache("s3://bucket/cache", LIMIT)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+def test_a_full_or_read_only_folder_only_causes_misses(tmp_path, monkeypatch, http, caplog, code):
+    def refuse(*args, **options):
+        raise OSError(code, os.strerror(code))
+
+    write_index(tmp_path, {"a": 80})
+    monkeypatch.setattr(os, "mkdir", refuse)
+    read = ReadOptions(cache_dir=tmp_path / "cache")
+    assert sum(map(len, MultiLevelBatchSampler(http.url, 8, endless=False, read=read))) == 80
+    assert "Nothing is added to cache_dir" in caplog.text
+
+
+def test_entries_of_unknown_size_are_checked_and_count_towards_the_limit(tmp_path):
+    cache = DiskCache(tmp_path, LIMIT)
+    for number in range(300):
+        cache.save(b"%d" % number, content(number))
+    saved = list(tmp_path.glob("mlindex-*/??/*"))
+    assert LIMIT / 2 < sum(entry.stat().st_size for entry in saved) <= LIMIT
+    assert cache.load(b"299") == content(299)
+    for entry in saved:
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.load(b"299") is None

@@ -1,20 +1,19 @@
 """S3 and its look-alikes.
 
 The first read from a bucket goes through botocore, which works out the host, the region and the
-headers that the user's settings call for. Later reads copy that request, and only have it signed.
+headers that the user's settings call for. Later reads copy that request, and sign it anew.
 """
 
 import asyncio
+import contextlib
 import mimetypes
 import os
 import re
 import ssl
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
 from botocore.credentials import ReadOnlyCredentials
 from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
@@ -25,12 +24,14 @@ from mlindex.storage.retry import RetryPolicy
 from mlindex.storage.stores import web
 from mlindex.storage.stores.base import PAST_THE_END, Store, TimeLimit
 from mlindex.storage.stores.buckets import BucketStore, Page
+from mlindex.storage.stores.signing import signed
 
 _CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
+_ROUTE_SECONDS = 1.0
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=(.+?)/\d{8}/([^/]*)/s3/aws4_request,")
 # Those that signing makes anew, and those that belong to one request or to botocore's own parsing.
 _NOT_COPIED = re.compile(
-    r"(?i)authorization|range|amz-sdk-.*|x-amz-(date|content-sha256|security-token|checksum-mode)"
+    r"authorization|range|amz-sdk-.*|x-amz-(date|content-sha256|security-token|checksum-mode)"
 )
 
 
@@ -60,11 +61,9 @@ class _Client:
         if bucket not in self._routes:
             if bucket not in self._finding:
                 return await self._read_and_watch(bucket, path, start, end, policy)
-            try:  # A whole batch through botocore would cost more than this wait.
-                async with asyncio.timeout(1):
-                    await self._finding[bucket].wait()
-            except TimeoutError:
-                pass
+            # A whole batch through botocore would cost more than this wait.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._finding[bucket].wait(), _ROUTE_SECONDS)
         route = self._routes.get(bucket)
         if route is None or "?versionId=" in key:
             return await self._read_ordinarily(path, start, end, policy)
@@ -76,13 +75,11 @@ class _Client:
     async def _read_cheaply(
         self, route: _Route, key: str, start: int, end: int | None, policy: RetryPolicy
     ) -> bytes:
-        url, headers = route.prefix + quote(key, safe="/~"), route.headers
+        url, headers = URL(route.prefix + quote(key, safe="/~"), encoded=True), route.headers
         if route.region is not None:
-            request = AWSRequest("GET", url, headers)
-            S3SigV4Auth(await self._credentials(), "s3", route.region).add_auth(request)
-            headers = dict(request.headers.items())
-        session, target = await self._sessions.set_session(), URL(url, encoded=True)
-        return await web.read(session, target, start, end, policy, headers, **route.transport)
+            headers = signed(url.raw_path, headers, route.region, await self._credentials())
+        session = await self._sessions.set_session()
+        return await web.read(session, url, start, end, policy, headers, **route.transport)
 
     async def _read_ordinarily(
         self, path: str, start: int, end: int | None, policy: RetryPolicy
@@ -138,12 +135,12 @@ class _Client:
         if request is None or not request.url.endswith(f"/{key}") or bucket.startswith("arn:"):
             return None
         headers = {
-            name: value.decode() if isinstance(value, bytes) else value
+            name.lower(): value.decode() if isinstance(value, bytes) else value
             for name, value in request.headers.items()
         }
         region = None
-        if "Authorization" in headers:
-            scope, credentials = _SCOPE.match(headers["Authorization"]), await self._credentials()
+        if "authorization" in headers:
+            scope, credentials = _SCOPE.match(headers["authorization"]), await self._credentials()
             if not scope or not credentials or scope[1] != credentials.access_key:
                 return None
             region = scope[2]
@@ -155,6 +152,7 @@ class _Client:
         if prefix.startswith("https:"):
             transport["ssl"] = self._tls()
         copied = {name: value for name, value in headers.items() if not _NOT_COPIED.fullmatch(name)}
+        copied.setdefault("host", urlsplit(prefix).netloc.rpartition("@")[2])
         known = self._routes.get(bucket)
         shortcut = known.shortcut if known else web.Shortcut()
         return _Route(prefix, region, copied, transport, shortcut)
