@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import cachetools
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from mlindex.errors import ArgumentError, MissingExtraError, StorageError
 from mlindex.storage.faults import HttpError, http_status

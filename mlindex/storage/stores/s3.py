@@ -148,7 +148,8 @@ class _Client:
         if config.proxies_config or config.client_cert or resolves:
             return None
         prefix = request.url.removesuffix(key)
-        transport = {"allow_redirects": False, "proxy": web.proxy_for(URL(prefix), config.proxies)}
+        proxy = web.proxy_for(URL(prefix), config.proxies)
+        transport: dict[str, Any] = {"allow_redirects": False, "proxy": proxy}
         if prefix.startswith("https:"):
             transport["ssl"] = self._tls()
         copied = {name: value for name, value in headers.items() if not _NOT_COPIED.fullmatch(name)}
