@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,15 @@ def publish(folder, root):
     for path in (root_path(root.version), CURRENT_ROOT):
         (folder / path).write(encode_root(root))
     return Index(folder, root)
+
+
+def edit_root(folder, edit):
+    """Change index.json, with a checksum that holds."""
+    document = json.loads((folder / "index.json").read_bytes())
+    del document["checksum"]
+    edit(document)
+    head = json.dumps({**document, "checksum": ""}, indent=1).encode()[:-3]
+    (folder / "index.json").write_bytes(b'%s%016x"\n}\n' % (head, checksum(head)))
 
 
 def write_index(

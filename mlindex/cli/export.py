@@ -10,7 +10,7 @@ from tqdm import tqdm
 from mlindex.cli import UsageError, flags
 from mlindex.index.index import Index
 from mlindex.maintenance.export import FORMATS, export_index
-from mlindex.wording import counted
+from mlindex.wording import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--source", action="append", metavar="NAME", help="export only this source; repeatable"
     )
     parser.add_argument("--columns", metavar="A,B", help="export only these fields or attributes")
+    flags.add_split(parser)
+    parser.add_argument(
+        "--escape-formulas",
+        action="store_true",
+        help="in CSV, put ' before text such as =1+1, so that a spreadsheet does not run it",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     flags.add_index(parser)
 
@@ -29,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("-o needs the name of a file; `mlindex sample` prints records")
     options = flags.storage_options(args)
     index = Index.open(args.index, options, args.index_version)
+    index = index if args.split is None else index.with_split(args.split)
     total = sum(len(index.sources[name]) for name in set(args.source or index.sources))
     with tqdm(total=total, unit=" records", unit_scale=True, disable=None, leave=False) as bar:
         done = export_index(
@@ -37,14 +44,20 @@ def run(args: argparse.Namespace) -> None:
             format=args.format,
             sources=args.source,
             columns=None if args.columns is None else [n.strip() for n in args.columns.split(",")],
+            escape_formulas=args.escape_formulas,
             overwrite=args.overwrite,
             storage_options=options,
             progress=bar.update,
         )
-    print(f"Exported {counted(done.records, 'record')}.", file=sys.stderr)
+    notes = [f"Exported {counted(done.records, 'record')}."]
+    if args.split is None and (others := [name for name in index.splits if name != index.split]):
+        notes.append(f"They are those of the split 'train'. --split exports {', '.join(others)}.")
+    if args.escape_formulas and done.formulas:
+        notes.append(f"Put ' before {counted(done.formulas, 'cell')}, which a build would keep.")
     if done.build_options:
         words = shlex.join(word for item in done.build_options.items() for word in _flag(*item))
-        print(f"For `mlindex build` to read the same values, pass: {words}", file=sys.stderr)
+        notes.append(f"For `mlindex build` to read the same values, pass: {words}")
+    print(printable("\n".join(notes)), file=sys.stderr)
 
 
 def _flag(name: str, value: Any) -> list[str]:

@@ -7,7 +7,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex, overload
 
@@ -19,6 +19,8 @@ from mlindex.index.arrays import take
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
 from mlindex.index.root import CURRENT_ROOT, TRAIN, PartitionMeta, Root, SourceMeta, read_root
+from mlindex.index.selection import Selection
+from mlindex.index.tables import arrow_table, data_frame
 from mlindex.storage import Location, StorageOptions
 
 
@@ -87,6 +89,19 @@ class _Rows:
                 places, picks = zip(*runs[run], strict=True)
                 found.update(zip(places, maker.dicts(take(batch, picks)), strict=True))
         return [found[place] for place in range(len(found))]
+
+    def to_arrow(
+        self, columns: Sequence[str] | None = None, *, limit: int | None = None
+    ) -> pa.Table:
+        """All the records, or the first `limit`, as a table in memory.
+
+        Those of several sources also have `__source__`, and nulls in the columns that they lack.
+        """
+        return arrow_table(Selection(self.folder, self._root.sources, columns), limit)
+
+    def to_pandas(self, columns: Sequence[str] | None = None, *, limit: int | None = None) -> Any:
+        """What `to_arrow` gives, as a `pandas.DataFrame`."""
+        return data_frame(Selection(self.folder, self._root.sources, columns), limit)
 
     def _checked(self, row: SupportsIndex) -> int:
         number = operator.index(row)

@@ -1,36 +1,33 @@
 """`export --format scepter`: a plain list, or for a `.json` output an index of lists."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import xxhash
 
 from mlindex.errors import ArgumentError
-from mlindex.index.index import scan
 from mlindex.index.records import BUCKET, SOURCE
-from mlindex.index.root import PartitionMeta, SourceMeta
+from mlindex.index.selection import Part, Selection
 from mlindex.manifests.manifest import usable_names
 from mlindex.scepter.lists import USUAL_DELIMITER, LineFormat, size_pair
 from mlindex.scepter.records import DATA_KEY, as_text
 from mlindex.storage import Location
-
-if TYPE_CHECKING:
-    from mlindex.maintenance.export import Job
+from mlindex.wording import option
 
 _LIST_ROWS = 10_000  # SCEPTER reads a whole list for each batch.
 _IN_ENTRY = (SOURCE, BUCKET, DATA_KEY, "image_size", "image_type")
-_ADVICE = "which SCEPTER's lists cannot hold. Leave it out with --columns, or export as jsonl."
 
 
-def write_scepter(job: Job) -> dict[str, Any]:
-    """A multi-level index holds one partition, and a multi-source one has a key for each."""
-    is_index = job.output.name.endswith(".json")
-    parts = [_Part(job, s, p, is_index) for s in job.sources for p in s.partitions]
+def write_scepter(selection: Selection, file: BinaryIO, output: Location) -> dict[str, Any]:
+    """Write `file`, which is to become `output`, and return the options that build from it.
+
+    An index of one partition is a multi-level index. A multi-source index has a key for each.
+    """
+    is_index = output.name.endswith(".json")
+    parts = [_Lines(selection, part, is_index) for part in selection.parts]
     if not parts:
         raise ArgumentError("There are no records, and SCEPTER cannot read an empty index.")
     first = parts[0]
@@ -39,30 +36,34 @@ def write_scepter(job: Job) -> dict[str, Any]:
             raise ArgumentError(
                 f"Source {first.source.name!r} has the fields {', '.join(first.columns)}, and "
                 f"{part.source.name!r} has {', '.join(part.columns)}, but SCEPTER has one FIELDS "
-                "for all. Export one --source at a time, or choose common --columns."
+                f"for all. {_one_at_a_time()}, or choose common {option('columns')}."
             )
-    with job.file() as file:
-        if is_index:
-            file.write(json.dumps(_write_lists(job, parts), indent=1).encode())
-        else:
-            lines = itertools.chain.from_iterable(part.lines() for part in parts)
-            file.writelines(_encoded(lines, sum(part.meta.rows for part in parts)))
+    if is_index:
+        file.write(json.dumps(_write_lists(output.parent, parts), indent=1).encode())
+    else:
+        lines = itertools.chain.from_iterable(part.lines() for part in parts)
+        file.writelines(_encoded(lines, selection.rows))
     names = tuple(usable_names(list(first.columns))[0])
     kinds = ({part.types[column] for part in parts} for column in first.columns)
     types = {n: k.pop() if len(k) == 1 else "str" for n, k in zip(names, kinds, strict=True)}
     return LineFormat(names, USUAL_DELIMITER).reading_options() | {"types": types}
 
 
-class _Part:
-    """One partition's lines. In an index, what its entry holds is left out of them."""
+class _Lines:
+    """One partition's lines. In an index, what its entry holds is left out of them.
 
-    def __init__(self, job: Job, source: SourceMeta, meta: PartitionMeta, is_index: bool) -> None:
-        self._job, self.source, self.meta = job, source, meta
-        self.attributes = {**source.attributes, **meta.attributes}
+    `columns` has an Arrow field for each stored column, and the value of any other.
+    """
+
+    def __init__(self, selection: Selection, part: Part, is_index: bool) -> None:
+        self._selection, self._part = selection, part
+        source, fields = part.source, part.fields
+        self.source, self.meta = source, part.partition
+        self.attributes = {**source.attributes, **self.meta.attributes}
         self.columns = {
-            name: value
-            for name, value in job.layout(source, meta).items()
-            if not (is_index and name in _IN_ENTRY and not isinstance(value, pa.Field))
+            name: fields[name] if name in fields else part.constants[name]
+            for name in part.columns
+            if not (is_index and name in _IN_ENTRY and name not in fields)
             and not (is_index and name == source.bucket_by == DATA_KEY)
         }
         if not self.columns:
@@ -90,16 +91,13 @@ class _Part:
 
     def lines(self) -> Iterator[tuple[str, str, int]]:
         """Each record's line, with its source and its row there."""
-        before = itertools.takewhile(lambda other: other is not self.meta, self.source.partitions)
-        rows = itertools.count(sum(other.rows for other in before))
-        for batch in scan(self._job.index, self.source, self.meta):
+        for first, batch in self._selection.read(self._part):
             columns = (
                 batch[name].to_pylist() if isinstance(value, pa.Field) else [value] * len(batch)
                 for name, value in self.columns.items()
             )
-            for values, row in zip(zip(*columns, strict=True), rows, strict=False):
+            for row, values in enumerate(zip(*columns, strict=True), first):
                 yield self._line(values, row), self.source.name, row
-            self._job.progress(len(batch))
 
     def _line(self, values: Sequence[Any], row: int) -> str:
         for number, (name, value) in enumerate(zip(self.columns, values, strict=True), 1):
@@ -118,7 +116,7 @@ class _Part:
                 continue
             raise ArgumentError(
                 f"The field {name!r} in row {row:,} of source {self.source.name!r} {fault}, "
-                f"{_ADVICE}"
+                f"{_advice()}"
             )
         return USUAL_DELIMITER.join(map(as_text, values))
 
@@ -132,22 +130,24 @@ class _Part:
             plain = {pa.string(): "str", pa.bool_(): "bool"}
             kind = "float" if pa.types.is_floating(found) else plain.get(found, "")
         if kind not in ("str", "int", "float", "bool"):
-            advice = "which only an output named *.json can hold." if name in _IN_ENTRY else _ADVICE
+            in_entry = "which only an output named *.json can hold."
+            advice = in_entry if name in _IN_ENTRY else _advice()
             raise ArgumentError(f"{name!r} of source {self.source.name!r} is {found}, {advice}")
         return kind
 
 
-def _write_lists(job: Job, parts: Sequence[_Part]) -> dict[str, Any]:
-    """Write the lists into a folder beside the output, and return the index of them."""
+def _write_lists(parent: Location, parts: Sequence[_Lines]) -> dict[str, Any]:
+    """Write the lists into a new folder in `parent`, and return the index of them."""
     entries = {part.key: part.entry() for part in parts}
     if len(entries) < len(parts):
-        raise ArgumentError("Two sources have the same data_key. Export one --source at a time.")
-    # Named by its content, so that an index that is being replaced keeps its lists. SCEPTER takes
-    # a path that begins like the index's folder to be complete, and few folders begin like this.
+        raise ArgumentError(f"Two sources have the same data_key. {_one_at_a_time()}.")
+    # The folder is named by its content, so that an index that is being replaced keeps its lists.
+    # SCEPTER takes a path for a complete one if it begins with the index's folder, so the name has
+    # a beginning that few folders have.
     content = [[part.meta.fingerprint, str(part.columns)] for part in parts]
     folder = f"_lists-{xxhash.xxh3_64_hexdigest(json.dumps(content).encode())}"
     numbers, written = itertools.count(), list[Location]()
-    is_new = not (job.output.parent / f"{folder}/0.txt").exists()
+    is_new = not (parent / f"{folder}/0.txt").exists()
     try:
         for part in parts:
             # SCEPTER chooses among lists uniformly, so they must be equally long.
@@ -156,7 +156,7 @@ def _write_lists(job: Job, parts: Sequence[_Part]) -> dict[str, Any]:
             for place in range(count):
                 rows = size + (place < longer)
                 paths.append(f"{folder}/{next(numbers)}.txt")
-                written.append(job.output.parent / paths[-1])
+                written.append(parent / paths[-1])
                 written[-1].write(b"".join(_encoded(itertools.islice(lines, rows), rows)))
             next(lines, None)  # Reports the last batch's progress.
             entries[part.key] |= {"index_level": 2, "list": paths}
@@ -180,3 +180,14 @@ def _encoded(lines: Iterable[tuple[str, str, int]], count: int) -> Iterator[byte
                 "list with white space, which SCEPTER strips. Trim the value, or export as jsonl."
             )
         yield f"{line}\n".encode()
+
+
+def _advice() -> str:
+    return (
+        f"which SCEPTER's lists cannot hold. Leave it out with {option('columns')}, or export as "
+        "jsonl."
+    )
+
+
+def _one_at_a_time() -> str:
+    return f"Export one source at a time with {option('sources', flag='--source')}"

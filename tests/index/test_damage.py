@@ -1,7 +1,6 @@
 """Lasting damage, and indexes that no build would write, on disk and over HTTP."""
 
 import dataclasses
-import json
 import tracemalloc
 
 import pytest
@@ -9,14 +8,14 @@ import pytest
 from mlindex import CorruptIndexError, FormatVersionError, Index, MlindexError, verify_index
 from mlindex.index import root as roots
 from mlindex.index.node import Node, checksum, encode_branch
-from mlindex.storage import Location, RetryPolicy, connection
+from mlindex.storage import Location, RetryPolicy, retry
 from tests import servers
-from tests.indexes import commit, write_index
+from tests.indexes import commit, edit_root, write_index
 
 
 @pytest.fixture(autouse=True)
 def brief_pauses(monkeypatch):
-    monkeypatch.setattr(connection, "_BRIEF_PAUSE", 1e-4)
+    monkeypatch.setattr(retry, "_BRIEF_PAUSE", 1e-4)
 
 
 @pytest.fixture(params=["disk", "http"])
@@ -38,14 +37,6 @@ def replace_top(tmp_path, children, **changes):
     (folder / top.path).write(data)
     partition = dataclasses.replace(source.partitions[0], top=top)
     commit(folder, [dataclasses.replace(source, partitions=(partition,))])
-
-
-def edit_root(tmp_path, edit):
-    """Change index.json, with a checksum that holds."""
-    document = json.loads((tmp_path / "index.json").read_bytes())
-    edit(document)
-    head = json.dumps({**document, "checksum": ""}, indent=1).encode()[:-3]
-    (tmp_path / "index.json").write_bytes(b'%s%016x"\n}\n' % (head, checksum(head)))
 
 
 @pytest.mark.parametrize("size", [0, 1, 100, -1])

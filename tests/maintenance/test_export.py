@@ -2,6 +2,7 @@ import csv
 import datetime
 import decimal
 import json
+import resource
 import tempfile
 import uuid
 
@@ -14,13 +15,14 @@ from hypothesis import strategies as st
 from mlindex import (
     ArgumentError,
     IndexExistsError,
+    MlindexWarning,
     NotFoundError,
     Source,
     StorageError,
     build_index,
     export_index,
 )
-from mlindex.maintenance import export
+from mlindex.maintenance import export_formats
 from mlindex.storage import Location
 from tests.indexes import write_index
 
@@ -103,6 +105,7 @@ ROWS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore:.*formula")
 @pytest.mark.parametrize("format", FORMATS)
 @settings(max_examples=20)
 @given(rows=st.lists(ROWS, min_size=1, max_size=6))
@@ -177,7 +180,7 @@ def test_an_empty_source_keeps_its_columns(tmp_path):
 
 
 def test_parquet_is_written_a_row_group_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 2000)
+    monkeypatch.setattr(export_formats, "_ROW_GROUP_BYTES", 2000)
     index = write_index(tmp_path / "index", {"a": 1000})
     export_index(index, tmp_path / "out.parquet")
     file = pyarrow.parquet.ParquetFile(tmp_path / "out.parquet")
@@ -189,7 +192,7 @@ def test_a_file_is_replaced_only_when_asked(store):
     write_index(f"{store.url}/index", {"a": 1, "b": 1}, options=store.options)
     urls, options = (f"{store.url}/index", f"{store.url}/out.jsonl"), store.options
     export_index(*urls, sources=["a"], storage_options=options)
-    with pytest.raises(IndexExistsError, match="Pass --overwrite"):
+    with pytest.raises(IndexExistsError, match="Pass overwrite=True"):
         export_index(*urls, sources=["b"], storage_options=options)
     assert Location.of(urls[1], options).read() == b'{"id": 0, "text": "a-0"}\n'
     export_index(*urls, sources=["b"], storage_options=options, overwrite=True)
@@ -226,3 +229,34 @@ def test_a_mistake_is_named(tmp_path, name, options, message):
 def test_http_is_refused(tmp_path, http):
     with pytest.raises(StorageError, match="read-only"):
         export_index(write_index(tmp_path, {"a": 1}), f"{http.url}/out.csv")
+
+
+def test_formulas_are_counted_and_kept_unless_they_are_to_be_text(tmp_path):
+    risky = ["=1+1", "@SUM(A1)", "+a", "-2+3", "\t=1", "=a\n=b"]
+    rows = [{"=name": text, "n": -1} for text in [*risky, "a=b", "", "'x"]]
+    index = build(Source(rows, attributes={"kind": "plain"}), block_rows=2)
+    with pytest.warns(MlindexWarning, match="7 cells .* escape_formulas=True"):
+        assert list(rebuilt(index, "csv")) == list(index)
+    assert export_index(index, tmp_path / "a.csv", escape_formulas=True).formulas == 7
+    with open(tmp_path / "a.csv", newline="") as file:
+        names, numbers, _ = zip(*csv.reader(file), strict=True)
+    assert list(names) == ["'=name", *(f"'{text}" for text in risky), "a=b", "", "'x"]
+    assert set(numbers) == {"n", "-1"}
+    with pytest.raises(ArgumentError, match="is for CSV"):
+        export_index(index, tmp_path / "a.jsonl", escape_formulas=True)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "scepter"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_output_that_cannot_grow_is_named(tmp_path, format, remote):
+    index = write_index(tmp_path / "index", {"a": 5000}, run_rows=512)
+    output = f"memory://{uuid.uuid4().hex}/out" if remote else tmp_path / "out"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(StorageError, match=f"Could not write (to )?{output}: ") as raised:
+            export_index(index, output, format=format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ("TMPDIR" in str(raised.value)) == remote
+    assert [path.name for path in tmp_path.iterdir()] == ["index"]
