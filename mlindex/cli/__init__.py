@@ -18,7 +18,8 @@ from mlindex.wording import options_as_flags, printable
 
 COMMANDS = {
     "build": "index manifests, or add to an index",
-    "inspect": "show an index's sources, fields and buckets",
+    "update": "remove or change an index's records, so that saved states still load",
+    "inspect": "show an index's sources, splits, fields and versions",
     "sample": "print the records that a sampler draws, as JSON Lines",
     "plan": "forecast a run's shares, passes, memory and requests",
     "locate": "find the steps of a run that draw a given record",
