@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from mlindex.cli.text import Table, printable
+from mlindex.cli.text import Table, one_line
 from mlindex.index.index import Index, SourceView
 from mlindex.index.jsonlines import json_line
 
@@ -139,4 +139,4 @@ def _shortened(value: object) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(printable(text))
+    return escape(one_line(text))

@@ -12,7 +12,7 @@ class Table(NamedTuple):
     labels: int = 1
 
     def __str__(self) -> str:
-        lines = [list(map(printable, row)) for row in [self.header, *self.rows]]
+        lines = [list(map(one_line, row)) for row in [self.header, *self.rows]]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
             "  ".join(
@@ -23,6 +23,9 @@ class Table(NamedTuple):
         )
 
 
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal does not obey them."""
+def one_line(text: str) -> str:
+    """`text` for a table's cell: line breaks and all that cannot be seen are spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+printable = one_line
