@@ -5,16 +5,62 @@ import sys
 
 from tqdm import tqdm
 
-from mlindex.cli import flags
+from mlindex.cli import UsageError, flags
+from mlindex.index.index import Index
+from mlindex.maintenance.media import verify_media
 from mlindex.maintenance.verify import verify_index
-from mlindex.wording import printable
+from mlindex.wording import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_index(parser)
+    add = parser.add_argument_group("media").add_argument
+    add("--media", action="store_true", help="also check the files and archives that records name")
+    add("--sample", type=flags.at_least(1), metavar="N", help="check only N random records' media")
+    add("--media-fields", metavar="A,B", help="the fields that hold paths (default: by their look)")
+    add(
+        "--prefix",
+        type=flags.pair,
+        action="append",
+        default=[],
+        metavar="FIELD=TEXT",
+        help="text to put before a field's paths; repeatable",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.media and (args.sample or args.media_fields or args.prefix):
+        raise UsageError("--sample, --media-fields and --prefix need --media")
+    return _check_index(args) or (_check_media(args) if args.media else 0)
+
+
+def _check_media(args: argparse.Namespace) -> int:
+    options = flags.storage_options(args)
+    index = Index.open(args.index, options, args.index_version)
+    with tqdm(desc="media", unit=" records", unit_scale=True, disable=None, leave=False) as bar:
+        found = verify_media(
+            index,
+            options,
+            fields=args.media_fields,
+            prefixes=dict(args.prefix),
+            sample=args.sample,
+            progress=bar.update,
+        )
+    for problem in found.problems.values():
+        print(printable(problem))
+    checked = f"{counted(found.files, 'path')} of {counted(found.records, 'record')}"
+    if found.ok:
+        print(f"The media is as it was indexed: {checked}.")
+        return 0
+    print(
+        f"mlindex: error: {counted(len(found.problems), 'media file')} missing or changed, "
+        f"among {checked}. Restore them, or build again. Relative paths may need --prefix.",
+        file=sys.stderr,
+    )
+    return 1
+
+
+def _check_index(args: argparse.Namespace) -> int:
     with tqdm(desc="verifying", unit="B", unit_scale=True, disable=None, leave=False) as bar:
         found = verify_index(
             args.index, flags.storage_options(args), args.index_version, progress=bar.update

@@ -1,4 +1,5 @@
 from mlindex.cli import main
+from tests.commands import mlindex
 from tests.indexes import write_index
 
 
@@ -24,3 +25,15 @@ def test_each_bad_file_gets_a_line_and_the_status_is_1(tmp_path, capsys):
 def test_a_missing_index_is_an_error(tmp_path, capsys):
     assert main(["verify", str(tmp_path)]) == 1
     assert "There is no index at" in capsys.readouterr().err
+
+
+def test_media_is_checked_when_asked_for(tmp_path):
+    (tmp_path / "list.csv").write_text("path\na.png\nb.png\n")
+    (tmp_path / "a.png").touch()
+    assert mlindex("build", tmp_path / "list.csv", "-o", tmp_path / "i").status == 0
+    command = ("verify", tmp_path / "i", "--prefix", f"path={tmp_path}/")
+    assert mlindex(*command).status == 2
+    failed = mlindex(*command, "--media")
+    assert (failed.status, failed.out.splitlines()[1]) == (1, f"{tmp_path}/b.png does not exist.")
+    (tmp_path / "b.png").touch()
+    assert "1 path of 1 record" in mlindex(*command, "--media", "--sample", "1").out
