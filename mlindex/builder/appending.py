@@ -90,7 +90,8 @@ class History:
 
 def _check_unchanged(every: Sequence[Options], given: Options) -> None:
     """An append may repeat the build's options, or leave them out."""
-    for name in given.keys() - {*_GIVEN_AGAIN, *_LISTS}:
+    by_content = every[0].keys() & {"tokenize"}  # A tokenizer may have moved.
+    for name in given.keys() - {*_GIVEN_AGAIN, *_LISTS, *by_content}:
         now, built = _shown(name, [given]), _shown(name, every[:1])
         if now not in (built, _shown(name, every)):
             raise ArgumentError(

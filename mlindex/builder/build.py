@@ -93,9 +93,9 @@ def _write(
         reasons = "; ".join(f"source {one.name!r}: {outcome.why_empty(one)}" for one in builds)
         raise ManifestError(f"There are no records to index ({reasons}).")
     _check_names(builds, transaction)
-    for build in builds:
-        for message in outcome.source_warnings(build):
-            work.report.warn(message)
+    warnings = [message for build in builds for message in outcome.source_warnings(build)]
+    for message in (*warnings, *outcome.index_warnings(builds, transaction)):
+        work.report.warn(message)
     with work.report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
         write_partitions(partitions, sizes, work.journal, progress)
 

@@ -6,7 +6,6 @@ from `OPTIONS`. It is in the order in which the stages run.
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +16,13 @@ from mlindex.builder.shaping.filters import NoneOf
 from mlindex.builder.shaping.joins import Join, parse_on
 from mlindex.builder.shaping.key_lists import KeyList, parse_key_lists
 from mlindex.builder.shaping.operands import Operand
+from mlindex.builder.shaping.packing import Packing
 from mlindex.builder.shaping.splits import parse_holdout
-from mlindex.builder.shaping.tables import SideInput
+from mlindex.builder.shaping.tables import SideInput, reading_flags, reading_options
+from mlindex.builder.shaping.tokenizing import Tokenizing
 from mlindex.builder.shaping.transforms import Transform
 from mlindex.builder.shaping.where import Condition
-from mlindex.builder.values import Pair, field_name, pairs, texts
+from mlindex.builder.values import Pair, field_name, pairs, quoted, texts
 from mlindex.errors import ArgumentError
 from mlindex.wording import option
 
@@ -66,7 +67,8 @@ def _joins(given: Sequence[tuple[Any, Any]]) -> tuple[Join, ...]:
         table = SideInput.of("join", inputs, ("rename", "columns"))
         own = parse_options(table.options)
         rest = (own.get("rename", ()), own.get("columns"))
-        joins.append(Join(*parse_on(on), str(table), table, *rest))
+        how = " ".join([*reading_flags(reading_options(table.options)), *flags(own)])
+        joins.append(Join(*parse_on(on), str(table), how, table, *rest))
     return tuple(joins)
 
 
@@ -137,8 +139,8 @@ _ALL = (
         "add or replace fields from any input; flags from here to --on say how to read it",
         _joins,
         **_MANY,
-        save=lambda joins: [[join.on, join.label] for join in joins],
-        load=lambda saved: tuple(Join(*parse_on(on), label) for on, label in saved),
+        save=lambda joins: [[join.on, join.label, join.flags] for join in joins],
+        load=lambda saved: tuple(Join(*parse_on(on), *rest) for on, *rest in saved),
     ),
     Option("compute", "NAME=SQL", "set a field by DuckDB's SQL", _expressions, **_MANY, save=list),
     Option(
@@ -175,6 +177,22 @@ _ALL = (
     _of_a_field("split_field", "the field that names each record's split"),
     _of_a_field("source_by", "make a source for each value of this field"),
     Option(
+        "tokenize",
+        "FIELD=TOKENIZER",
+        "replace text by input_ids; a name such as gpt2, or a file, then optionally ,eos=TOKEN",
+        Tokenizing.parse,
+        save=Tokenizing.saved,
+        load=lambda saved: Tokenizing(*saved),
+    ),
+    Option(
+        "pack",
+        "FIELD:LENGTH",
+        "join lists of tokens into records of this length; then optionally ,whole and ,pad=N",
+        Packing.parse,
+        save=Packing.saved,
+        load=Packing.load,
+    ),
+    Option(
         "bucket",
         "SPEC",
         "aspect, aspect:SIDE, FIELD (by value), FIELD:auto or FIELD:2,5,10",
@@ -192,7 +210,7 @@ _ALL = (
         save=list,
     ),
 )
-OPTIONS = {one.name: one for one in _ALL}
+OPTIONS: Mapping[str, Option] = {one.name: one for one in _ALL}
 UPDATE_OPTIONS = (
     "rename",
     "join",
@@ -246,14 +264,12 @@ def flags(options: Options) -> list[str]:
     lines = []
     for name, value in ((name, options[name]) for name in OPTIONS if name in options):
         if name == "join":
-            lines += [f"--join {quoted(one.label)} --on {quoted(one.on)}" for one in value]
+            for one in value:
+                parts = ["--join", quoted(one.label), one.flags, "--on", quoted(one.on)]
+                lines.append(" ".join(filter(None, parts)))
         else:
             lines += [f"{OPTIONS[name].flag} {quoted(one)}" for one in OPTIONS[name].show(value)]
     return lines
-
-
-def quoted(text: str) -> str:
-    return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
 def saved(options: Options) -> dict[str, Any]:

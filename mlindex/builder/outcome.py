@@ -2,17 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from mlindex.builder.commit import Transaction
+from mlindex.builder.ledger import Ledger
 from mlindex.builder.options import flags
+from mlindex.builder.shaping.key_lists import KeyList
+from mlindex.builder.shaping.operands import Operand
 from mlindex.builder.shaping.splits import NULL_SOURCE
 from mlindex.builder.source import part_name
 from mlindex.builder.source_build import SourceBuild
 from mlindex.builder.summary import counts_line, fields_line
-from mlindex.index.root import TRAIN, Root
+from mlindex.errors import MlindexError
+from mlindex.index.root import TRAIN, Root, SourceMeta
+from mlindex.storage import Location, Pool
 from mlindex.wording import counted, in_bytes, option
 
 _MOST_NAMED = 12
+_FILTERS = ("where", "include", "exclude")
 
 
 def summary_lines(builds: Sequence[SourceBuild]) -> Iterator[str]:
@@ -54,7 +62,7 @@ def _rows_by_split(build: SourceBuild) -> Counter[str]:
 
 
 def why_empty(build: SourceBuild) -> str:
-    filters = [option(name) for name in ("where", "include", "exclude") if name in build.options]
+    filters = [option(name) for name in _FILTERS if name in build.options]
     if build.rows_read and filters:
         return f"{' and '.join(filters)} dropped all of its {counted(build.rows_read, 'record')}"
     return "it has no records"
@@ -94,6 +102,74 @@ def _phrases(build: SourceBuild) -> Iterator[str]:
             )
         for name in (name for name, _ in splitting.shares if not rows[name]):
             yield f"has no record in {name!r}: its keys are too few for that share."
+
+
+def index_warnings(builds: Sequence[SourceBuild], transaction: Transaction) -> Iterator[str]:
+    """What the sources that are built afresh do not share with those of the version before."""
+    before = transaction.replaced or transaction.base
+    fresh = [build for build in builds if not build.appends]
+    if before is None or not fresh:
+        return
+    sources = [source for source in before.all_sources if source.ledger]
+    with Pool(16) as pool:
+        ledgers = list(pool.map(partial(_readable_ledger, transaction.folder), sources))
+    for build in fresh:
+        for source, ledger in zip(sources, ledgers, strict=True):
+            if ledger is None:
+                continue
+            if build.name in (source.name, ledger.name):
+                phrase = _lost_removals(build, ledger)
+            else:
+                phrase = _leak(build, source, ledger) if transaction.base else None
+            if phrase:
+                yield f"Source {build.name!r} {phrase}"
+                break
+
+
+def _readable_ledger(index: Location, source: SourceMeta) -> Ledger | None:
+    try:
+        return Ledger.read(index, source)
+    except MlindexError:  # Building afresh is how a damaged source is mended.
+        return None
+
+
+def _lost_removals(build: SourceBuild, old: Ledger) -> str | None:
+    removals = [
+        line
+        for _, options in old.updates
+        for name in _FILTERS
+        if name in options and not _filters_alike(build.options.get(name, ()), options[name])
+        for line in flags({name: options[name]})
+    ]
+    if not removals or build.derives:
+        return None
+    return (
+        f"was built afresh, without the removals of its updates ({' '.join(removals):.300}). If "
+        "its inputs still have those records, they are back: remove them again."
+    )
+
+
+def _filters_alike(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    """Whether the build filters by every field that an update did."""
+
+    def fields(filters: Sequence[Any]) -> set[Operand]:
+        return {one.field if isinstance(one, KeyList) else one.operand for one in filters}
+
+    return fields(old) <= fields(new)
+
+
+def _leak(build: SourceBuild, other: SourceMeta, ledger: Ledger) -> str | None:
+    theirs = ledger.stored_splitting(other.schema)
+    if build.routing.splitting or theirs is None or theirs.key is None:
+        return None
+    if theirs.within(build.targets[0].schema).key is None:
+        return None
+    shares = option("holdout", dict(theirs.shares))
+    return (
+        f"is all in {TRAIN!r}, but {other.name!r} holds out by {theirs.key}, which it also has. If "
+        f"they share keys, held-out ones will be trained on: build it with {shares} and "
+        f"{option('holdout_key', str(theirs.key))}."
+    )
 
 
 def lost_sources(transaction: Transaction, root: Root) -> Iterator[str]:

@@ -52,5 +52,5 @@ class Report:
             seconds = time.monotonic() - self._start
             for line in (*lines, f"{outcome} Took {seconds:,.1f} s."):
                 print(printable(line).replace("\n", "\\n"), file=sys.stderr)
-        for message in (*filter(None, self._idle.values()), *self._warnings):
+        for message in dict.fromkeys([*filter(None, self._idle.values()), *self._warnings]):
             warn(printable(message))

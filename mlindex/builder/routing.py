@@ -41,7 +41,8 @@ class Routing:
             if not keeps_splits and (theirs or splitting) and not (splitting and splitting.field):
                 raise _cannot_split(splitting)
         if bucketing is None:
-            carried = derived.bucket_by() if derived else None
+            # Buckets are mostly of lengths, which packs do not keep.
+            carried = derived.bucket_by() if derived and "pack" not in options else None
             spec = old.bucket_by if old else carried
             bucketing = stored_bucketing(spec) if spec else None
             keeps_buckets = spec is not None and spec == carried

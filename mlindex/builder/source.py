@@ -34,7 +34,7 @@ class Source(Inputs):
       `storage_options`;
     - the stages, in the order in which they run: `rename`, `join` with `on`, `compute`,
       `transform`, `where`, `include`, `exclude`, `holdout` with `holdout_key`, `split_field`,
-      `source_by`, `shuffle` with `seed`, `bucket` and `columns`;
+      `source_by`, `tokenize`, `shuffle` with `seed`, `pack`, `bucket` and `columns`;
     - `attributes`, JSON values that every record gets, and `bucket_attributes`, which maps a
       bucket's name to more of them.
 

@@ -20,6 +20,7 @@ from mlindex.builder.running import Needs, Work
 from mlindex.builder.shaping.pipeline import Shaping, reshape
 from mlindex.builder.shaping.records import Records
 from mlindex.builder.shaping.stages import Stages, needs_of
+from mlindex.builder.shaping.token_stages import TokenStages
 from mlindex.builder.source import part_name
 from mlindex.builder.spills import Place
 from mlindex.builder.targets import Labels, Target, unchanged
@@ -112,14 +113,14 @@ class SourceBuild:
                 by_name[name][place.split, place.bucket] = pieces
             for name in [*self._olds, *sorted(by_name.keys() - self._olds.keys())] or [self.name]:
                 self.targets.append(self._target(name, schema, by_name[name], work))
-        self.notes += self._stages.notes
+        self.notes += [*self._stages.notes, *self._tokens.notes]
         return [p for target in self.targets for p in target.partitions if p.pieces]
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""
         seen = self._seen.extended(self.inputs)
         files = store_files(self._index, seen) if "source_by" in self.options else seen
-        options, schema = self._stages.options, self._records.schema
+        options, schema = self._stages.options | self._tokens.options, self._records.schema
         ledger = Ledger(self.name, files, schema, options, self.routing.splitting, (), {})
         recipe = summary.recipe(self._given, options)
         for update in self.targets[-1].updates:
@@ -135,10 +136,14 @@ class SourceBuild:
         self.seed = settings.seed
         key = routing.splitting.key if routing.splitting and routing.keeps_splits else None
         self._stages = Stages(options, settings.storage_options, protected=key, repeated=bool(old))
+        self._first_row = sum(one.source.rows for one in self._olds.values())
+        self._tokens = TokenStages(self.name, options, settings, self._first_row)
         self._shaping = Shaping(
             source_by=options.get("source_by"),
             seed=settings.seed,
             columns=options.get("columns"),
+            tokenizing=self._tokens.tokenizing,
+            documents=self._tokens.documents,
             **routing.to_apply(),
         )
         attributes, by_bucket = settings.attributes, settings.bucket_attributes
@@ -182,7 +187,7 @@ class SourceBuild:
         stages, shaping, title = self._stages, self._shaping, f"Shaping {self.name}"
         records = stages.with_values(self._records, work)
         schema = shaping.stored_schema(records.schema)
-        records = stages.with_flags(records, work)
+        given, records = records.schema, stages.with_flags(records, work)
         # Manifests cost more to parse again than to spill, but an index is cheap to read twice.
         if records.pieces and (
             shaping.needs_spill or records.costly or (stages.filters and not self._derived)
@@ -191,14 +196,15 @@ class SourceBuild:
                 records,
                 self._origins,
                 replace(shaping, filters=tuple(stages.filters)),
-                first_row=sum(one.source.rows for one in self._olds.values()),
+                first_row=self._first_row,
                 work=work,
                 title=title,
             )
             stages.count(tallies, work)
             self.unsplit = sum(tally.get("unsplit", 0) for tally in tallies)
-            return schema, found
-        return schema, _grouped(self._origins, stages.sifted(records, schema, work, title))
+        else:
+            found = _grouped(self._origins, stages.sifted(records, schema, work, title))
+        return self._tokens.finish(given, schema, found, work)
 
     def _target(self, name: str, schema: pa.Schema, found: _Found, work: Work) -> Target:
         """The source `name` with its new records, once they have been through its updates."""
@@ -211,7 +217,7 @@ class SourceBuild:
         ]
         keys = [key for key, pieces in found.items() for _ in pieces]
         records = Records(schema, [piece for pieces in found.values() for piece in pieces])
-        for _, options in updates:
+        for _, options in updates if keys else ():
             stages = Stages(options, self._settings.storage_options, repeated=True)
             records = stages.run(records, work, f"Shaping {name}")
             keys = [key for key, piece in zip(keys, records.pieces, strict=True) if piece.rows]

@@ -53,10 +53,14 @@ class StoredPiece:
         return replace(self, names=tuple(names))
 
     def read(self) -> Iterator[pa.RecordBatch]:
+        if self.names == ():  # Only the number of rows is wanted, which takes no request.
+            for start in range(0, self.rows, _BATCH_ROWS):
+                yield pa.record_batch({"": pa.nulls(min(_BATCH_ROWS, self.rows - start))})
+            return
         held: list[pa.RecordBatch] = []
         rows = size = 0
         for block in self._blocks():
-            held.append(block if self.names is None else block.select(self.names))
+            held.append(block)
             rows, size = rows + len(block), size + block.get_total_buffer_size()
             if rows >= _BATCH_ROWS or size >= _BATCH_BYTES:
                 yield join(held)
@@ -75,7 +79,7 @@ class StoredPiece:
                     some = nodes[at : at + _BLOCKS_AT_ONCE]
                     part = memoryview(data)[some[0].offset - nodes[0].offset :]
                     length = sum(node.length for node in some)
-                    for block in decode_blocks(self.schema, some, [part[:length]]):
+                    for block in decode_blocks(self.schema, some, [part[:length]], self.names):
                         whole = self.start <= row and row + len(block) <= self.stop
                         yield block if whole else block[max(0, self.start - row) : self.stop - row]
                         row += len(block)

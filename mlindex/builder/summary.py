@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from mlindex.builder.expanding import Given
-from mlindex.builder.options import Options, flags, quoted
+from mlindex.builder.options import Options, flags
 from mlindex.builder.partitions import Partition
-from mlindex.builder.shaping.tables import READING_OPTIONS, described
-from mlindex.manifests import ReadingOptions
-from mlindex.storage.redact import redact
+from mlindex.builder.shaping.tables import described, reading_flags
+from mlindex.builder.values import quoted
 from mlindex.wording import counted
 
 _MOST_LISTED = 12
@@ -20,16 +19,7 @@ def recipe(given: Given, options: Options) -> list[str]:
     """The build as the parts of a command line."""
     lines = [f"build {described(given.source.inputs)}"]
     lines += [f"--select {quoted(name)}" for name in given.settings.select]
-    for name in READING_OPTIONS:
-        value, flag = getattr(given.settings.reading, name), name.replace("_", "-")
-        if value == getattr(ReadingOptions, name):
-            continue
-        if isinstance(value, bool):
-            lines.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
-            text = ",".join(items) if isinstance(items, list | tuple) else redact(str(items))
-            lines.append(f"--{flag} {quoted(text)}")
+    lines += reading_flags(given.settings.reading)
     seed = given.settings.seed
     return [*lines, *flags(options), *([] if seed is None else [f"--shuffle --seed {seed}"])]
 

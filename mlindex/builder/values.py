@@ -1,5 +1,6 @@
 """Checking the plain values that options are made of."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ def field_name(name: str, value: Any) -> str:
             "form __name__ are reserved."
         )
     return value
+
+
+def quoted(text: str) -> str:
+    """`text` as one word of a command line. SQL's quotes stay legible."""
+    return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
 def is_reserved(name: str) -> bool:

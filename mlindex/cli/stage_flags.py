@@ -119,7 +119,7 @@ def _with_joins(given: Sequence[Flag]) -> Iterator[Flag]:
         if flag.name != "join":
             yield flag
             continue
-        files, own = [flag.value], []
+        files, own = [flag.value], list[Flag]()
         for inner in rest:
             if inner.name == "on":
                 yield flag._replace(value=Source(files, **options_of(own)))

@@ -41,3 +41,7 @@ def files(folder, pattern="**/*"):
     """Each file's path in `folder`, with what tells whether it was written again."""
     found = (path for path in folder.glob(pattern) if path.is_file())
     return {str(p.relative_to(folder)): (p.stat().st_ino, p.stat().st_mtime_ns) for p in found}
+
+
+def by_split(index, field="id"):
+    return {name: [one[field] for one in index.with_split(name)] for name in index.splits}

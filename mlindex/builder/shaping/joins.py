@@ -22,13 +22,14 @@ from mlindex.builder.shaping.records import (
     only,
     with_column,
 )
-from mlindex.builder.shaping.tables import FoundInput, SideInput
+from mlindex.builder.shaping.tables import SideInput
 from mlindex.builder.spills import SORT_KEY, Spilled, keys_of
 from mlindex.builder.tasks import key_of, read_pieces
 from mlindex.builder.values import Pair
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import int_array, join
 from mlindex.manifests import Piece
+from mlindex.storage import StorageOptions
 from mlindex.wording import counted, option
 
 
@@ -36,12 +37,14 @@ from mlindex.wording import counted, option
 class Join:
     """Matches our key `ours` with the key `theirs` of `table`.
 
-    `rename` and `columns` apply to the table. A join that a ledger remembers has only a `label`.
+    `rename` and `columns` apply to the table. A join that a ledger remembers has no table, but
+    only its `label` and the `flags` that it was read with.
     """
 
     ours: Operand
     theirs: Operand
     label: str
+    flags: str
     table: SideInput | None = None
     rename: Sequence[Pair] = ()
     columns: Sequence[str] | None = None
@@ -74,12 +77,16 @@ class Joining:
     theirs: Key
 
     @classmethod
-    def open(cls, given: Join, found: FoundInput, schema: pa.Schema, work: Work) -> "Joining":
+    def open(
+        cls, given: Join, schema: pa.Schema, storage: StorageOptions | None, work: Work
+    ) -> "Joining":
         """Read the table, and check that it can be joined to records of `schema`."""
         ours = given.ours.values(empty_batch(schema)).type
         Key(given.ours).hashes(empty_batch(schema))
         try:
-            table = work.once(given.table, partial(found.read, work))
+            assert given.table is not None
+            found = given.table.found(storage, work)
+            table = found.read(work)
             if pa.types.is_string(ours):
                 before = {new: old for old, new in given.rename}
                 name = before.get(given.theirs.field, given.theirs.field)

@@ -133,7 +133,7 @@ def _as_inputs(flag: str, value: Any) -> Any:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return pa.table({_VALUE: value})
     values = value if hasattr(value, "__array__") else list(value)
-    if isinstance(values, list) and values and all(isinstance(v, os.PathLike) for v in values):
+    if isinstance(values, list) and values and isinstance(values[0], os.PathLike | Mapping):
         return values
     try:
         return pa.table({_VALUE: pa.array(values)})
@@ -145,7 +145,7 @@ def _entries(
     side: SideInput, field: Operand, storage_options: StorageOptions | None, work: Work
 ) -> tuple[Records, Operand]:
     """A list's rows, and which of their fields has the keys."""
-    found = side.found(storage_options)
+    found = side.found(storage_options, work)
     if found.is_files:
         found = replace(found, inputs=[one for one in found.inputs if one.size])
         if not found.inputs:

@@ -5,7 +5,7 @@ With 128 bits, the chance that two of a trillion keys share a hash is below 1 in
 
 import json
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,8 @@ from mlindex.builder.shaping.operands import Operand
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import strings
 from mlindex.order.hashing import hashed
+
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 class Hashes(NamedTuple):
@@ -91,7 +93,7 @@ def text_of(column: pa.Array, name: object) -> pa.Array:
     return column.cast(pa.string())
 
 
-def as_numpy(column: pa.Array, dtype: type[np.generic]) -> NDArray[np.generic]:
+def as_numpy(column: pa.Array, dtype: type[Scalar]) -> NDArray[Scalar]:
     """The values, with anything under a null. Arrow's own `to_numpy` would import pandas."""
     size = np.dtype(dtype).itemsize
     return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), size * column.offset)
@@ -105,8 +107,7 @@ def bool_array(flags: NDArray[np.bool_]) -> pa.Array:
 def true_flags(mask: pa.Array) -> NDArray[np.bool_]:
     """Where `mask` is true, and not false or null."""
     mask = pc.and_kleene(mask, mask.is_valid()) if mask.null_count else mask
-    flags: NDArray[np.bool_] = as_numpy(mask.cast(pa.uint8()), np.bool_)
-    return flags
+    return as_numpy(mask.cast(pa.uint8()), np.bool_)
 
 
 def _without_nulls(column: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:

@@ -193,15 +193,16 @@ class _Search:
         step = _rows_at_once(entries.values)
         for rows, high, low in self._hashes():
             places = entries.find(high, low)
-            rows, places = rows[places >= 0].view(np.uint64), places[places >= 0]
+            rows, places = rows[places >= 0], places[places >= 0]
             used[places] = True
             for start in range(0, len(rows), step):
                 some = slice(start, start + step)
                 if entries.values is None:
-                    yield pa.record_batch({SORT_KEY: int_array(rows[some].view(np.int64))})
+                    yield pa.record_batch({SORT_KEY: int_array(rows[some])})
                 else:
-                    yield with_keys(entries.values.take(int_array(places[some])), rows[some])
-        tally["used"] = base64.b64encode(zlib.compress(np.packbits(used), 1)).decode()
+                    values = entries.values.take(int_array(places[some]))
+                    yield values.append_column(SORT_KEY, int_array(rows[some]))
+        tally["used"] = base64.b64encode(zlib.compress(np.packbits(used).tobytes(), 1)).decode()
 
     def _hashes(self) -> Iterator[Hashes]:
         if isinstance(self.asked, _Hashed):

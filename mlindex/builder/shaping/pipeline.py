@@ -1,7 +1,7 @@
 """The stages that only a build has, from the filters on: where each record goes, and in what form.
 
-A record is filtered, gets its split and its source, and then its bucket and its stored columns. A
-shuffle's key comes from its place in the input.
+A record is filtered, gets its split and its source, is tokenized, and then gets its bucket and its
+stored columns. A shuffle's key comes from its place in the input.
 """
 
 import itertools
@@ -17,8 +17,10 @@ from mlindex.builder.shaping.buckets import Assignment, Bucketing
 from mlindex.builder.shaping.filters import Filter, kept_by, without_flags
 from mlindex.builder.shaping.keys import bool_array
 from mlindex.builder.shaping.operands import Operand
+from mlindex.builder.shaping.packing import Documents
 from mlindex.builder.shaping.records import Records, Share, empty_batch
 from mlindex.builder.shaping.splits import Splitting
+from mlindex.builder.shaping.tokenizing import Tokenizing
 from mlindex.builder.spills import (
     Cells,
     Place,
@@ -50,6 +52,8 @@ class Shaping:
     seed: int | None = None
     bucket: Bucketing | None = None
     columns: tuple[str, ...] | None = None
+    tokenizing: Tokenizing | None = None
+    documents: Documents | None = None  # In place of `columns`, for records that are to be packed.
 
     @property
     def divides(self) -> bool:
@@ -59,7 +63,7 @@ class Shaping:
     @property
     def needs_spill(self) -> bool:
         """Whether the records must be written out before they are stored, even if all are kept."""
-        return self.divides or self.seed is not None
+        return self.divides or self.seed is not None or bool(self.tokenizing or self.documents)
 
     def stored_schema(self, schema: pa.Schema) -> pa.Schema:
         """The fields that are stored, once `schema` is seen to have all that is needed."""
@@ -76,9 +80,14 @@ class Shaping:
             parts["split"] = self.splitting.assign(batch, tally)
         if self.source_by is not None:
             parts["source"] = splits.sources_by(self.source_by, batch)
+        if self.tokenizing is not None:
+            batch = self.tokenizing.apply(batch)
         if self.bucket is not None:
             parts["bucket"] = self.bucket.assign(batch)
-        batch = batch.select(self._columns(batch.schema))
+        if self.documents is not None:
+            batch = self.documents(batch, rows)
+        else:
+            batch = batch.select(self._columns(batch.schema))
         if self.seed is not None:
             # The hash is a bijection, so no two records have one key.
             batch = with_keys(batch, hashed(derive_key("shuffle", self.seed), rows))

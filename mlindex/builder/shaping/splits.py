@@ -26,6 +26,9 @@ MAX_SOURCES = 4096
 
 def parse_holdout(given: Any) -> tuple[Pair, ...]:
     shares = []
+    if isinstance(given, list):  # One flag may have several, as in val=0.01,test=0.01.
+        texts = (text for pair in pairs("holdout", given) for text in str(pair).split(","))
+        given = [text.partition("=")[::2] for text in texts]
     for name, value in pairs("holdout", given):
         if not is_name(name) or name == TRAIN:
             raise ArgumentError(

@@ -47,7 +47,6 @@ class Stages:
         self.options = dict(options)  # Lists of keys are replaced as they are hashed.
         self.notes: list[str] = []
         self.filters: list[Filter] = []
-        self.tables = [join.table.found(storage_options) for join in options.get("join", ())]
         self.filtered_schema = pa.schema([])  # What the filters look at, after `run`.
         self._storage_options, self._protected = storage_options, protected
         self._repeated = repeated
@@ -142,8 +141,9 @@ class Stages:
         records = records.renamed(self.options.get("rename", ()))
         for number, given in enumerate(self.options.get("join", ())):
             if number not in self._joinings:
-                opened = Joining.open(given, self.tables[number], records.schema, work)
-                self._joinings[number] = opened
+                self._joinings[number] = Joining.open(
+                    given, records.schema, self._storage_options, work
+                )
             joining = self._joinings[number]
             self._protect(joining.fields.names, records.schema, "join")
             if not records.pieces:

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +13,14 @@ import pyarrow as pa
 from mlindex.builder.running import Work
 from mlindex.builder.shaping.records import Records, concatenated
 from mlindex.builder.stored import StoredSource, stored_sources
+from mlindex.builder.values import quoted
 from mlindex.errors import ArgumentError
 from mlindex.manifests import Input, ReadingOptions, find_inputs, scan
 from mlindex.storage import Location, StorageOptions
+from mlindex.storage.redact import redact
 from mlindex.wording import counted, option
 
-READING_OPTIONS = tuple(
+READING_OPTIONS: tuple[str, ...] = tuple(
     one.name for one in dataclasses.fields(ReadingOptions) if one.name != "storage_options"
 )
 _MOST_NAMED = 3
@@ -35,6 +37,22 @@ class Inputs:
 def reading_options(given: Mapping[str, Any]) -> ReadingOptions:
     names = (one.name for one in dataclasses.fields(ReadingOptions))
     return ReadingOptions(**{name: given[name] for name in names if name in given})
+
+
+def reading_flags(reading: ReadingOptions) -> list[str]:
+    """The options that are not the defaults, as they are written on a command line."""
+    lines = []
+    for name in READING_OPTIONS:
+        value, flag = getattr(reading, name), name.replace("_", "-")
+        if value == getattr(ReadingOptions, name):
+            continue
+        if isinstance(value, bool):
+            lines.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
+            text = ",".join(items) if isinstance(items, list | tuple) else redact(str(items))
+            lines.append(f"--{flag} {quoted(text)}")
+    return lines
 
 
 def described(inputs: Any) -> str:
@@ -78,8 +96,11 @@ class SideInput:
         options = self.options.get("storage_options", storage_options)
         return [Location.of(one, options) for one in given if isinstance(one, str | os.PathLike)]
 
-    def found(self, storage_options: StorageOptions | None) -> "FoundInput":
-        """Look for the files, which takes requests but reads no records."""
+    def found(self, storage_options: StorageOptions | None, work: Work) -> "FoundInput":
+        """Look for the files. All sources share them, as an iterator can be read only once."""
+        return work.once(self, partial(self._find, storage_options))
+
+    def _find(self, storage_options: StorageOptions | None) -> "FoundInput":
         options = {"storage_options": storage_options, **self.options}
         select = options.get("select", ())
         select = [select] if isinstance(select, str) else select
@@ -103,6 +124,10 @@ class FoundInput:
 
     def read(self, work: Work, **defaults: Any) -> Records:
         """Make the first pass. The user's own reading options win over `defaults`."""
+        options = reading_options({**defaults, **self.options})
+        return work.once((self.given, repr(options)), partial(self._read, options, work))
+
+    def _read(self, options: ReadingOptions, work: Work) -> Records:
         if self.stored is not None:
             return concatenated([(str(one), records_of(one)) for one in self.stored])
         size = sum(one.size for one in self.inputs)
@@ -111,7 +136,7 @@ class FoundInput:
         with work.report.stage(f"Reading {self.given}", size, "B") as progress:
             found = scan(
                 self.inputs,
-                reading_options({**defaults, **self.options}),
+                options,
                 run=work.reader(size),
                 scratch=work.subfolder(),
                 rejects=rejects,

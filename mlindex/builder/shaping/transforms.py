@@ -55,8 +55,7 @@ class Transform:
         if folder not in sys.path:  # As `python -m` would have it.
             sys.path.append(folder)
         try:
-            function: Callable[[pa.RecordBatch], Any]
-            function = getattr(importlib.import_module(module), name)
+            function: Callable[[Any], Any] = getattr(importlib.import_module(module), name)
         except Exception as error:
             raise ArgumentError(
                 f"Cannot load {option('transform', self.name)}: {type(error).__name__}: {error}"
