@@ -9,7 +9,7 @@ import xxhash
 
 from mlindex.manifests.rejects import Faults
 from mlindex.manifests.types.cells import Cells
-from mlindex.manifests.types.shapes import Shape, widen
+from mlindex.manifests.types.shapes import Shape, Shapes, widen
 
 RESERVED = ("__source__", "__row__", "__bucket__", "__padding__", "__bytes__")
 
@@ -18,16 +18,21 @@ Types = Mapping[str, pa.DataType]
 
 @dataclass(frozen=True)
 class Values:
-    """What is known of a field of JSON or Python values."""
+    """What is known of a field of JSON or Python values, which `count` records have."""
 
     shape: Shape
+    count: int = 0
 
     def __or__(self, other: "Values") -> "Values":
-        return Values(widen(self.shape, other.shape))
+        return Values(widen(self.shape, other.shape), self.count + other.count)
+
+
+def values_in(shapes: Shapes) -> dict[str, Values]:
+    return {name: Values(shape, shapes.counts[name]) for name, shape in shapes.fields.items()}
 
 
 class Chunk(Protocol):
-    """A run of one input's records, before the source's schema is known."""
+    """Consecutive records of one input, before the source's schema is known."""
 
     @property
     def rows(self) -> int: ...
@@ -43,7 +48,8 @@ class Chunk(Protocol):
 class Manifest:
     """One input. Each of its `columns` is Cells, Values or an Arrow type.
 
-    `notes` say what was detected, and `warnings` what was skipped or changed.
+    `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
+    Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.
     """
 
     name: str
@@ -53,6 +59,12 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     faults: list[Faults] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    blank: set[str] = field(default_factory=set)
+    odd_times: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
 
     def learn(self, columns: Mapping[str, Cells | Values]) -> None:
         for name, column in columns.items():
@@ -70,10 +82,15 @@ def usable_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
             while new in taken:
                 new = f"{stem}_{(number := number + 1)}"
             taken.add(new)
-            why = "is reserved" if name in RESERVED else "is repeated" if name else "is empty"
-            notes.append(f"the name {name!r} {why}, so field {position + 1} is called {new!r}")
+            notes.append(renaming(name, new, position))
         usable[new] = None
     return list(usable), notes
+
+
+def renaming(name: str, new: str, position: int) -> str:
+    """Why `usable_names` changed a name."""
+    why = "is reserved" if name in RESERVED else "is repeated" if name else "is empty"
+    return f"the name {name!r} {why}, so field {position + 1} is called {new!r}"
 
 
 def digest(*parts: object) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mlindex.errors import ManifestError
 from mlindex.storage import Location
+from mlindex.wording import option
 
 _PART_BYTES = 4 << 20
 
@@ -59,7 +60,8 @@ class Faults:
         if self.blocking:
             file, line = self._place(self.blocking)
             place = file if line is None else f"{file}, line {line}"
-            advice = "" if self.blocking.fatal else " To leave out bad rows, pass --on-error skip."
+            skip = f" To leave out bad rows, pass {option('on_error', 'skip')}."
+            advice = "" if self.blocking.fatal else skip
             raise ManifestError(f"{place}: {self.blocking.reason}.{advice}")
 
     def entries(self) -> Iterable[dict[str, object]]:

@@ -1,4 +1,4 @@
-"""What the reader needs from a build, and what it hands back."""
+"""What a scan needs from a build, and what it hands back."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,8 @@ class Scan:
     """A source after its first pass.
 
     `notes` say what was detected, for the summary. `warnings` say what was skipped or changed.
-    Neither ends in a full stop.
+    Neither ends in a full stop. `shown` is `schema` with the null type wherever no value has shown
+    a type. The scan of an append takes it, and may then settle those types.
     """
 
     schema: pa.Schema
@@ -45,3 +46,4 @@ class Scan:
     notes: Sequence[str]
     rejected: int
     warnings: Sequence[str] = ()
+    shown: pa.Schema | None = None

@@ -34,6 +34,15 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
     raise ValueError(undecodable(encoding))
 
 
+def first_line(location: Location, size: int) -> str:
+    """The first line of a text file that is not blank. For any other file, some noise."""
+    head = Text(location, size).head()
+    with contextlib.suppress(ManifestError):
+        text = Text.detect(location, size, head, None)
+        head = head if text.splittable else text.head()
+    return _decoder(io.BytesIO(head), "utf-8-sig").read().lstrip().partition("\n")[0]
+
+
 def first_undecodable(text: str) -> int | None:
     """Where decoded text has a byte that its encoding does not allow, if it has one."""
     found = None if text.isascii() else _ESCAPED_BYTE.search(text)
@@ -75,7 +84,7 @@ class Text:
 
     @classmethod
     def detect(cls, location: Location, size: int, head: bytes, encoding: str | None) -> "Text":
-        """The text of a file that begins with `head`."""
+        """The text of a file whose stored bytes begin with `head`."""
         compression = next((c for mark, c in _COMPRESSIONS.items() if head.startswith(mark)), None)
         text = cls(location, size, compression)
         head = text.head() if compression else head
@@ -96,25 +105,18 @@ class Text:
         return [trait for trait in traits if trait]
 
     @property
-    def undecodable(self) -> str:
-        return undecodable(self.encoding)
-
-    @property
     def _recoded(self) -> bool:
         return self.encoding != "utf-8" or self.cr_line_ends
 
-    def head(self) -> bytes:
-        with self.open(ahead=SAMPLE_BYTES) as stream:
-            return stream.read(SAMPLE_BYTES)
+    def head(self, size: int = SAMPLE_BYTES) -> bytes:
+        with self.open(ahead=size) as stream:
+            return stream.read(size)
 
     @contextlib.contextmanager
     def open(self, start: int = 0, ahead: int = 8 << 20) -> Iterator[BinaryIO]:
         """The stream from `start`. A store is asked for `ahead` bytes at a time."""
         with contextlib.ExitStack() as stack:
-            stream: Any = self.location.open(self.size)
-            if not self.location.on_disk:
-                stream = io.BufferedReader(stream.detach(), max(1, min(ahead, self.size)))
-            stack.enter_context(stream)
+            stream: Any = stack.enter_context(self.location.open(self.size, ahead))
             if self.compression:
                 inflated = stack.enter_context(pa.CompressedInputStream(stream, self.compression))
                 stream = self._buffered(inflated.read, f"is damaged or cut-off {self.compression}")
@@ -154,7 +156,10 @@ def is_utf8(data: bytes) -> bool:
 
 
 class _Stream(io.RawIOBase):
-    """A file made of a `read` function that may return more than it was asked for."""
+    """A file made of a `read` function, which may return more than it was asked for.
+
+    What that raises becomes a ManifestError that begins with `fault`.
+    """
 
     def __init__(self, read: Callable[[int], bytes], fault: str) -> None:
         self._read, self._fault, self._left = read, fault, memoryview(b"")

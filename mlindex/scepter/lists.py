@@ -1,14 +1,24 @@
-"""Reading SCEPTER's JSON indexes, and the lists below them."""
+"""Reading SCEPTER's JSON indexes and its plain lists."""
 
 import json
 import math
 import os
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError, NotFoundError
+from mlindex.manifests import (
+    Input,
+    ReadingOptions,
+    decode_text,
+    detect_options,
+    extension,
+    first_line,
+    is_media,
+)
 from mlindex.storage import Location, Pool
 
 DEFAULT_FIELDS = ("img_path", "prompt")
@@ -17,6 +27,8 @@ USUAL_DELIMITER = "#;#"
 
 _MOST_LEVELS = 32
 _PEEK_BYTES = 64 << 10
+# One word, or a file's name with spaces in it. Detection may take either line for `path caption`.
+_PATH_THEN_COMMA = re.compile(r"[^\s|;]*,|(?:(?!\.\w+\s)[^,\t|;])*\.\w+,")
 
 
 class LineFormat(NamedTuple):
@@ -97,11 +109,13 @@ class ScepterIndex:
     def lines(self, file: Location) -> list[str]:
         """The lines of a list, without blank ones."""
         try:
-            text = file.read().decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ManifestError(f"{file} is not UTF-8, at byte {error.start:,}.") from None
+            data = file.read()
         except NotFoundError as error:
             raise NotFoundError(f"{self.location} names a list that is missing: {error}") from None
+        try:
+            text = decode_text(data)
+        except ValueError:
+            raise ManifestError(f"{file} is not UTF-8. Save it in that encoding.") from None
         lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
         if not lines:
             raise ManifestError(f"{file}, a list of {self.location}, is empty.")
@@ -124,6 +138,51 @@ class ScepterIndex:
         return LineFormat.of(items[0], fields, delimiter)
 
 
+class Reading(NamedTuple):
+    """The options that build a file. `lines` is set for a plain list, and `names` for any text."""
+
+    lines: LineFormat | None
+    options: dict[str, Any]
+    names: tuple[str, ...] = ()
+
+
+def list_or_manifest(file: Input, fields: Sequence[str] | None, delimiter: str | None) -> Reading:
+    """How to read a file that a sampler was given: as SCEPTER's plain list, or as any manifest."""
+    detect_all = Reading(None, {})
+    if file.location is None or is_media(file, ReadingOptions()):
+        return detect_all
+    line = first_line(file.location, file.size)
+    lines = LineFormat.of(line, fields, delimiter)
+    plain = Reading(lines, lines.reading_options(), lines.fields)
+    tabular = extension(file.location.name) in ("csv", "tsv")
+    try:
+        table = detect_options(file, ReadingOptions(delimiter=delimiter)).table
+    except ManifestError:
+        # Free captions can defeat detection. Anything else is for the build to explain.
+        is_list = lines.delimiter in line and line[:1] not in "{[<" and "\0" not in line
+        return plain if is_list and (fields or not tabular) else detect_all
+    if table is None:
+        return detect_all
+
+    options: dict[str, Any] = {"delimiter": delimiter} if delimiter else {}
+    if table.header is not None:
+        # A list has no header, so the file's name or the fields must confirm one.
+        if set(fields or ()) <= set(table.names) and (fields or tabular or not delimiter):
+            return Reading(None, options, table.names)
+        if tabular and fields:
+            return Reading(None, options | {"fields": fields}, tuple(fields))
+    detected = table.dialect.delimiter
+    if tabular and detected == "," and not (fields or delimiter):
+        if len(table.names) == len(lines.fields):
+            return Reading(lines, {"fields": lines.fields}, lines.fields)
+        return Reading(None, {}, table.names)
+    if delimiter or detected == lines.delimiter or lines.delimiter == USUAL_DELIMITER:
+        return plain
+    if (fields and len(fields) == 1) or _PATH_THEN_COMMA.match(line):
+        return plain
+    return Reading(None, {"fields": fields} if fields else {}, tuple(fields or table.names))
+
+
 def under(prefix: str, path: str) -> str:
     """`path` with `prefix` joined to it, unless it has that already or is absolute."""
     return path if path.startswith(prefix) else posixpath.join(prefix, path)
@@ -141,7 +200,7 @@ def size_pair(value: Any) -> list[int] | None:
 
 
 def _mentions_levels(location: Location) -> bool:
-    """A look at both ends, which spares parsing a large file of another kind."""
+    """Whether `index_level` is near either end, to spare parsing other large files."""
     if not location.exists() or location.is_folder():
         return False
     size = location.info().size

@@ -38,6 +38,10 @@ class Result:
     def notes(self):
         return "\n".join(self.scan.notes)
 
+    @property
+    def warnings(self):
+        return "\n".join(self.scan.warnings)
+
 
 class Reader:
     def __init__(self, folder):
@@ -52,7 +56,9 @@ class Reader:
     def text(self, content, name="list.txt", **options):
         return self(self.write(name, content), **options)
 
-    def __call__(self, inputs, *, schema=None, piece_bytes=1 << 20, storage=None, **options):
+    def __call__(
+        self, inputs, *, schema=None, shown=None, piece_bytes=1 << 20, storage=None, **options
+    ):
         scratch = Location.of(self.folder / f".scratch-{uuid.uuid4().hex}")
         found, done = find_inputs(inputs, storage), []
         result = scan(
@@ -62,6 +68,7 @@ class Reader:
             scratch=scratch,
             rejects=scratch / "rejects.jsonl",
             schema=schema,
+            shown=shown,
             piece_bytes=piece_bytes,
             progress=done.append,
         )

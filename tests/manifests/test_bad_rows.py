@@ -29,7 +29,7 @@ GOOD = {"a.csv": b'a.jpg,"x,\ny,"\n', "a.jsonl": b'{"a": 1}\n\n'}
 )
 def test_a_bad_row_is_reported_or_set_aside_with_its_line(read, name, bad, cause, piece_bytes):
     path = read.write(name, GOOD[name] * 200 + bad + b"\n" + GOOD[name] * 3)
-    with pytest.raises(ManifestError, match=f"{name}, line 401: .*{cause}.*--on-error skip"):
+    with pytest.raises(ManifestError, match=f"{name}, line 401: .*{cause}.*on_error='skip'"):
         read(path, piece_bytes=piece_bytes)
     result = read(path, piece_bytes=piece_bytes, on_error="skip")
     assert result.records == result.records[:1] * 203

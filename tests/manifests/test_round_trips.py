@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from mlindex.manifests.delimited.dialect import Dialect
+from mlindex.manifests.delimited.dialect import Dialect, Table
 from mlindex.manifests.delimited.parser import Delimited
-from mlindex.manifests.readers import json_document, lines
+from mlindex.manifests.readers import json_cursor, lines
 
 WORDS = ["cat", "a dog", "naïve", "猫", "🙂", "\u2028", "\x85", "#", "NA", "007", "\\", "'", " "]
 MARKS = [",", ";", "|", "\t", "#;#", '"', '""', "\n", "\r\n", "\r", "\n9.jpg,1,2.5,x\n", "\0"]
@@ -20,7 +20,7 @@ MARKS = [",", ";", "|", "\t", "#;#", '"', '""', "\n", "\r\n", "\r", "\n9.jpg,1,2
 def rng(request, monkeypatch):
     rng = random.Random(request.node.name)
     monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([1, 50, 300, 1 << 20]))
-    monkeypatch.setattr(json_document, "_WINDOW", rng.choice([1, 7, 100, 1 << 20]))
+    monkeypatch.setattr(json_cursor, "_WINDOW", rng.choice([1, 7, 100, 1 << 20]))
     return rng
 
 
@@ -101,7 +101,7 @@ def test_a_split_at_every_byte_gives_the_same_records_and_rejects(read):
 )
 def test_the_fast_paths_agree_with_the_rules_on_any_bytes(dialect):
     rng, names = random.Random(0), ("a", "b")[: dialect.width]
-    parser = Delimited(dialect, names, {}, "")
+    parser = Delimited(Table(dialect, names), {})
     types = dict.fromkeys(names, "string")
     parts = ["", "x", "x", "x", " ", "\t", ",", '"', "\r", "\n", '"x"', '"x,"', '"\n,"', '""""']
     taken = 0

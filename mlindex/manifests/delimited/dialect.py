@@ -19,7 +19,8 @@ class Row(NamedTuple):
     """`data[start:end]` as cells: none for a blank line, and None if a quote is left open.
 
     `quoted` counts the quoted cells. `sign` is what the row says of CSV quoting: "needed",
-    "against" (no CSV writer would write it) or "doubtful" (it may be several rows of plain text).
+    "needless" (its quotes could as well be text), "against" (no CSV writer would write it) or
+    "doubtful" (it may be several rows of plain text).
     """
 
     start: int
@@ -67,13 +68,24 @@ class Dialect:
             yield row
             start = row.end
 
-    def _split(self, line: bytes) -> list[bytes]:
+    def fitted(self, row: Row, data: bytes) -> list[bytes]:
+        """A row's cells made `width`: missing ones are empty, and the last takes any surplus."""
+        assert row.cells is not None
+        cells, last = row.cells, self.width - 1
+        if len(cells) <= self.width:
+            return cells + [b""] * (self.width - len(cells))
+        if row.quoted:
+            return [*cells[:last], self.delimiter.encode().join(cells[last:])]
+        return self._split(data[row.start : row.end].rstrip(b"\r\n"), overflow=True)
+
+    def _split(self, line: bytes, *, overflow: bool = False) -> list[bytes]:
         if not self.delimiter:
             return [line]
         separator = _patterns(self.delimiter, self.padded)[0]
+        overflow = overflow or self.overflow == "last"
         if self.delimiter == " ":
-            line = line.lstrip(b" ") if self.overflow == "last" else line.strip(b" ")
-        if self.overflow == "last":
+            line = line.lstrip(b" ") if overflow else line.strip(b" ")
+        if overflow:
             return separator.split(line, self.width - 1) if self.width > 1 else [line]
         cells = separator.split(line)
         if self.overflow == "path" and len(cells) > 2 and (m := _PATH_AND_LABEL.fullmatch(line)):
@@ -105,28 +117,29 @@ class Dialect:
         delimiters = inside.count(self.delimiter.encode()) if self.delimiter else 0
         if b'"' in inside or delimiters != breaks * (width - 1):
             return "needed"
-        return "doubtful" if breaks else ""
+        return "doubtful" if breaks else "needless" if inside.strip(b"\0") else ""
 
 
-def quoting_in_doubt(dialect: Dialect, tally: Counter[str]) -> bool:
-    """Whether a file that was read with CSV quoting should be tried without."""
-    quoted = tally["quoted"] - tally["doubtful"]
-    rows = tally["rows"]
-    habitual = tally["quoted rows"] >= 0.9 * rows and quoted >= 0.9 * (rows + tally["bad"])
-    support = tally["needed"] + (quoted if habitual else 0)
-    if tally["against"]:
-        return support <= tally["against"]
-    never_quoted = dialect.delimiter in (SCEPTER_DELIMITER, " ")
-    return not support and bool(tally["doubtful"] or (never_quoted and quoted))
+@dataclass(frozen=True)
+class Table:
+    """A file's dialect, names and kinds of row.
 
+    `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
+    Unless `settled`, the dialect's quoting is a guess that the whole file may overturn. Unless
+    `literal`, rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a
+    row that begins with "Total" instead of a path is bad. In a `ragged` table a row of any width is
+    good. Otherwise such a row is bad, and its error suggests `advised_fields`, if there are any.
+    """
 
-def quoting_wins(dialect: Dialect, quoted: Counter[str], plain: Counter[str]) -> bool | None:
-    """Judge between a file's two readings. None means that both are sound, and they differ."""
-    if not quoting_in_doubt(dialect, quoted) or plain["bad"] > quoted["bad"]:
-        return True
-    if quoted["doubtful"] and not quoted["against"] and not quoted["bad"]:
-        return None
-    return plain["bad"] == quoted["bad"] > 0 and quoted["needed"] > 0
+    dialect: Dialect
+    names: tuple[str, ...]
+    header: bytes | None = None
+    unnamed: tuple[str, ...] = ()
+    settled: bool = True
+    literal: bool = False
+    paths_first: bool = False
+    ragged: bool = False
+    advised_fields: tuple[str, ...] = ()
 
 
 @functools.cache

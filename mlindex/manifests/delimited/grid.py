@@ -20,8 +20,9 @@ _SLICE = 128 << 10
 
 
 class Grid(NamedTuple):
-    """The first `size` bytes of a block. A `clean` one's columns leave doubled quotes doubled.
+    """The first `size` bytes of a block. A `clean` one is for Arrow's parser to read.
 
+    Its columns then serve only to tell types, as doubled quotes are still doubled in them.
     `initials` gives the first byte of each row's first cell. `surely_ints` says of a column,
     without copying it, that it holds small whole numbers.
     """
@@ -122,7 +123,7 @@ def _small_ints(text: Ints, starts: Ints, stops: Ints) -> bool:
 def _tally_quotes(
     text: Ints, delimiter: int, ends: Ints, quotes: Ints, held: Ints, tally: Counter[str]
 ) -> bool:
-    """Count as `Dialect.rows` does, given the delimiters and line breaks that quotes hold.
+    """Count as `Dialect.rows` does. `held` are the delimiters and line breaks inside quotes.
 
     False if a quote is anywhere but round a cell or doubled within one.
     """
@@ -147,6 +148,8 @@ def _tally_quotes(
     tally["quoted"] = len(opening) - int(is_doubled.sum())
     tally["needed"] = int(needed.sum())
     tally["doubtful"] = int(((breaks > 0) & ~needed).sum())
+    filled = per_row(opening[closing > opening + 1]) > 0
+    tally["needless"] = int((filled & (breaks == 0) & ~needed).sum())
     return True
 
 

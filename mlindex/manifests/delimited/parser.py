@@ -1,4 +1,4 @@
-"""CSV, TSV and other delimited text, once its dialect and names are known."""
+"""Surveying and reading blocks of delimited text."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,15 +10,15 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.manifests.delimited.dialect import Dialect, Row
+from mlindex.manifests.delimited.dialect import Dialect, Row, Table
 from mlindex.manifests.delimited.grid import Grid, find_grid
-from mlindex.manifests.manifest import Manifest, Types
+from mlindex.manifests.manifest import Manifest, Types, renaming
 from mlindex.manifests.readers.lines import Block
 from mlindex.manifests.rejects import Fault
-from mlindex.manifests.text import is_utf8
+from mlindex.manifests.text import is_utf8, undecodable
 from mlindex.manifests.types import cells
 from mlindex.manifests.types.cells import Cells, Seen
-from mlindex.wording import counted
+from mlindex.wording import counted, option
 
 _BOM = b"\xef\xbb\xbf"
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
@@ -27,33 +27,33 @@ _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons
 
 @dataclass(frozen=True)
 class Delimited:
-    """A parser of delimited text.
+    """A parser of delimited text. `types` are those that the user set for its fields."""
 
-    `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
-    Unless `settled`, the whole file has the last word on the dialect's quoting. Unless `literal`,
-    rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a row that
-    begins with "Total" instead of a path is bad.
-    """
-
-    dialect: Dialect
-    names: tuple[str, ...]
+    table: Table
     types: Mapping[str, str]
-    undecodable: str
-    header: bytes | None = None
-    unnamed: tuple[str, ...] = ()
-    settled: bool = True
-    literal: bool = False
-    paths_first: bool = False
+    encoding: str = "utf-8"
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.table.dialect
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.table.names
+
+    @property
+    def header(self) -> bytes | None:
+        return self.table.header
 
     @property
     def holds_gil(self) -> bool:
-        return self.dialect.padded
+        return self.dialect.padded or self.table.ragged
 
     def surveyor(self) -> "_Surveyor":
         return _Surveyor(self)
 
     def first_record(self, data: bytes) -> int:
-        """After the last bad row among the first few, since those may be the inside of a cell."""
+        """The offset after any bad rows at the start, since those may be the inside of a cell."""
         start = 0
         if self.dialect.quoting and b'"' in data:
             for _, row in zip(range(64), self.dialect.rows(data, len(data), False), strict=False):
@@ -78,29 +78,38 @@ class Delimited:
         dialect = self.dialect
         delimiter = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
         traits = [f"text delimited by {delimiter}" if dialect.delimiter else "one column of text"]
-        traits += ["spaces round delimiters dropped"] * dialect.padded
         traits += ["the last field takes the rest of the line"] * (dialect.overflow == "last")
-        traits.append("no header" if self.header is None else "a header")
+        traits.append("no header" if self.table.header is None else "a header")
         if tally["quoted"] or not dialect.quoting:
             traits.append("CSV quoting" if dialect.quoting else "quotes are text")
         manifest.description = ", ".join(traits)
-        for what in ("row of bare delimiters", "repeat of the header"):
-            if tally[what]:
-                noun, _, rest = what.partition(" ")
-                manifest.notes.append(f"skipped {counted(tally[what], noun)} {rest}")
+        if tally["short"] or tally["long"]:
+            short, long = counted(tally["short"], "short row"), counted(tally["long"], "long row")
+            manifest.notes.append(f"fitted {short} and {long} to {counted(dialect.width, 'field')}")
+        if dialect.padded:
+            manifest.warnings.append("dropped the spaces round its delimiters")
+        if tally["bare"]:
+            manifest.warnings.append(f"skipped {counted(tally['bare'], 'row')} of bare delimiters")
+        if tally["header"]:
+            manifest.warnings.append(f"skipped {counted(tally['header'], 'repeat')} of the header")
+        self._check_thousands(manifest)
+        for name in self.table.unnamed:
+            if manifest.columns[name].seen or name in self.types:
+                manifest.warnings.append(renaming("", name, self.names.index(name)))
+            else:
+                del manifest.columns[name]
+        if dropped := len(self.names) - len(manifest.columns):
+            manifest.notes.append(f"dropped {counted(dropped, 'column')} without a name or a value")
+
+    def _check_thousands(self, manifest: Manifest) -> None:
         for name, column in manifest.columns.items():
             if column.seen == Seen.INT | Seen.GROUPED:
                 doubt = f"in the field {name!r}, {column.example} may be a decimal or thousands"
-                if dialect.delimiter == ";":  # The delimiter of places that write 1.024 for 1024.
-                    raise ManifestError(
-                        f"{manifest.name}: {doubt}. Pass --types {name}=float or {name}=str."
-                    )
-                manifest.notes.append(f"{doubt}; it is read as a decimal")
-        for name in self.unnamed:
-            if not manifest.columns[name].seen and name not in self.types:
-                del manifest.columns[name]
-                manifest.notes = [note for note in manifest.notes if repr(name) not in note]
-                manifest.notes.append("dropped a column without a name or any value")
+                choices = (option("types", {**self.types, name: kind}) for kind in ("float", "str"))
+                advice = f"Pass {' or '.join(choices)}"
+                if self.dialect.delimiter == ";":  # It is used where 1024 is written 1.024.
+                    raise ManifestError(f"{manifest.name}: {doubt}. {advice}.")
+                manifest.warnings.append(f"{doubt}, and is read as a decimal. {advice} to choose")
 
     def grid(self, data: bytes) -> Grid | None:
         """The block's cells, if every row is regular and good."""
@@ -109,7 +118,7 @@ class Delimited:
             surplus = grid.row_lengths - len(header)
             if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
                 return None
-        if grid and self.paths_first and ord("T") in grid.initials():
+        if grid and self.table.paths_first and ord("T") in grid.initials():
             words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
             grid = None if words.true_count else grid
         forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
@@ -127,11 +136,19 @@ class Delimited:
             start, block.size, found, quoted, sign = row
             if quoted or sign:
                 row.vote(tally)
-            if found == [] or (found and not any(found) and not quoted and not self.literal):
-                tally["row of bare delimiters"] += bool(found)
-            elif header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
-                tally["repeat of the header"] += 1
-            elif found and len(found) == width and not suspect and found[0] not in _TOTALS:
+            if found == []:
+                continue
+            if found and not any(found) and not quoted and not self.table.literal:
+                tally["bare"] += 1
+                continue
+            if header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
+                tally["header"] += 1
+                continue
+            if found and len(found) != width and self.table.ragged:
+                # It still counts against this way of reading quotes.
+                tally.update(["bad", "short" if len(found) < width else "long"])
+                row = row._replace(cells=(found := self.dialect.fitted(row, data)))
+            if found and len(found) == width and not suspect and found[0] not in _TOTALS:
                 good.append(found)
             elif reason := self._fault(data, row):
                 line, counted_to = line + data.count(b"\n", counted_to, start), start
@@ -146,27 +163,24 @@ class Delimited:
     @property
     def _repeatable_header(self) -> bytes | None:
         """Files joined by `cat` repeat their header. In one column, that could be a value."""
-        return self.header if self.dialect.width > 1 and not self.literal else None
+        return self.table.header if self.dialect.width > 1 and not self.table.literal else None
 
     def _fault(self, data: bytes, row: Row) -> str | None:
         try:
             data[row.start : row.end].decode()
         except UnicodeDecodeError:
-            return self.undecodable
+            return undecodable(self.encoding)
         if row.cells is None:
+            # Without quoting, a quoted header would look like a record, and some rows too long.
+            header = [option("header", True)] * (b'"' in (self.table.header or b""))
+            advice = " and ".join([option("quoting", "none"), *header, option("ragged", True)])
             return (
                 "a quote opens a value and does not close it at a delimiter. Double the quotes "
-                "inside a value, or pass --quoting none if quotes are text"
+                f"inside a value, or if quotes are text, pass {advice}"
             )
         if len(row.cells) != self.dialect.width:
-            advice = "Check the row, or name the delimiter with --delimiter"
-            if len(row.cells) > self.dialect.width:
-                advice = (
-                    "Quote the value, or let the last field take the rest of the line with "
-                    f"--quoting none --fields {','.join(self.names):.200}"
-                )
-            return f"{counted(len(row.cells), 'field')}, expected {self.dialect.width}. {advice}"
-        if self.paths_first and row.cells[0] in _TOTALS:
+            return self._wrong_width(len(row.cells))
+        if self.table.paths_first and row.cells[0] in _TOTALS:
             return "this is a spreadsheet's row of totals, not a record"
         for name, cell in zip(self.names, row.cells, strict=True):
             try:
@@ -174,6 +188,15 @@ class Delimited:
             except ValueError as error:
                 return f"in the field {name!r}, {error}"
         return None
+
+    def _wrong_width(self, width: int) -> str:
+        fields, advice = self.table.advised_fields, option("ragged", True)
+        advice += f" and {option('fields', list(fields))}" if fields else ""
+        if width > len(fields or self.names):
+            remedy = "Quote the value, or let the last field take the rest of the line"
+        else:
+            remedy = "Check the row, or give short rows empty values"
+        return f"{counted(width, 'field')}, expected {self.dialect.width}. {remedy} with {advice}"
 
     def _arrow_table(self, data: bytes) -> pa.Table:
         return pyarrow.csv.read_csv(

@@ -6,77 +6,82 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.detect.header import open_delimited
+from mlindex.manifests.detect.detected import Detected
+from mlindex.manifests.detect.documents import find_records
 from mlindex.manifests.detect.looks import share
-from mlindex.manifests.detect.sniffing import Sample
+from mlindex.manifests.detect.sample import Sample
+from mlindex.manifests.detect.table import detect_table
 from mlindex.manifests.inputs import Input, extension
-from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.options import ReadingOptions
-from mlindex.manifests.readers.columnar import survey_columnar
-from mlindex.manifests.readers.json_document import survey_document
-from mlindex.manifests.readers.json_lines import JsonLines
-from mlindex.manifests.readers.lines import LineFile
-from mlindex.manifests.rejects import Faults
+from mlindex.manifests.readers.json_cursor import Cursor
 from mlindex.manifests.text import MAX_RECORD_BYTES, SAMPLE_BYTES, TOO_LONG, Text
-from mlindex.manifests.types.shapes import Shapes
-from mlindex.storage import Location
+from mlindex.wording import option
 
 _BOM = b"\xef\xbb\xbf"
 _COLUMNAR = {
     rb"PAR1(?:\x15|.{0,64}[\x00-\x08])|PARE.{0,64}[\x00-\x08]": "parquet",
     rb"ARROW1\0|\xff\xff\xff\xff": "arrow",
 }
+_ARCHIVES = {rb"PK\x03\x04": "zip", rb".{257}ustar[\0 ]": "tar"}
 _FOREIGN = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18|7z\xbc\xaf": "compressed, but not by gzip or zstd",
-    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
     rb"SQLite format 3\0": "an SQLite database. Export a table as CSV",
     rb"\x80[\x02-\x05]|\x93NUMPY|\x89HDF|%PDF-": "a pickle or other binary file, not a manifest",
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
+    # What a tool for large files, or a download that failed, leaves in place of the file.
+    rb"version https://(?:git-lfs|hawser)": "a Git LFS pointer. Fetch the file with `git lfs pull`",
+    rb"# xet version \d": "a Xet pointer. Download the file itself, as with `hf download`",
+    rb"[./]*(?:git/)?annex/objects/\S+\s*\Z": "a git-annex pointer. Run `git annex get` on it",
+    rb"(?:md5: \w+\s+)?outs:\s+- \w+: ": "a DVC pointer. Fetch the file with `dvc pull`",
+    rb"(?:[45]\d\d: [A-Z][\w ]+|(?:Entry|Repository) not found|Invalid username or password\."
+    rb"|Access to \w+ \S+ is restricted[^\n]*)\s*\Z": "a server's error, from a failed download",
     rb"(?i)\s*<(?:!doctype|html|\?xml)": "HTML or XML, perhaps from a download that failed",
 }
 _OBJECT = rb'\s*\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})'
 _ARRAY = rb'\s*\[\s*(?:[{\["]|\]\s*\Z|-?\d[\d.]*\s*(?:,|\]\s*\Z))'
 
 
-def open_file(
-    file: Input,
-    options: ReadingOptions,
-    expected: Sequence[str],
-    scratch: Location | None,
-    piece_bytes: int,
-) -> LineFile | Manifest:
-    """Lay out a file of lines for surveying in spans, or survey any other file whole.
+def detect_options(file: Input, options: ReadingOptions, expected: Sequence[str] = ()) -> Detected:
+    """How to read a manifest, whose source is known to have the `expected` fields.
 
-    `expected` are the fields that the source is known to have. Bad rows go under `scratch`.
+    Where it can be read in two ways, a ManifestError names the option that decides.
     """
     assert file.location is not None
     location, name = file.location, str(file.location)
-    head = location.read(SAMPLE_BYTES) if file.size else b""
+    head = Text(location, file.size).head() if file.size else b""
     format = options.format or _match(_COLUMNAR, head)
     if format in ("parquet", "arrow"):
-        return survey_columnar(location, file.size, file.stamp, format, piece_bytes)
-    if not options.format and (what := _match(_FOREIGN, head)):
-        raise ManifestError(f"{name} is {what}.")
+        return Detected(format)
+    if not format:
+        _refuse_foreign(name, head)
     text = Text.detect(location, file.size, head, options.encoding)
     head = head if text.splittable else text.head()
     start = len(_BOM) if head.startswith(_BOM) else 0
     if not head[start:].strip() and len(head) < SAMPLE_BYTES:
-        return Manifest(name, "empty")
+        return Detected(None)
     format = format or _text_format(name, head[start:], options)
-    types = options.types or {}
-    if format == "json":
-        return survey_document(text, file.stamp, options.records, types, Faults(scratch, name))
+    found = Detected(format, text.compression, text.encoding, text.cr_line_ends, start)
     if format == "jsonl":
-        positional = head[start:].lstrip().startswith((b"[", b'"'))
-        parser, shapes = JsonLines(types, text.undecodable, positional), Shapes(types)
-        parser.parse(head[start : start + 8192], shapes)
-        holds_gil = positional or "json" in shapes.fields.values()
-        return LineFile(text, replace(parser, holds_gil=holds_gil), start)
+        return replace(found, positional=head[start:].lstrip().startswith((b"[", b'"')))
+    if format == "json":
+        with text.characters() as stream:
+            cursor = Cursor(stream, text)
+            path = None if cursor.peek() == "[" else options.records or find_records(cursor)
+        return replace(found, records=path)
     data, complete = _whole_lines(text, head)
     sample = Sample(name, data[start:], complete, extension(location.name) in ("csv", "tsv"))
-    return open_delimited(text, sample, start, options, expected)
+    return detect_table(found, sample, options, expected)
+
+
+def _refuse_foreign(name: str, head: bytes) -> None:
+    if what := _match(_FOREIGN, head):
+        raise ManifestError(f"{name} is {what}.")
+    if archive := _match(_ARCHIVES, head):
+        workbook = " Save an Excel workbook as CSV." * (archive == "zip")
+        raise ManifestError(
+            f"{name} is a {archive} archive. If it holds media, pass {option('format', archive)}, "
+            f"and otherwise unpack it.{workbook}"
+        )
 
 
 def _match(signatures: dict[bytes, str], head: bytes) -> str | None:
@@ -84,14 +89,16 @@ def _match(signatures: dict[bytes, str], head: bytes) -> str | None:
 
 
 def _text_format(name: str, head: bytes, options: ReadingOptions) -> str:
-    what = _match(_FOREIGN, head)
+    """The format of `head`, which is decompressed and decoded."""
+    _refuse_foreign(name, head)
     if columnar := _match(_COLUMNAR, head):
-        what = f"compressed {columnar.capitalize()}. Decompress it"
+        raise ManifestError(f"{name} is compressed {columnar.capitalize()}. Decompress it.")
     controls = len(head) - len(head.translate(None, bytes([0, *range(2, 8), *range(14, 27)])))
-    if not what and controls > max(len(head) / 25, 4):
-        what = "not text, Parquet or Arrow. If it is text, name its encoding with --encoding"
-    if what:
-        raise ManifestError(f"{name} is {what}.")
+    if controls > max(len(head) / 25, 4):
+        raise ManifestError(
+            f"{name} is not text, Parquet or Arrow. If it is text, name its encoding, as in "
+            f"{option('encoding', 'utf-16')}."
+        )
     kind = extension(name)
     lines = [line.strip() for line in head.split(b"\n", 200)[:200] if line.strip()] or [b""]
     whole = lines[:-1] if len(head) >= SAMPLE_BYTES - len(_BOM) else lines
@@ -145,3 +152,9 @@ def _whole_lines(text: Text, head: bytes) -> tuple[bytes, bool]:
     if b"\n" not in head:
         raise ManifestError(f"{text.location}, line 1: {TOO_LONG}.")
     return head[: head.rindex(b"\n") + 1], False
+
+
+def open_file(*arguments):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN201
+    from mlindex.manifests import files
+
+    return files.open_file(*arguments).file

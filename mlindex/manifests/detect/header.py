@@ -1,4 +1,4 @@
-"""Where the records of delimited text begin, and what their fields are called."""
+"""Which lines at the top of delimited text are titles, and which one is its header."""
 
 import re
 import string
@@ -7,142 +7,80 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.delimited.dialect import SCEPTER_DELIMITER
-from mlindex.manifests.delimited.parser import Delimited
 from mlindex.manifests.detect import looks
 from mlindex.manifests.detect.looks import look, share
-from mlindex.manifests.detect.sniffing import (
-    Line,
-    Sample,
-    Trial,
-    is_literal,
-    is_plain_list,
-    names_over_numbers,
-    sniff,
-)
-from mlindex.manifests.manifest import usable_names
+from mlindex.manifests.detect.sample import Line, Sample, Trial
+from mlindex.manifests.detect.sniffing import is_literal, names_over_numbers
 from mlindex.manifests.options import ReadingOptions
-from mlindex.manifests.readers.lines import LineFile
-from mlindex.manifests.text import Text, is_utf8
-from mlindex.wording import counted
+from mlindex.wording import option
 
 _MOST_TITLES = 30
-_FOLDER = re.compile(r"(?:~|\.\.?|[A-Za-z]:)?[/\\]|.*/$|\.$")
-_EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
+_ROOTED = re.compile(r"(?:~|\.\.?|[A-Za-z]:|\w+:/)?[/\\]")
 
 
-def open_delimited(
-    text: Text, sample: Sample, start: int, options: ReadingOptions, expected: Sequence[str]
-) -> LineFile:
-    """Lay out a file whose `sample` begins at `start`. Its source has the `expected` fields."""
-    lines_before = 0
-    if hint := _EXCEL_HINT.match(sample.data):
-        options = replace(options, delimiter=options.delimiter or hint[1].decode("latin-1"))
-        sample = replace(sample, data=sample.data[hint.end() :])
-        start, lines_before = start + hint.end(), 1
-    trial, fields = sniff(sample, options), options.fields
-    if fields and trial.dialect.delimiter and (is_plain_list(options) or _is_scepter(trial)):
-        overflowing = replace(trial.dialect, quoting=False, overflow="last", width=len(fields))
-        trial = Trial(sample, overflowing)
-    titles, header = _Top(trial, sample, options, expected).find()
-
-    width = len(header.cells) if header else trial.dialect.width or trial.width
-    if header and not is_utf8(sample.data[header.start : header.end]):
-        line = lines_before + sample.data.count(b"\n", 0, header.start) + 1
-        raise ManifestError(f"{sample.name}, line {line}: {text.undecodable}.")
-    given = [cell.strip() for cell in header.cells] if header else None
-    names, notes = usable_names(_names(sample.name, given, fields, trial, width))
-    if titles:
-        skipped = counted(len(titles), "line")
-        notes.append(f"skipped {skipped} above the records, from {titles[0].text[:60]!r}")
-    if given and fields and sorted(given) != sorted(fields):
-        notes.append(f"--fields replaces the header {', '.join(given):.100}")
-    end = header.end if header else titles[-1].end if titles else 0
-    if header and not is_literal(options) and (units := _units_row(trial, end)):
-        notes.append(f"skipped a row of units under the header, {units.text[:60]!r}")
-        end = units.end
-    dialect = replace(trial.dialect, width=len(names))
-    listed = not dialect.delimiter and not sample.tabular
-    unnamed = [new for new, old in zip(names, given or (), strict=False) if not old and not fields]
-    parser = Delimited(
-        dialect,
-        tuple(names),
-        {name: kind for name, kind in (options.types or {}).items() if name in names},
-        text.undecodable,
-        header=header.text.encode() if header else None,
-        unnamed=tuple(unnamed),
-        settled=bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
-        literal=is_literal(options),
-        paths_first=_has_paths_first(trial) and not is_literal(options),
-    )
-    lines_before += sample.data.count(b"\n", 0, end)
-    return LineFile(text, parser, start + end, lines_before, tuple(notes))
+def find_header(
+    trial: Trial, sample: Sample, options: ReadingOptions, expected: Sequence[str]
+) -> tuple[list[Line], Line | None]:
+    """The lines to skip, and the header under them if there is one."""
+    lines, width = trial.lines, trial.dialect.width or trial.width
+    if not lines or is_literal(options):
+        return [], lines[0] if lines and options.header else None
+    preamble = lines[:1] if _is_preamble(lines, width, options) else []
+    lines = lines[len(preamble) :]
+    lines[:_MOST_TITLES] = [_aligned(line, lines, width) for line in lines[:_MOST_TITLES]]
+    titles, header = _Top(lines, trial, sample, options, expected).find()
+    return [*preamble, *titles], header
 
 
-def _is_scepter(trial: Trial) -> bool:
-    return trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+def _is_preamble(lines: Sequence[Line], width: int, options: ReadingOptions) -> bool:
+    """Whether the first line is a count, or the folder that the paths below are in (fairseq)."""
+    first, paths = lines[0].text.strip(), [line.cells[0] for line in lines[1:] if line.cells]
+    if len(lines[0].cells) != 1 or looks.has_known_extension(first):
+        return False
+    if share(map(looks.has_extension, paths)) <= 0.9:
+        return False
+    if first.isdecimal():  # pandas calls a lone column without a name `0`.
+        return width > 1 or (first != "0" and not options.header)
+    if any(_ROOTED.match(path.removeprefix("./")) for path in paths):
+        return False
+    if _ROOTED.match(first) or first.endswith(("/", "\\")) or first == ".":
+        return True
+    # A relative folder, unless it is like the paths below and has only lost its extension.
+    top, slash, _ = first.partition("/")
+    is_path = bool(slash) and " " not in first and not looks.has_extension(first)
+    return is_path and not options.header and not any(p.startswith(f"{top}/") for p in paths)
 
 
-def _units_row(trial: Trial, header_end: int) -> Line | None:
-    """The row under a header, if it has a short word over each column of numbers and no more."""
-    lines = [line for line in trial.lines if line.start >= header_end][:60]
-    if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
-        return None
-    has_paths = False
-    for unit, *column in zip(*(line.cells for line in lines), strict=True):
-        below = set(map(look, column))
-        has_paths |= below == {"file"}
-        is_unit = 0 < len(unit) <= 8 and look(unit) != "number"
-        if not (is_unit if below == {"number"} else not unit):
-            return None
-    return lines[0] if has_paths else None
-
-
-def _has_paths_first(trial: Trial) -> bool:
-    records = [line for line in trial.split[1:] if line.cells[0] and look(line.cells[0]) != "text"]
-    return 2 * len(records) > len(trial.split) and all(look(x.cells[0]) == "file" for x in records)
-
-
-def _names(
-    file: str, header: list[str] | None, fields: Sequence[str] | None, trial: Trial, width: int
-) -> Sequence[str]:
-    if not fields:
-        return header or [f"f{index}" for index in range(width)]
-    if header and sorted(header) == sorted(fields):
-        return header
-    if header and len(fields) != len(header) and set(fields) < set(header):
-        raise ManifestError(
-            f"{file} has the fields {', '.join(header)}. --fields names every column in order; "
-            "to keep only some, pass --columns."
-        )
-    if len(fields) != width and (header or all(len(x.cells) != len(fields) for x in trial.lines)):
-        delimiter = trial.dialect.delimiter
-        how = f"split at {delimiter!r}" if delimiter else "with no delimiter found"
-        raise ManifestError(
-            f"{file} has {counted(width, 'field')} ({how}), but --fields names {len(fields)}. "
-            "Check --fields and --delimiter. With --quoting none, the last field takes the rest "
-            "of the line."
-        )
-    return fields
+def _aligned(line: Line, lines: Sequence[Line], width: int) -> Line:
+    """A line of names with the rows' width, if only trailing delimiters set it apart."""
+    count = len(line.cells)
+    if count > width and not any(line.cells[width:]):
+        alone = sum(len(other.cells) == count for other in lines) == 1
+        return replace(line, cells=line.cells[:width]) if alone else line
+    if 1 < count < width and all(map(looks.could_be_name, line.cells)):
+        unused = not any(cell.strip() for other in lines for cell in other.cells[count:])
+        return replace(line, cells=line.cells + [""] * (width - count)) if unused else line
+    return line
 
 
 class _Top:
     """The top of a file: titles and comments, then perhaps a header, then records."""
 
     def __init__(
-        self, trial: Trial, sample: Sample, options: ReadingOptions, expected: Sequence[str]
+        self,
+        lines: list[Line],
+        trial: Trial,
+        sample: Sample,
+        options: ReadingOptions,
+        expected: Sequence[str],
     ) -> None:
-        self._lines, self._width = trial.lines, trial.dialect.width or trial.width
+        self._lines, self._width = lines, trial.dialect.width or trial.width
         self._sample, self._options = sample, options
         self._spaced = trial.dialect.delimiter == " "
         self._expected = options.fields or expected
 
     def find(self) -> tuple[list[Line], Line | None]:
         lines, wanted = self._lines, self._options.header
-        if not lines:
-            return [], None
-        if is_literal(self._options):
-            return [], lines[0] if wanted else None
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
             if first and self._omits_first_name(first - 1):
@@ -163,9 +101,11 @@ class _Top:
         numbered = all(re.fullmatch(r"f\d+", name) for name in self._expected)
         unnamed = not self._options.fields and not (self._expected and numbered)
         if wanted is None and unnamed and self._verdict(top.cells, titles + 1) is None:
+            uneven = len(top.cells) != self._width and not self._options.ragged
+            also = f" and {option('ragged', True)}" if uneven else ""
             raise ManifestError(
                 f"{self._sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
-                "record. Pass --header or --no-header."
+                f"record. Pass {option('header', True)}{also} or {option('header', False)}{also}."
             )
         return lines[:titles], None
 
@@ -188,7 +128,7 @@ class _Top:
                 if named and index == first - 1 and any(map(looks.is_field_name, cells)):
                     places.append(index)
             elif len(cells) > 1 and share(map(looks.is_field_name, cells)) > 0.5:
-                places.append(index)  # The rows do not match it, which is for them to report.
+                places.append(index)  # If the rows have another width, they will be bad rows.
         return places
 
     def _omits_first_name(self, index: int) -> bool:
@@ -264,22 +204,7 @@ class _Top:
             votes = self._votes(line.cells, index + 1)
             return len(line.cells) != self._width or votes["data"] <= votes["header"]
         alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
-        return (
-            bool(self._options.header and alone)
-            or self._is_heading(index)
-            or self._is_preamble(index)
-        )
-
-    def _is_preamble(self, index: int) -> bool:
-        """Whether a line is a count, or the folder that the paths below are in, as in fairseq."""
-        line = self._lines[index]
-        if index or len(line.cells) != 1 or look(line.text) == "file":
-            return False
-        paths = [x.cells[0] for x in self._lines[1:] if x.cells]
-        if share(map(looks.has_extension, paths)) <= 0.9:
-            return False
-        relative = not any(_FOLDER.match(path.removeprefix("./")) for path in paths)
-        return line.text.isdecimal() or (relative and bool(_FOLDER.match(line.text)))
+        return bool(self._options.header and alone) or self._is_heading(index)
 
     def _verdict(self, cells: list[str], below: int) -> bool | None:
         """Whether `cells` name the columns of the lines from `below` on. None if unclear."""
@@ -328,6 +253,12 @@ class _Top:
 
 
 def _cell_votes(cell: str, column: list[str]) -> list[str]:
+    """What a cell suggests, above the cells of `column`.
+
+    "header": it is a name, and they are numbers, files or ids. "data": it is like them, or no name.
+    "file": it is a path, which no header has. "known": it is a familiar name. The other votes
+    qualify these.
+    """
     own, others = look(cell), Counter(map(look, column))
     if own == "empty":
         return []

@@ -52,6 +52,10 @@ def has_extension(cell: str) -> bool:
     return match[1].lower() in _EXTENSIONS or ("/" in cell and " " not in cell and "." in cell)
 
 
+def has_known_extension(cell: str) -> bool:
+    return "." in cell and cell.rpartition(".")[2].lower() in _EXTENSIONS
+
+
 def is_key(cell: str) -> bool:
     """Whether a cell could be the path or id that begins a line."""
     if cell.endswith((".", ")", ",")):

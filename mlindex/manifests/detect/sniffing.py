@@ -1,71 +1,20 @@
 """Telling the dialect of delimited text from its first lines."""
 
-import itertools
 import re
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.delimited.dialect import (
-    SCEPTER_DELIMITER,
-    Dialect,
-    quoting_in_doubt,
-    quoting_wins,
-)
+from mlindex.manifests.delimited.dialect import SCEPTER_DELIMITER, Dialect
 from mlindex.manifests.detect import looks
 from mlindex.manifests.detect.looks import share
+from mlindex.manifests.detect.quoting import quoting_in_doubt, quoting_wins
+from mlindex.manifests.detect.sample import Sample, Trial
 from mlindex.manifests.options import ReadingOptions
+from mlindex.wording import option
 
 _RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
 _CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
-_MOST_ROWS = 300
 _OPEN_BRACKET = re.compile(r"[(\[{][^)\]}]*$")
-
-
-@dataclass(frozen=True)
-class Line:
-    """A row of the sample that is not blank. Broken quoting leaves it without cells."""
-
-    start: int
-    end: int
-    text: str
-    cells: list[str]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The whole lines that begin a file. `tabular` says that it is named .csv or .tsv."""
-
-    name: str
-    data: bytes
-    complete: bool
-    tabular: bool
-
-
-class Trial:
-    """The sample as one dialect reads it. `body` is its `lines` without leading comments."""
-
-    def __init__(self, sample: Sample, dialect: Dialect) -> None:
-        self.dialect, self.tally, self.lines = dialect, Counter[str](), list[Line]()
-        rows = dialect.rows(sample.data, len(sample.data), sample.complete)
-        for row in itertools.islice((row for row in rows if row.cells != []), _MOST_ROWS):
-            row.vote(self.tally)
-            if row.cells is None or row.quoted or any(row.cells):
-                text = sample.data[row.start : row.end].decode(errors="replace").rstrip("\r\n")
-                cells = [cell.decode(errors="replace") for cell in row.cells or ()]
-                self.lines.append(Line(row.start, row.end, text, cells))
-        uncommented = itertools.dropwhile(lambda line: line.text.startswith("#"), self.lines)
-        self.body = list(uncommented) or self.lines
-        widths = Counter(len(line.cells) for line in self.body if line.cells)
-        self.width = max(widths, key=lambda width: (widths[width], width > 1), default=1)
-        self.tally.update(rows=widths[self.width], bad=len(self.body) - widths[self.width])
-        self.regularity = widths[self.width] / max(len(self.body), 1)
-        self.split = [line for line in self.body if len(line.cells) > 1]
-
-    @property
-    def named(self) -> bool:
-        """Whether one of the first rows is made of familiar field names."""
-        return any(share(map(looks.is_field_name, line.cells)) > 0.5 for line in self.split[:3])
 
 
 def sniff(sample: Sample, options: ReadingOptions) -> Trial:
@@ -86,7 +35,8 @@ def sniff(sample: Sample, options: ReadingOptions) -> Trial:
         return _trial(sample, "", options)
     if len(trials) > 1 and _merit(best) == _merit(trials[1]):
         first, second = (trial.dialect.delimiter for trial in trials[:2])
-        raise _ambiguous(sample, f"both {first!r} and {second!r} could be the delimiter", first)
+        doubt = f"both {first!r} and {second!r} could be the delimiter"
+        raise _ambiguous(sample, doubt, first, second)
     return best
 
 
@@ -192,6 +142,7 @@ def _delimits_urls(trial: Trial, sample: Sample) -> bool:
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:
+    """The signs that a delimiter is the right one, the strongest first."""
     delimiter, split = trial.dialect.delimiter, trial.split
     others = "".join(set("|;,\t") - set(delimiter))
     firsts = [line.cells[0] for line in split]
@@ -317,8 +268,9 @@ def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
     return Trial(sample, replace(plain, overflow="last", width=width or 2))
 
 
-def _ambiguous(sample: Sample, doubt: str, delimiter: str) -> ManifestError:
+def _ambiguous(sample: Sample, doubt: str, *delimiters: str) -> ManifestError:
+    choices = " or ".join(option("delimiter", "tab" if d == "\t" else d) for d in delimiters)
     return ManifestError(
-        f"{sample.name}: {doubt}. Say which with --delimiter, as in --delimiter {delimiter!r}; "
-        "--delimiter none reads each line as one value."
+        f"{sample.name}: {doubt}. Pass {choices}, or {option('delimiter', 'none')} to read each "
+        "line as one value."
     )

@@ -2,26 +2,27 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
 
 from mlindex.errors import ManifestError, MlindexError
-from mlindex.manifests.manifest import Chunk, Manifest, Types, digest, usable_names
-from mlindex.manifests.types.shapes import MAX_DEPTH, TOO_DEEP
+from mlindex.manifests.manifest import Manifest, Types, digest
+from mlindex.manifests.readers.parquet import parquet_batches, survey_parquet
+from mlindex.manifests.types.plain import plain_batches, plain_size
+from mlindex.manifests.types.typed import look_at, typed_manifest
 from mlindex.storage import Location
-
-BATCH_BYTES = 4 << 20
-_BATCH_ROWS = 32_768
 
 
 @dataclass(frozen=True)
 class ColumnarChunk:
-    """Some row groups of a Parquet file or batches of an Arrow file, or a whole Arrow stream."""
+    """Some row groups of a Parquet file or batches of an Arrow file, or a whole Arrow stream.
+
+    Only Parquet can be read in part: `selectable` says that its columns can be picked by their
+    names, and `columns` are those that have been.
+    """
 
     location: Location
     size: int
@@ -29,6 +30,12 @@ class ColumnarChunk:
     groups: range
     rows: int
     key: str
+    int96_unit: str = "us"
+    selectable: bool = False
+    columns: tuple[str, ...] | None = None
+
+    def only(self, columns: Sequence[str]) -> "ColumnarChunk":
+        return replace(self, columns=tuple(columns)) if self.selectable and columns else self
 
     def read(self, types: Types) -> Iterator[pa.RecordBatch]:
         with _file(self.location, self.size) as file:
@@ -37,14 +44,11 @@ class ColumnarChunk:
     def read_from(self, file: Any) -> Iterator[pa.RecordBatch]:
         """The records, from an open binary file that has this chunk's file's content."""
         with _explained(self.location, self.format):
-            reader = _reader(file, self.format)
+            batches: Iterable[pa.RecordBatch]
             if self.format == "parquet":
-                groups = [reader.metadata.row_group(index) for index in self.groups]
-                size = sum(group.total_byte_size for group in groups)
-                rows = min(max(BATCH_BYTES * self.rows // max(size, 1), 1), _BATCH_ROWS)
-                batches = reader.iter_batches(rows, self.groups, use_threads=False)
+                batches = parquet_batches(file, self.groups, self.int96_unit, self.columns)
             else:
-                batches = _batches(reader, self.groups)
+                batches = _arrow_batches(_open_arrow(file), self.groups)
             for batch in batches:
                 batch.validate(full=True)
                 yield from plain_batches(batch)
@@ -53,95 +57,34 @@ class ColumnarChunk:
 def survey_columnar(
     location: Location, size: int, stamp: str, format: str, piece_bytes: int
 ) -> Manifest:
+    name, splittable = str(location), True
+    whole = ColumnarChunk(location, size, format, range(0), 0, "")
     with _file(location, size) as file, _explained(location, format):
-        reader = _reader(file, format)
         if format == "parquet":
-            schema = reader.schema_arrow
-            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
-            sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+            manifest, sizes, unit, selectable = survey_parquet(file, name)
+            whole = replace(whole, int96_unit=unit, selectable=selectable)
         else:
-            schema = reader.schema
-            sizes = [(batch.num_rows, batch.nbytes) for batch in _batches(reader, None)]
-        splittable = not isinstance(reader, pa.RecordBatchReader)
-    chunks, start, rows, held = list[Chunk](), 0, 0, 0
+            reader = _open_arrow(file)
+            splittable = not isinstance(reader, pa.RecordBatchReader)
+            manifest, sizes = typed_manifest(name, "Arrow", reader.schema), []
+            for batch in _arrow_batches(reader, None):
+                batch.validate(full=True)
+                look_at(manifest, batch)
+                sizes.append((batch.num_rows, plain_size(batch)))
+    start, rows, held = 0, 0, 0
     for end, (group_rows, group_bytes) in enumerate(sizes, 1):
         rows, held = rows + group_rows, held + group_bytes
         if end == len(sizes) or (splittable and held >= piece_bytes):
-            key = digest(str(location), stamp, start, end)
-            chunks.append(ColumnarChunk(location, size, format, range(start, end), rows, key))
+            key = digest(name, stamp, start, end)
+            manifest.chunks.append(replace(whole, groups=range(start, end), rows=rows, key=key))
             start, rows, held = end, 0, 0
-    manifest = typed_manifest(str(location), format.capitalize(), schema)
-    manifest.chunks = chunks
-    keys = [
-        key for key in re.findall(r"/(\w+)=[^/]*(?=/)", location.path) if key not in schema.names
+    keys = re.findall(r"/(\w+)=[^/]*(?=/)", location.path)
+    manifest.warnings += [
+        f"the folders' {key}=... is not read as a field"
+        for key in keys
+        if key not in manifest.columns
     ]
-    manifest.notes += [f"the folders' {key}=... is not read as a field" for key in keys]
     return manifest
-
-
-def typed_manifest(name: str, description: str, schema: pa.Schema) -> Manifest:
-    """A manifest, as yet without chunks, for batches that pass through `plain_batches`."""
-    names, notes = usable_names(schema.names)
-    try:
-        types = [_plain_type(field.type, 1) for field in schema]
-    except ValueError as error:
-        raise ManifestError(f"{name}: {error}.") from None
-    return Manifest(name, description, dict(zip(names, types, strict=True)), notes=notes)
-
-
-def plain_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """A batch in slices of bounded size, with usable names and the plainest types."""
-    names = usable_names(batch.schema.names)[0]
-    step = min(max(BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1), 1), _BATCH_ROWS)
-    for start in range(0, batch.num_rows, step):
-        yield pa.record_batch([_plain(c) for c in batch.slice(start, step).columns], names)
-
-
-def _plain_type(kind: pa.DataType, depth: int) -> pa.DataType:
-    """The type without dictionaries, views, run ends, large offsets, extensions or metadata."""
-    types = pa.types
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-    if isinstance(kind, pa.JsonType) and depth == 1:
-        return pa.json_()
-    if isinstance(kind, pa.Bool8Type):
-        return pa.bool_()
-    if isinstance(kind, pa.BaseExtensionType):
-        return _plain_type(kind.storage_type, depth)
-    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
-        return _plain_type(kind.value_type, depth)
-    if types.is_large_string(kind) or types.is_string_view(kind):
-        return pa.string()
-    if types.is_large_binary(kind) or types.is_binary_view(kind):
-        return pa.binary()
-    if types.is_struct(kind):
-        return pa.struct([(field.name, _plain_type(field.type, depth + 1)) for field in kind])
-    if types.is_map(kind):
-        return pa.map_(*(_plain_type(t, depth + 1) for t in (kind.key_type, kind.item_type)))
-    if types.is_union(kind):
-        raise ValueError(f"the type {kind} is not supported")
-    if types.is_nested(kind):
-        size = kind.list_size if types.is_fixed_size_list(kind) else -1
-        return pa.list_(_plain_type(kind.value_type, depth + 1), size)
-    return kind
-
-
-def _plain(array: pa.Array) -> pa.Array:
-    to = _plain_type(array.type, 1)
-    if pa.types.is_run_end_encoded(array.type):
-        array = pc.run_end_decode(array)
-    if isinstance(array, pa.ExtensionArray) and array.type != to:
-        array = array.storage
-    if "list_view" not in str(array.type):  # Arrow's cast of these makes invalid offsets.
-        with contextlib.suppress(pa.ArrowNotImplementedError):
-            return array.cast(to)
-    return pa.array(array.to_pylist(), to)
-
-
-def _batches(reader: Any, which: range | None) -> Iterable[pa.RecordBatch]:
-    if isinstance(reader, pa.RecordBatchReader):
-        return (batch for batch in reader)
-    return map(reader.get_batch, which or range(reader.num_record_batches))
 
 
 def _file(location: Location, size: int) -> Any:
@@ -152,15 +95,17 @@ def _file(location: Location, size: int) -> Any:
         return pa.OSFile(location.path)  # Arrow reads a file of its own without the GIL.
 
 
-def _reader(file: Any, format: str) -> Any:
-    if format == "parquet":
-        return pyarrow.parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+def _open_arrow(file: Any) -> Any:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
     options = pa.ipc.IpcReadOptions(use_threads=False)
     return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(file, options=options)
+
+
+def _arrow_batches(reader: Any, which: range | None) -> Iterable[pa.RecordBatch]:
+    if isinstance(reader, pa.RecordBatchReader):
+        return (batch for batch in reader)
+    return map(reader.get_batch, which or range(reader.num_record_batches))
 
 
 @contextlib.contextmanager

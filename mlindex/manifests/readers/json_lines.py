@@ -17,9 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from mlindex.manifests.manifest import Manifest, Types, Values
+from mlindex.manifests.manifest import Manifest, Types, Values, values_in
 from mlindex.manifests.readers.lines import Block
 from mlindex.manifests.rejects import Fault
+from mlindex.manifests.text import undecodable
 from mlindex.manifests.types.cells import EXACT_IN_FLOAT
 from mlindex.manifests.types.shapes import (
     TOO_DEEP,
@@ -27,7 +28,7 @@ from mlindex.manifests.types.shapes import (
     Shape,
     Shapes,
     by_position,
-    to_batch,
+    to_batches,
     type_of,
 )
 
@@ -40,16 +41,22 @@ _LEARNING_BYTES = 8 << 10
 class JsonLines:
     """A parser of JSON Lines. The lines of a `positional` file are arrays or strings.
 
-    `holds_gil` is the guess that Arrow will be of no help.
+    `holds_gil` says that Python, and not Arrow, is likely to parse most of it.
     """
 
     types: Mapping[str, str]
-    undecodable: str
+    encoding: str
     positional: bool
     holds_gil: bool = False
 
     def surveyor(self) -> "_Surveyor":
         return _Surveyor(self)
+
+    def needs_python(self, head: bytes) -> bool:
+        """Whether a file that begins with `head` has values that Arrow's parser cannot read."""
+        shapes = Shapes(self.types)
+        self.parse(head, shapes)
+        return self.positional or "json" in shapes.fields.values()
 
     def first_record(self, data: bytes) -> int:
         return 0
@@ -58,7 +65,7 @@ class JsonLines:
         if clean and types and pa.json_() not in types.values():
             yield from _arrow_table(data, types).to_batches()
         else:
-            yield to_batch(self.parse(data, Shapes(self.types))[0], types)
+            yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
 
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         manifest.description = "JSON Lines"
@@ -83,7 +90,7 @@ class JsonLines:
         if isinstance(error, json.JSONDecodeError):
             return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
         if isinstance(error, UnicodeDecodeError):
-            return self.undecodable
+            return undecodable(self.encoding)
         return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
@@ -93,12 +100,13 @@ class _Surveyor:
 
     @property
     def columns(self) -> dict[str, Values]:
-        return {name: Values(shape) for name, shape in self._shapes.fields.items()}
+        return values_in(self._shapes)
 
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
         if not self._shapes.fields:
             self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
+            self._shapes.counts.clear()  # These records are counted below.
         if rows := self._confirmed_rows(data):
             return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
         records, faults = self._parser.parse(data, self._shapes)
@@ -113,13 +121,18 @@ class _Surveyor:
         ends = np.flatnonzero(text == ord("\n"))
         if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
             return 0
+        if len(ends) * len(fields) > 2 * len(data):
+            return 0  # Most keys are missing from most records, and Arrow would hold all the nulls.
         try:
             table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
             table.validate(full=True)
         except pa.ArrowException:
             return 0
         exact = all(_is_exact(table[name].combine_chunks(), s) for name, s in fields.items())
-        return len(ends) if exact and table.num_rows == len(ends) else 0
+        if not exact or table.num_rows != len(ends):
+            return 0
+        self._shapes.counts.update({name: len(ends) - table[name].null_count for name in fields})
+        return len(ends)
 
 
 def _is_exact(array: pa.Array, shape: Shape) -> bool:

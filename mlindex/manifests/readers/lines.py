@@ -23,6 +23,7 @@ from mlindex.storage import Location
 BLOCK_BYTES = 1 << 20
 _ARROW_BYTES = 7 << 20
 _ENOUGH_FAULTS = 1000
+_USUAL_COLUMNS = 256
 
 
 @dataclass
@@ -96,7 +97,7 @@ class LineFile:
     parser: Parser
     start: int
     lines_before: int = 0
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def spans(self, piece_bytes: int) -> list[tuple[int, int]]:
         starts = range(self.start, self.text.size, piece_bytes) if self.text.splittable else ()
@@ -147,23 +148,24 @@ def survey_span(
             pending = _lines(stream, min(stop - start, 16 << 10))
             skipped = file.parser.first_record(_ended(pending)) if pending else 0
             start, pending = start + skipped, pending[skipped:]
-        position, stuck = start, False
+        position, unfinished = start, 0  # So many bytes were too few for the next record.
         while position < stop:
-            wanted = len(pending) if stuck else min(BLOCK_BYTES, stop - position) - len(pending)
-            more = _lines(stream, wanted)
-            data = pending + more
-            if not data:
+            # Each column of a block has a cost of its own, so wide rows get larger blocks.
+            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 15)
+            wanted = 2 * unfinished or min(usual, stop - position)
+            pending += _lines(stream, wanted - len(pending))
+            if not pending:
                 break
-            if len(data) > MAX_RECORD_BYTES and not 0 <= data.find(b"\n") <= MAX_RECORD_BYTES:
+            data = _without_long_line(pending[: pending.find(b"\n", wanted - 1) + 1 or None])
+            if not data:
                 faults.add(Fault(tally["lines"] + 1, TOO_LONG, fatal=True))
                 break
-            if len(more) > MAX_RECORD_BYTES and (last := data.rfind(b"\n", 0, -1) + 1):
-                data, held = data[:last], data[last:]  # A huge line gets a turn of its own.
-            else:
-                held = b""
-            final = stuck and (not more or bool(held) or len(data) > MAX_RECORD_BYTES)
-            block = surveyor.survey(_ended(data), stop - position, final)
-            used, pending, stuck = data[: block.size], data[block.size :] + held, not block.size
+            # A record that needed a longer look is taken alone: its quote may never close, and
+            # then all that was read ahead is ordinary rows.
+            final = bool(unfinished) and not unfinished < len(data) <= MAX_RECORD_BYTES
+            block = surveyor.survey(_ended(data), 1 if unfinished else stop - position, final)
+            used, pending = data[: block.size], pending[block.size :]
+            unfinished = 0 if block.size else len(data)
             for fault in block.faults:
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
@@ -173,7 +175,7 @@ def survey_span(
             if faults.blocking and faults.count >= _ENOUGH_FAULTS:
                 break
     faults.flush()
-    tally["bad"] = faults.count
+    tally["bad"] += faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
     chunk = LineChunk(file, start, tuple(cuts.all), tally["rows"])
     return Survey(chunk, None if gave_up else position, tally, surveyor.columns, faults)
@@ -185,6 +187,12 @@ def _lines(stream: BinaryIO, size: int) -> bytes:
     if data and not data.endswith(b"\n"):
         data += stream.readline(MAX_RECORD_BYTES + 1)
     return data
+
+
+def _without_long_line(data: bytes) -> bytes:
+    """`data` without its last line, if that is over the limit."""
+    last = data.rfind(b"\n", 0, -1) + 1
+    return data[:last] if len(data) - data.endswith(b"\n") - last > MAX_RECORD_BYTES else data
 
 
 def _ended(data: bytes) -> bytes:

@@ -9,11 +9,13 @@ import pyarrow as pa
 import xxhash
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.manifest import Manifest, Types, Values
-from mlindex.manifests.readers.columnar import ColumnarChunk, plain_batches, typed_manifest
+from mlindex.manifests.manifest import Manifest, Types, values_in
+from mlindex.manifests.readers.columnar import ColumnarChunk
 from mlindex.manifests.rejects import Fault, Faults
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG
-from mlindex.manifests.types.shapes import Record, Shapes, builtin, to_batch, type_of
+from mlindex.manifests.types.plain import plain_batches, plain_size
+from mlindex.manifests.types.shapes import BATCH_CELLS, Record, Shapes, builtin, to_batch, type_of
+from mlindex.manifests.types.typed import look_at, typed_manifest
 from mlindex.storage import Location
 
 NAME = "the data in memory"
@@ -51,9 +53,11 @@ def survey_memory(
     data: Any, types: Mapping[str, str], scratch: Location, faults: Faults, piece_bytes: int
 ) -> Manifest:
     if isinstance(data, pa.Table | pa.RecordBatch):
-        table = pa.table(data)
+        table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
         manifest = typed_manifest(NAME, "an Arrow table", table.schema)
-        step = max(piece_bytes * table.num_rows // max(table.nbytes, 1), 1)
+        for batch in table.to_batches():
+            look_at(manifest, batch)
+        step = max(piece_bytes * table.num_rows // max(plain_size(table), 1), 1)
         for start in range(0, table.num_rows, step):
             part = table.slice(start, step)
             key = xxhash.xxh3_128_hexdigest(_serialise(part))
@@ -84,9 +88,9 @@ def spill_records(
             batch = to_batch(held, {name: type_of(s) for name, s in shapes.fields.items()})
         except (ValueError, pa.ArrowException) as error:
             raise ManifestError(f"{manifest.name}: {error}.") from None
-        location, _, key = _spill(pa.table(batch), scratch)
+        location, _, key = _spill(pa.Table.from_batches([batch]), scratch)
         manifest.chunks.append(_RecordsChunk(location, len(held), key))
-        manifest.learn({name: Values(shape) for name, shape in shapes.fields.items()})
+        manifest.learn(values_in(shapes))
 
     for number, record in enumerate(records, 1):
         try:
@@ -98,7 +102,8 @@ def spill_records(
             faults.add(Fault(None, f"record {number}: {error}", f"{record!r:.10000}"))
             faults.check()
             continue
-        if (size := size + length) >= min(piece_bytes, _SPILL_BYTES):
+        size += length
+        if size >= min(piece_bytes, _SPILL_BYTES) or len(held) * len(shapes.fields) >= BATCH_CELLS:
             flush()
             shapes, held, size = Shapes(types), [], 0
     if held:
@@ -125,6 +130,7 @@ def _spill_batches(reader: pa.RecordBatchReader, scratch: Location, piece_bytes:
 
     for batch in reader:
         for part in plain_batches(batch):
+            look_at(manifest, part)
             held.append(part)
             if (size := size + part.nbytes) >= min(piece_bytes, 4 * _SPILL_BYTES):
                 flush()

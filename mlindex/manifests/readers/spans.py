@@ -1,4 +1,4 @@
-"""Surveying files of lines in parallel, and settling what only a whole file can."""
+"""Surveying files of lines in parallel, and deciding their quoting by the whole file."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.delimited.dialect import quoting_in_doubt, quoting_wins
 from mlindex.manifests.delimited.parser import Delimited
+from mlindex.manifests.detect.quoting import quotes_may_be_text, quoting_in_doubt, quoting_wins
 from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.readers.lines import LineFile, Survey, survey_span
 from mlindex.manifests.tasks import Runner
 from mlindex.storage import Location
+from mlindex.wording import counted, option
 
 
 class _Reading:
@@ -27,7 +28,7 @@ class _Reading:
     def settled(self) -> bool:
         """Whether nothing so far suggests that reading quotes the other way would help."""
         parser = self.file.parser
-        if not isinstance(parser, Delimited) or parser.settled:
+        if not isinstance(parser, Delimited) or parser.table.settled:
             return True
         return parser.dialect.quoting and not (self.tally["against"] or self.tally["doubtful"])
 
@@ -59,23 +60,31 @@ class _Reading:
     def other_quoting(self) -> LineFile | None:
         """The file with its quotes read the other way, if that is worth a try."""
         parser = self.file.parser
-        if not isinstance(parser, Delimited) or parser.settled:
+        if not isinstance(parser, Delimited) or parser.table.settled:
             return None
         dialect = parser.dialect
         if not (quoting_in_doubt(dialect, self.tally) if dialect.quoting else self.tally["bad"]):
             return None
-        other = replace(parser, dialect=replace(dialect, quoting=not dialect.quoting))
-        return replace(self.file, parser=other)
+        table = replace(parser.table, dialect=replace(dialect, quoting=not dialect.quoting))
+        return replace(self.file, parser=replace(parser, table=table))
 
     def manifest(self) -> Manifest:
-        manifest = Manifest(str(self.file.text.location), "", notes=list(self.file.notes))
+        manifest = Manifest(str(self.file.text.location), "", warnings=list(self.file.warnings))
         for index in range(self.sound):
             survey = self.surveys[index]
             survey.faults.check()
             manifest.chunks.append(survey.chunk)
             manifest.faults.append(survey.faults)
             manifest.learn(survey.columns)
-        self.file.parser.describe(manifest, self.tally)
+        parser = self.file.parser
+        parser.describe(manifest, self.tally)
+        guessed = isinstance(parser, Delimited) and not parser.table.settled
+        if guessed and quotes_may_be_text(self.tally):
+            manifest.warnings.append(
+                f"took the quotes off values in {counted(self.tally['needless'], 'row')}, though "
+                f"none needs them. Pass {option('quoting', 'none')} to keep them, or "
+                f"{option('quoting', 'csv')} if this is right"
+            )
         manifest.description = ", ".join([manifest.description, *self.file.text.traits])
         return manifest
 
@@ -104,7 +113,10 @@ def survey_files(
 def _survey(
     readings: list[_Reading], run: Runner, scratch: Location | None, progress: Callable[[int], None]
 ) -> None:
-    """Each round mends at least the first wrong guess of every file, and most mend them all."""
+    """Survey all spans, and again those that began at the wrong place, until none did.
+
+    A round corrects at least the first such span of each file, and usually all of them.
+    """
     while jobs := [(reading, *todo) for reading in readings for todo in reading.todo()]:
         tasks = (
             partial(survey_span, reading.file, start, reading.spans[index][1], exact, scratch)
@@ -126,8 +138,8 @@ def _better(first: _Reading, second: _Reading) -> _Reading:
     if verdict is None:
         raise ManifestError(
             f"{first.file.text.location}: a quote opens on one line and closes on a later one, "
-            "yet each of those lines is a whole record. With --quoting csv the file has "
-            f"{quoted.tally['rows']:,} records, and with --quoting none {plain.tally['rows']:,}. "
-            "Pass the one that is right."
+            f"yet each of those lines is a whole record. Pass {option('quoting', 'csv')} for "
+            f"{counted(quoted.tally['rows'], 'record')}, or {option('quoting', 'none')} for "
+            f"{plain.tally['rows']:,}."
         )
     return quoted if verdict else plain

@@ -7,19 +7,22 @@ holds have the shape "json", and are stored as JSON text.
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mlindex.manifests.types import cells
+from mlindex.wording import option
 
 Shape = Any
 Record = dict[str, Any]
 
 MAX_DEPTH = 32
 MAX_FIELDS = 10_000
+BATCH_CELLS = 2_000_000
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _SCALARS = {type(None): "null", bool: "bool", float: "float", bytes: "bytes"}
@@ -28,10 +31,11 @@ _WIDER = {frozenset(("int", "long")): "long", frozenset(("int", "float")): "floa
 
 
 class Shapes:
-    """The fields of the records seen so far, in order of first appearance."""
+    """The fields of the records seen so far, in order of first appearance, and their `counts`."""
 
     def __init__(self, types: Mapping[str, str]) -> None:
         self.fields: dict[str, Shape] = {}
+        self.counts = Counter[str]()
         self._types = types
 
     def admit(self, record: Any) -> Record:
@@ -46,10 +50,21 @@ class Shapes:
             if name not in fields and (not isinstance(name, str) or shape_of(name, 1) != "str"):
                 raise ValueError(f"a field's name must be text, not {name!r:.60}")
         if len(fields) + sum(name not in fields for name, _ in news) > MAX_FIELDS:
-            raise ValueError(f"the records have more than the limit of {MAX_FIELDS:,} fields")
+            raise ValueError(
+                f"the records have more than the limit of {MAX_FIELDS:,} fields. {keys_as_data()}"
+            )
         for name, shape in news:
             fields[name] = self._types.get(name) or widen(fields.get(name, "null"), shape)
+        self.counts.update(record.keys())
         return record  # type: ignore[no-any-return]
+
+
+def keys_as_data() -> str:
+    """Advice for records whose keys are not the names of fields."""
+    return (
+        f"If a file's keys are ids, make each a record with {option('records', '*')}. Otherwise "
+        "put those that vary into one field, as an object"
+    )
 
 
 def by_position(value: Any) -> Record:
@@ -126,6 +141,15 @@ def to_batch(records: Sequence[Record], types: Mapping[str, pa.DataType]) -> pa.
         columns[name] = to_json(name, values) if to == pa.json_() else pa.array(values, to)
     # Records without any field still count.
     return pa.record_batch(columns or {"": pa.nulls(len(records))})
+
+
+def to_batches(
+    records: Sequence[Record], types: Mapping[str, pa.DataType]
+) -> Iterator[pa.RecordBatch]:
+    """As `to_batch`, in bounded memory: a short record of many missing keys is a long row."""
+    step = max(BATCH_CELLS // max(len(types), 1), 1)
+    for start in range(0, len(records), step):
+        yield to_batch(records[start : start + step], types)
 
 
 def to_json(name: str, values: Iterable[Any]) -> pa.Array:

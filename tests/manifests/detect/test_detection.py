@@ -86,18 +86,18 @@ FILES = {
     "name-missing.csv": ("path,id\na.jpg,3,5\nb.jpg,4,6\n", None, "line 2: 3 fields, expected 2"),
     "pixels.csv": ("label,1x1,1x2\n5,0,9\n", "label,1x1,1x2", [(5, 0, 9)]),
     "pandas-series.csv": ("0\na.jpg\nb.jpg\n", "0", [("a.jpg",), ("b.jpg",)]),
-    "classes.txt": ("video\nradio\ntraffic light\n", None, "--header or --no-header"),
-    "short-prompt.txt": ("city photo\na red car\n", None, "--header or --no-header"),
+    "classes.txt": ("video\nradio\ntraffic light\n", None, "header=True or header=False"),
+    "short-prompt.txt": ("city photo\na red car\n", None, "header=True or header=False"),
     "repeats.csv": ("cat\ndog\ncat\n", "f0", [("cat",), ("dog",), ("cat",)]),
     "silent-first.txt": (
         "my clip|\nclip_2|go on\nclip_3|stop\n",
         None,
-        "--header or --no-header",
+        "header=True or header=False",
     ),
     "title-and-gap.csv": ("Pet report,\n,\na.jpg,1\n", F2, [("a.jpg", 1)]),
     "named-prompts.txt": ("prompt\na cat\n", "prompt", [("a cat",)]),
-    "unknown-first.csv": ("ant,unknown\nbee,3\nfly,4\n", None, "--header or --no-header"),
-    "counting.txt": ("3 dogs on a beach\n2 cats asleep\n", None, "--delimiter"),
+    "unknown-first.csv": ("ant,unknown\nbee,3\nfly,4\n", None, "header=True or header=False"),
+    "counting.txt": ("3 dogs on a beach\n2 cats asleep\n", None, "delimiter="),
     "numbered.txt": ("1 sea lion\n2 red fox\n", F2, [(1, "sea lion"), (2, "red fox")]),
     "styles.txt": ("4k photo\n35mm film still\n", "f0", [("4k photo",), ("35mm film still",)]),
     "tag-lists.txt": (
@@ -190,11 +190,11 @@ FILES = {
         [("a.jpg", 1, "x"), ("b.jpg", 2, "y, z")],
     ),
     "totals.csv": (PETS_CSV + "c.jpg,3,x\nTotal,6,\n", None, "line 5: .*row of totals"),
-    "thousands.csv": ("width;height\n512;1\n1.024;2\n", None, "--types width=float"),
-    "all-words.csv": ("cat,animal\noak,plant\n", None, "--header or --no-header"),
-    "url-or-label.txt": ("http://x.org/a,b\nhttp://x.org/c,d\n", None, "--delimiter"),
-    "id-or-name.txt": ("IMG_1 copy.jpg\nIMG_2 copy.jpg\n", None, "--delimiter"),
-    "swallowed.txt": ('a.wav|"Go\nb.wav|away"\nc.wav|he said\n', None, "--quoting none 3"),
+    "thousands.csv": ("width;height\n512;1\n1.024;2\n", None, "types={'width': 'float'}"),
+    "all-words.csv": ("cat,animal\noak,plant\n", None, "header=True or header=False"),
+    "url-or-label.txt": ("http://x.org/a,b\nhttp://x.org/c,d\n", None, "delimiter="),
+    "id-or-name.txt": ("IMG_1 copy.jpg\nIMG_2 copy.jpg\n", None, "delimiter="),
+    "swallowed.txt": ('a.wav|"Go\nb.wav|away"\nc.wav|he said\n', None, "quoting='none' for 3"),
     "unquoted.csv": ("path,text\na.jpg,x, y\nb.jpg,x, z\n", None, "line 2: 3 fields, expected 2"),
     "short-first.csv": ("a.jpg\nb.jpg,1\nc.jpg,2\n", None, "line 1: 1 field, expected 2"),
     "cut-off.csv": ('"path","text"\n"a.jpg","x"\n"b.jpg","y', None, "line 3: a quote opens"),
@@ -258,10 +258,11 @@ def test_the_way_a_table_was_saved_does_not_change_it(read, form, name):
     assert (result.names, result.rows) == (["path", "n", "caption"], PETS)
 
 
-def test_the_notes_say_what_was_detected_and_what_was_skipped(read):
+def test_notes_say_what_was_detected_and_warnings_what_was_skipped(read):
     content = "Pet report\n" + PETS_CSV.replace(",", ";") + ";;\n"
-    assert read.text(gzip.compress(content.encode("utf-16")), "p.gz").scan.notes == [
-        "p.gz: text delimited by semicolons, a header, gzip, utf-16",
+    result = read.text(gzip.compress(content.encode("utf-16")), "p.gz")
+    assert result.scan.notes == ["p.gz: text delimited by semicolons, a header, gzip, utf-16"]
+    assert result.scan.warnings == [
         "p.gz: skipped 1 line above the records, from 'Pet report'",
         "p.gz: skipped 1 row of bare delimiters",
     ]
@@ -335,9 +336,9 @@ def test_with_nothing_left_to_detect_every_row_is_a_record(read):
 def test_fields_rename_a_header_by_position_unless_they_are_its_own_names(read):
     renamed = read.text(PETS_CSV, fields="img,count,text")
     assert (renamed.names, renamed.rows) == (["img", "count", "text"], PETS)
-    assert "--fields replaces the header path, n, caption" in renamed.notes
+    assert "took path, n, caption for a header, which `fields` replaces" in renamed.warnings
     assert read.text(PETS_CSV, fields="n,caption,path").records[0]["path"] == "a.jpg"
-    with pytest.raises(ManifestError, match="--columns"):
+    with pytest.raises(ManifestError, match=r"columns=\['path', 'caption'\]"):
         read.text(PETS_CSV, fields="path,caption")
-    with pytest.raises(ManifestError, match=r"has 2 fields .* but --fields names 3"):
+    with pytest.raises(ManifestError, match=r"has 2 fields .* but `fields` names 3"):
         read.text("a.jpg,1\n", fields="x,y,z")

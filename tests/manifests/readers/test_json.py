@@ -15,7 +15,7 @@ COCO = {
 
 def test_an_object_with_several_arrays_needs_records(read):
     path = read.write("coco.json", json.dumps(COCO))
-    with pytest.raises(ManifestError, match=r"'images', 'annotations'.*--records"):
+    with pytest.raises(ManifestError, match=r"'images' .*, 'annotations' .*records='annotations'"):
         read(path)
     assert read(path, records="annotations").records == COCO["annotations"]
     with pytest.raises(ManifestError, match=r"no records under 'image'.*'images'"):
@@ -33,7 +33,7 @@ def test_an_object_with_several_arrays_needs_records(read):
 )
 def test_records_of_another_form_are_not_passed_over(read, document, rows):
     path = read.write("a.json", json.dumps(document))
-    with pytest.raises(ManifestError, match="--records data"):
+    with pytest.raises(ManifestError, match="records='data'"):
         read(path)
     assert read(path, records="data").rows == rows
 
@@ -42,7 +42,7 @@ def test_records_may_be_nested_or_keyed(read):
     nested = read.write("a.json", json.dumps({"v": 1, "data": COCO}))
     assert read(nested, records="data.images").records == COCO["images"]
     keyed = read.write("b.json", '{"u1": {"n": 1}, "u2": {"n": 2}}')
-    with pytest.raises(ManifestError, match=r"--records '\*'"):
+    with pytest.raises(ManifestError, match=r"records='\*'"):
         read(keyed)
     assert read(keyed, records="*").records == [{"key": "u1", "n": 1}, {"key": "u2", "n": 2}]
 
@@ -94,7 +94,7 @@ def test_a_late_value_decides_the_type_and_nothing_changes(read, usual, late, ki
 def test_reserved_and_empty_keys_are_renamed(read):
     result = read.text('{"__source__": "a", "": 1, "source": 2}\n', "a.jsonl")
     assert result.records == [{"source_2": "a", "f1": 1, "source": 2}]
-    assert "'__source__' is reserved" in result.notes
+    assert "'__source__' is reserved" in result.warnings
 
 
 @pytest.mark.parametrize(

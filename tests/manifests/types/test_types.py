@@ -86,7 +86,7 @@ def test_types_apply_to_every_format(read, tmp_path):
     ]
     for source in sources:
         assert read(source, types="a=str,b=int").rows == [("1", 2)]
-        with pytest.raises(ArgumentError, match="Unknown field in --types 'c'"):
+        with pytest.raises(ArgumentError, match="Unknown field in `types` 'c'"):
             read(source, types="c=int")
 
 
