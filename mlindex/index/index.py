@@ -15,7 +15,6 @@ import pyarrow as pa
 import xxhash
 
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
-from mlindex.index.arrays import take
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
 from mlindex.index.root import CURRENT_ROOT, TRAIN, PartitionMeta, Root, SourceMeta, read_root
@@ -75,19 +74,18 @@ class _Rows:
 
     def take(self, rows: Iterable[SupportsIndex]) -> list[Record]:
         """The records at `rows`, in that order. Their blocks are read concurrently."""
-        # partition -> run -> (place in the result, row in the run)
-        wanted: dict[int, dict[int, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+        # Each partition's places in the result, and its own rows.
+        wanted = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
         for place, row in enumerate(map(self._checked, rows)):
             number = bisect_right(self._starts, row) - 1
-            run, within = divmod(row - self._starts[number], self._partitions[number][1].run_rows)
-            wanted[number][run].append((place, within))
+            wanted[number][0].append(place)
+            wanted[number][1].append(row - self._starts[number])
         found: dict[int, Record] = {}
-        for number, runs in wanted.items():
+        for number, (places, own_rows) in wanted.items():
             source, partition = self._partitions[number]
             maker = RecordMaker(source, partition)
-            for run, batch in self._lookup.runs(source.schema, partition, runs):
-                places, picks = zip(*runs[run], strict=True)
-                found.update(zip(places, maker.dicts(take(batch, picks)), strict=True))
+            for which, batch in self._lookup.take(source.schema, partition, own_rows):
+                found.update(zip((places[n] for n in which), maker.dicts(batch), strict=True))
         return [found[place] for place in range(len(found))]
 
     def to_arrow(
