@@ -109,7 +109,7 @@ class _Survey:
                 self.remarks.add(Remark.LINK, name)
             elif not suffix:
                 self.remarks.add(Remark.NO_EXTENSION, name)
-            elif member.content and posixpath.basename(name) in METADATA:
+            elif member.content and name.rpartition("/")[2] in METADATA:
                 self._add_table(name, member.content)
             else:
                 self._count += 1

@@ -11,6 +11,7 @@ import io
 import lzma
 import re
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Self
 
@@ -36,6 +37,15 @@ _INFLATERS: dict[bytes, Callable[[Any], Any]] = {
 }
 _PASSED_OVER = (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError)  # type: ignore[attr-defined]
 _MOST_ZEROS = 4 << 20  # More than any tar pads with. Downloaders leave zeros where they stopped.
+
+# A header of a file, or of PAX records, with all of its name in one field: that name, the size,
+# the checksum and the type. `_TIMES` are PAX records that change nothing which is used here.
+_SIMPLE = re.compile(
+    rb"(?=([^\0]{1,99})\0).{124}([0-7]{11})[\0 ].{12}(([0-7]{6})\0 )([0x]).{100}ustar.{83}\0.{166}",
+    re.S,
+)
+_TIMES = re.compile(rb"(?:[0-9]{2} [amc]time=[0-9.]+\n)+\0+")
+_ADLER_MODULUS = 65521
 
 
 class _BadHeaderError(tarfile.ReadError):
@@ -63,7 +73,7 @@ def tar_members(
         options: dict[str, Any] = {"tarinfo": _StrictInfo, "ignore_zeros": True}
         options |= {"mode": "r|" if inflate else "r:", "encoding": encoding}
         tar = stack.enter_context(tarfile.open(fileobj=source, **options))
-        for info in _headers(tar):
+        for info in _headers(tar, seekable=not inflate):
             name, size = name_as_text(info.name), info.size
             if info.islnk() or info.issym():
                 yield Member(name)
@@ -88,10 +98,19 @@ def tar_members(
                     yield Member(name, size, content, place)
 
 
-def _headers(tar: Any) -> Iterator[tarfile.TarInfo]:
+def _headers(tar: Any, *, seekable: bool) -> Iterator[tarfile.TarInfo]:
     """Each header, with the file at its member's data. The tar must end as tars do."""
     end = 0  # Of the last member.
+    # Each miss of the short cut seeks back, which may cost a request. So it must earn its tries.
+    tries = 100 if seekable else 0
     while True:
+        if end and tries and not tar.pax_headers:
+            if simple := _simple_header(tar):
+                end, tries = tar.offset, tries + 1
+                yield simple
+                continue
+            tar.fileobj.seek(tar.offset)
+            tries -= 1
         try:
             info = tar.next()
         except _BadHeaderError:
@@ -110,6 +129,29 @@ def _headers(tar: Any) -> Iterator[tarfile.TarInfo]:
         end = tar.offset
         tar.members.clear()  # It would keep every header.
         yield info
+
+
+def _simple_header(tar: Any) -> tarfile.TarInfo | None:
+    """The next header if it is of the simplest kind. `tarfile` spends half of a build on those."""
+    tar.fileobj.seek(start := tar.offset)
+    for _ in range(2):
+        block, start = tar.fileobj.read(tarfile.BLOCKSIZE), start + tarfile.BLOCKSIZE
+        if (found := _SIMPLE.fullmatch(block)) is None:
+            return None
+        name, size, checksum_field, checksum, kind = found.groups()
+        # The checksum is the sum of the bytes, with spaces for its own. So is Adler's low half.
+        total = (zlib.adler32(block, 0) & 0xFFFF) - sum(checksum_field) + sum(b" " * 8)
+        if (total - int(checksum, 8)) % _ADLER_MODULUS:
+            return None
+        if kind == tarfile.REGTYPE:
+            info = tarfile.TarInfo(name.decode(tar.encoding, tar.errors))
+            info.size, info.offset_data = int(size, 8), start
+            tar.offset = start + info.size + -info.size % tarfile.BLOCKSIZE
+            return info
+        records, start = tar.fileobj.read(tarfile.BLOCKSIZE), start + tarfile.BLOCKSIZE
+        if int(size, 8) >= tarfile.BLOCKSIZE or not _TIMES.fullmatch(records):
+            return None
+    return None
 
 
 def _is_filler(rest: IO[bytes]) -> bool:

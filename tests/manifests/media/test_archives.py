@@ -86,6 +86,18 @@ def test_every_member_comes_back_as_it_was(read, parts, pack):
         assert [record[f] for f in ("path", "x.npy") if record.get(f) is not None] == own
 
 
+@pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
+def test_simple_headers_among_others_are_read_as_tarfile_reads_them(read, format):
+    names = ["a", "b", "n" * 95, "m" * 96, "d" * 120 + "/c", "é" * 40, "e", "f"]
+    infos = [tarfile.TarInfo(f"{name}.png") for name in names]
+    for info in infos[1::2]:
+        info.mtime = 1.5  # PAX then gives it a header of its own.
+    path = read.write("a.tar", tar([(info, info.name * 8) for info in infos], format=format))
+    with tarfile.open(path) as archive:
+        expected = [(info.name[:-4], archive.extractfile(info).read()) for info in archive]
+    assert [(r["key"], r["path"]) for r in fetched(read(path).records)] == expected
+
+
 def test_the_path_is_the_main_medium_unless_another_is_named(read):
     path = read.write("a.tar", tar({"a.jpg": "j", "a.depth.png": "d", "a.mp4": "v", "b.jpg": "k"}))
     assert [r["path"] for r in fetched(read(path).records)] == [b"v", b"k"]
@@ -227,6 +239,7 @@ DAMAGED = {
     "in-a-header.tar": WHOLE[:1700],
     "between-members.tar": WHOLE[:3072],
     "header.tar": flipped(WHOLE, 3080),
+    "name.tar": flipped(WHOLE, 3072),
     "zeroed.tar": WHOLE[:1536] + bytes(1024) + WHOLE[2560:],
     "unfinished.tar": WHOLE[:2200] + bytes(5 << 20),
     "empty.tar": b"",

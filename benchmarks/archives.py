@@ -1,0 +1,159 @@
+"""What it costs to index tar shards, and to read media by ranges.
+
+    python benchmarks/archives.py indexing   # Beside WebDataset's iterating the same shards.
+    python benchmarks/archives.py traffic    # Bytes and requests of an epoch over HTTP.
+    python benchmarks/archives.py growth     # From 100,000 small members to --members.
+
+The shards are img2dataset's: a 100 KB JPEG, a JSON object and a caption for each key, written by
+WebDataset. `growth` puts all members in one tar, with each key's two half the archive apart, and
+needs 1.5 kB of disk for a member. All reads come from the page cache.
+"""
+
+import argparse
+import io
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import webdataset
+from PIL import Image
+
+from mlindex import MultiLevelBatchSampler, RecordDataset, build_index
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tests import servers
+
+SHARDS, PER_SHARD, ROUNDS = 8, 1000, 5
+
+
+def jpegs(count: int) -> list[bytes]:
+    """Noise, which comes to about 100 KB."""
+    found = []
+    for seed in range(count):
+        pixels, data = np.random.default_rng(seed).integers(0, 256, (410, 410, 3)), io.BytesIO()
+        Image.fromarray(pixels.astype(np.uint8)).save(data, "jpeg")
+        found.append(data.getvalue())
+    return found
+
+
+def write_shards(folder: Path, shards: int) -> list[str]:
+    pictures, paths = jpegs(20), [f"{folder}/{number:05}.tar" for number in range(shards)]
+    for number, path in enumerate(paths):
+        with webdataset.TarWriter(path) as writer:
+            for position in range(PER_SHARD):
+                key, caption = f"{number:05}{position:04}", f"noise, seen for time {position}"
+                details = {"url": f"https://example.com/{key}.jpg", "key": key, "caption": caption}
+                details |= {"status": "success", "error_message": None, "width": 410, "height": 410}
+                picture = pictures[position % len(pictures)]
+                writer.write({"__key__": key, "jpg": picture, "json": details, "txt": caption})
+    return paths
+
+
+def timed(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, tuple[float, float]]:
+    """Each case's median seconds on the clock and of this process's CPU. They take turns."""
+    times = {name: list[tuple[float, float]]() for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            wall, cpu = time.perf_counter(), time.process_time()
+            case()
+            times[name].append((time.perf_counter() - wall, time.process_time() - cpu))
+    return {
+        name: (statistics.median(w for w, _ in pairs), statistics.median(c for _, c in pairs))
+        for name, pairs in times.items()
+    }
+
+
+def indexing(folder: Path, _: int) -> None:
+    paths, records = write_shards(folder, SHARDS), SHARDS * PER_SHARD
+
+    def iterate() -> None:
+        assert sum(1 for _ in webdataset.WebDataset(paths, shardshuffle=False)) == records
+
+    def index(workers: int | None) -> None:
+        assert len(build_index(paths, folder / "i", overwrite=True, workers=workers)) == records
+
+    cases = {
+        "WebDataset iterates, without decoding": iterate,
+        "mlindex indexes, one worker": lambda: index(1),
+        f"mlindex indexes, {os.cpu_count()} workers": lambda: index(None),
+    }
+    for name, (wall, _cpu) in timed(cases, ROUNDS).items():
+        print(f"{name:<40}{wall:>7.2f} s{records / wall:>9,.0f} records/s")
+
+
+def traffic(folder: Path, _: int) -> None:
+    size = sum(map(os.path.getsize, write_shards(folder, 2)))
+    with servers.http_server(folder) as server:
+        build_index(f"{server.url}/{{00000..00001}}.tar", folder / "index")
+        sent = sum(request.sent for request in server.requests)
+        print(f"Build: {sent / size:.4f} times the shards' bytes, {len(server.requests)} requests")
+        server.requests.clear()
+        dataset = RecordDataset(lambda record: len(record["__bytes__"]), fetch="path")
+        sampler = MultiLevelBatchSampler(f"{server.url}/index", 64, endless=False)
+        used = [length for batch in sampler for length in dataset.__getitems__(batch)]
+        sent = sum(request.sent for request in server.requests)
+        print(
+            f"Epoch: {sent / sum(used):.4f} times the JPEGs' bytes (with the index's), "
+            f"{len(server.requests):,} requests for {len(used):,} records of "
+            f"{statistics.mean(used):,.0f} bytes"
+        )
+
+
+def write_small_members(path: Path, members: int) -> None:
+    """One header is patched for each member, as `tarfile` would take longer than the build."""
+    with path.open("wb") as file:
+        for extension in ("jpg", "txt"):
+            info = tarfile.TarInfo(f"{0:09}.{extension}")
+            info.size = 9
+            header = info.tobuf(tarfile.USTAR_FORMAT)
+            checksum = int(header[148:154], 8) - sum(header[:9])
+            for number in range(members // 2):
+                key = b"%09d" % number
+                file.write(key + header[9:148] + b"%06o" % (checksum + sum(key)) + header[154:])
+                file.write(key.ljust(tarfile.BLOCKSIZE, b"\0"))
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def growth(folder: Path, most: int) -> None:
+    members = 100_000
+    while members <= most:
+        write_small_members(folder / "a.tar", members)
+        # The peak that getrusage gives would be at least this process's, from before the exec.
+        code = (
+            "import mlindex, re, sys\n"
+            "index = mlindex.build_index(*sys.argv[1:], workers=1, overwrite=True)\n"
+            r"print(len(index), re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
+        )
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        command = [sys.executable, "-c", code, folder / "a.tar", folder / "index"]
+        records, peak = map(int, subprocess.check_output(command).split())
+        cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        assert records == members // 2
+        print(
+            f"{members:>12,} members{cpu:>8.1f} s of CPU{cpu / members * 1e6:>6.0f} µs each"
+            f"{peak / 1024:>7.0f} MiB at the peak",
+            flush=True,
+        )
+        members *= 10
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (indexing, traffic, growth)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--members", type=float, default=1e7, help="the most, for growth")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[args.part](Path(folder), int(args.members))
+
+
+if __name__ == "__main__":
+    main()
