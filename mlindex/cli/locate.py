@@ -1,52 +1,144 @@
-"""Print the steps of a run that draw a given record, one JSON object a line."""
+"""Print the steps of a job that draw a given record, one JSON object a line."""
 
 import argparse
+import itertools
 import json
 import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from typing import NamedTuple
 
+import numpy as np
+import pyarrow.compute as pc
+
+from mlindex.builder.shaping.where import Condition
 from mlindex.cli import UsageError, flags, sampling
-from mlindex.errors import RowError
-from mlindex.order.locate import locate
-from mlindex.stream.producer import Feed
+from mlindex.errors import ArgumentError, RowError
+from mlindex.index.index import Index
+from mlindex.index.lookup import Lookup
+from mlindex.index.root import SourceMeta
+from mlindex.order.draws import Share
+from mlindex.order.locate import Use, locate
+from mlindex.order.phase import PartitionName
+from mlindex.wording import counted
+
+_MOST_RECORDS = 1000
+
+
+class _Record(NamedTuple):
+    """`row` counts in the partition `name`, and `source_row` in its whole source."""
+
+    name: PartitionName
+    row: int
+    source_row: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the record").add_argument
-    add("--source", metavar="NAME", help="its __source__, if the index has several")
-    add("--row", type=flags.at_least(0), required=True, metavar="N", help="its __row__")
-    sampling.add_run(parser)
+    group = parser.add_argument_group("the record")
+    group.add_argument("--source", metavar="NAME", help="its __source__, if the index has several")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add("--row", type=flags.at_least(0), metavar="N", help="its __row__")
+    add("--where", action="append", metavar="CONDITION", help="or its value, as in id==123")
+    sampling.add_job(parser, "how many, from 0 or up to the state's step (default: all up to that)")
 
 
 def run(args: argparse.Namespace) -> None:
-    sampler, steps = sampling.open_run(args)
-    sources = sampler.index.sources
-    if args.source is None and len(sources) > 1:
-        raise UsageError(f"give a --source: {', '.join(map(repr, sources))}")
-    source = sources[next(iter(sources)) if args.source is None else args.source]
-    if args.row >= len(source):
-        raise RowError(
-            f"Source {source.name!r} has {len(source):,} records, so no row {args.row:,}."
+    job = sampling.open_job(args, looks_back=True)
+    index = job.steps.index
+    records = _by_value(args, index) if args.where else [_by_row(args, job)]
+    is_drawn = False
+    for record in records:
+        which = {"source": record.name[0], "row": record.source_row} if args.where else {}
+        for step, rank, place, pass_number in _uses(job, record):
+            use = {"step": step, "rank": rank, "place": place, "pass": pass_number}
+            print(json.dumps(use | which))
+            is_drawn = True
+    if not is_drawn:
+        what = "that record" if len(records) == 1 else f"any of those {len(records):,} records"
+        _note(f"No step from {job.span[0]:,} to {job.span[-1]:,} draws {what}.")
+    elif unknown := [span for span, size in job.by_world_size() if size is None]:
+        _note(
+            f"The state shows no more than one rank up to step {unknown[-1][-1]:,}. If the job had "
+            "more, give --world-size."
         )
-    feed, uses = sampler.stream, []
-    if args.index_version is None and source.buckets and _has_grown(feed, source.name):
+
+
+def _uses(job: sampling.Job, record: _Record) -> Iterator[Use]:
+    row_in = cache(job.steps.stream.renumbering.row_in(record.name, record.row))
+    for span, size in job.by_world_size():
+        stream = replace(job.steps.stream, share=Share(0, size or 1))
+        for use in locate(stream.timeline, record.name, row_in, span, size or 1):
+            yield use._replace(place=stream.place_in_batch(use))
+
+
+def _by_row(args: argparse.Namespace, job: sampling.Job) -> _Record:
+    index = job.steps.index
+    if args.source is None and len(index.sources) > 1:
+        raise UsageError(f"give a --source: {', '.join(map(repr, index.sources))}")
+    (source,) = _sources(index, args.source)
+    if args.index_version is None:
+        _check_numbering(job, source)
+    first = 0
+    for partition in source.partitions:
+        if args.row < first + partition.rows:
+            return _Record((source.name, partition.bucket), args.row - first, args.row)
+        first += partition.rows
+    raise RowError(f"Source {source.name!r} has {source.rows:,} records, so no row {args.row:,}.")
+
+
+def _check_numbering(job: sampling.Job, source: SourceMeta) -> None:
+    """A `__row__` from the job's logs may no longer mean the same record."""
+    phases, root = job.steps.stream.timeline.phases, job.steps.index.root
+    tracks = [[track for track in phase.tracks if track.source == source.name] for phase in phases]
+    numberings = {(track.name, track.numbering) for own in tracks for track in own}
+    maps = (job.steps.stream.renumbering.row_map(*key) for key in numberings)
+    sizes = {frozenset((t.bucket, t.rows) for t in own) for own in tracks if own}
+    if any(since and since.drops for since in maps):
+        _note(
+            f"Records were removed from {source.name!r} during the job, and --row counts in "
+            f"version {root.version} of the index. --where finds a record by its value."
+        )
+    elif source.bucket_by and len(sizes) > 1:
         raise UsageError(
-            f"source {source.name!r} has been appended to during the run, which renumbers the rows "
-            "of its buckets. Give the --index-version that --row counts in"
+            f"source {source.name!r} has been appended to during the job, which renumbers the rows "
+            "of its buckets. Give the --index-version that --row counts in, or use --where"
         )
-    for name, partition in feed.partitions.items():
-        row = args.row - partition.first_row
-        if name[0] == source.name and 0 <= row < partition.meta.rows:
-            uses = locate(
-                feed.timeline, name, lambda _, row=row: row, steps, sampler.ranks.num_replicas
-            )
-    for step, rank, place, pass_number in uses:
-        print(json.dumps({"step": step, "rank": rank, "place": place, "pass": pass_number}))
-    if not uses:
-        print(f"No step from {steps[0]:,} to {steps[-1]:,} draws that record.", file=sys.stderr)
 
 
-def _has_grown(feed: Feed, source: str) -> bool:
-    phases = feed.timeline.phases
-    sizes = ({t.bucket: t.rows for t in phase.tracks if t.source == source} for phase in phases)
-    now = {bucket: p.meta.rows for (name, bucket), p in feed.partitions.items() if name == source}
-    return any(then not in ({}, now) for then in sizes)
+def _by_value(args: argparse.Namespace, index: Index) -> list[_Record]:
+    conditions = list(map(Condition.parse, args.where))
+    sources = _sources(index, args.source)
+    # A source without the fields cannot hold the record. If that is all of them, a scan says so.
+    roots = [{c.operand.field, c.operand.field.partition(".")[0]} for c in conditions]
+    sources = [s for s in sources if all(r & set(s.schema.names) for r in roots)] or sources
+    matches = itertools.chain.from_iterable(_matches(index, s, conditions) for s in sources)
+    records = list(itertools.islice(matches, _MOST_RECORDS + 1))
+    shown = " and ".join(map(str, conditions))
+    if not records:
+        raise ArgumentError(f"No record in the split {index.split!r} has {shown}.")
+    if len(records) > _MOST_RECORDS:
+        raise ArgumentError(
+            f"More than {counted(_MOST_RECORDS, 'record')} have {shown}. Add another --where."
+        )
+    return records
+
+
+def _matches(index: Index, source: SourceMeta, where: Sequence[Condition]) -> Iterator[_Record]:
+    lookup, before = Lookup(index.folder), 0
+    for partition in source.partitions:
+        first = 0
+        for batch in lookup.scan(source.schema, partition):
+            found = (pc.indices_nonzero(condition.mask(batch)).to_numpy() for condition in where)
+            for row in (first + reduce(np.intersect1d, found)).tolist():
+                yield _Record((source.name, partition.bucket), row, before + row)
+            first += batch.num_rows
+        before += partition.rows
+
+
+def _sources(index: Index, name: str | None) -> Sequence[SourceMeta]:
+    return (index if name is None else index.sources[name]).root.sources
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,106 +1,165 @@
-"""Before a run, show what each source and bucket will give it, and what reading will cost."""
+"""Before a job, show what each source and bucket will give it, and what reading will cost."""
 
 import argparse
 import itertools
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from mlindex.cli import flags, sampling
 from mlindex.cli.page import Page
-from mlindex.cli.text import Table, printable
+from mlindex.cli.text import Table, one_line
+from mlindex.errors import MlindexWarning
+from mlindex.order.limits import ends
+from mlindex.samplers.records.steps import IndexSteps
 from mlindex.storage import Location
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
 from mlindex.wording import counted, in_bytes
 
 _CHART_COLUMNS = 60
+_IN_SECONDS = ("duration", "seconds")  # Fields whose totals are also shown in hours.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sampling.add_run(parser)
+    sampling.add_job(parser, "how many, from the state's step or from 0")
+    parser.add_argument(
+        "--count",
+        metavar="FIELD",
+        help="add up this, as in len(input_ids) (default: what shares or the budget count)",
+    )
     flags.add_reports(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampler, steps = sampling.open_run(args)
-    feed = sampler.stream
-    expected = forecast(feed, steps)
-    facts = _facts(expected)
-    headline = (
-        f"Steps {steps[0]:,} to {steps[-1]:,} on {counted(sampler.ranks.num_replicas, 'rank')}."
-    )
-    cost = (
+    # What the sampler would warn of belongs in the report.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MlindexWarning)
+        job = sampling.open_job(args)
+    steps, span = job.steps, job.span
+    expected = forecast(steps.stream, span)
+    notes = [*(str(warning.message) for warning in caught), *expected.warnings]
+    facts = _Report(steps, expected, args.count).facts()
+    facts["warnings"] = notes
+    headline = f"Steps {span[0]:,} to {span[-1]:,} on {counted(steps.ranks.num_replicas, 'rank')}."
+    summary = [
+        *(
+            f"Of {name!r}, min_bucket leaves out {counted(out['records'], 'record')} in "
+            f"{counted(out['buckets'], 'bucket')}."
+            for name, out in facts.get("left_out", {}).items()
+        ),
         f"Each rank will hold about {in_bytes(expected.memory_bytes)} and read about "
-        f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}."
-    )
-    table = _table(facts["sources"])
+        f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}.",
+    ]
+    table = _table(facts["sources"], facts.get("counted"))
     if args.html:
-        page = Page(f"A run over {sampler.index.url}", sampler.index)
-        page.paragraph(f"{headline} {cost}")
-        page.warnings(expected.warnings)
+        page = Page(f"A job over {steps.index.url}", steps.index)
+        page.paragraph(" ".join([headline, *summary]))
+        page.warnings(notes)
         page.table("What is drawn", table)
         edges = sorted(
-            {steps[0] + len(steps) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)}
+            {span[0] + len(span) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)}
         )
-        page.shares(edges, [steps_by_source(feed, range(*e)) for e in itertools.pairwise(edges)])
+        columns = itertools.starmap(range, itertools.pairwise(edges))
+        page.shares(edges, [steps_by_source(steps.stream, column) for column in columns])
         page.contents(facts["sources"])
         Location.of(args.html, flags.storage_options(args)).write(page.encode())
     if args.json:
         print(json.dumps(facts, indent=2))
         return
-    print(headline, "", table, "", cost, sep="\n", flush=True)
-    for note in expected.warnings:
-        print(f"mlindex: warning: {printable(note)}", file=sys.stderr)
+    print(headline, "", table, "", *map(one_line, summary), sep="\n", flush=True)
+    for note in notes:
+        print(f"mlindex: warning: {one_line(note)}", file=sys.stderr)
 
 
-def _facts(expected: Forecast) -> dict[str, Any]:
-    def totals(intakes: Sequence[Intake]) -> dict[str, Any]:
+class _Report:
+    """The forecast by source and bucket, with the totals of `field` if there is one to count."""
+
+    def __init__(self, steps: IndexSteps, expected: Forecast, field: str | None) -> None:
+        self._expected, self._maker = expected, steps.maker
+        self._field = field or steps.maker.blend.share_by or steps.maker.batch_sizes.counted
+        self._ends = ends(steps.stream.timeline.phases, steps.max_passes)
+        self._total = self._amounts(expected.intakes)[0] if self._field else 0.0
+
+    def facts(self) -> dict[str, Any]:
+        expected = self._expected
+        by_source: dict[str, list[Intake]] = {}
+        for intake in expected.intakes:
+            by_source.setdefault(intake.source, []).append(intake)
+        sources = {}
+        for name, own in by_source.items():
+            buckets = {i.bucket: self._totals([i]) for i in own if i.bucket is not None}
+            sources[name] = self._totals(own) | {"buckets": buckets}
+        left_out = self._maker.left_out()
+        return {
+            "start_step": expected.steps.start,
+            "steps": len(expected.steps),
+            **({"counted": self._field} if self._field else {}),
+            "sources": sources,
+            **({"left_out": left_out} if left_out else {}),
+            "per_rank": {
+                "memory_bytes": expected.memory_bytes,
+                "requests": expected.requests,
+                "bytes_read": expected.bytes_read,
+            },
+        }
+
+    def _totals(self, intakes: Sequence[Intake]) -> dict[str, Any]:
         rows, steps = sum(i.rows for i in intakes), sum(i.steps for i in intakes)
         drawn = sum(i.drawn for i in intakes)
-        return {
+        totals: dict[str, Any] = {
             "records": rows,
-            "share": steps / len(expected.steps),
+            "share": steps / len(self._expected.steps),
             "steps": steps,
             "drawn": drawn,
             "passes": drawn / rows,
             "repeats": sum(i.repeats for i in intakes),
         }
+        if self._field:
+            amount, padded = self._amounts(intakes)
+            totals["amount"] = amount
+            totals["amount_share"] = amount / self._total if self._total else 0.0
+            totals["padding"] = max(0.0, 1 - amount / padded) if padded else 0.0
+            if any(word in self._field.lower() for word in _IN_SECONDS):
+                totals["hours"] = amount / 3600
+        if self._ends:
+            last = [self._ends.get((i.source, i.bucket)) for i in intakes]
+            totals["runs_out_at"] = None if None in last else max(step or 0 for step in last)
+        return totals
 
-    by_source: dict[str, list[Intake]] = {}
-    for intake in expected.intakes:
-        by_source.setdefault(intake.source, []).append(intake)
-    return {
-        "start_step": expected.steps.start,
-        "steps": len(expected.steps),
-        "sources": {
-            name: totals(own)
-            | {"buckets": {i.bucket: totals([i]) for i in own if i.bucket is not None}}
-            for name, own in by_source.items()
-        },
-        "per_rank": {
-            "memory_bytes": expected.memory_bytes,
-            "requests": expected.requests,
-            "bytes_read": expected.bytes_read,
-        },
-        "warnings": expected.warnings,
+    def _amounts(self, intakes: Sequence[Intake]) -> tuple[float, float]:
+        """The field's total over what is drawn, and that if all were padded to the largest."""
+        assert self._field is not None
+        amount = padded = 0.0
+        for intake in intakes:
+            source = self._maker.sources[intake.source]
+            measure = self._maker.measures(source, self._field).get(intake.bucket)
+            if measure is not None:  # An update may have emptied the bucket.
+                amount += intake.drawn * measure.mean
+                padded += intake.drawn * (measure.largest or 0)
+        return amount, padded
+
+
+def _table(sources: dict[str, Any], field: str | None) -> Table:
+    columns = {  # Each fact's heading and format.
+        "records": ("records", ","),
+        "share": ("share", ".1%"),
+        "steps": ("steps", ","),
+        "drawn": ("drawn", ","),
+        "passes": ("passes", ",.2f"),
+        "repeats": ("repeats", ","),
     }
-
-
-def _table(sources: dict[str, Any]) -> Table:
-    formats = {
-        "records": ",",
-        "share": ".1%",
-        "steps": ",",
-        "drawn": ",",
-        "passes": ",.2f",
-        "repeats": ",",
-    }
+    present = {key for source in sources.values() for key in source}
+    if field:
+        amount = {"hours": ("hours", ",.1f")} if "hours" in present else {"amount": (field, ",.0f")}
+        columns |= amount | {"amount_share": ("of all", ".1%"), "padding": ("padding", ".1%")}
+    if "runs_out_at" in present:
+        columns["runs_out_at"] = ("runs out at", ",")
     rows = []
     for name, source in sources.items():
         parts = {name: source} | {f"{name} / {b}": facts for b, facts in source["buckets"].items()}
-        rows += [
-            [label, *(format(facts[key], spec) for key, spec in formats.items())]
-            for label, facts in parts.items()
-        ]
-    return Table(["source", *formats], rows)
+        for label, facts in parts.items():
+            values = [(facts[key], spec) for key, (_, spec) in columns.items()]
+            rows.append([label, *("" if v is None else format(v, spec) for v, spec in values)])
+    return Table(["source", *(heading for heading, _ in columns.values())], rows)

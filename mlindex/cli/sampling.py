@@ -1,48 +1,74 @@
-"""The flags that describe a run, for the commands that look at one."""
+"""The flags that describe a training job, for the commands that look at one."""
 
 import argparse
-import json
-from collections import Counter
+import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlindex.cli import UsageError, flags
 from mlindex.config.building import index_steps_from
-from mlindex.errors import StateError, whole_number
 from mlindex.index.index import Index
-from mlindex.order.phase import Rules, Track
+from mlindex.index.root import TRAIN
+from mlindex.order.phase import Rules
+from mlindex.order.schedule import WINDOW
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.records.budget import BatchSize
+from mlindex.samplers.records.budget import BatchSize, Budget
 from mlindex.samplers.records.layout import RecordOptions
 from mlindex.samplers.records.shares import Blend
-from mlindex.samplers.records.state import saved_tracks
+from mlindex.samplers.records.state_file import SavedJob
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.steps import load_state
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 
-_SHARES = ("prob", "weight", "temperature", "select")
-_RULES = ("mix", "shuffle", "endless", "drop_last")
+_SHARES = ("prob", "weight", "temperature", "select", "share_by")
+_RULES = ("mix", "shuffle", "endless", "drop_last", "window")
+_SIZES = ("batch_size", "budget", "min_bucket", "lanes")
 
 
-def add_run(parser: argparse.ArgumentParser, *, default_steps: int | None = None) -> None:
+@dataclass(frozen=True)
+class Job:
+    """`steps` of one rank, and the `span` of them that the flags ask for."""
+
+    steps: IndexSteps
+    span: range
+    saved: SavedJob | None
+    given_world_size: int | None
+
+    def by_world_size(self) -> list[tuple[range, int | None]]:
+        """The parts of `span`, each with its number of ranks, or None if nothing tells that."""
+        span, size = self.span, self.steps.ranks.num_replicas
+        if self.saved is None or self.given_world_size:
+            return [(span, size)]
+        return self.saved.by_world_size(span)
+
+
+def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     parser.add_argument("index", metavar="INDEX", nargs="?", help="an index's path or URL")
     flags.add_opening(parser)
+    flags.add_split(parser)
     count = flags.at_least(1)
     add = parser.add_argument_group("steps").add_argument
-    add("--steps", type=count, default=default_steps, required=not default_steps, metavar="N")
-    add("--start-step", type=flags.at_least(0), metavar="S", help="default: the state's, or 0")
-    add = parser.add_argument_group("the run, from files").add_argument
+    add("--steps", type=count, metavar="N", help=steps_help)
+    add("--start-step", type=flags.at_least(0), metavar="S", help="the first of those steps")
+    add = parser.add_argument_group("the job, from files").add_argument
     add("--config", metavar="FILE", help="a sampler's YAML config; INDEX may then be left out")
-    add("--state", metavar="FILE", help="a sampler's state as JSON, with all its earlier mixes")
-    add = parser.add_argument_group("the run, from flags").add_argument
+    add("--state", metavar="FILE", help="JSON or a checkpoint with a sampler's or a loader's state")
+    add = parser.add_argument_group("the job, from flags").add_argument
     add("--batch-size", type=count, metavar="B", help="records for each rank")
-    add("--world-size", type=count, metavar="W", help="the number of ranks (default: 1)")
+    add("--budget", type=_share, metavar="FIELD=N", help="or as many as fit, as in duration=300")
+    add("--max-records", type=count, metavar="N", help="the most records within that budget")
+    add("--world-size", type=count, metavar="W", help="the ranks (default: the state's, or 1)")
     add("--seed", type=int, metavar="N", help="default: 8888")
-    add("--prob", type=_share, action="append", metavar="NAME=P", help="a source's share of steps")
+    add("--prob", type=_share, action="append", metavar="NAME=P", help="a source's share")
     add("--weight", type=_share, action="append", metavar="NAME=W", help="a factor on its size")
     add("--temperature", type=float, metavar="T", help="shares go by size ** (1 / T)")
+    add("--share-by", metavar="FIELD", help="what shares count in place of steps")
+    add("--max-passes", type=_share, action="append", metavar="NAME=N", help="where it stops")
     add("--select", action="append", metavar="NAME", help="draw only these sources")
+    add("--min-bucket", type=count, metavar="N", help="leave out buckets with fewer records")
     add("--mix", choices=["batch", "rank", "record"])
+    add("--window", type=count, metavar="N", help=f"steps with exact shares (default: {WINDOW})")
     add("--shuffle", action=argparse.BooleanOptionalAction)
     add("--endless", action=argparse.BooleanOptionalAction, help="--no-endless draws epochs")
     add("--drop-last", action=argparse.BooleanOptionalAction)
@@ -50,112 +76,118 @@ def add_run(parser: argparse.ArgumentParser, *, default_steps: int | None = None
     add("--memory-bytes", type=count, metavar="N", help=f"default: {ReadOptions.memory_bytes}")
 
 
-def open_run(
+def open_job(
     args: argparse.Namespace,
+    options: RecordOptions | None = None,
     rank: int = 0,
-    columns: list[str] | None = None,
-    with_ids: bool = False,
-) -> tuple[IndexSteps, range]:
-    """What the flags describe, and the steps of it that they ask for."""
-    state = _read_state(args) if args.state else None
-    world_size = args.world_size or whole_number(
-        "num_replicas", (state or {}).get("num_replicas", 1), 1
-    )
+    *,
+    looks_back: bool = False,
+) -> Job:
+    """With `looks_back`, the steps end at a state's, where otherwise they begin."""
+    if args.steps is None and not (looks_back and args.state):
+        raise UsageError("give a number of --steps" + ", or a --state" * looks_back)
+    saved = None
+    if args.state:
+        saved = SavedJob.read(Location.of(args.state, flags.storage_options(args)))
+    world_size = args.world_size or (saved.world_size if saved else 1)
     if rank >= world_size:
         raise UsageError(f"--rank {rank} needs a --world-size above {rank}")
-    ranks = find_ranks(rank, world_size)
+    ranks, options = find_ranks(rank, world_size), options or RecordOptions()
+    note = None
     if args.config:
-        sampler = _from_config(args, ranks, columns, with_ids)
+        steps = _from_config(args, ranks, options)
     else:
-        layout = RecordOptions(columns, with_source=True, with_ids=with_ids)
-        sampler = _from_flags(
-            args, ranks, layout, saved_tracks(state) if state else [], state or {}
+        steps, note = _from_flags(args, ranks, replace(options, with_source=True), saved)
+    if saved:
+        has_shares = args.config or _given(args, *_SHARES)
+        load_state(steps, saved.state if has_shares else saved.without_shares())
+    span = _span(args, saved.step if saved else 0, steps, looks_back=looks_back and bool(saved))
+    steps.checked(span.stop)
+    if note and saved and span.stop > saved.step:
+        print(f"mlindex: warning: {note}", file=sys.stderr)
+    return Job(steps, span, saved, args.world_size)
+
+
+def _span(args: argparse.Namespace, step: int, steps: IndexSteps, *, looks_back: bool) -> range:
+    start, count = args.start_step, args.steps
+    if count and (start is not None or not looks_back):
+        start = step if start is None else start
+        return range(start, start + count)
+    if start is None:
+        start = max(steps.stream.timeline.phases[0].start, step - (count or step))
+    if start >= step:
+        raise UsageError(
+            f"the state stands at step {step:,}, so there is nothing to look back on. For later "
+            "steps, give both --start-step and --steps"
         )
-    start = 0
-    if state:
-        if not (args.config or _given(args, "batch_size", "lanes", *_SHARES)):
-            sampler.keep_drawing(saved_tracks(state))
-        start = load_state(sampler, state)
-    start = start if args.start_step is None else args.start_step
-    sampler.checked(start + args.steps)
-    return sampler, range(start, start + args.steps)
+    return range(start, step)
 
 
 def _from_flags(
-    args: argparse.Namespace,
-    ranks: Ranks,
-    layout: RecordOptions,
-    saved: list[Track],
-    state: dict[str, Any],
-) -> IndexSteps:
+    args: argparse.Namespace, ranks: Ranks, options: RecordOptions, saved: SavedJob | None
+) -> tuple[IndexSteps, str | None]:
+    """The steps, and what had to be assumed of those after the state's."""
     if args.index is None:
         raise UsageError("give an INDEX or a --config")
-    if args.batch_size is None and not saved:
-        raise UsageError("give a --batch-size, a --config or a --state")
-    rules = Rules(8888)._replace(**{name: state[name] for name in Rules._fields if name in state})
-    rules = rules._replace(**_given(args, "seed", *_RULES))
-    blend = Blend(args.select, _named(args.prob), _named(args.weight), args.temperature)
+    batch_size = _batch_size(args)
+    if batch_size is None and saved is None:
+        raise UsageError("give a --batch-size, a --budget, a --config or a --state")
+    storage = flags.storage_options(args)
+    index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
+    rules = (saved.rules if saved else Rules(8888))._replace(**_given(args, "seed", *_RULES))
+    shares = (args.select, _named(args.prob), _named(args.weight), args.temperature, args.share_by)
+    blend, note = Blend(*shares), None
     if saved and not _given(args, *_SHARES):
-        weights = Counter[str]()
-        for track in saved:
-            weights[track.source] += track.weight
-        blend = Blend(probabilities=dict(weights)) if rules.endless else Blend(list(weights))
-    index = Index.open(args.index, flags.storage_options(args), args.index_version)
+        blend, note = saved.blend(index)
+    max_passes = _named(args.max_passes) or (saved.max_passes if saved else None)
+    min_bucket = args.min_bucket or (saved.min_bucket if saved else None)
+    blend = replace(blend, max_passes=max_passes, min_bucket=min_bucket)
+    if batch_size is None:
+        assert saved is not None
+        for batch in (t.batch for t in saved.tracks if t.batch % ranks.num_replicas):
+            raise UsageError(
+                f"{ranks.num_replicas} ranks cannot share the state's batches of {batch}"
+            )
+        batch_size = saved.batch_size(index, ranks.num_replicas)
     read = ReadOptions(**_given(args, "lanes", "memory_bytes"))
-    batch_size = args.batch_size or _saved_batch_size(saved, ranks.num_replicas)
-    return IndexSteps(index, batch_size, ranks, rules, blend, layout, read)
+    steps = IndexSteps(index, batch_size, ranks, rules, blend, options, read)
+    if saved and not _given(args, *_SHARES, *_SIZES) and saved.is_unchanged(index):
+        steps.keep_drawing(saved.tracks)
+    return steps, note
 
 
-def _from_config(
-    args: argparse.Namespace, ranks: Ranks, columns: list[str] | None, with_ids: bool
-) -> IndexSteps:
-    for name in _given(args, "lanes", "memory_bytes", *_SHARES, *_RULES):
+def _from_config(args: argparse.Namespace, ranks: Ranks, options: RecordOptions) -> IndexSteps:
+    in_config = ("lanes", "memory_bytes", "max_passes", "min_bucket", *_SHARES, *_RULES)
+    for name in _given(args, *in_config):
         raise UsageError(f"with --config, --{name.replace('_', '-')} belongs in that file")
-    options, index = flags.storage_options(args), args.index
+    storage, index = flags.storage_options(args), args.index
     if args.index_version is not None:
         if index is None:
             raise UsageError("--index-version needs an INDEX")
-        index = Index.open(index, options, args.index_version)
+        index = Index.open(index, storage, args.index_version)
     return index_steps_from(
         args.config,
         index_file=index,
-        batch_size=args.batch_size,
+        batch_size=_batch_size(args),
+        split=args.split,
         seed=args.seed,
         rank=ranks.rank,
         num_replicas=ranks.num_replicas,
-        columns=columns,
-        with_ids=with_ids or None,
+        columns=options.columns,
+        with_ids=options.with_ids or None,
+        with_seeds=options.with_seeds or None,
         record_format="dict",
-        storage_options=options or None,
+        storage_options=storage or None,
     )
 
 
-def _saved_batch_size(tracks: list[Track], world_size: int) -> BatchSize:
-    for track in tracks:
-        if track.batch % world_size:
-            raise UsageError(
-                f"{world_size} ranks cannot share the state's batches of {track.batch}"
-            )
-    sizes = {track.source: track.batch // world_size for track in tracks}
-    if len({track.batch for track in tracks}) == 1:
-        return tracks[0].batch // world_size
-    return {**sizes, **{track.name: track.batch // world_size for track in tracks if track.bucket}}
-
-
-def _read_state(args: argparse.Namespace) -> dict[str, Any]:
-    file = Location.of(args.state, flags.storage_options(args))
-    try:
-        state = json.loads(file.read())
-    except ValueError:
-        raise StateError(
-            f"{file} is not JSON. Write `sampler.state_dict()` with json.dump."
-        ) from None
-    if not isinstance(state, dict) or state.get("kind") != "index":
-        raise StateError(
-            f"{file} is not the state of a sampler of an index. A mixture's state has one for each "
-            "child, under 'samplers'."
-        )
-    return state
+def _batch_size(args: argparse.Namespace) -> BatchSize | None:
+    if args.budget and args.batch_size:
+        raise UsageError("give only one of --batch-size and --budget")
+    if args.max_records and not args.budget:
+        raise UsageError("--max-records needs a --budget")
+    size: int | None = args.batch_size
+    return Budget(args.budget[0], args.budget[1], args.max_records) if args.budget else size
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -164,7 +196,7 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def _named(shares: list[tuple[str, float]] | None) -> dict[str, float] | None:
     if shares is not None and len(dict(shares)) < len(shares):
-        raise UsageError("a source is given a share twice")
+        raise UsageError("a flag names one source twice")
     return None if shares is None else dict(shares)
 
 
@@ -172,7 +204,7 @@ def _share(text: str) -> tuple[str, float]:
     name, _, value = text.rpartition("=")
     try:
         if name:
-            return name, float(value)
+            return name, int(value) if value.isdecimal() else float(value)
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, not {text!r}")

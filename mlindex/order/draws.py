@@ -45,13 +45,6 @@ class Draws(NamedTuple):
     by_track: list[TrackDraws]
     padded: set[int]
 
-    @property
-    def picks(self) -> list[TrackDraws]:
-        return self.by_track
-
-
-Pick = TrackDraws
-
 
 def draw(timeline: Timeline, start: int, most: int, share: Share) -> Draws:
     """From 1 to `most` steps from `start`. They end early with their window, epoch or phase."""

@@ -2,14 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import TypeAlias
 
 import numpy as np
 
-from mlindex.order.phase import Cursor, Phase, Track
+from mlindex.order.phase import Cursor, PartitionName, Phase, Track
 
 MaxPasses: TypeAlias = Mapping[str, Fraction]  # By source.
 
@@ -51,6 +51,20 @@ def runs_out_at(phase: Phase, max_passes: MaxPasses) -> int | None:
             return None
         steps = range(steps.stop, steps.stop + 2 * len(steps))
     return steps.start + bisect_left(steps, True, key=has_run_out)
+
+
+def ends(phases: Iterable[Phase], max_passes: MaxPasses) -> dict[PartitionName, int | None]:
+    """For each partition that has a limit, the first step after its last batch, or None."""
+    found: dict[PartitionName, int | None] = {}
+    for phase in phases if max_passes else ():
+        for track, cursor in zip(phase.tracks, phase.cursors, strict=True):
+            if track.source not in max_passes:
+                continue
+            if track.weight or turns_left(track, cursor, max_passes[track.source]):
+                found[track.name] = None
+            elif found.get(track.name) is None:
+                found[track.name] = phase.start
+    return found
 
 
 def _turns_left(phase: Phase, max_passes: MaxPasses) -> dict[int, int]:

@@ -142,15 +142,25 @@ class Schedule:
     def counts(self, step: int, chooser: int = 0) -> Ints:
         """How often each partition is drawn before `step`."""
         into = (step - self._origin) % self._window
+        start, choosers = step - self._origin - into, range(chooser, chooser + 1)
         if not into or self._tree is None:
             return self.quotas(step - self._origin)
-        kept = self._keep(step - into, range(chooser, chooser + 1))
+        kept = self._kept
+        if kept is None or step - 1 not in kept.steps or kept.choosers != choosers:
+            kept = self._kept = self._work_out(start, self._window, slice(0, WINDOW), choosers)
         drawn = kept.drawn[0, : step - kept.steps.start]
         return kept.before + np.bincount(drawn, minlength=self._size)
 
     def deal(self, steps: range, choosers: range = range(1)) -> Dealt:
         """The first of `steps`, and as many of the others as come at no more cost."""
-        kept = self._keep(steps.start, choosers)
+        kept = self._kept
+        if kept is None or steps.start not in kept.steps or kept.choosers != choosers:
+            kept = self._kept = None  # Frees the old arrays first.
+            number, into = divmod(steps.start - self._origin, self._at_once)
+            width = max(1, _MOST_KEPT // len(choosers))
+            columns = slice(into - into % width, into - into % width + width)
+            kept = self._work_out(number * self._at_once, self._at_once, columns, choosers)
+            self._kept = kept
         columns = slice(steps.start - kept.steps.start, steps.stop - kept.steps.start)
         drawn = kept.drawn[:, columns].astype(np.int64)
         return Dealt(drawn, kept.before[drawn] + kept.turns[:, columns])
@@ -163,26 +173,16 @@ class Schedule:
     def window(self, number: int, choosers: range = range(1)) -> Dealt:
         return self.deal(range(number * WINDOW, (number + 1) * WINDOW), choosers)
 
-    def _keep(self, step: int, choosers: range) -> _Kept:
-        kept = self._kept
-        if kept is None or step not in kept.steps or kept.choosers != choosers:
-            kept = self._kept = None  # Frees the old arrays first.
-            kept = self._kept = self._work_out(step, choosers)
-        return kept
-
-    def _work_out(self, step: int, choosers: range) -> _Kept:
-        into = (step - self._origin) % self._at_once
-        start = step - self._origin - into
-        size = self._at_once if self._length is None else min(self._at_once, self._length - start)
-        width = max(1, _MOST_KEPT // len(choosers))
-        first = into - into % width
-        columns = slice(first, min(size, first + width))
+    def _work_out(self, start: int, most: int, columns: slice, choosers: range) -> _Kept:
+        """Of the whole windows in `most` steps from `start`, the steps that `columns` picks."""
+        size = most if self._length is None else min(most, self._length - start)
+        steps = range(self._origin + start, self._origin + start + size)[columns]
         before = self.quotas(start)
         due = self._due(start, size, before).astype(np.min_scalar_type(self._size))
         # Sorted by partition, all choosers' steps take the same turns: each partition's in order.
         counts = np.bincount(due, minlength=self._size)
         turns_if_sorted = np.arange(size) - np.repeat(counts.cumsum() - counts, counts)
-        shape = len(choosers), columns.stop - first
+        shape = len(choosers), len(steps)
         drawn, turns = np.empty(shape, due.dtype), np.empty(shape, np.uint16)
         for top in range(0, len(choosers), _CHOOSERS_AT_ONCE):
             rows = slice(top, top + _CHOOSERS_AT_ONCE)
@@ -190,11 +190,10 @@ class Schedule:
             counted = np.empty(shuffled.shape, np.uint16)
             np.put_along_axis(counted, shuffled.argsort(kind="stable"), turns_if_sorted, axis=1)
             drawn[rows], turns[rows] = shuffled[:, columns], counted[:, columns]
-        begins = self._origin + start
-        return _Kept(range(begins + first, begins + columns.stop), choosers, before, drawn, turns)
+        return _Kept(steps, choosers, before, drawn, turns)
 
     def _due(self, start: int, size: int, before: Ints) -> Ints:
-        """The partitions of `size` steps from `start`, in an order that is yet to be shuffled."""
+        """The partitions of `size` steps from `start`, sorted by name within each window."""
         if size <= self._window:
             return np.repeat(self._sorted, (self.quotas(start + size) - before)[self._sorted])
         # Each step goes down the tree, which costs less than the quotas of every small window.
@@ -212,7 +211,9 @@ class Schedule:
                 for step, (part, following) in zip(steps, itertools.pairwise(parts), strict=True):
                     halves[part == following].append(step)
                 pending += [(left, parts[0], halves[0]), (right, count - parts[0], halves[1])]
-        return np.array(due)
+        places = np.empty(self._size, np.int64)  # Of each partition among the sorted ones.
+        places[self._sorted] = np.arange(len(self._sorted))
+        return np.array(due)[np.lexsort((places[due], np.arange(size) // self._window))]
 
     def _shuffles(self, start: int, size: int, choosers: range) -> Ints:
         """For each chooser, a permutation of `size` steps that keeps each step in its window."""

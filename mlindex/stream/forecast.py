@@ -1,24 +1,29 @@
-"""What a run will draw, hold and request, worked out without reading a record."""
+"""What a job will draw, hold and request, worked out without reading a record."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from mlindex.order.phase import PartitionName, Phase, Track
 from mlindex.stream.stream import MemoryLimits, Stream
+from mlindex.wording import option
 
 _MANY_PASSES = 20
 
 
 @dataclass(frozen=True)
 class Intake:
-    """What all ranks together draw from a partition of `rows` records."""
+    """What all ranks together draw from a partition of `rows` records.
+
+    `due` is the steps that its weights stand for.
+    """
 
     source: str
     bucket: str | None
     rows: int
     steps: int
     drawn: int
+    due: float
 
     @property
     def passes(self) -> float:
@@ -44,15 +49,18 @@ class Forecast:
 
 def forecast(stream: Stream, steps: range) -> Forecast:
     turns, drawn = Counter[PartitionName](), Counter[PartitionName]()
+    due = defaultdict[PartitionName, float](float)
     tracks: dict[PartitionName, Track] = {}
     lanes_bytes = requests = bytes_read = 0.0
-    for phase, span in stream.timeline.phases_over(steps):
-        held = 0.0
+    phases = list(stream.timeline.phases_over(steps))
+    for phase, span in phases:
+        held, total = 0.0, sum(track.weight for track in phase.tracks)
         for track, before, count in _turns(phase, span):
             records = _records(phase, track, before + count) - _records(phase, track, before)
             tracks[track.name] = track
             turns[track.name] += count
             drawn[track.name] += records
+            due[track.name] += len(span) * track.weight / total
             meta = stream.partition_of(track).meta
             runs_held, runs_read, whole = _runs(phase, track, records, stream.share.num_replicas)
             part = min(1.0, track.run_rows / meta.rows)  # Of the partition, in one run.
@@ -60,9 +68,17 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
-    intakes = [Intake(*name, t.rows, turns[name], drawn[name]) for name, t in tracks.items()]
-    limits = MemoryLimits.of(stream.options.memory_bytes)
+    intakes = [Intake(*n, t.rows, turns[n], drawn[n], due[n]) for n, t in tracks.items()]
     warnings = [note for i in intakes for note in _warnings(i, tracks[i.source, i.bucket], steps)]
+    rules = stream.timeline.rules
+    if rules.endless and len(phases) > 1:
+        warnings += _drift_warnings(intakes, rules.window)
+    if rules.endless and len(steps) < rules.window and any(i.bucket for i in intakes):
+        warnings.append(
+            f"These steps are fewer than a window of {rules.window:,}, so they draw the buckets "
+            f"unevenly. For whole epochs, use {option('endless', False)}."
+        )
+    limits = MemoryLimits.of(stream.options.memory_bytes)
     if lanes_bytes > limits.runs:
         warnings.append(
             f"The lanes need {lanes_bytes / 1e6:,.0f} MB on each rank, and memory_bytes leaves "
@@ -129,3 +145,17 @@ def _warnings(intake: Intake, track: Track, steps: range) -> list[str]:
     if not intake.steps:
         notes.append(f"{name} is never drawn in these {len(steps):,} steps.")
     return notes
+
+
+def _drift_warnings(intakes: list[Intake], window: int) -> list[str]:
+    """The sources that are further from their due than a window's shuffle would put them."""
+    steps, due = Counter[str](), defaultdict[str, float](float)
+    for intake in intakes:
+        steps[intake.source] += intake.steps
+        due[intake.source] += intake.due
+    return [
+        f"Source {name!r} gets {count:,} steps where its shares add up to {due[name]:,.0f}, as "
+        "each stage rounds by itself. Use fewer stages, or change shares with set_probabilities."
+        for name, count in steps.items()
+        if abs(count - due[name]) > 5 + 3 * math.sqrt(min(due[name], window / 4))
+    ]

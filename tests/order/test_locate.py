@@ -11,6 +11,7 @@ SIZES = {"a": 1009, "b": 300, "c": 5}
 CURRICULUM = {0: {"a": 1, "c": 1}, 700: {"b": 2, "c": 1}, 1100: {"a": 1, "b": 1}}
 
 
+@pytest.mark.filterwarnings("ignore:With mix=", "ignore:.*repeats records")
 @pytest.mark.parametrize(
     "options",
     [
@@ -18,6 +19,9 @@ CURRICULUM = {0: {"a": 1, "c": 1}, 700: {"b": 2, "c": 1}, 1100: {"a": 1, "b": 1}
         {"probabilities": CURRICULUM, "mix": "rank"},
         {"probabilities": CURRICULUM, "mix": "record", "read": ReadOptions(lanes=4)},
         {"endless": False, "read": ReadOptions(lanes=4)},
+        {"probabilities": CURRICULUM, "mix": "record", "window": 100},
+        {"probabilities": CURRICULUM, "max_passes": {"b": 3}, "window": 48},
+        {"endless": False, "window": 16},
         {"endless": False, "shuffle": False},
         {"endless": False, "drop_last": True, "select_sources": ["a", "b"]},
     ],

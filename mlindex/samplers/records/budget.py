@@ -59,7 +59,9 @@ class Budget:
                 f"{self.limit:,}. Raise the budget, or remove such records with `mlindex update "
                 f"INDEX --where '{self.field} <= {self.limit}'`."
             )
-        longest = Fraction(largest) if measure.edge is None else Fraction(str(measure.edge))
+        longest = Fraction(largest)
+        if measure.edge is not None:  # An update can raise values past their bucket's edge.
+            longest = max(longest, Fraction(str(measure.edge)))
         if longest > 0:
             return min(max(1, math.floor(limit / longest)), self.max_records or 2**62)
         if self.max_records is None:
@@ -94,8 +96,11 @@ class BatchSizes:
             self._sizes[name, bucket] = _checked(f"batch_size[{key!r}]", size)
 
     @property
-    def budgets(self) -> list[Budget]:
-        return [size for size in (self._default, *self._sizes.values()) if isinstance(size, Budget)]
+    def counted(self) -> str | None:
+        """The field that every batch size counts, if all are budgets of one."""
+        sizes = self._sizes.values() or [self._default]
+        fields = {size.field if isinstance(size, Budget) else None for size in sizes}
+        return fields.pop() if len(fields) == 1 else None
 
     def of(self, source: SourceMeta, bucket: str | None, measures: Measures) -> int:
         name = source.name, bucket

@@ -84,13 +84,16 @@ class TrackMaker:
     def _require_records(self, blend: Blend) -> None:
         curriculum: Mapping[Any, Any] = blend.probabilities or {}
         stages: Iterable[Mapping[str, Any]] = curriculum.values() or [blend.weights or {}]
-        for name in blend.select_sources or self.sources:
+        selected = list(blend.select_sources or self.sources)
+        for name in selected:
             if curriculum and blend.select_sources and not any(name in stage for stage in stages):
                 raise ArgumentError(f"Source {name!r} is selected, but has no probability.")
             if name in self._with_records:
                 continue
             is_named = any(stage.get(name) for stage in stages)
-            if self.sources[name].rows and (is_named or not self._with_records):
+            if self.sources[name].rows and (
+                is_named or self._with_records.keys().isdisjoint(selected)
+            ):
                 largest = max(partition.rows for partition in self.sources[name].partitions)
                 raise ArgumentError(
                     f"{option('min_bucket', blend.min_bucket)} leaves out every bucket of "

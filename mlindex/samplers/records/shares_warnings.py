@@ -59,7 +59,7 @@ def warn_of_other_shares(last: Phase, step: int, wanted: Wanted, blend: Blend) -
     after = _fractions([track for track in ours if track.name not in spent])
     moved = {name: abs(before.get(name, 0) - after.get(name, 0)) for name in {**before, **after}}
     name = max(moved, key=moved.__getitem__, default=None)
-    if name is not None and moved[name] > 1e-9:
+    if before and name is not None and moved[name] > 1e-9:
         warn(
             f"The shares differ from those in the state: {name!r} had {before.get(name, 0):.2%} of "
             f"the steps, and now gets {after.get(name, 0):.2%}. If that is not meant, make the "

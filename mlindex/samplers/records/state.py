@@ -4,17 +4,16 @@ A state holds the current phase, with its cursors at its first step. The cursors
 follow by arithmetic, so saving computes nothing and restoring replays nothing.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mlindex.errors import StateError
-from mlindex.index.lineage import Lineage
 from mlindex.index.root import Root
 from mlindex.order.phase import PartitionName, Phase, Rules, Track
 from mlindex.order.timeline import Stages
 from mlindex.samplers.records.state_codec import current_phase
 from mlindex.samplers.records.state_codec import json_checksum as json_checksum
-from mlindex.storage import Location
+from mlindex.stream.renumbering import Renumbering
 
 
 def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
@@ -22,20 +21,24 @@ def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
     return current_phase(state, Rules(0)).drawn
 
 
-def differences(tracks: Iterable[Track], folder: Location, root: Root) -> dict[PartitionName, str]:
-    """What is wrong with each track whose rows the index does not hold, appends aside."""
-    lineage, found = Lineage(folder, root), {}
+def differences(phase: Phase, renumbering: Renumbering, root: Root) -> dict[PartitionName, str]:
+    """What is wrong with each track whose records the index does not descend from."""
     today = {(source.name, p.bucket): p for source in root.sources for p in source.partitions}
-    for track in tracks:
-        since, now = lineage.since(*track.name, *track.numbering), today.get(track.name)
+    found = {}
+    for track, cursor in zip(phase.tracks, phase.cursors, strict=True):
+        since, now = renumbering.row_map(track.name, track.numbering), today.get(track.name)
+        if since and since.emptied:
+            continue
         name = f"source {track.source!r}" + (f", bucket {track.bucket!r}," if track.bucket else "")
         if now is None:
             found[track.name] = f"{name} is not in the index"
-        elif since is None or since.drops:
+        elif since is None:
             found[track.name] = (
                 f"{name} holds other records: {now.rows:,} with fingerprint {now.fingerprint}, "
                 f"where the state has {track.rows:,} with {track.fingerprint}"
             )
+        elif renumbering.row_map(track.name, cursor.numbering) is None:
+            found[track.name] = f"{name} lacks the earlier version that its pass began in"
         elif now.run_rows != track.run_rows:
             found[track.name] = (
                 f"{name} was built with blocks of {now.run_rows:,} rows, not {track.run_rows:,}"

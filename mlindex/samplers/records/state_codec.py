@@ -9,9 +9,10 @@ import binascii
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from mlindex.errors import StateError, warn
+from mlindex.errors import StateError, warn, whole_number
 from mlindex.index.node import checksum
 from mlindex.order.debts import Debts
 from mlindex.order.passes import Numbering, Recut
@@ -81,6 +82,31 @@ class PhaseWriter:
         compressor = self._compressor.copy()
         end = self._bytes + compressor.compress(b"]") + compressor.flush()
         return "".join([*self._text, base64.b64encode(end).decode()])
+
+
+@dataclass(frozen=True)
+class WorldSizes:
+    """Each step at which the number of ranks changed, with that number. It begins as 1."""
+
+    changes: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def read(cls, state: Mapping[str, Any]) -> "WorldSizes":
+        try:
+            pairs = state.get("world_sizes", ())
+            return cls(
+                tuple((whole_number("step", a), whole_number("size", b, 1)) for a, b in pairs)
+            )
+        except (TypeError, ValueError):
+            raise damaged("its world_sizes cannot be read") from None
+
+    def written(self, step: int) -> list[list[int]]:
+        return [[start, size] for start, size in self.changes if start < step]
+
+    def continued(self, step: int, size: int) -> "WorldSizes":
+        kept = tuple(change for change in self.changes if change[0] < step)
+        is_same = size == (kept[-1][1] if kept else 1)
+        return WorldSizes(kept if is_same else (*kept, (step, size)))
 
 
 def read_phases(state: Mapping[str, Any], rules: Rules) -> list[Phase]:

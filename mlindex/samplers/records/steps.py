@@ -19,12 +19,19 @@ from mlindex.samplers.records.layout import RecordOptions, check_mixable
 from mlindex.samplers.records.shares import Blend, Probabilities
 from mlindex.samplers.records.shares_tracks import TrackMaker
 from mlindex.samplers.records.state import differences, other_data, require_same_batches
-from mlindex.samplers.records.state_codec import PhaseWriter, damaged, encode_track, read_phases
+from mlindex.samplers.records.state_codec import (
+    PhaseWriter,
+    WorldSizes,
+    damaged,
+    encode_track,
+    read_phases,
+)
 from mlindex.samplers.records.walk import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.records import Finisher
 from mlindex.stream.batches import Usage, batches
 from mlindex.stream.options import ReadOptions
+from mlindex.stream.renumbering import Renumbering
 from mlindex.stream.stream import Stream
 from mlindex.wording import option
 
@@ -62,13 +69,15 @@ class IndexSteps(Steps[Any]):
         self._rules = rules = _checked(rules, blend)._replace(seed=ranks.stream_seed(self.seed))
         self.maker = TrackMaker(index, blend, batch_size, ranks.share.num_replicas, read.lanes)
         limits = self.maker.blend.max_passes or {}
-        self._max_passes = {name: Fraction(passes) for name, passes in limits.items()}
+        self.max_passes = {name: Fraction(passes) for name, passes in limits.items()}
         self._stages = self._plan(self.maker.blend)
         self._writer, self._changes = PhaseWriter(), list[_Change]()
         self._foreign: Mapping[PartitionName, str] = {}
         self._largest_batch = 1
-        timeline = Timeline.of(rules, Wanted(self._stages, self._max_passes))
-        self.stream = Stream(index.folder, {}, timeline, ranks.share, read)
+        self._world_sizes = WorldSizes().continued(0, ranks.share.num_replicas)
+        timeline = Timeline.of(rules, Wanted(self._stages, self.max_passes))
+        renumbering = Renumbering(index.folder, index.root)
+        self.stream = Stream(index.folder, {}, timeline, ranks.share, read, renumbering)
         self._adopt(timeline, 0, {})
         if rules.drop_last:
             shares_warnings.check_dropped(self._stages[0])
@@ -109,8 +118,9 @@ class IndexSteps(Steps[Any]):
         blend, timeline = self._live_blend(probabilities), self.stream.timeline
         stages = self._plan(blend)
         require_same_batches(timeline.before(step)[-1], stages)
-        wanted = Wanted(stages, self._max_passes, keep_debts=True)
-        self._adopt(timeline.continued(step, wanted), step, self._foreign)
+        wanted = Wanted(stages, self.max_passes, keep_debts=True)
+        timeline = timeline.continued(step, wanted, self.stream.renumbering.fate)
+        self._adopt(timeline, step, self._foreign)
         exact: Mapping[Any, Any] = blend.probabilities or {}
         live = {str(at): {name: str(p) for name, p in stage.items()} for at, stage in exact.items()}
         # The changes that this one replaces go, and so do those whose phases are forgotten.
@@ -131,8 +141,8 @@ class IndexSteps(Steps[Any]):
         phases, newer = timeline.before(step), dict[str, Any]()
         if self._rules.window != WINDOW:
             newer["window"] = self._rules.window
-        if self._max_passes:
-            newer["max_passes"] = {name: str(passes) for name, passes in self._max_passes.items()}
+        if self.max_passes:
+            newer["max_passes"] = {name: str(passes) for name, passes in self.max_passes.items()}
         if changes := bisect_right(self._changes, step, key=_step):
             newer |= self.loader_state() | {"keeps_debts": True}
             if live := self._changes[changes - 1].live:
@@ -141,6 +151,11 @@ class IndexSteps(Steps[Any]):
             if coming is not phases[-1]:  # Only the commands need it, as they have no sampler.
                 newer["next_partitions"] = list(map(encode_track, coming.drawn))
         state = self._settings() | self._writer.written(phases)
+        # The order depends on neither of these, so they need no new version. The commands use them.
+        if sizes := self._world_sizes.written(step):
+            state["world_sizes"] = sizes
+        if self.maker.blend.min_bucket:
+            state["min_bucket"] = self.maker.blend.min_bucket
         return state | newer | {"state_version": 2} if newer else state
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
@@ -153,15 +168,17 @@ class IndexSteps(Steps[Any]):
         live = None if is_changed else state.get("live_shares")
         keep_debts = self._rules.endless and (is_changed or bool(state.get("keeps_debts")))
         stages = self._stages if live is None else self._saved_stages(live)
-        wanted = Wanted(stages, self._max_passes, keep_debts)
-        foreign = differences(last.tracks, self.index.folder, self.index.root)
+        wanted = Wanted(stages, self.max_passes, keep_debts)
+        foreign = differences(last, self.stream.renumbering, self.index.root)
         # A source that is no longer drawn may have changed, but something must be the same.
         if len(foreign) == len(last.tracks):
             raise other_data(next(iter(foreign.values())))
         require_same_batches(last, stages)
         if is_changed or "shares_digest" not in state:
             shares_warnings.warn_of_other_shares(last, step, wanted, self.maker.blend)
-        self._adopt(saved.continued(step, wanted), step, foreign)
+        sizes = WorldSizes.read(state).continued(step, self.ranks.share.num_replicas)
+        self._adopt(saved.continued(step, wanted, self.stream.renumbering.fate), step, foreign)
+        self._world_sizes = sizes
         earlier = (track.batch for phase in saved.phases for track in phase.tracks)
         self._largest_batch = max(self._largest_batch, *earlier)
         copied = live and {start: dict(stage) for start, stage in live.items()}
@@ -238,6 +255,7 @@ class IndexSteps(Steps[Any]):
         for name, fault in foreign.items():
             if name[0] in sources:
                 raise other_data(fault)
+        self.stream.renumbering.check(timeline.phase_at(step)[0], drawn)
         # The last phase has every track that an earlier one had. Partitions that the stream already
         # has stay the same objects, so that their cached blocks are found again.
         partitions = dict(self.stream.partitions)

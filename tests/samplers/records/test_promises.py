@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlindex import MultiLevelBatchSampler, MultiLevelBatchSamplerMultiSource, ReadOptions
-from mlindex.index.index import internals
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import (
     assert_whole_passes,
@@ -60,7 +59,7 @@ def test_every_record_comes_once_in_each_pass(
 def test_65537_records_come_once_at_any_depth(tmp_path, fanout, depth):
     layout = {"run_rows": 256, "block_rows": [300, 1, 255, 77], "leaf_blocks": 50, "fanout": fanout}
     index = write_index(tmp_path, {"a": 65_537}, **layout)
-    assert internals(index)[1].sources[0].partitions[0].top.height == depth
+    assert index.root.sources[0].partitions[0].top.height == depth
     epoch = global_batches(on_ranks(index, 96, 3, endless=False))
     assert sorted(itertools.chain(*rows_by_partition(epoch)["a"])) == list(range(65_537))
 
