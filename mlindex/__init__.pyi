@@ -17,6 +17,7 @@ from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
 from .loading.dataset import RecordDataset as RecordDataset
+from .loading.loader import Loader as Loader
 from .maintenance.export import export_index as export_index
 from .maintenance.gc import gc_index as gc_index
 from .maintenance.verify import verify_index as verify_index

@@ -16,7 +16,9 @@ from mlindex.samplers.ranks import Ranks
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _KNOWN_TORCHDATA = ("0.11.",)
-_FIT_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FIT_LOOP = [f"{name}.loops.fit_loop" for name in _TRAINERS]
+_CONNECTOR = [f"{name}.trainer.connectors.data_connector" for name in _TRAINERS]
 _LIGHTNING = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
 
@@ -66,6 +68,8 @@ def refuse_stale_epoch(asked: int, restored: int) -> None:
 
 def refuse_dropped_state() -> None:
     """Refuse to start over where Lightning has a loader's state and has chosen not to load it."""
+    if any(_callers("_check_dataloader_iterable", *_CONNECTOR)):  # It loads the state after this.
+        return
     for found in _callers("_FitLoop.setup_data", *_FIT_LOOP):
         if getattr(found["self"], "_combined_loader_states_to_load", None):
             raise StateError(

@@ -71,11 +71,11 @@ class MixtureOfSamplers(SteppedSampler[Any]):
 
         Workers keep `step` ahead of the training loop, so call `Loader.set_probabilities` there.
         """
-        self._steps.set_probabilities(probabilities, self._step)
-        self._move(self._step, placed=self._placed)
+        self._steps.set_probabilities(probabilities, self.step)
+        self.machine.refresh()
 
     def _described(self) -> list[str]:
-        return [described_shares(dict(enumerate(self._steps.weights_at(self._step))))]
+        return [described_shares(dict(enumerate(self._steps.weights_at(self.step))))]
 
 
 class _MixtureSteps(Steps[Any]):
@@ -97,7 +97,9 @@ class _MixtureSteps(Steps[Any]):
                 raise ArgumentError(f"{self._named(number)} cannot be iterated.")
             if any(child is other for other in self.samplers[:number]):
                 raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
-        kinds: set[Yields] = {c.yields for c in samplers if isinstance(c, SteppedSampler)}
+        kinds: set[Yields] = {
+            c.machine.steps.yields for c in samplers if isinstance(c, SteppedSampler)
+        }
         self.yields = kinds.pop() if len(kinds) == 1 else "anything"
         self._phases = [_Phase(0, self._weights, [0] * len(samplers))]
         self._stream = 0 if keep_order else ranks.rank

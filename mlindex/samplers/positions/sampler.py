@@ -3,7 +3,6 @@
 from typing import Any
 
 from mlindex.errors import whole_number
-from mlindex.order.phase import Epoch
 from mlindex.samplers.positions.steps import PositionSteps
 from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
 
@@ -32,14 +31,10 @@ class PositionSampler(SteppedSampler[int]):
     @property
     def step(self) -> int:
         """How many positions this rank has handed out, in all epochs. It does not count batches."""
-        return 0 if self.dataset is None else self._steps.to_own(self._step)
+        return 0 if self.dataset is None else self._steps.to_own(self.machine.step)
 
     def __len__(self) -> int:
         return self._steps.share(self._steps.shard)
-
-    def epoch_at(self, step: int) -> Epoch:
-        number, start, stop = self._steps.epoch_at(self._common(step))
-        return Epoch(number, self._steps.to_own(start), self._steps.to_own(stop))
 
     def seek(self, step: int) -> None:
         super().seek(self._common(step))

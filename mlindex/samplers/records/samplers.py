@@ -58,11 +58,11 @@ class RecordSampler(SteppedSampler[Any]):
         """
         if not isinstance(self._steps, IndexSteps):
             raise ArgumentError(self._steps.cannot("set_probabilities"))
-        self._steps.set_probabilities(probabilities, self._step)
-        self._move(self._step, placed=self._placed)
+        self._steps.set_probabilities(probabilities, self.step)
+        self.machine.refresh()
 
     def _described(self) -> list[str]:
-        return [described_shares(self._steps.shares_at(self._step))]
+        return [described_shares(self._steps.shares_at(self.step))]
 
 
 class MultiLevelBatchSampler(RecordSampler):

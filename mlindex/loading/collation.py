@@ -1,0 +1,66 @@
+"""From a list of items to a batch, as torch does it, but with records' lists and nulls in mind."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlindex.errors import ArgumentError
+from mlindex.samplers.optional_torch import require_torch
+from mlindex.wording import printable
+
+_PLAIN = (bool, int, float, str, bytes, dict, type(None))
+
+
+def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
+    """torch's `default_collate`, except in the fields of dicts.
+
+    There a list of numbers becomes one row of a tensor, where torch would transpose the lists.
+    Text and other lists stay a list with an entry for each record, None included.
+    """
+    first = items[0]
+    if type(first) is dict and all(isinstance(item, Mapping) for item in items):
+        for item in items:
+            if item.keys() != first.keys():
+                name = min(map(str, item.keys() ^ first.keys()))
+                fix = "Pick common fields with `columns`, or fill it in a transform"
+                raise _failure((*path, name), "only some records have it", fix)
+        return {key: collate([item[key] for item in items], (*path, str(key))) for key in first}
+    torch = require_torch("Collating dicts, without record_format='numpy' or a collate_fn,")
+    known = [item for item in items if item is not None]
+    leaf = next((found for found in map(_first_leaf, known) if found is not None), None)
+    is_list = bool(path and known) and isinstance(known[0], list)
+    holds_numbers = type(leaf) in (bool, int, float)
+    if path and not holds_numbers and isinstance(leaf, _PLAIN if is_list else str | bytes):
+        return list(items)
+    if len(known) < len(items):
+        fix = "Fill it in a transform, or leave it out with `columns`"
+        raise _failure(path, "it is None in some records", fix)
+    try:
+        if is_list and holds_numbers:
+            return torch.tensor(items, dtype=torch.float64 if type(leaf) is float else None)
+        return torch.utils.data.default_collate(list(items))
+    except (TypeError, ValueError, RuntimeError, KeyError, OverflowError) as error:
+        shapes = {getattr(item, "shape", None) or _length(item) for item in items}
+        if len(shapes) > 1:
+            fix = "Pad or crop it in a transform, or draw with record_format='torch'"
+            raise _failure(path, "its size differs between records", fix) from error
+        fault = f"torch cannot stack values such as {reprlib.repr(first)}"
+        fix = "Convert it in a transform, or leave it out with `columns`"
+        raise _failure(path, fault, fix) from error
+
+
+def _first_leaf(value: Any) -> Any:
+    while isinstance(value, list):
+        value = value[0] if value else None
+    return value
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, list | tuple) else None
+
+
+def _failure(path: tuple[str, ...], fault: str, fix: str) -> ArgumentError:
+    name = f"The field {'.'.join(path)!r}" if path else "The dataset's item"
+    return ArgumentError(
+        printable(f"{name} cannot be collated: {fault}. {fix}, or pass a collate_fn.")
+    )

@@ -1,0 +1,147 @@
+"""The way from a sampler's steps to finished batches, in this process or through workers."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from mlindex.index.columns import Columns
+from mlindex.loading.collation import collate
+from mlindex.loading.dataset import RecordDataset
+from mlindex.loading.grouping import Grouping
+from mlindex.order.hashing import derive_key
+from mlindex.samplers.machine import Machine
+from mlindex.samplers.optional_torch import require_torch
+from mlindex.samplers.poisson.collate import EmptyBatchCollator
+from mlindex.samplers.stepped import SteppedSampler
+
+
+class Loaded(NamedTuple):
+    """A batch, the sampler's step after it, and the records that were skipped in loading it."""
+
+    batch: Any
+    after: int
+    skipped: int
+
+
+class Pipeline:
+    """Loads batches without moving the sampler, so it may run ahead of the training loop.
+
+    `in_lists` is whether a step is a list of the dataset's keys, and not one key. `options` are a
+    DataLoader's. Without any there is no DataLoader, and no need for torch.
+    """
+
+    def __init__(
+        self,
+        sampler: SteppedSampler[Any],
+        dataset: Any,
+        grouping: Grouping,
+        collate_fn: Callable[[Any], Any] | None,
+        options: Mapping[str, Any],
+        *,
+        in_lists: bool,
+    ) -> None:
+        self._keys = _Keys(sampler, grouping)
+        self._finish = _Finish(dataset, collate_fn, in_lists=in_lists)
+        self._dataset, self._options, self._in_lists = dataset, options, in_lists
+        self._starts = 0
+        self._loader = self._data_loader()  # Now, so that a wrong option is refused now.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loader": None}
+
+    def batches(self, step: int, most: int | None) -> Generator[Loaded, None, None]:
+        """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
+        keys, self._starts = self._keys, self._starts + 1
+        keys.prepare(step, most)
+        self._finish.forget_skipped()
+        try:
+            for batch, skipped in self._through_loader(step) if self._options else self._here():
+                # JAX and others do not look inside a subclass of dict.
+                batch = dict(batch) if isinstance(batch, Columns) else batch
+                yield Loaded(batch, keys.afters.popleft(), skipped)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._loader = None  # Persistent workers may have died.
+            raise
+        if keys.error:
+            raise keys.error
+
+    def _here(self) -> Iterator[tuple[Any, int]]:
+        dataset = self._dataset
+        together = getattr(dataset, "__getitems__", None)
+        for key in self._keys:
+            if not self._in_lists:
+                yield self._finish(dataset[key])
+            else:
+                yield self._finish(together(key) if together else [dataset[one] for one in key])
+
+    def _through_loader(self, step: int) -> Iterator[tuple[Any, int]]:
+        loader = self._loader = self._loader if self._loader is not None else self._data_loader()
+        if "generator" not in self._options:
+            # Workers are seeded without a draw from the global generator, which would give a
+            # resumed job other dropout masks than the unbroken one.
+            seed = require_torch("Workers").initial_seed()
+            rank = self._keys.sampler.rank
+            loader.generator.manual_seed(derive_key(seed, rank, step, self._starts))
+        return iter(loader)
+
+    def _data_loader(self) -> Any:
+        if not self._options:
+            return None
+        torch = require_torch(f"Loader's {next(iter(self._options))}")
+        keys = self._keys
+        how = {"batch_sampler": keys} if self._in_lists else {"sampler": keys, "batch_size": None}
+        options = {"generator": torch.Generator(), **self._options, **how}
+        return torch.utils.data.DataLoader(self._dataset, collate_fn=self._finish, **options)
+
+
+class _Keys:
+    """What to ask the dataset for, batch by batch. `afters` has the step that follows each."""
+
+    def __init__(self, sampler: SteppedSampler[Any], grouping: Grouping) -> None:
+        self.sampler, self._grouping = sampler, grouping
+        self.prepare(0, None)
+
+    def prepare(self, step: int, most: int | None) -> None:
+        self._step, self._most = step, most
+        self.afters = deque[int]()
+        self.error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        # A copy with a place of its own draws ahead, so the sampler stays where the loop is.
+        ahead = copy.copy(self.sampler)
+        ahead.machine = machine = Machine(self.sampler.machine.steps)
+        machine.seek(self._step)
+        try:
+            for key in itertools.islice(self._grouping.grouped(iter(ahead)), self._most):
+                self.afters.append(machine.step)
+                yield key
+        except Exception as error:  # It is raised in its turn, after the batches before it.
+            self.error = error
+
+
+class _Finish:
+    """Collates a batch wherever it was loaded, and adds how many records that skipped."""
+
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[Any], Any] | None, *, in_lists: bool
+    ) -> None:
+        self._dataset, self._collate_fn, self._in_lists = dataset, collate_fn, in_lists
+        self._skipped = 0
+
+    def forget_skipped(self) -> int:
+        """How many records this copy of the dataset has skipped since the last call."""
+        now = self._dataset.skipped if isinstance(self._dataset, RecordDataset) else 0
+        before, self._skipped = self._skipped, now
+        return now - before
+
+    def __call__(self, items: Any) -> tuple[Any, int]:
+        if self._collate_fn is not None:
+            items = self._collate_fn(items)
+        elif self._in_lists:
+            # Only Poisson sampling gives an empty batch.
+            items = collate(items) if items else EmptyBatchCollator(self._dataset[0], collate)([])
+        return items, self.forget_skipped()
