@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mlindex.errors import ArgumentError
 from mlindex.samplers.optional_torch import require_torch
 from mlindex.wording import printable
@@ -37,7 +39,7 @@ def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
         raise _failure(path, "it is None in some records", fix)
     try:
         if is_list and holds_numbers:
-            return torch.tensor(items, dtype=torch.float64 if type(leaf) is float else None)
+            return torch.from_numpy(np.array(items))
         return torch.utils.data.default_collate(list(items))
     except (TypeError, ValueError, RuntimeError, KeyError, OverflowError) as error:
         shapes = {getattr(item, "shape", None) or _length(item) for item in items}

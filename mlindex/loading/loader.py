@@ -140,7 +140,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, str]:
         """The same on every rank. It is one text, so that any checkpoint format keeps it whole."""
-        state = self.sampler.state_dict() | {"loader": {"step": self.step}}
+        state = self.sampler.state_dict() | self._machine.steps.loader_state()
+        state["loader"] = {"step": self.step}
         return {STATE_KEY: json.dumps(state, separators=(",", ":"))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

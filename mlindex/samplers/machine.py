@@ -1,4 +1,4 @@
-"""The one state machine of all our samplers: a place in some `Steps`, and the rules that move it."""
+"""The one state machine of all our samplers: a place in some `Steps`, and how it moves."""
 
 from collections.abc import Generator
 from typing import Generic, TypeVar

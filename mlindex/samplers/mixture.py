@@ -97,9 +97,8 @@ class _MixtureSteps(Steps[Any]):
                 raise ArgumentError(f"{self._named(number)} cannot be iterated.")
             if any(child is other for other in self.samplers[:number]):
                 raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
-        kinds: set[Yields] = {
-            c.machine.steps.yields for c in samplers if isinstance(c, SteppedSampler)
-        }
+        ours = (child for child in samplers if isinstance(child, SteppedSampler))
+        kinds: set[Yields] = {child.machine.steps.yields for child in ours}
         self.yields = kinds.pop() if len(kinds) == 1 else "anything"
         self._phases = [_Phase(0, self._weights, [0] * len(samplers))]
         self._stream = 0 if keep_order else ranks.rank

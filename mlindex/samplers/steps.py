@@ -54,6 +54,10 @@ class Steps(ABC, Generic[T]):
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         """Check `state`, and then adopt what it holds besides the step."""
 
+    def loader_state(self) -> dict[str, Any]:
+        """What a Loader adds to a state, for rules that a sampler's own states never followed."""
+        return {}
+
     def epoch_at(self, step: int) -> Epoch | None:
         """The epoch that holds `step`, or None if the steps are endless."""
         return None

@@ -33,7 +33,7 @@ def test_text_and_other_lists_keep_an_entry_for_each_record(values):
             "n": 1,
             "x": 0.5,
             "on": True,
-            "array": np.ones(3),
+            "a": np.ones(3),
             "views": [torch.ones(2), torch.ones(3)],
         },
         (torch.ones(2), 7),

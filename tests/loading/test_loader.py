@@ -162,7 +162,7 @@ def test_max_steps_ends_an_endless_job_across_restarts(index):
     found = take(loader, 3)
     loader = restored(loader_of(index, FORK, max_steps=7), loader.state_dict())
     assert (len(loader), found + list(loader), list(loader)) == (7, order(index, 7), [])
-    with pytest.raises(m.StateError, match="step 7 is the end"):
+    with pytest.raises(m.StateError, match="ends at step 7"):
         loader.peek()
 
 

@@ -117,6 +117,7 @@ def test_records_hold_fields_attributes_prefixes_and_ids(tmp_path):
     assert take(only, 1) == [[{"style": "ink", "__source__": "art"}] * 3]
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the years")
 def test_a_value_that_python_cannot_hold_is_named(tmp_path):
     index = build_index(pa.table({"when": pa.array([2**40], pa.timestamp("s"))}), tmp_path)
     with pytest.raises(ArgumentError, match="field 'when'"):
