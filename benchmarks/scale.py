@@ -24,7 +24,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mlindex import Index, ReadOptions, build_index
-from mlindex.index.index import internals
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # For the tests' server and trees.
 
@@ -98,7 +97,8 @@ def uneven(work: Path) -> Index:
 
 def even(work: Path) -> Index:
     """120 sources of a million records. They are alike, so they share their files."""
-    folder, root = internals(built(work / "even", lambda: reader(1_000_000, long=True)))
+    even = built(work / "even", lambda: reader(1_000_000, long=True))
+    folder, root = even.folder, even.root
     return commit(folder, [replace(root.sources[0], name=f"s{n:03}") for n in range(120)])
 
 

@@ -48,6 +48,11 @@ def option(name: str, value: Any = _NO_VALUE, *, flag: str | None = None) -> str
     return f"{flag}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
 
+def spelled(**options: Any) -> str:
+    """Several options, as this user would type them together."""
+    return (" " if _as_flags else ", ").join(option(*item) for item in options.items())
+
+
 @contextlib.contextmanager
 def options_as_flags() -> Iterator[None]:
     """Within this block, messages name the command line's flags."""

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shlex
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from mlindex.errors import ArgumentError, ManifestError, NotFoundError
+from mlindex.errors import ArgumentError, NotFoundError
 from mlindex.index.index import Index, SourceView, index_folder
 from mlindex.index.root import CURRENT_ROOT, ForeignRootError, read_root
-from mlindex.manifests import Input, ReadingOptions, find_inputs
-from mlindex.manifests.delimited.parser import Delimited
-from mlindex.manifests.detect.formats import open_file
-from mlindex.manifests.inputs import extension
-from mlindex.manifests.readers.lines import LineFile
-from mlindex.manifests.text import SAMPLE_BYTES, Text
-from mlindex.scepter.lists import USUAL_DELIMITER, LineFormat, ScepterIndex, bucket_prefix
+from mlindex.manifests import Input, extension, find_inputs
+from mlindex.scepter.lists import LineFormat, ScepterIndex, bucket_prefix, list_or_manifest
 from mlindex.scepter.records import ScepterOptions
 from mlindex.storage import Location, RetryPolicy, StorageOptions
 
@@ -29,8 +22,6 @@ IndexFile: TypeAlias = str | os.PathLike[str] | Index | SourceView
 MAX_CONVERTED_BYTES = 256_000_000
 
 _NO_OPTIONS = ScepterOptions()
-# One word, or a file's name with spaces in it. Detection may take either line for `path caption`.
-_PATH_THEN_COMMA = re.compile(r"[^\s|;]*,|(?:(?!\.\w+\s)[^,\t|;])*\.\w+,")
 
 
 class Opened(NamedTuple):
@@ -95,7 +86,8 @@ def open_index_file(
         lines = index.line_format(scepter.fields, scepter.delimiter)
         options, names = lines.reading_options(), lines.fields
     else:
-        lines, options, names = _reading(inputs[0], scepter)
+        _refuse_root(inputs[0])
+        lines, options, names = list_or_manifest(inputs[0], scepter.fields, scepter.delimiter)
     options |= {"bucket": bucket} if bucket else {}
     command = _command(shown, options)
     oss_prefix = bucket_prefix(location) if lines else ""
@@ -113,55 +105,10 @@ def open_index_file(
     return Opened(converted, lines, oss_prefix, command)
 
 
-def _reading(
-    file: Input, scepter: ScepterOptions
-) -> tuple[LineFormat | None, dict[str, Any], tuple[str, ...]]:
-    """Tell a plain list from a manifest. Also returns build options, and a text file's columns."""
-    fields, delimiter = scepter.fields, scepter.delimiter
-    if file.location is None or file.media:
-        return None, {}, ()
-    line = _first_line(file.location, file.size)
-    lines = LineFormat.of(line, fields, delimiter)
-    plain = lines, lines.reading_options(), lines.fields
-    tabular = extension(file.location.name) in ("csv", "tsv")
-    try:
-        found = open_file(file, ReadingOptions(delimiter=delimiter), (), None, MAX_CONVERTED_BYTES)
-    except ManifestError:
-        # Free captions can defeat detection. Anything else is for the build to explain.
-        is_list = lines.delimiter in line and line[:1] not in "{[<" and "\0" not in line
-        return plain if is_list and (fields or not tabular) else (None, {}, ())
-    if not isinstance(found, LineFile) or not isinstance(parser := found.parser, Delimited):
-        return None, {}, ()
-
-    options: dict[str, Any] = {"delimiter": delimiter} if delimiter else {}
-    if parser.header is not None:
-        # A list has no header, so the file's name or the fields must confirm one.
-        if set(fields or ()) <= set(parser.names) and (fields or tabular or not delimiter):
-            return None, options, parser.names
-        if tabular and fields:
-            return None, options | {"fields": fields}, tuple(fields)
-    detected = parser.dialect.delimiter
-    if tabular and detected == "," and not (fields or delimiter):
-        is_pair = len(parser.names) == len(lines.fields)
-        return (
-            (lines, {"fields": lines.fields}, lines.fields) if is_pair else (None, {}, parser.names)
-        )
-    if delimiter or detected == lines.delimiter or lines.delimiter == USUAL_DELIMITER:
-        return plain
-    if (fields and len(fields) == 1) or _PATH_THEN_COMMA.match(line):
-        return plain
-    return None, {"fields": fields} if fields else {}, tuple(fields or parser.names)
-
-
-def _first_line(file: Location, size: int) -> str:
-    """The first line of a text file, which may be compressed. For any other file, some noise."""
-    head = file.read(SAMPLE_BYTES) if size else b""
-    if head.startswith(b'{\n "format": "mlindex"'):
-        raise ArgumentError(f"{file} is one root of an index. Open the index's folder.")
-    with contextlib.suppress(ManifestError):
-        text = Text.detect(file, size, head, None)
-        head = head if text.splittable else text.head()
-    return head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+def _refuse_root(file: Input) -> None:
+    mark = b'{\n "format": "mlindex"'
+    if file.location and file.size and not file.media and file.location.read(len(mark)) == mark:
+        raise ArgumentError(f"{file.location} is one root of an index. Open the index's folder.")
 
 
 def _command(path: str, options: Mapping[str, Any]) -> str:
