@@ -96,6 +96,9 @@ def _write(
     warnings = [message for build in builds for message in outcome.source_warnings(build)]
     for message in (*warnings, *outcome.index_warnings(builds, transaction)):
         work.report.warn(message)
+    if sizes == Sizes(None, None, DEFAULT_FANOUT):
+        copied = {partition for build in builds for partition in build.copy(work)}
+        partitions = [partition for partition in partitions if partition not in copied]
     with work.report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
         write_partitions(partitions, sizes, work.journal, progress)
 

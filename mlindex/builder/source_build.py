@@ -11,6 +11,7 @@ import pyarrow as pa
 from mlindex.builder import summary
 from mlindex.builder.appending import Existing, History, family_of
 from mlindex.builder.commit import Transaction
+from mlindex.builder.copying import copy_source
 from mlindex.builder.deriving import Derived
 from mlindex.builder.expanding import Given
 from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
@@ -115,6 +116,14 @@ class SourceBuild:
                 self.targets.append(self._target(name, schema, by_name[name], work))
         self.notes += [*self._stages.notes, *self._tokens.notes]
         return [p for target in self.targets for p in target.partitions if p.pieces]
+
+    def copy(self, work: Work) -> list[Partition]:
+        """After `divide`, copy the partitions that another index has already, and return those."""
+        changes = self.options or self.appends or self.seed is not None
+        if self._derived is None or changes or len(self._derived.sources) > 1:
+            return []
+        partitions = self.targets[0].partitions
+        return partitions if copy_source(self._derived.sources[0], partitions, work) else []
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""

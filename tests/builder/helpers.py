@@ -5,7 +5,6 @@ import itertools
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlindex.index.index import internals
 from mlindex.index.tree import TreeReader
 
 
@@ -28,13 +27,13 @@ def ids(rows):
 
 
 def partitions(index):
-    return [p for source in internals(index)[1].sources for p in source.partitions]
+    return [p for source in index.root.sources for p in source.partitions]
 
 
 def blocks(index, number=0):
     """(first row, node) for each block of a partition."""
     top = partitions(index)[number].top
-    return list(TreeReader(internals(index)[0]).blocks(top, 0, top.rows))
+    return list(TreeReader(index.folder).blocks(top, 0, top.rows))
 
 
 def files(folder, pattern="**/*"):

@@ -12,7 +12,6 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.index.index import internals
 from tests.builder.helpers import files, ids, records, write_parts
 
 
@@ -52,7 +51,7 @@ def test_an_append_with_nothing_new_changes_nothing(out, tmp_path):
 def test_only_an_overwrite_moves_the_base_version(out):
     steps = [("a", "append"), ("b", "append"), ("a", "append"), ("c", "overwrite"), ("a", "append")]
     built = [build_index({name: records(0, 2)}, out, **{mode: True}) for name, mode in steps]
-    assert [internals(index)[1].base_version for index in built] == [1, 1, 1, 4, 4]
+    assert [index.root.base_version for index in built] == [1, 1, 1, 4, 4]
     assert ["".join(index.sources) for index in built] == ["a", "ab", "ab", "c", "ca"]
     assert [len(Index.open(out, version=n)) for n in range(1, 6)] == [2, 4, 6, 2, 4]
 

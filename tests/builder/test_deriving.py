@@ -3,7 +3,16 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from mlindex import ArgumentError, Index, ManifestError, Source, build_index, verify_index
+from mlindex import (
+    ArgumentError,
+    CorruptIndexError,
+    Index,
+    ManifestError,
+    Source,
+    build_index,
+    verify_index,
+)
+from mlindex.builder.stored import StoredPiece
 from tests import servers
 from tests.builder.helpers import by_split, ids, records
 
@@ -30,12 +39,36 @@ def everything(index):
     }
 
 
-@pytest.mark.parametrize("suffix", ["", "/index.json"])
-def test_sources_splits_buckets_and_attributes_carry_over(origin, out, small_tasks, suffix):
-    index = build_index(origin.url + suffix, out)
+@pytest.mark.parametrize(("suffix", "block_rows"), [("", None), ("/index.json", 64)])
+def test_sources_splits_buckets_and_attributes_carry_over(
+    origin, out, small_tasks, suffix, block_rows
+):
+    index = build_index(origin.url + suffix, out, block_rows=block_rows)
+    assert {p.run_rows for s in index.root.all_sources for p in s.partitions} == {block_rows or 16}
     assert everything(index) == everything(origin)
     assert index.fingerprint == origin.fingerprint
     assert verify_index(out)
+
+
+def test_an_unchanged_source_is_copied_and_can_be_appended_to(origin, out, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(StoredPiece, "read")
+        build_index(origin.url, out, select="b", attributes={"new": 1})
+    index = build_index({"b": records(500, 600)}, out, append=True)
+    whole = build_index({"b": records(400, 600)}, tmp_path / "b", attributes={"new": 1}, **HOLDOUT)
+    assert (everything(index), index.fingerprint) == (everything(whole), whole.fingerprint)
+    assert index.root.sources[0].statistics == whole.root.sources[0].statistics
+    assert verify_index(out)
+
+
+@pytest.mark.parametrize("options", [{}, {"columns": "id"}])
+def test_a_damaged_origin_is_not_passed_on(out, tmp_path, options):
+    origin = build_index(records(0, 99), tmp_path / "origin")
+    (leaf,) = (tmp_path / "origin/leaves").iterdir()
+    data = leaf.read_bytes()
+    leaf.write_bytes(data[:600] + bytes(200) + data[800:])
+    with pytest.raises(CorruptIndexError, match=leaf.name):
+        build_index(origin.url, out, **options)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from mlindex.builder.shaping.records import Records, empty_batch, with_column
 from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
-from mlindex.manifests.readers.columnar import plain_batches
+from mlindex.manifests import plain_batches, plain_type
 from mlindex.wording import option
 
 _SETTINGS = {
@@ -63,7 +63,7 @@ class Compute:
             connection.unregister("records")
         result = pa.record_batch([column.combine_chunks()], ["_"])
         parts = [part.column(0) for part in plain_batches(result)]
-        whole = pa.concat_arrays(parts) if parts else _plain_empty(result)
+        whole = pa.concat_arrays(parts) if parts else pa.nulls(0, plain_type(column.type))
         return with_column(batch, self.name, whole.cast(_without_decimals(whole.type)))
 
     def origins(self, names: Sequence[str]) -> Sequence[str] | None:
@@ -183,11 +183,6 @@ def _without_decimals(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(kind):
         return pa.struct([(field.name, _without_decimals(field.type)) for field in kind])
     return pa.float64() if pa.types.is_decimal(kind) else kind
-
-
-def _plain_empty(batch: pa.RecordBatch) -> pa.Array:
-    (plain,) = plain_batches(pa.record_batch([pa.nulls(1, batch.schema.types[0])], ["_"]))
-    return plain.column(0)[:0]
 
 
 def _first_lines(error: Exception) -> str:

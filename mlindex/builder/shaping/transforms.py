@@ -16,8 +16,7 @@ from mlindex.builder.shaping.records import Cast, Records
 from mlindex.builder.tasks import key_of, read_pieces
 from mlindex.builder.values import field_name
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.manifests import Piece
-from mlindex.manifests.readers.columnar import plain_batches
+from mlindex.manifests import Piece, plain_batches
 from mlindex.wording import option
 
 _BATCH_ROWS = 1024
