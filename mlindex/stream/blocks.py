@@ -5,7 +5,9 @@ records of its partition, so later ones can make it gigabytes. A block never exc
 unless it is one record.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from operator import methodcaller
 
 import numpy as np
@@ -15,6 +17,7 @@ from cachetools import LRUCache
 from mlindex.index.arrays import inverse, take
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node
+from mlindex.index.root import SourceMeta
 from mlindex.index.tree import Found, TreeReader
 from mlindex.order.hashing import Ints
 from mlindex.storage.pool import submitted_ahead
@@ -50,25 +53,15 @@ class BlockCache:
 
     def records(self, partition: Partition, rows: Ints) -> pa.RecordBatch:
         """The records at `rows` of the partition, shaped as those of a held run are."""
-        source, found = partition.source, self._find(partition, rows)
-        # Cached blocks come first, before reading the others can push them out.
-        found.sort(key=lambda block: (source.name, block.node) not in self._blocks)
-        missing = [[node] for node, _, _ in found if (source.name, node) not in self._blocks]
-        reads = submitted_ahead(
-            missing, lambda n: self._read_ahead.submit(self._tree.read, n), lambda: _BLOCKS_AHEAD
-        )
-        parts = []
-        for node, places, within in found:
-            key = source.name, node
-            if (block := self._blocks.get(key)) is None:
-                self.overflowed |= key in self._dropped
-                data = self._read_ahead.result(next(reads))
-                (block,) = decode_blocks(source.schema, [node], [data])
-                self._blocks[key] = block
-                self.trim()
-            parts.append(partition.shape(take(block, within), rows[places]))
-        order = inverse(np.concatenate([places for _, places, _ in found]))
-        return Pieces(source.name, parts, order).copied()
+        source, by_node = partition.source, defaultdict[Node, list[Found]](list)
+        for found in self._find(partition, rows):  # A tree may hold one node many times.
+            by_node[found.node].append(found)
+        parts, places = [], []
+        for node, block in self._blocks_of(source, by_node):
+            for found in by_node[node]:
+                parts.append(partition.shape(take(block, found.within), rows[found.places]))
+                places.append(found.places)
+        return Pieces(source.name, parts, inverse(np.concatenate(places))).copied()
 
     def trim(self) -> None:
         while self._blocks and self.nbytes > self._room():
@@ -76,6 +69,25 @@ class BlockCache:
 
     def clear(self) -> None:
         self._blocks.clear()
+
+    def _blocks_of(
+        self, source: SourceMeta, nodes: Iterable[Node]
+    ) -> Iterator[tuple[Node, pa.RecordBatch]]:
+        """Cached blocks come first, before reading the others can push them out."""
+        missing = []
+        for node in nodes:
+            if (block := self._blocks.get((source.name, node))) is None:
+                missing.append(node)
+            else:
+                yield node, block
+        submit = partial(self._read_ahead.submit, self._tree.read)
+        reads = submitted_ahead(([node] for node in missing), submit, lambda: _BLOCKS_AHEAD)
+        for node, read in zip(missing, reads, strict=True):
+            (block,) = decode_blocks(source.schema, [node], [self._read_ahead.result(read)])
+            self.overflowed |= (source.name, node) in self._dropped
+            self._blocks[source.name, node] = block
+            self.trim()
+            yield node, block
 
     def _find(self, partition: Partition, rows: Ints) -> list[Found]:
         finding = self._read_ahead.submit(self._tree.find, partition.meta.top, rows)
