@@ -6,8 +6,8 @@ unless it is one record.
 """
 
 from collections import defaultdict
-from functools import partial
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import methodcaller
 
 import numpy as np
