@@ -7,7 +7,7 @@ the old rows are numbered now.
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -57,6 +57,11 @@ def update_index(
     States that were saved on earlier versions still load. Those versions keep the removed records
     until `gc_index` collects them. `progress` shows bars and a summary on stderr.
     """
+    if isinstance(sources, Mapping) or not isinstance(sources, Iterable | None):
+        raise ArgumentError(
+            f"sources must be names, not of type {type(sources).__name__}. To add records, call "
+            "build_index with append=True."
+        )
     revising = Revising(options, storage_options)
     running = Running.of(workers=workers, engine=engine, ray_address=ray_address)
     report = Report(shown=switch("progress", progress))
@@ -82,8 +87,7 @@ def update_index(
 
     with running.work(transaction, report, revising.needs) as work:
         if revising.options:
-            for update in updates:
-                update.plan(revising.run(update.old, work))
+            _plan(updates, revising, work)
             _check_some_are_left(sum(base.splits.values()), updates, report)
         partitions = [p for update in updates for p in update.rewritten.values() if p.pieces]
         with report.stage("Writing", sum(p.new_rows for p in partitions)) as advance:
@@ -185,6 +189,17 @@ class _SourceUpdate:
         head = f"{self.old.name}: {counted(self.old.rows - self.dropped_rows, 'record')}"
         head += f", after removing {self.dropped_rows:,}" if self.dropped_rows else ""
         return [head, *(f"  {note}" for note in notes)]
+
+
+def _plan(updates: Sequence[_SourceUpdate], revising: Revising, work: Work) -> None:
+    try:
+        for update in updates:
+            update.plan(revising.run(update.old, work))
+    except ArgumentError as error:  # Such as a field that one of the sources lacks.
+        if len(updates) > 1:
+            flag = option("sources", flag="--source")
+            error.args = (f"{error} To update only some sources, name them with {flag}.",)
+        raise
 
 
 def _check_some_are_left(rows: int, updates: Sequence[_SourceUpdate], report: Report) -> None:

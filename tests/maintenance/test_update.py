@@ -186,6 +186,7 @@ def test_removing_everything_is_refused_and_emptying_a_source_warns(out):
     ("options", "message"),
     [
         ({"sources": ["fotos"]}, "Did you mean 'photos'"),
+        ({"sources": {"photos": records(3, 5)}}, "call build_index with append=True"),
         ({"sources": []}, "at least one source"),
         ({"exlude": {"id": [1]}}, "Did you mean 'exclude'"),
         ({"bucket": "kind"}, "bucket"),
@@ -199,6 +200,13 @@ def test_a_mistake_is_named_and_changes_nothing(out, options, message):
     with pytest.raises(ArgumentError, match=message):
         update_index(out, **options)
     assert Index.open(out).version == 1
+
+
+def test_a_source_without_the_field_stops_the_update_until_it_is_left_out(out):
+    build_index({"a": records(0, 3), "b": [{"other": 1}]}, out)
+    with pytest.raises(ArgumentError, match=r"Source 'b'.*'id'.*name them with `sources`"):
+        update_index(out, exclude={"id": [1]})
+    assert update_index(out, "a", exclude={"id": [1]}).version == 2
 
 
 def test_there_must_be_an_index_that_can_be_written(tmp_path, http):
