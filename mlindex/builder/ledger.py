@@ -95,7 +95,7 @@ class Ledger:
 
     `name` is the one that the build was given, which `source_by` makes several sources of.
     `splitting` is the rule of its splits, even if those came from another index. `files` is the ID
-    of the file of `SeenFiles`, until `seen` has read it.
+    of the file of `SeenFiles`, until `seen` has read it. `shown` is as in `Scan`.
     """
 
     name: str
@@ -105,6 +105,7 @@ class Ledger:
     splitting: Splitting | None
     updates: Sequence[Update]
     digests: Mapping[PartitionKey, Digest]
+    shown: pa.Schema | None = None
 
     @classmethod
     def read(cls, index: Location, source: SourceMeta) -> "Ledger | None":
@@ -118,6 +119,7 @@ class Ledger:
                 saved["splitting"] and Splitting.load(saved["splitting"]),
                 [Update(one["writer"], stages.loaded(one["stages"])) for one in saved["updates"]],
                 {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
+                _decoded(saved["shown"]) if "shown" in saved else None,
             )
         if source.inputs is None:
             return None
@@ -131,6 +133,7 @@ class Ledger:
             None,
             (),
             {(TRAIN, bucket): Digest(streams) for bucket, streams in saved["digests"].items()},
+            _decoded(saved["shown"]) if "shown" in saved else None,
         )
 
     def seen(self, index: Location) -> SeenFiles:
@@ -147,11 +150,13 @@ class Ledger:
 
     def stored_in(self, index: Location, source: SourceMeta) -> SourceMeta:
         """Write the ledger, and return `source` with its ID."""
-        schema = base64.b64encode(self.schema.serialize()).decode()
+        schemas = {"schema": _encoded(self.schema)}
+        if self.shown is not None and self.shown != self.schema:
+            schemas["shown"] = _encoded(self.shown)
         if isinstance(self.files, SeenFiles) and self._fits_first_release(source):
             document: dict[str, Any] = {
                 "files": self.files.stamps,
-                "schema": schema,
+                **schemas,
                 "where": list(map(str, self.options.get("where", ()))),
                 "columns": self.options.get("columns"),
                 "digests": {bucket: one.streams for (_, bucket), one in self.digests.items()},
@@ -162,7 +167,7 @@ class Ledger:
         document = {
             "name": self.name,
             "files": files.hex(),
-            "schema": schema,
+            **schemas,
             "stages": stages.saved(self.options),
             "splitting": self.splitting and self.splitting.saved(),
             "updates": [{"writer": w, "stages": stages.saved(o)} for w, o in self.updates],
@@ -190,6 +195,10 @@ def store_files(index: Location, files: SeenFiles) -> bytes:
 def _write(index: Location, path_of: Callable[[bytes], str], data: bytes) -> bytes:
     (index / path_of(file_id(data))).write(data)
     return file_id(data)
+
+
+def _encoded(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
 
 
 def _decoded(schema: str) -> pa.Schema:

@@ -49,6 +49,7 @@ class SourceBuild:
         self.targets: list[Target] = []
         self.notes: list[str] = []
         self.rows_read = self.unsplit = 0
+        self._shown: pa.Schema | None = None
         with named_errors(self.name):
             known = self._derived or self._lists
             found = (
@@ -130,7 +131,8 @@ class SourceBuild:
         seen = self._seen.extended(self.inputs)
         files = store_files(self._index, seen) if "source_by" in self.options else seen
         options, schema = self._stages.options | self._tokens.options, self._records.schema
-        ledger = Ledger(self.name, files, schema, options, self.routing.splitting, (), {})
+        splitting = self.routing.splitting
+        ledger = Ledger(self.name, files, schema, options, splitting, (), {}, self._shown)
         recipe = summary.recipe(self._given, options)
         for update in self.targets[-1].updates:
             recipe += summary.update_recipe(update.options)
@@ -179,8 +181,10 @@ class SourceBuild:
                 scratch=work.subfolder(),
                 rejects=rejects,
                 schema=self._history.ledger.schema if self._history else None,
+                shown=self._history.ledger.shown if self._history else None,
                 progress=progress,
             )
+        self._shown = found.shown
         self.notes += found.notes
         for warning in found.warnings:
             work.report.warn(f"Source {self.name!r}: {warning}.")
@@ -226,20 +230,32 @@ class SourceBuild:
         ]
         keys = [key for key, pieces in found.items() for _ in pieces]
         records = Records(schema, [piece for pieces in found.values() for piece in pieces])
-        for _, options in updates if keys else ():
+        # The new inputs may have settled the type of a field that was always null or always `[]`.
+        settled = self._history is not None and self._records.schema != self._history.ledger.schema
+        for _, options in updates if keys or settled else ():
             stages = Stages(options, self._settings.storage_options, repeated=True)
             records = stages.run(records, work, f"Shaping {name}")
             keys = [key for key, piece in zip(keys, records.pieces, strict=True) if piece.rows]
             records = replace(records, pieces=[piece for piece in records.pieces if piece.rows])
             if "source_by" not in self.options:
                 self._stages.notes += stages.notes
+        schema = records.schema
         if old is not None:
-            records = records.fitted(old.source.schema) if keys else Records(old.source.schema, [])
+            schema = _settled(old.source.schema, schema) if settled else old.source.schema
+            records = records.fitted(schema) if keys else Records(schema, [])
+            if schema != old.source.schema:
+                new = [f"{f.name} ({f.type})" for f in schema if f not in old.source.schema]
+                rows = counted(old.source.rows, "record")
+                self.notes.append(f"wrote {rows} again, for the first values of {', '.join(new)}")
         digests = old.ledger.digests if old and old.ledger else {}
         target = Target(name, old and old.source, digests, updates)
-        schema = old.source.schema if old else records.schema
         target.take(schema, _grouped(keys, records.pieces), self._labels, self._index)
         return target
+
+
+def _settled(old: pa.Schema, new: pa.Schema) -> pa.Schema:
+    types = dict(zip(new.names, new.types, strict=True))
+    return pa.schema([field.with_type(types.get(field.name, field.type)) for field in old])
 
 
 def _has(source: Existing, writer: str) -> bool:

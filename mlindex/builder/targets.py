@@ -11,8 +11,10 @@ from mlindex.builder.fingerprint import Digest
 from mlindex.builder.ledger import Ledger, PartitionKey, Update
 from mlindex.builder.partitions import Partition, store_statistics
 from mlindex.builder.shaping.buckets import NULL_BUCKET, Bucketing
+from mlindex.builder.shaping.records import Mapped, Retype
+from mlindex.builder.stored import stored_pieces
 from mlindex.errors import ArgumentError
-from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.index.root import TRAIN, PartitionMeta, SourceMeta
 from mlindex.index.statistics import read_statistics
 from mlindex.manifests import Piece
 from mlindex.storage import Location
@@ -77,7 +79,10 @@ class Target:
         labels: Labels,
         index: Location,
     ) -> None:
-        """Make the partitions, old and new, in their final order."""
+        """Make the partitions, old and new, in their final order.
+
+        If `schema` has settled a type that was open, the old records are written again.
+        """
         self.schema = schema
         self._labels = labels
         if self.old is not None:
@@ -107,6 +112,9 @@ class Target:
                 statistics.get(meta.fingerprint) if meta else None,
                 split=key[0],
             )
+            if meta and self.old and self.old.schema != schema:
+                old_records = stored_pieces(index, self.old.schema, meta)
+                partition = _afresh(partition, meta, old_records)
             self.partitions.append(partition)
 
     def finish(self, ledger: Ledger, recipe: Sequence[str], index: Location) -> SourceMeta:
@@ -123,6 +131,20 @@ class Target:
         )
         digests = {(p.split, p.bucket or ""): p.digest for p in self.partitions}
         return replace(ledger, updates=self.updates, digests=digests).stored_in(index, source)
+
+
+def _afresh(partition: Partition, meta: PartitionMeta, old: Sequence[Piece]) -> Partition:
+    """The partition with its `old` records before the new, in the same rows and runs."""
+    pieces = [Mapped(piece, Retype(partition.schema)) for piece in old]
+    return replace(
+        partition,
+        pieces=[*pieces, *partition.pieces],
+        meta=None,
+        digest=Digest(),
+        statistics=None,
+        run_rows=meta.run_rows,
+        old_rows=meta.rows,
+    )
 
 
 def unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -100,6 +100,7 @@ class ScepterLists:
         scratch: Location,
         rejects: Location,
         schema: pa.Schema | None,
+        shown: pa.Schema | None,
         progress: Callable[[int], None],
     ) -> Scan:
         """As `manifests.scan`, but if there are several keys, records gain `data_key`."""
@@ -107,7 +108,7 @@ class ScepterLists:
         read = partial(scan, run=run, scratch=scratch)
         if self._keyed and schema is not None and DATA_KEY in schema.names:
             schema = schema.remove(schema.get_field_index(DATA_KEY))
-        whole = read(files, options, rejects=rejects, schema=schema, progress=progress)
+        whole = read(files, options, rejects=rejects, schema=schema, shown=shown, progress=progress)
         if not self._keyed:
             return whole
         # Types come from all the lists, but only a scan of one key's lists tells its pieces.

@@ -16,7 +16,7 @@ from mlindex.builder.spills import Tally, keyed, with_keys
 from mlindex.builder.tasks import grouped, key_of, read_pieces
 from mlindex.builder.values import Pair
 from mlindex.errors import ArgumentError, ManifestError, unknown
-from mlindex.manifests import Piece
+from mlindex.manifests import Piece, retyped
 from mlindex.wording import option
 
 _MANY_ROWS = 1 << 20  # Python gets through fewer before processes would have started.
@@ -109,6 +109,13 @@ class Cast:
 
     def origins(self, names: Sequence[str]) -> None:
         return None
+
+
+class Retype(Cast):
+    """Gives stored records the types that an append has settled."""
+
+    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return retyped(batch, self.schema)
 
 
 @dataclass(frozen=True)
