@@ -29,8 +29,6 @@ _LOCAL_THREADS = 4
 # With mix="record", slots that share a lane drift this many steps apart at most, in practice.
 _DRIFT_STEPS = 128
 
-Feed = Stream
-
 _running: set["Producer"] = set()
 
 

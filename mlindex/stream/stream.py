@@ -35,14 +35,14 @@ class Stream:
     timeline: Timeline
     share: Share
     options: ReadOptions
-    renumbering: Renumbering = None  # type: ignore[assignment]
+    renumbering: Renumbering
 
     def may_pad(self, step: int) -> bool:
         """Whether a rank can have nothing to draw from `step` on, on this many ranks or on more."""
         rules, (phase, _) = self.timeline.rules, self.timeline.phase_at(step)
         if not (rules.endless or rules.drop_last):
             return True
-        return bool(self.renumbering and self.renumbering.removals(phase))
+        return bool(self.renumbering.removals(phase))
 
     def partition_of(self, track: Track) -> Partition:
         """The partition that `track` draws. This fails only for steps before a restored state's.
@@ -56,7 +56,7 @@ class Stream:
             )
         if partition := self.partitions.get(track.name):
             return partition
-        if self.renumbering and self.renumbering.fate(track.name, track.numbering) == "emptied":
+        if self.renumbering.fate(track.name, track.numbering) == "emptied":
             latest = (t.name for phase in reversed(self.timeline.phases) for t in phase.drawn)
             same_source = (name for name in self.partitions if name[0] == track.source)
             for name in itertools.chain(same_source, latest):
@@ -66,8 +66,6 @@ class Stream:
 
     def row_map(self, drawn: TrackDraws) -> RowMap | None:
         """The map to today's rows from those that `drawn` counts, if some have been removed."""
-        if not self.renumbering:
-            return None
         row_map = self.renumbering.row_map(drawn.track.name, drawn.order.numbering)
         if row_map is None:
             raise _cannot_repeat(drawn.track, _OTHER_RECORDS)
