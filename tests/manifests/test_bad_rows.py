@@ -2,6 +2,7 @@ import pytest
 
 from mlindex.errors import ManifestError
 from mlindex.manifests import ReadingOptions, find_inputs, scan
+from mlindex.manifests.delimited.parser import Delimited
 from mlindex.manifests.text import MAX_RECORD_BYTES
 from mlindex.storage import Location
 from tests.manifests.reading import run
@@ -70,6 +71,33 @@ def test_a_record_of_megabytes_is_read(read):
     text = ('a "line",' + "x" * 10_000 + "\n") * 300
     content = 'path,text\na.jpg,"' + text.replace('"', '""') + '"\nb.jpg,x\n'
     assert read.text(content).rows == [("a.jpg", text), ("b.jpg", "x")]
+
+
+def test_the_rows_after_an_unclosed_quote_are_not_parsed_one_by_one(read, monkeypatch):
+    taken, parse = [], Delimited.parse
+
+    def counting(self, *arguments, **options):
+        block, columns = parse(self, *arguments, **options)
+        taken.append(block.tally["rows"])
+        return block, columns
+
+    monkeypatch.setattr(Delimited, "parse", counting)
+    path = read.write("a.csv", 'path,text\na.jpg,"x, y"\nb.jpg,"x\n' + "c.jpg,x\n" * 400_000)
+    with pytest.raises(ManifestError, match="line 3: a quote opens"):
+        read(path, quoting="csv", piece_bytes=1 << 30)
+    assert sum(taken) < 10
+
+
+def test_a_byte_that_the_named_encoding_lacks_spoils_only_its_row(read):
+    result = read.text(b"a.jpg,caf\xe9\nb.jpg,\x81\n", encoding="cp1252", on_error="skip")
+    assert (result.rows, result.rejects[0]["line"]) == ([("a.jpg", "café")], 2)
+
+
+def test_keys_that_few_records_have_are_read_below_the_limit(read):
+    records = read([{f"k{n}": n} for n in range(300)]).records
+    assert [record[f"k{n}"] for n, record in enumerate(records)] == list(range(300))
+    with pytest.raises(ManifestError, match="2,100 records have 2,100 different keys"):
+        read({f"k{n}": n} for n in range(2100))
 
 
 def test_a_file_that_changes_between_the_passes_is_noticed(read):

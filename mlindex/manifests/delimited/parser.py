@@ -18,7 +18,7 @@ from mlindex.manifests.rejects import Fault
 from mlindex.manifests.text import is_utf8, undecodable
 from mlindex.manifests.types import cells
 from mlindex.manifests.types.cells import Cells, Seen
-from mlindex.wording import counted, option
+from mlindex.wording import counted, option, spelled
 
 _BOM = b"\xef\xbb\xbf"
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
@@ -40,10 +40,6 @@ class Delimited:
     @property
     def names(self) -> tuple[str, ...]:
         return self.table.names
-
-    @property
-    def header(self) -> bytes | None:
-        return self.table.header
 
     @property
     def holds_gil(self) -> bool:
@@ -172,8 +168,8 @@ class Delimited:
             return undecodable(self.encoding)
         if row.cells is None:
             # Without quoting, a quoted header would look like a record, and some rows too long.
-            header = [option("header", True)] * (b'"' in (self.table.header or b""))
-            advice = " and ".join([option("quoting", "none"), *header, option("ragged", True)])
+            header = {"header": True} if b'"' in (self.table.header or b"") else {}
+            advice = spelled(quoting="none", **header, ragged=True)
             return (
                 "a quote opens a value and does not close it at a delimiter. Double the quotes "
                 f"inside a value, or if quotes are text, pass {advice}"
@@ -190,8 +186,8 @@ class Delimited:
         return None
 
     def _wrong_width(self, width: int) -> str:
-        fields, advice = self.table.advised_fields, option("ragged", True)
-        advice += f" and {option('fields', list(fields))}" if fields else ""
+        fields = list(self.table.advised_fields)
+        advice = spelled(ragged=True, fields=fields) if fields else spelled(ragged=True)
         if width > len(fields or self.names):
             remedy = "Quote the value, or let the last field take the rest of the line"
         else:

@@ -12,29 +12,40 @@ from mlindex.manifests.detect.sample import Line
 
 _MARKS = re.compile(r"<\w+>|\[[A-Z]+\]|(?:[^\w\s]|_)+|  +")
 # Marks that belong to sentences, paths and ids, and those that sniffing has already turned down.
-_ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}!?%&,;|\u2018-\u201e\u3002]*|:[/\\]*[/\\]|[#$]""")
-_DOUBLED = re.compile(r"([-!%&;|])\1+")
+_ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}!?%&,;|\u2018-\u201e\u3002]*|:[/\\]+""")
+_UNUSUAL = re.compile(r"([-!%&;|])\1+|_[!|]_")
 
 
-def shared_separator(values: Sequence[str], *, spaces: bool) -> str | None:
-    """A mark that lies inside nearly all `values`, if there is one. With `spaces`, those count."""
-    values = [value.strip() for value in values if not URL.fullmatch(value)]
+def shared_separator(values: Sequence[str], *, whole: bool) -> str | None:
+    """A mark that lies inside nearly all the lines `values`, if there is one.
+
+    Lines that are not read `whole` are split at a space, and only a longer mark is a rival to that.
+    """
+    values = [v.strip() for v in values if not URL.fullmatch(v) and "#bytes=" not in v]
     if len(values) < 2:
         return None
     runs = {run[:8] for value in values[:5] for run in _MARKS.findall(value[:1000])}
     marks = {run[i:j] for run in runs for i in range(len(run)) for j in range(i + 1, len(run) + 1)}
     marks = {mark for mark in marks if mark in runs or not re.search(r"[^\W_]", mark)} | {" - "}
     for mark in sorted(marks, key=lambda mark: (-len(mark), mark)):
-        ordinary = _ORDINARY.fullmatch(mark) and not _DOUBLED.fullmatch(mark)
-        if ordinary or '"' in mark or (mark.isspace() and not (spaces and mark == "  ")):
+        if '"' in mark or (_ORDINARY.fullmatch(mark) and not _UNUSUAL.fullmatch(mark)):
             continue
-        # In a time or a pair of numbers, a colon is no separator.
-        inside = re.compile(r"[^\d:]:.|.:[^\d:]" if mark == ":" else f".{re.escape(mark)}.")
-        if share(map(inside.search, values)) > 0.9:
+        if mark.isspace() and not (whole and mark == "  "):
+            continue
+        if len(mark) == 1 and mark.isascii() and not whole:
+            continue
+        if share(map(_inside(mark).search, values)) > 0.9:
             if mark.isspace():
                 return "space"
             return f" {mark} " if all(f" {mark} " in v for v in values if mark in v) else mark
-    return "space" if spaces and _has_column_of_numbers([v.split() for v in values]) else None
+    return "space" if whole and _has_column_of_numbers([v.split() for v in values]) else None
+
+
+def _inside(mark: str) -> re.Pattern[str]:
+    """A pattern for a mark between values. One character is none in a folder's name or a time."""
+    if len(mark) > 1:
+        return re.compile(f".{re.escape(mark)}.")
+    return re.compile(rf"(?!\d:\d\d).{re.escape(mark)}(?!\S*[/\\]).")
 
 
 def _has_column_of_numbers(rows: list[list[str]]) -> bool:

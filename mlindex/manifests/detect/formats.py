@@ -152,9 +152,3 @@ def _whole_lines(text: Text, head: bytes) -> tuple[bytes, bool]:
     if b"\n" not in head:
         raise ManifestError(f"{text.location}, line 1: {TOO_LONG}.")
     return head[: head.rindex(b"\n") + 1], False
-
-
-def open_file(*arguments):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN201
-    from mlindex.manifests import files
-
-    return files.open_file(*arguments).file

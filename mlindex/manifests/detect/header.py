@@ -12,7 +12,7 @@ from mlindex.manifests.detect.looks import look, share
 from mlindex.manifests.detect.sample import Line, Sample, Trial
 from mlindex.manifests.detect.sniffing import is_literal, names_over_numbers
 from mlindex.manifests.options import ReadingOptions
-from mlindex.wording import option
+from mlindex.wording import spelled
 
 _MOST_TITLES = 30
 _ROOTED = re.compile(r"(?:~|\.\.?|[A-Za-z]:|\w+:/)?[/\\]")
@@ -100,12 +100,15 @@ class _Top:
         # Where the fields are named already, a first row that may be a record is one.
         numbered = all(re.fullmatch(r"f\d+", name) for name in self._expected)
         unnamed = not self._options.fields and not (self._expected and numbered)
-        if wanted is None and unnamed and self._verdict(top.cells, titles + 1) is None:
-            uneven = len(top.cells) != self._width and not self._options.ragged
-            also = f" and {option('ragged', True)}" if uneven else ""
+        verdict = self._verdict(top.cells, titles + 1) if wanted is None and unnamed else False
+        uneven = len(top.cells) != self._width
+        if verdict and uneven and self._options.ragged:
+            return lines[:titles], top
+        if verdict is None or (verdict and uneven and self._options.on_error == "fail"):
+            also = {"ragged": True} if uneven and not self._options.ragged else {}
             raise ManifestError(
                 f"{self._sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
-                f"record. Pass {option('header', True)}{also} or {option('header', False)}{also}."
+                f"record. Pass {spelled(header=True, **also)} or {spelled(header=False, **also)}."
             )
         return lines[:titles], None
 

@@ -111,7 +111,7 @@ def _missed_separator(trial: Trial, records: Sequence[Line]) -> str | None:
     delimiter = trial.dialect.delimiter
     if delimiter and (delimiter, trial.dialect.overflow) != (" ", "last"):
         return None
-    return shared_separator([line.text for line in records], spaces=not delimiter)
+    return shared_separator([line.text for line in records], whole=not delimiter)
 
 
 def _separator_warning(separator: str, delimiter: str) -> str:

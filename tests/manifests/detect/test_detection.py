@@ -66,6 +66,23 @@ FILES = {
     ),
     "fairseq.tsv": ("/data/root\na.wav\t16\nb.wav\t32\n", F2, [("a.wav", 16), ("b.wav", 32)]),
     "fairseq-one.tsv": ("data/\na.wav\t16\n", F2, [("a.wav", 16)]),
+    "folder-and-list.txt": ("/data/root\na.wav\nb.wav\n", "f0", [("a.wav",), ("b.wav",)]),
+    "folder-and-list.tsv": ("data/train\nx/a.wav\nx/b.wav\n", "f0", [("x/a.wav",), ("x/b.wav",)]),
+    "bucket-and-list.txt": ("s3://b/audio.v2\na.wav\n", "f0", [("a.wav",)]),
+    "drive-and-list.csv": ("D:\\my data\\\na.wav\nb.wav\n", "f0", [("a.wav",), ("b.wav",)]),
+    "count-and-list.txt": ("2\na.wav\nb.wav\n", "f0", [("a.wav",), ("b.wav",)]),
+    "rooted-first.txt": ("/d/a.wav\nb.wav\n", "f0", [("/d/a.wav",), ("b.wav",)]),
+    "header-ends-in-commas.csv": (
+        "Image Index,x,,,\na.png,0.5\nb.png,1.5\n",
+        "Image Index,x",
+        [("a.png", 0.5), ("b.png", 1.5)],
+    ),
+    "rows-end-in-commas.csv": (
+        "Image Index,x\na.png,0.5,,\nb.png,1.5,,\n",
+        "Image Index,x",
+        [("a.png", 0.5), ("b.png", 1.5)],
+    ),
+    "shifted.csv": ("path,text,n\na.jpg,x,1\nb.jpg,x, y,\n", None, "line 3: 4 fields, expected 3"),
     "cut-path.tsv": ("/d/a\n/d/b.wav\t16\n/d/c.wav\t32\n", None, "line 1: 1 field, expected 2"),
     "counted.txt": ("2\na.jpg 1\nb.jpg 0\n", F2, [("a.jpg", 1), ("b.jpg", 0)]),
     "celeba.txt": (
@@ -206,6 +223,12 @@ FILES = {
     "packed.csv": (bz2.compress(b"a,b\n"), None, "not by gzip or zstd"),
     "cut.csv.gz": (gzip.compress(PETS_CSV.encode() * 99)[:-20], None, "cut-off gzip"),
     "pointer.csv": ("version https://git-lfs.github.com/spec/v1\n", None, "git lfs pull"),
+    "xet.csv": ("# xet version 0\nfilesize = 9\nhash = 'ab'\n", None, "a Xet pointer"),
+    "xet.jsonl": ("\ufeff# xet version 0\r\nfilesize = 9\r\n", None, "a Xet pointer"),
+    "annex.tsv": ("/annex/objects/SHA256E-s9--ab.tsv\n", None, "git annex get"),
+    "link.tsv": ("../.git/annex/objects/x/y/MD5E-s9--ab.tsv", None, "git annex get"),
+    "a.csv.dvc": ("outs:\n- md5: ab\n  size: 9\n", None, "dvc pull"),
+    "missing.csv": ("404: Not Found", None, "a failed download"),
     "page.csv": ("<!DOCTYPE html>\n<html>\n", None, "HTML"),
     "noise.bin": (bytes(range(1, 256)) * 4, None, "not text"),
 }
@@ -219,6 +242,7 @@ SAME_AS_PETS = {
     "bom": "\ufeff" + PETS_CSV,
     "utf-16": PETS_CSV.encode("utf-16"),
     "utf-16 without a mark": PETS_CSV.encode("utf-16-be"),
+    "utf-32 without a mark": PETS_CSV.encode("utf-32-le"),
     "utf-32": PETS_CSV.encode("utf-32"),
     "gzip": gzip.compress(PETS_CSV[:20].encode()) + gzip.compress(PETS_CSV[20:].encode()),
     "gzip of utf-16": gzip.compress(PETS_CSV.encode("utf-16")),
@@ -325,6 +349,26 @@ def test_the_last_field_of_a_plain_list_keeps_further_delimiters(read, delimiter
     rows = [("a.jpg", f'"x{delimiter}y{delimiter}z'), ("b.jpg", "x")]
     content = "".join(delimiter.join(row) + "\n" for row in rows)
     assert read.text(content, fields="path,prompt", delimiter=delimiter, **options).rows == rows
+
+
+@pytest.mark.parametrize("piece_bytes", [20, 1 << 20])
+def test_ragged_fills_short_rows_and_keeps_the_rest_of_long_ones(read, piece_bytes):
+    content = 'path,n,text\na.jpg\nb.jpg,1,"x,\ny"\nc.jpg,2,x,  y,\nd.jpg,3,"x, y",z\n'
+    result = read.text(content, ragged=True, piece_bytes=piece_bytes)
+    assert [row[1:] for row in result.rows] == [
+        (None, ""),
+        (1, "x,\ny"),
+        (2, "x,  y,"),
+        (3, "x, y,z"),
+    ]
+    assert "fitted 1 short row and 2 long rows to 3 fields" in result.notes
+
+
+def test_fields_may_name_the_rows_under_a_header_that_has_more_names(read):
+    assert read.text("path,n,note\na.jpg,1\nb.jpg,2\n", header=True, fields="path,n").records == [
+        {"path": "a.jpg", "n": 1},
+        {"path": "b.jpg", "n": 2},
+    ]
 
 
 def test_with_nothing_left_to_detect_every_row_is_a_record(read):
