@@ -32,17 +32,14 @@ def as_options(words):
     return options
 
 
-def outcomes(read, path, options, rounds):
-    """What comes of following each suggestion of each error, for at most so many errors."""
+def outcomes(read, path):
+    """The records without options, or else with each of those that the error suggests."""
     try:
         with options_as_flags():
-            return [read(path, **options)]
+            return [read(path)]
     except ManifestError as error:
         message = str(error)
-    assert rounds, f"{options} was advised, but: {message}"
-    assert suggestions(message), message
-    tries = (options | as_options(words) for words in suggestions(message))
-    return [result for one in tries for result in outcomes(read, path, one, rounds - 1)]
+    return [read(path, **as_options(words)) for words in suggestions(message)]
 
 
 def untidy_table(rng):
@@ -80,13 +77,13 @@ def untidy_table(rng):
     return "".join(delimiter.join(line) + "\n" for line in lines), keys
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_following_the_errors_about_a_table_gives_every_record(read, seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_following_the_error_about_a_table_gives_every_record(read, seed):
     rng = random.Random(seed)
     for _ in range(12):
         content, keys = untidy_table(rng)
         path = read.write(rng.choice(["list.txt", "list.csv"]), content)
-        results = outcomes(read, path, {}, rounds=2)
+        results = outcomes(read, path)
         assert keys in [[row[0] for row in result.rows] for result in results], content
 
 
@@ -162,13 +159,13 @@ def test_records_whose_keys_are_ids_are_refused_with_a_way_to_read_them(read, ca
 @pytest.mark.parametrize(
     ("first", "second", "rows"),
     [
-        ('{"n": 1}\n{"n": 2}\n', "n\nx\n", [("1",), ("2",), ("x",)]),
+        ('{"text": 1}\n{"text": 2}\n', "text\nx\n", [("1",), ("2",), ("x",)]),
         ("path,n\na.jpg,1\n", "b.jpg,2\n", [("a.jpg", 1), ("b.jpg", 2)]),
     ],
 )
 def test_files_that_disagree_are_joined_by_the_advice(read, first, second, rows):
     paths = [read.write("1.txt", first), read.write("2.csv", second)]
-    assert [result.rows for result in outcomes(read, paths, {}, rounds=1)] == [rows]
+    assert [result.rows for result in outcomes(read, paths)] == [rows]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ class _Top:
         if verdict and uneven and self._options.ragged:
             return lines[:titles], top
         if verdict is None or (verdict and uneven and self._options.on_error == "fail"):
-            also = {"ragged": True} if uneven and not self._options.ragged else {}
+            ragged = any(len(line.cells) != len(top.cells) for line in lines[titles:])
+            also = {"ragged": True} if ragged and not self._options.ragged else {}
             raise ManifestError(
                 f"{self._sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
                 f"record. Pass {spelled(header=True, **also)} or {spelled(header=False, **also)}."
