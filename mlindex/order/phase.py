@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     endless: bool = True
     drop_last: bool = False
     window: int = WINDOW
+    purpose: str = "mix"  # With the seed, it keys the schedule.
 
 
 class Track(NamedTuple):
@@ -135,7 +136,8 @@ class Phase:
     @property
     def mixing(self) -> Mixing:
         """How the phase deals its steps, if it is endless."""
-        key, weights = derive_key(self.rules.seed, "mix"), [track.weight for track in self.tracks]
+        key = derive_key(self.rules.seed, self.rules.purpose)
+        weights = [track.weight for track in self.tracks]
         one_chooser = self.rules.mix == "batch"
         return Mixing(
             key, self._names, weights, self.start, self.rules.window, one_chooser, self.debts
