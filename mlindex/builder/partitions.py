@@ -41,7 +41,7 @@ class Partition:
 
     `meta`, `digest` and `statistics` are of its old records until it is written, and then of all.
     `statistics` stays None if the old records have none. `run_rows` fixes the length of a run for
-    a partition that is written afresh.
+    a partition that is written afresh, where the first `old_rows` of `pieces` may not be new.
     """
 
     schema: pa.Schema
@@ -53,6 +53,7 @@ class Partition:
     statistics: Statistics | None = None
     run_rows: int | None = None
     split: str = TRAIN
+    old_rows: int = 0
 
     def __post_init__(self) -> None:
         self.new_statistics: Statistics = {}
@@ -61,7 +62,7 @@ class Partition:
 
     @property
     def new_rows(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(piece.rows for piece in self.pieces) - self.old_rows
 
     def add(self, output: Output, tree: TreeWriter) -> None:
         streams, decoded_bytes, statistics = output.details
@@ -110,7 +111,8 @@ def write_partitions(
                 partition.add(output, tree)
                 progress(output.rows)
             run_rows = partition.fixed_run_rows(sizes) or corrected_run_rows(
-                run_rows_for(mean), partition.digest.nbytes / partition.new_rows
+                run_rows_for(mean),
+                partition.digest.nbytes / (partition.old_rows + partition.new_rows),
             )
             finishing.append(pool.submit(partition.finish, tree, run_rows))
         for future in finishing:
