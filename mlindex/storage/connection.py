@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec.utils
@@ -57,6 +56,11 @@ class Connection:
     traffic: Traffic = field(default_factory=Traffic, compare=False)
     closing: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        # Not cached_property, whose lock another thread could be holding at a fork.
+        self._store: Store | None = None
+        self._key = ""
+
     def __reduce__(self) -> tuple[Any, ...]:
         known = (self.proven.copy(), self.learned.copy())
         return Connection, (self.protocol, self.options, self.policy, *known)
@@ -69,14 +73,16 @@ class Connection:
     def is_http(self) -> bool:
         return self.protocol in ("http", "https")
 
-    @cached_property
+    @property
     def store(self) -> Store:
-        return store_class(self.protocol)(self)
+        self._store = self._store or store_class(self.protocol)(self)
+        return self._store
 
-    @cached_property
+    @property
     def key(self) -> str:
         """Equal for connections that may share a client."""
-        return str(fsspec.utils.tokenize(self.protocol, dict(self.options)))
+        self._key = self._key or str(fsspec.utils.tokenize(self.protocol, dict(self.options)))
+        return self._key
 
     def attempt(
         self, request: Callable[[], T], verb: str, name: object, failed: Failed | None = None

@@ -51,7 +51,9 @@ _LASTING_TYPES = (
 )
 # By name, because the clients that raise them are optional.
 _LASTING_NAMES = {
+    "ClientError",  # oss2's, for a request that it will not send.
     "NoCredentialsError",
+    "OfflineModeIsEnabled",
     "PartialCredentialsError",
     "ParamValidationError",
     "ProfileNotFound",

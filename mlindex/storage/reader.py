@@ -12,7 +12,7 @@ import io
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -209,17 +209,19 @@ class _Batch:
         return pending
 
     def start(self) -> None:
-        on_loop = [_connect(own) for _, own in self._connections.values()]
-        if not any(on_loop):
+        stores = {id(own): _async_store(own) for _, own in self._connections.values()}
+        if not any(stores.values()):
             for pending in self._pending:
                 self._threads.submit(self._finish, pending, None)
         elif self._pending:
-            self._running = asyncio.run_coroutine_threadsafe(self._run(), fsspec.asyn.get_loop())
+            loop = fsspec.asyn.get_loop()
+            self._running = asyncio.run_coroutine_threadsafe(self._run(stores), loop)
 
     def close(self) -> None:
         self._closing.set()  # Nobody wants what is still being retried.
         self._threads.shutdown()
-        if self._running and not all(pending.done() for pending in self._pending):
+        cancelled = [pending.future.cancel() for pending in self._pending]
+        if self._running and any(cancelled):
             self._running.cancel()
 
     def _on_own_connection(self, location: Location) -> Location:
@@ -231,19 +233,23 @@ class _Batch:
         own = self._connections[id(shared)][1]
         return Location(own, location.path, location.query, location.account)
 
-    async def _run(self) -> None:
+    async def _run(self, stores: Mapping[int, AsyncStore | None]) -> None:
         waiting = iter(self._pending)
 
         async def work() -> None:
             for pending in waiting:
-                await self._fetch(pending)
+                try:
+                    await self._fetch(pending, stores[id(pending.location.connection)])
+                except RuntimeError as error:  # No thread could be started.
+                    pending.future.set_exception(error)
 
         await asyncio.gather(*(work() for _ in range(min(self._threads.size, len(self._pending)))))
 
-    async def _fetch(self, pending: _Pending) -> None:
+    async def _fetch(self, pending: _Pending, store: AsyncStore | None) -> None:
+        """Make the first attempt on the event loop, and leave any others to a thread."""
         location, read, failed = pending.location, pending.read, None
         connection, began = location.connection, time.monotonic()
-        if isinstance(store := connection.store, AsyncStore) and store.is_ready:
+        if store and store.is_ready:
             try:
                 body = await store.fetch(location.path + location.query, read.start, read.end)
                 pending.future.set_result(pending.checked(body))
@@ -271,8 +277,9 @@ class _Batch:
             pending.future.set_result(data)
 
 
-def _connect(connection: Connection) -> bool:
-    """Make the client here, since that may block, and say whether the event loop can use it."""
+def _async_store(connection: Connection) -> AsyncStore | None:
+    """The store, if the event loop can read from it. Its client is made here, as that may block."""
     with contextlib.suppress(Exception):  # The threads meet the error again, and explain it.
-        return isinstance(connection.store, AsyncStore) and connection.store.client is not None
-    return False
+        if isinstance(store := connection.store, AsyncStore) and store.client is not None:
+            return store
+    return None

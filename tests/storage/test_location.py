@@ -110,6 +110,14 @@ def test_paths_are_literal_everywhere_but_in_glob(folder):
     assert names(folder.files()) == ["a1", "b::c", "d e+f%20é"]
 
 
+def test_a_glob_matches_alike_on_every_store(folder):
+    for name in ("1.csv", "ab/2.csv", "b/3.csv", "ab/deep/4.csv", "5.txt"):
+        (folder / name).write(b"x")
+    cases = {"*.csv": "1", "*/*.csv": "23", "a*/[23].csv": "2", "**/*.csv": "1243", "a*/**": "24"}
+    for pattern, found in (cases | {"*/deep/4.csv": "4", "none/*": ""}).items():
+        assert names((folder / pattern).glob()) == [f"{number}.csv" for number in found]
+
+
 def test_create_never_replaces_and_knows_its_own_write(folder):
     file = folder / "roots/1.json"
     assert [file.create(data) for data in (b"first", b"other", b"firs", b"first")] == [1, 0, 0, 1]

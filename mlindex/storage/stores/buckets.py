@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 
-from mlindex.errors import NotFoundError, StorageError
+from mlindex.errors import ArgumentError, NotFoundError, StorageError
 from mlindex.storage.pool import Pool
 from mlindex.storage.stores.base import AsyncStore, Details
 
@@ -42,6 +42,8 @@ class PagedStore(AsyncStore):
         return dict(self._entries(path, "", name, deep=True))
 
     def glob(self, pattern: str, name: object) -> Mapping[str, Details]:
+        if any("**" in part and part != "**" for part in pattern.split("/")):
+            raise ArgumentError(f"In {name}, ** must stand alone between slashes, as in **/*.csv.")
         wildcard = _WILDCARD.search(pattern)
         folder = pattern[: wildcard.start() if wildcard else None].rpartition("/")[0]
         if not folder.strip("/"):  # The pattern is of buckets' names.
@@ -82,6 +84,9 @@ class PagedStore(AsyncStore):
 class BucketStore(PagedStore):
     """A store that also takes a large file in parts."""
 
+    def upload_whole(self, source: str, path: str, name: object) -> None:
+        super().upload(source, path, name)
+
     def begin_upload(self, path: str) -> str:
         raise NotImplementedError
 
@@ -95,7 +100,7 @@ class BucketStore(PagedStore):
     def upload(self, source: str, path: str, name: object) -> None:
         size = os.path.getsize(source)
         if size <= PART_BYTES:
-            super().upload(source, path, name)
+            self.upload_whole(source, path, name)
             return
         attempt = partial(self.connection.attempt, verb="write", name=name)
         step = max(PART_BYTES, -(-size // _MOST_PARTS))

@@ -6,7 +6,9 @@ from urllib.parse import quote
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
+from mlindex.storage.faults import HttpError
 from mlindex.storage.stores import web
+from mlindex.storage.stores.base import TimeLimit
 from mlindex.storage.stores.encoded import EncodingStore
 
 
@@ -25,5 +27,12 @@ class Gcs(EncodingStore):
         headers = {"Accept-Encoding": "gzip", **web.range_header(start, end)}
         client.credentials.apply(headers)
         session, target = await client._set_session(), URL(url, encoded=True)
-        async with web.answer(session, target, self.policy, headers=headers) as response:
-            return await web.body(response, start, end), response.headers.get("Content-Encoding")
+        try:
+            async with web.answer(session, target, self.policy, headers=headers) as response:
+                encoding = response.headers.get("Content-Encoding")
+                return await web.body(response, start, end), encoding
+        except HttpError as error:
+            if error.status in (400, 403):  # gcsfs's error says why, as for a bucket's payer.
+                async with TimeLimit(self.policy.seconds_for):
+                    await client._cat_file(path, start=0, end=1)
+            raise

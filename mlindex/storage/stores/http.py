@@ -29,17 +29,16 @@ class Http(AsyncStore):
         return web.sessions(**{**options, "client_kwargs": given})
 
     async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
-        options = {"headers": {}, **client.kwargs}
         session = await client.set_session()
-        return await web.read(session, _exact(path), start, end, self.policy, **options)
+        return await web.read(session, _exact(path), start, end, self.policy, **_options(client))
 
     def details(self, path: str) -> Details:
         return wait(self._details(self.client, path))
 
     async def _details(self, client: Any, path: str) -> Details:
         """It asks for one byte, as a signed URL may refuse a HEAD."""
-        options = {**client.kwargs}
-        options["headers"] = {**options.get("headers", {}), **web.range_header(0, 1)}
+        options = _options(client)
+        options["headers"] |= web.range_header(0, 1)
         session = await client.set_session()
         async with web.answer(session, _exact(path), self.policy, **options) as response:
             headers = response.headers
@@ -54,6 +53,13 @@ class Http(AsyncStore):
                 "mtime": when and email.utils.mktime_tz(when),
                 "ETag": headers.get("ETag"),
             }
+
+
+def _options(client: Any) -> dict[str, Any]:
+    """The user's options for a request. Their headers may not ask for compression."""
+    given = client.kwargs.get("headers") or {}
+    headers = {name: value for name, value in given.items() if name.lower() != "accept-encoding"}
+    return {**client.kwargs, "headers": headers}
 
 
 def _exact(url: str) -> URL:

@@ -9,7 +9,6 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -40,7 +39,8 @@ _PATH = re.compile(
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _KEPT = 4096
-_LINK_SECONDS = 600  # The Hub's links to its CDN last an hour.
+_LINK_SECONDS = 600
+_LINK_FAILURES = (400, 401, 403, 404, 405, 410, 501)  # Such as a link that has expired.
 _LISTING_TIMEOUTS = 128  # The client retries each page of a listing by itself.
 
 
@@ -79,6 +79,8 @@ class _Client:
 
 
 class Hub(PagedStore):
+    _sent: dict[str, str] | None = None
+
     @property
     def fs(self) -> Any:
         return self.client.fs
@@ -107,13 +109,10 @@ class Hub(PagedStore):
             try:
                 link = await asyncio.shield(client.links[url])
                 return await self._read(client, link, start, end)
-            except (HttpError, FileNotFoundError) as error:
+            except Exception as error:
                 client.links.pop(url, None)
-                if http_status(error) not in (400, 401, 403, 404, 405, 410):
+                if http_status(error) not in _LINK_FAILURES:
                     raise
-            except Exception:
-                client.links.pop(url, None)
-                raise
         with _explained(file):
             return await self._read(client, url, start, end)
 
@@ -165,10 +164,10 @@ class Hub(PagedStore):
                 "commit. Write it to a disk, and upload that folder with `hf upload`."
             )
 
-    @cached_property
-    def _headers(self) -> dict[str, str]:
+    def _headers(self, client: _Client) -> dict[str, str]:
         """Made for each connection, so that a login takes effect in a running process."""
-        return build_hf_headers(token=self.fs.token, library_name="mlindex")
+        self._sent = self._sent or build_hf_headers(token=client.fs.token, library_name="mlindex")
+        return self._sent
 
     def _commit(self, file: _File) -> str:
         """The commit that this connection reads of `file`'s branch."""
@@ -193,14 +192,18 @@ class Hub(PagedStore):
 
     async def _link(self, client: _Client, url: URL) -> URL:
         """Where the Hub sends a reader of `url`."""
-        options = {"headers": self._headers, "proxy": client.proxy, "allow_redirects": False}
+        options = {
+            "headers": self._headers(client),
+            "proxy": client.proxy,
+            "allow_redirects": False,
+        }
         session = await client.sessions.set_session()
         async with web.answer(session, url, self.policy, method="HEAD", **options) as response:
             return url.join(URL(response.headers.get("Location", ""), encoded=True))
 
     async def _read(self, client: _Client, url: URL, start: int, end: int | None) -> bytes:
         # The token goes to the Hub alone. aiohttp also drops it at a redirect to another host.
-        headers = self._headers if url.origin() == client.endpoint.origin() else {}
+        headers = self._headers(client) if url.origin() == client.endpoint.origin() else {}
         session = await client.sessions.set_session()
         return await web.read(session, url, start, end, self.policy, headers, proxy=client.proxy)
 

@@ -5,6 +5,7 @@ a whole folder to describe one file, and reads a byte too many.
 """
 
 import asyncio
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import oss2
@@ -111,6 +112,11 @@ class Oss(BucketStore):
     def delete(self, path: str) -> None:
         bucket, key = self._split(path)
         bucket.delete_object(key)
+
+    def upload_whole(self, source: str, path: str, name: object) -> None:
+        """ossfs would keep a record of the upload in the user's home folder."""
+        data = Path(source).read_bytes()
+        self.connection.attempt(lambda: self.write(path, data), "write", name)
 
     def begin_upload(self, path: str) -> str:
         bucket, key = self._split(path)

@@ -55,6 +55,7 @@ class _Client:
         self._routes: dict[str, _Route | None] = {}
         self._sent: dict[object, Any] = {}  # The latest request of each task that is watching.
         self._finding: dict[str, asyncio.Event] = {}
+        self._trust: ssl.SSLContext | bool = False
 
     async def read(self, path: str, start: int, end: int | None, policy: RetryPolicy) -> bytes:
         bucket, _, key = path.partition("/")
@@ -65,7 +66,7 @@ class _Client:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._finding[bucket].wait(), _ROUTE_SECONDS)
         route = self._routes.get(bucket)
-        if route is None or "?versionId=" in key:
+        if route is None or not key or "?versionId=" in key:
             return await self._read_ordinarily(path, start, end, policy)
         return await route.shortcut.read(
             lambda: self._read_cheaply(route, key, start, end, policy),
@@ -151,7 +152,7 @@ class _Client:
         proxy = web.proxy_for(URL(prefix), config.proxies)
         transport: dict[str, Any] = {"allow_redirects": False, "proxy": proxy}
         if prefix.startswith("https:"):
-            transport["ssl"] = self._tls()
+            transport["ssl"] = self._trust = self._trust or self._tls()
         copied = {name: value for name, value in headers.items() if not _NOT_COPIED.fullmatch(name)}
         copied.setdefault("host", urlsplit(prefix).netloc.rpartition("@")[2])
         known = self._routes.get(bucket)

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from mlindex import Index, RecordDataset, build_index
+from mlindex import Index, RecordDataset, StorageError, build_index
 from mlindex.storage import Location
 from tests.storage.mocks.relay import relay
 
@@ -82,3 +82,11 @@ def test_a_read_carries_the_token_and_the_project_that_pays(gcs):
     (request,) = server.requests
     assert request.path.endswith("&userProject=payer")
     assert request.headers["Authorization"] == "Bearer t0ken"
+
+
+def test_a_refusal_keeps_google_s_reason(gcs):
+    refusal = (403, {}, b"reader@example.com does not have storage.objects.get access")
+    with relay(gcs.options["endpoint_url"], lambda request: refusal) as server:
+        file = Location.of(f"{gcs.url}/a", gcs.options | {"endpoint_url": server.url})
+        with pytest.raises(StorageError, match=r"(?s)in 3 attempts.*storage\.objects\.get"):
+            file.read()

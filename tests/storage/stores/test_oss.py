@@ -55,6 +55,11 @@ def test_a_refused_listing_is_not_taken_for_an_empty_one(oss, folder):
         folder.files()
 
 
+def test_a_misplaced_double_star_is_explained(folder):
+    with pytest.raises(ArgumentError, match=r"as in \*\*/\*\.csv"):
+        (folder / "**.csv").glob()
+
+
 def test_a_missing_endpoint_or_bucket_is_named(oss, monkeypatch):
     monkeypatch.delenv("OSS_ENDPOINT", raising=False)
     with pytest.raises(ArgumentError, match="Set OSS_ENDPOINT"):

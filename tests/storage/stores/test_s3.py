@@ -138,6 +138,17 @@ def test_reads_are_signed_for_the_region_that_the_bucket_turns_out_to_be_in():
     assert [(is_cheap(r), r.status) for r in server.requests] == [(0, 301), (0, 206), (1, 206)]
 
 
+def test_a_public_bucket_is_read_cheaply_without_a_signature():
+    class Public(Handler):
+        def respond(self):
+            return self.ranged(DATA)
+
+    with servers.http_server(".", Public) as server:
+        assert reads_ranges(Location.of("s3://b/a", {"endpoint_url": server.url, "anon": True}), 2)
+    seen = [(is_cheap(request), request.headers["Authorization"]) for request in server.requests]
+    assert seen == [(False, None), (True, None)]
+
+
 def test_a_missing_file_is_named_on_both_paths(s3):
     file = s3.file()
     for _ in range(2):
