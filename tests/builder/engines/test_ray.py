@@ -11,6 +11,7 @@ from mlindex import (
     ManifestError,
     MissingExtraError,
     build_index,
+    update_index,
     verify_index,
 )
 from mlindex.builder.engines import ray as ray_engine
@@ -18,6 +19,7 @@ from mlindex.cli import main
 from mlindex.storage import Location
 from tests import servers
 from tests.builder.helpers import records, write_parts
+from tests.indexes import write_index
 
 # Ray leaves files and child processes to its own finalisers, and warns of its future defaults.
 pytestmark = pytest.mark.filterwarnings(
@@ -105,6 +107,19 @@ def test_the_command_builds_on_a_shared_disk_and_reads_no_records_itself(
         flags = ["--shuffle", "--engine", "ray", "--ray-address", cluster]
         assert main(["build", glob, "-o", str(out), *flags]) == 0
     assert list(Index.open(out)) == list(build_index(glob, tmp_path / "local", shuffle=True))
+
+
+@pytest.mark.ray
+def test_a_cluster_updates_an_index_as_one_machine_does(cluster, tmp_path, small_tasks):
+    def updated(name, **running):
+        write_index(tmp_path / name, {"a": {"x": 900, "y": 20}, "b": 50})  # Without statistics.
+        stages = {"exclude": {"id": range(100, 900, 7)}, "where": "id!=333"}
+        return update_index(tmp_path / name, **stages, **running).root
+
+    local, remote = updated("local"), updated("remote", engine="ray", ray_address=cluster)
+    assert (remote.all_sources, remote.lineage) == (local.all_sources, local.lineage)
+    assert (remote.splits, len(remote.lineage)) == ({"train": 854}, 1)
+    assert verify_index(tmp_path / "remote")
 
 
 @pytest.mark.ray
