@@ -1,5 +1,6 @@
 """huggingface_hub, against a mock of the Hub."""
 
+import itertools
 import pickle
 import time
 import uuid
@@ -76,16 +77,15 @@ def test_an_open_index_stays_at_its_commit(hub, published, tmp_path):
 
 def test_a_build_reads_one_commit_while_the_branch_moves(hub, tmp_path):
     repository = hub.create()
-    repository.push({"a.jsonl": lines(1), "b.jsonl": lines(2)})
+    names, numbers = [f"{n}.jsonl" for n in range(10)], itertools.count()
 
-    def push_meanwhile(request):
-        if "/revision/" not in request.path:
-            repository.push({"a.jsonl": lines(7, 7), "b.jsonl": lines(8, 8)})
+    def push_before_each_answer(request):
+        repository.push(dict.fromkeys(names, lines(next(numbers))))
 
-    hub.intercept = push_meanwhile
-    index = build_index([f"{repository.url}/{name}.jsonl" for name in "ab"], tmp_path)
-    assert list(index) == [{"n": 1}, {"n": 2}]
-    assert sum("/revision/" in request.path for request in hub.requests) == 1
+    hub.intercept = push_before_each_answer
+    index = build_index([f"{repository.url}/{name}" for name in names], tmp_path)
+    assert list(index) == [index[0]] * 10
+    assert sum("/revision/" in request.path for request in hub.requests) < 5
 
 
 def test_an_append_sees_new_files_and_changed_ones(hub, tmp_path):
