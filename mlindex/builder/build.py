@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from mlindex.builder import outcome
 from mlindex.builder.commit import Mode, Transaction
-from mlindex.builder.expanding import expanded
 from mlindex.builder.partitions import Sizes, write_partitions
 from mlindex.builder.report import Report
 from mlindex.builder.running import Running, Work
 from mlindex.builder.source import Source, named_sources
-from mlindex.builder.source_build import SourceBuild
+from mlindex.builder.sources import outcome
+from mlindex.builder.sources.building import SourceBuild
+from mlindex.builder.sources.expanding import expanded
 from mlindex.builder.values import switch
 from mlindex.errors import ArgumentError, ManifestError, whole_number
 from mlindex.index.index import Index, index_folder

@@ -20,7 +20,7 @@ from mlindex.builder.options import Options
 from mlindex.builder.shaping.buckets import stored_bucketing
 from mlindex.builder.shaping.key_lists import key_lists_in, read_checked
 from mlindex.builder.shaping.splits import Splitting
-from mlindex.errors import ManifestError
+from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError, NotFoundError
 from mlindex.index.node import file_id
 from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
 from mlindex.manifests import Input
@@ -135,6 +135,14 @@ class Ledger:
             {(TRAIN, bucket): Digest(streams) for bucket, streams in saved["digests"].items()},
             _decoded(saved["shown"]) if "shown" in saved else None,
         )
+
+    @classmethod
+    def read_if_whole(cls, index: Location, source: SourceMeta) -> "Ledger | None":
+        """For a build afresh, which is how a source with a lost or damaged ledger is mended."""
+        try:
+            return cls.read(index, source)
+        except (CorruptIndexError, NotFoundError, ArgumentError):
+            return None
 
     def seen(self, index: Location) -> SeenFiles:
         if isinstance(self.files, SeenFiles):

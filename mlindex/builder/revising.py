@@ -17,10 +17,10 @@ from mlindex.builder.shaping.filters import NoneOf, Sifted
 from mlindex.builder.shaping.records import empty_batch
 from mlindex.builder.shaping.stages import Stages, needs_of
 from mlindex.builder.shaping.tables import records_of
-from mlindex.builder.source_build import named_errors
+from mlindex.builder.sources.building import named_errors
+from mlindex.builder.sources.summary import update_recipe
+from mlindex.builder.sources.targets import check_attributes
 from mlindex.builder.stored import StoredSource
-from mlindex.builder.summary import update_recipe
-from mlindex.builder.targets import check_attributes
 from mlindex.errors import unknown
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.manifests import Piece

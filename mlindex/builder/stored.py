@@ -26,6 +26,7 @@ _BATCH_ROWS = 32_768
 _BLOCKS_AT_ONCE = 4  # A block may decode to 8 MB, however small it is when stored.
 _REQUESTS_AT_ONCE = 4
 _MOST_INDEXES = 256  # A longer list of inputs is not searched for indexes one by one.
+_FILES = (".parquet", ".arrow", ".jsonl", ".csv", ".tsv", ".txt", ".tar", ".zip", ".gz", ".zst")
 _ROOT_START = b'{\n "format": "mlindex"'
 
 
@@ -171,6 +172,8 @@ def _opener(options: StorageOptions | None) -> Callable[[Any], tuple[Location, R
 
 
 def _is_index(given: Location, folder: Location) -> bool:
+    if given == folder and given.name.endswith(_FILES):  # Saves a request for each.
+        return False
     # HTTP has no folders to tell an index by, and a server may answer any path with any error.
     is_http = folder.connection.is_http
     if given == folder and ("." in given.name if is_http else not given.is_folder()):

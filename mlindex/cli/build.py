@@ -8,6 +8,7 @@ from typing import Any
 from mlindex.builder.build import build_index
 from mlindex.builder.options import OPTIONS
 from mlindex.builder.source import DEFAULT_SOURCE, Source
+from mlindex.builder.sources.expanding import taken_apart
 from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT
@@ -88,11 +89,18 @@ def run(args: argparse.Namespace) -> None:
             scope: stage_flags.options_of([flag for flag in args.scoped if flag.scope == scope])
             for scope in (None, *inputs)
         }
-        for target, text in args.attr:
-            name, key = _attribute_target(target, list(inputs))
-            options[name].setdefault("attributes", {})[key] = _json(target, text)
-        shared = Source(None, **options[None]).options
+        shared = Source(None, storage_options=flags.storage_options(args), **options[None])
         sources = {name: Source(found, **options[name]) for name, found in inputs.items()}
+        if not all(
+            target.startswith(tuple(f"{name}." for name in inputs)) for target, _ in args.attr
+        ):
+            sources = taken_apart(sources, shared)  # It may name a source of an index.
+        attributes: dict[str, dict[str, Any]] = {}
+        for target, text in args.attr:
+            name, key = _attribute_target(target, list(sources))
+            attributes.setdefault(name, {})[key] = _json(target, text)
+        for name, values in attributes.items():
+            sources[name] = Source(sources[name].inputs, **sources[name].options, attributes=values)
     except ArgumentError as error:
         raise UsageError(str(error)) from None
     build_index(
@@ -104,14 +112,13 @@ def run(args: argparse.Namespace) -> None:
         workers=args.workers,
         engine=args.engine,
         ray_address=args.ray_address,
-        storage_options=flags.storage_options(args),
         block_rows=args.block_rows,
         leaf_rows=args.leaf_rows,
         fanout=args.fanout,
         progress=not args.quiet,
         shuffle=args.shuffle,
         seed=args.seed,
-        **shared,
+        **shared.options,
     )
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from mlindex import Index, IndexExistsError, NotFoundError, build_index, verify_index
@@ -68,7 +69,15 @@ def unfinished(out, tmp_path, small_tasks, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("options", [{}, {"shuffle": True, "bucket": "kind"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shuffle": True, "bucket": "kind"},
+        {"join": records(100, 400), "on": "id", "exclude": {"id": range(50)}},
+    ],
+    ids=["plain", "shuffled", "joined"],
+)
 def test_a_second_run_reuses_every_finished_task(out, tmp_path, unfinished, capsys, options):
     glob, ran = unfinished(**options)
     before, tasks = files(out, "leaves/*"), len(files(out, "tasks/*"))
@@ -76,6 +85,14 @@ def test_a_second_run_reuses_every_finished_task(out, tmp_path, unfinished, caps
     assert (ran, files(out, "leaves/*"), files(out, "tasks/*")) == ([], before, {})
     assert f"Reused {tasks} finished tasks" in capsys.readouterr().err
     assert index.fingerprint == build_index(glob, tmp_path / "fresh", **options).fingerprint
+
+
+def test_a_transforms_tasks_are_not_reused(out, unfinished):
+    def marking(mark):
+        return lambda batch: batch.append_column("mark", pa.repeat(mark, len(batch)))
+
+    glob, _ = unfinished(transform=marking(1))
+    assert {record["mark"] for record in build_index(glob, out, transform=marking(2))} == {2}
 
 
 @pytest.mark.parametrize("kind", ["leaves", "tasks"])

@@ -83,6 +83,13 @@ def test_flags_may_be_repeated():
     assert Index.open("part").fingerprint == Index.open("index").fingerprint
 
 
+def test_an_attribute_may_name_a_source_of_the_index_that_is_derived_from():
+    build("--source a=a.csv --source b=a.csv --attr a.n=1 --attr b.n=2")
+    mlindex("build", "index", "--source", "c=a.csv", "-o", "new", "--attr=b.n=3", "--attr=c.n=4")
+    sources = Index.open("new").sources
+    assert {name: one[0]["n"] for name, one in sources.items()} == {"a": 1, "b": 3, "c": 4}
+
+
 def test_control_characters_do_not_reach_the_terminal():
     Path("b\x1b[2J.jsonl").write_text(json.dumps({"a\x1b]0;x\x07\nBuilt": 1, "k": "\x9b"}) + "\n")
     outcome = build("--bucket k --where k!=\x1b", "b\x1b[2J.jsonl")

@@ -25,13 +25,14 @@ from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError
 from mlindex.index.arrays import join
 from mlindex.index.node import file_id
 from mlindex.index.root import key_list_path
-from mlindex.manifests import Piece, extension
+from mlindex.manifests import Input, Piece, extension
 from mlindex.storage import Location, StorageOptions
 from mlindex.wording import option
 
 _WITH_NAMES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "json")
 _NO_FIELDS = pa.schema([])
 _VALUE = "value"
+_NO_KEYS = Records(pa.schema({_VALUE: pa.string()}), [])
 _ACCESS = ("storage_options", "encoding")  # Any other option says how to read a manifest.
 
 
@@ -147,9 +148,9 @@ def _entries(
     """A list's rows, and which of their fields has the keys."""
     found = side.found(storage_options, work)
     if found.is_files:
-        found = replace(found, inputs=[one for one in found.inputs if one.size])
+        found = replace(found, inputs=[one for one in found.inputs if not _is_blank(one)])
         if not found.inputs:
-            return Records(pa.schema({_VALUE: pa.string()}), []), Operand(_VALUE)
+            return _NO_KEYS, Operand(_VALUE)
     kind = extension(str(found.inputs[0].name))
     is_plain = found.is_files and kind not in _WITH_NAMES and not side.options.keys() - _ACCESS
     defaults: dict[str, Any] = {}
@@ -164,13 +165,17 @@ def _entries(
     return found.with_text(records, field.field, work, **defaults), field
 
 
+def _is_blank(file: Input) -> bool:
+    return file.size < 16 and file.location is not None and not file.location.read().strip()
+
+
 def _lines(found: FoundInput, kind: str, field: Operand, work: Work) -> Records | None:
     """A text file as one value a line, or None if its first line is a header with `field`."""
     as_text = {"format": "csv", "header": False, "types": {"f0": "str"}}
     lines = found.read(work, **as_text, delimiter="none", quoting="none")
     (first,) = work.journal.run([partial(_first_value, lines.pieces[:1])])
     if field.field in (name.strip('" ') for name in re.split(r"[,;|\t]", first)):
-        return None
+        return None if lines.rows > 1 else _NO_KEYS
     if kind in ("csv", "tsv"):
         lines = found.read(work, **as_text, delimiter="," if kind == "csv" else "\t")
         if len(lines.schema) > 1:

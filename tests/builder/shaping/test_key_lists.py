@@ -124,12 +124,14 @@ def test_a_damaged_list_stops_an_append(out):
         ({"exclude": {"id": [7, 8]}}, "dropped no record: none of its 2 keys matched"),
         ({"exclude": {"id": []}}, "none of its 0 keys"),
         ({"exclude": {"id": "empty.txt"}}, "none of its 0 keys"),
+        ({"exclude": {"id": "header.csv"}}, "none of its 0 keys"),
         ({"include": {"id": range(9)}}, "dropped no record: all are listed"),
     ],
 )
 def test_a_filter_that_changes_nothing_gets_a_warning(out, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    Path("empty.txt").touch()
+    Path("empty.txt").write_text("\n")
+    Path("header.csv").write_text("id,why\n")
     with pytest.warns(MlindexWarning, match=message):
         assert len(build_index(records(0, 3), out, **options)) == 3
 

@@ -203,6 +203,7 @@ def test_a_mistaken_input_is_refused(origin, out, tmp_path):
         (origin.url, {"select": "c"}, "Known: 'a', 'b'"),
         (tmp_path / "a.csv", {"select": "a"}, "no input is one"),
         ([tmp_path / "a.csv", origin.url], {}, "together with other inputs"),
+        (origin.url, {"types": "id=str"}, "`types` says how to read a manifest"),
         ([origin.url, origin.url + "/"], {}, "named twice"),
     ]:
         with pytest.raises(ArgumentError, match=message):

@@ -12,11 +12,10 @@ from mlindex.builder.shaping.key_lists import KeyList
 from mlindex.builder.shaping.operands import Operand
 from mlindex.builder.shaping.splits import NULL_SOURCE
 from mlindex.builder.source import part_name
-from mlindex.builder.source_build import SourceBuild
-from mlindex.builder.summary import counts_line, fields_line
-from mlindex.errors import MlindexError
+from mlindex.builder.sources.building import SourceBuild
+from mlindex.builder.sources.summary import counts_line, fields_line
 from mlindex.index.root import TRAIN, Root, SourceMeta
-from mlindex.storage import Location, Pool
+from mlindex.storage import Pool
 from mlindex.wording import counted, in_bytes, option
 
 _MOST_NAMED = 12
@@ -112,7 +111,7 @@ def index_warnings(builds: Sequence[SourceBuild], transaction: Transaction) -> I
         return
     sources = [source for source in before.all_sources if source.ledger]
     with Pool(16) as pool:
-        ledgers = list(pool.map(partial(_readable_ledger, transaction.folder), sources))
+        ledgers = list(pool.map(partial(Ledger.read_if_whole, transaction.folder), sources))
     for build in fresh:
         for source, ledger in zip(sources, ledgers, strict=True):
             if ledger is None:
@@ -124,13 +123,6 @@ def index_warnings(builds: Sequence[SourceBuild], transaction: Transaction) -> I
             if phrase:
                 yield f"Source {build.name!r} {phrase}"
                 break
-
-
-def _readable_ledger(index: Location, source: SourceMeta) -> Ledger | None:
-    try:
-        return Ledger.read(index, source)
-    except MlindexError:  # Building afresh is how a damaged source is mended.
-        return None
 
 
 def _lost_removals(build: SourceBuild, old: Ledger) -> str | None:

@@ -2,8 +2,11 @@
 
 import json
 
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import csv
 
 from mlindex import (
     ArgumentError,
@@ -13,9 +16,9 @@ from mlindex import (
     Source,
     build_index,
     gc_index,
+    update_index,
     verify_index,
 )
-from mlindex.maintenance.update import update_index
 from tests.builder.helpers import by_split, ids, records, write_parts
 
 SCORES = [{"n": n, "score": n / 2} for n in range(0, 200, 2)]
@@ -121,6 +124,15 @@ def test_an_append_goes_through_the_updates_in_their_order(out):
     ]
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_removed_record_does_not_come_back_with_a_new_file(out, tmp_path, suffix):
+    build_index(records(0, 3), out)
+    update_index(out, exclude={"id": [1]})
+    write = pq.write_table if suffix == "parquet" else csv.write_csv
+    write(pa.Table.from_pylist(records(1, 4)), tmp_path / f"again.{suffix}")
+    assert ids(build_index(tmp_path / f"again.{suffix}", out, append=True)) == [0, 2, 2, 3]
+
+
 def test_a_new_value_gets_the_removals_that_all_its_family_had(out):
     build_index(records(0, 2) + records(3, 5), out, source_by="kind")
     update_index(out, exclude={"id": [0, 8]})
@@ -145,6 +157,12 @@ def test_replacing_builds_the_named_sources_afresh_and_keeps_the_others(out, cap
     assert index.root.sources[2] == old.root.sources[-1]
     assert index.root.base_version == 2
     assert "Dropped 2 sources of version 1: b/0 (1 record), b/2" in capsys.readouterr().err
+
+
+def test_replacing_mends_a_source_whose_ledger_is_lost(out):
+    build_index(records(0, 3), out, rename={"id": "n"})
+    next((out / "ledgers").iterdir()).unlink()
+    assert ids(build_index(records(0, 2), out, replace=True)) == [0, 1]
 
 
 def test_an_overwrite_says_what_it_dropped(out, capsys):

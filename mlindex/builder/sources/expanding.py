@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mlindex.builder.deriving import Derived
 from mlindex.builder.options import parse_options
+from mlindex.builder.shaping.tables import READING_OPTIONS
 from mlindex.builder.source import DEFAULT_SOURCE, Settings, Source, part_name
+from mlindex.builder.sources.deriving import Derived
 from mlindex.builder.stored import StoredSource, stored_sources
 from mlindex.errors import ArgumentError
 from mlindex.scepter.importing import imported_sources, scepter_index_in
@@ -30,10 +31,29 @@ def expanded(named: Mapping[str, Source], shared: Source) -> list[Given]:
         for one in _sources(Given(name, source.inputs, Settings.of(source, shared), source)):
             if found.setdefault(one.name, one) is not one:
                 raise ArgumentError(f"Two sources are called {one.name!r}. Give one another name.")
-    derives = any(isinstance(one.inputs, Derived) for one in found.values())
-    if "select" in shared.options and not derives:
+    derived = [one for one in found.values() if isinstance(one.inputs, Derived)]
+    for one in derived:  # Shared options may be meant for the other sources.
+        given = {**(shared.options if len(derived) == len(found) else {}), **one.source.options}
+        for name in given.keys() & set(READING_OPTIONS) - {"on_error"}:
+            raise ArgumentError(
+                f"{option(name)} says how to read a manifest, but {one.name!r} comes from an "
+                f"index. {option('compute')} and {option('rename')} change its fields."
+            )
+    if "select" in shared.options and not derived:
         raise ArgumentError(f"{option('select')} picks sources of an index, but no input is one.")
     return list(found.values())
+
+
+def taken_apart(named: Mapping[str, Source], shared: Source) -> dict[str, Source]:
+    """`named`, with a `Source` for each source of an index, so that each can be given options."""
+    apart = {}
+    for name, inputs, _, source in expanded(named, shared):
+        if isinstance(inputs, Derived):
+            select = [one.meta.name for one in inputs.sources]
+            apart[name] = Source(source.inputs, **{**source.options, "select": select})
+        else:
+            apart.update({given: source for given in named if named[given] is source})
+    return apart
 
 
 def _sources(given: Given) -> Iterator[Given]:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from mlindex.builder.expanding import Given
 from mlindex.builder.options import Options, flags
 from mlindex.builder.partitions import Partition
 from mlindex.builder.shaping.tables import described, reading_flags
+from mlindex.builder.sources.deriving import Derived
+from mlindex.builder.sources.expanding import Given
 from mlindex.builder.values import quoted
 from mlindex.wording import counted
 
@@ -19,7 +20,8 @@ def recipe(given: Given, options: Options) -> list[str]:
     """The build as the parts of a command line."""
     lines = [f"build {described(given.source.inputs)}"]
     lines += [f"--select {quoted(name)}" for name in given.settings.select]
-    lines += reading_flags(given.settings.reading)
+    if not isinstance(given.inputs, Derived):
+        lines += reading_flags(given.settings.reading)
     seed = given.settings.seed
     return [*lines, *flags(options), *([] if seed is None else [f"--shuffle --seed {seed}"])]
 

@@ -1,17 +1,18 @@
 """What an append goes on from: the sources that a name has made, and the stages that it repeats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from mlindex.builder.commit import Transaction
 from mlindex.builder.ledger import Ledger, Update
 from mlindex.builder.options import OPTIONS, Options, flags
 from mlindex.builder.running import Work
 from mlindex.builder.source import part_name
 from mlindex.errors import ArgumentError
-from mlindex.index.root import Root, SourceMeta
-from mlindex.storage import Location, Pool, StorageOptions
+from mlindex.index.root import SourceMeta
+from mlindex.storage import Pool, StorageOptions
 from mlindex.wording import counted, option
 
 _GIVEN_AGAIN = ("join", "transform")  # An index does not hold their files or their code.
@@ -23,15 +24,17 @@ class Existing(NamedTuple):
     ledger: Ledger | None
 
 
-def family_of(name: str, index: Location, root: Root | None) -> dict[str, Existing]:
+def family_of(name: str, transaction: Transaction) -> dict[str, Existing]:
     """The source `name`, and those that `source_by` made of it."""
+    root = transaction.base
+    read = Ledger.read if transaction.mode == "append" else Ledger.read_if_whole
     sources = [
         source
         for source in (root.all_sources if root else ())
         if source.name == name or (source.ledger and source.name.startswith(part_name(name, "")))
     ]
     with Pool(16) as pool:
-        found = map(Existing, sources, pool.map(partial(Ledger.read, index), sources))
+        found = map(Existing, sources, pool.map(partial(read, transaction.folder), sources))
         return {
             one.source.name: one
             for one in found
@@ -86,6 +89,14 @@ class History:
                         "would apply them to its new records alone. Apply them to the old ones "
                         "with `mlindex update` first. Every later append then repeats that."
                     )
+
+
+def updates_of(name: str, family: Mapping[str, Existing], history: History | None) -> list[Update]:
+    """What the source `name` has been through. A new one gets what all of its family have."""
+    members = [family[name]] if name in family else family.values()
+    had = [{update.writer for update in one.ledger.updates} for one in members if one.ledger]
+    updates = history.updates if history else ()
+    return [update for update in updates if all(update.writer in writers for writers in had)]
 
 
 def _check_unchanged(every: Sequence[Options], given: Options) -> None:

@@ -8,23 +8,23 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from mlindex.builder import summary
-from mlindex.builder.appending import Existing, History, family_of
 from mlindex.builder.commit import Transaction
-from mlindex.builder.copying import copy_source
-from mlindex.builder.deriving import Derived
-from mlindex.builder.expanding import Given
 from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
 from mlindex.builder.partitions import Partition
-from mlindex.builder.routing import Routing
 from mlindex.builder.running import Needs, Work
 from mlindex.builder.shaping.pipeline import Shaping, reshape
 from mlindex.builder.shaping.records import Records
 from mlindex.builder.shaping.stages import Stages, needs_of
 from mlindex.builder.shaping.token_stages import TokenStages
 from mlindex.builder.source import part_name
+from mlindex.builder.sources import summary
+from mlindex.builder.sources.appending import History, family_of, updates_of
+from mlindex.builder.sources.copying import copy_source
+from mlindex.builder.sources.deriving import Derived
+from mlindex.builder.sources.expanding import Given
+from mlindex.builder.sources.routing import Routing
+from mlindex.builder.sources.targets import Labels, Target, unchanged
 from mlindex.builder.spills import Place
-from mlindex.builder.targets import Labels, Target, unchanged
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
 from mlindex.manifests import Piece, find_inputs, scan
@@ -55,7 +55,7 @@ class SourceBuild:
             found = (
                 known.inputs if known else find_inputs(given.inputs, given.settings.storage_options)
             )
-            self.family = family_of(self.name, self._index, transaction.base)
+            self.family = family_of(self.name, transaction)
             self._olds = self.family if transaction.mode == "append" else {}
             self._history, self._seen = None, SeenFiles({})
             if self._olds:
@@ -222,12 +222,7 @@ class SourceBuild:
     def _target(self, name: str, schema: pa.Schema, found: _Found, work: Work) -> Target:
         """The source `name` with its new records, once they have been through its updates."""
         old = self._olds.get(name)
-        # A source that is new to the family gets what all the others have been through.
-        updates = [
-            update
-            for update in (self._history.updates if self._history else ())
-            if all(_has(one, update.writer) for one in ([old] if old else self._olds.values()))
-        ]
+        updates = updates_of(name, self._olds, self._history)
         keys = [key for key, pieces in found.items() for _ in pieces]
         records = Records(schema, [piece for pieces in found.values() for piece in pieces])
         # The new inputs may have settled the type of a field that was always null or always `[]`.
@@ -256,12 +251,6 @@ class SourceBuild:
 def _settled(old: pa.Schema, new: pa.Schema) -> pa.Schema:
     types = dict(zip(new.names, new.types, strict=True))
     return pa.schema([field.with_type(types.get(field.name, field.type)) for field in old])
-
-
-def _has(source: Existing, writer: str) -> bool:
-    return (
-        any(update.writer == writer for update in source.ledger.updates) if source.ledger else False
-    )
 
 
 def _grouped(keys: Sequence[K], pieces: Sequence[Piece]) -> dict[K, list[Piece]]:

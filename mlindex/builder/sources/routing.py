@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlindex.builder.appending import History
-from mlindex.builder.deriving import Derived
 from mlindex.builder.options import Options
 from mlindex.builder.shaping.buckets import Bucketing, stored_bucketing
 from mlindex.builder.shaping.splits import Splitting
+from mlindex.builder.sources.appending import History
+from mlindex.builder.sources.deriving import Derived
 from mlindex.builder.spills import Place
 from mlindex.errors import ArgumentError
 from mlindex.index.root import TRAIN, SourceMeta
