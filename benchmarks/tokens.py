@@ -4,7 +4,8 @@
 
 The text is the source code and documentation that is installed with this Python, a file for each
 document, so that lengths and words are real ones. Without --tokenizer, a BPE of 32,768 tokens is
-trained on it. Each build runs in a new process. It needs tokenizers, torch and psutil.
+trained on it. Each build runs in a new process. It needs tokenizers, torch and psutil, and `memory`
+takes about ten minutes of CPU.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -111,7 +113,7 @@ def build(corpus: Path, name: str, output: Path) -> tuple[int, float, float]:
 
 
 def tokens_in(index: Index) -> int:
-    return sum(sum(record["seq_lens"]) for record in index)
+    return pc.sum(pc.list_flatten(index.to_arrow(columns=["seq_lens"])["seq_lens"])).as_py()
 
 
 def compare_builds(corpus: Path, name: str, folder: Path) -> None:
@@ -126,7 +128,8 @@ def compare_builds(corpus: Path, name: str, folder: Path) -> None:
 
 
 def compare_memory(name: str, folder: Path, megabytes: float) -> None:
-    for size in (megabytes, 10 * megabytes):
+    """Both sizes keep a few cores busy, so the peaks should be alike."""
+    for size in (5 * megabytes, 20 * megabytes):
         corpus = write_corpus(folder / "large.parquet", size)
         (tokens, _, cpu), peak = isolated(build, corpus, name, folder / "large")
         print(

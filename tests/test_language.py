@@ -131,4 +131,7 @@ def test_the_examples_loss_on_packs_is_that_of_their_documents_one_by_one(index,
         packed = model(batch["input_ids"], position_ids=batch["position_ids"], labels=labels).loss
         pieces = [torch.tensor([piece]) for piece in pieces_of(math) if len(piece) > 1]
         alone = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in pieces)
-    assert packed == pytest.approx(alone / sum(ids.numel() - 1 for ids in pieces), rel=1e-5)
+        joined = model(batch["input_ids"], labels=labels).loss
+    expected = pytest.approx(alone.item() / sum(ids.numel() - 1 for ids in pieces), rel=1e-5)
+    assert packed.item() == expected
+    assert joined.item() != expected

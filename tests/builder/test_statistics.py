@@ -8,7 +8,7 @@ from fractions import Fraction
 import pyarrow as pa
 import pytest
 
-from mlindex import ArgumentError, CorruptIndexError, Index, build_index, gc_index
+from mlindex import ArgumentError, CorruptIndexError, Index, build_index, gc_index, update_index
 from mlindex.builder import tasks
 from mlindex.builder.statistics import Measure, measures, statistics_of
 from mlindex.index.statistics import FieldStatistics, read_statistics
@@ -114,6 +114,13 @@ def test_a_measure_knows_its_buckets_edge_among_several_buckets(out):
         "a%2Fb/__null__": Measure(0, 0, None, 1, None),
     }
     assert measured(index, "len(text)")["a%2Fb/<2"] == Measure(2, 4, 2, 0, None)
+
+
+def test_an_edge_that_an_update_has_moved_values_past_is_not_given(out):
+    build_index(pa.table({"s": [1.0, 4.0]}), out, bucket="s:2,9")
+    update_index(out, compute={"s": "s * 2.125"})
+    found = measured(Index.open(out), "s").values()
+    assert [(one.largest, one.edge) for one in found] == [(2.125, None), (8.5, 9)]
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,14 @@ def test_a_packed_index_keeps_its_marks_when_derived_and_is_not_packed_again(out
         build_index(str(out), tmp_path / "again", pack="input_ids:4")
 
 
+def test_packs_derived_from_an_index_of_documents_replace_its_buckets(out, tmp_path):
+    lists = documents(50)
+    bucketed = build_index(table(lists), tmp_path / "documents", bucket="len(input_ids):10,20")
+    index = build_index(bucketed.url, out, pack="input_ids:64,whole")
+    assert index.sources["default"].buckets == {}
+    assert sorted(pieces_of(index)) == lists
+
+
 def test_lists_of_a_fixed_size_can_be_packed(out):
     rows = table(pa.array([[1, 2, 3], None, [4, 5, 6]], pa.list_(pa.uint8(), 3)))
     index = build_index(rows, out, pack="input_ids:4")

@@ -50,6 +50,12 @@ def test_text_becomes_its_tokens_and_an_end_whatever_the_tasks(
     assert [record["input_ids"] for record in index] == tokens_of(TOKENIZER, values)
 
 
+def test_an_index_of_texts_can_be_tokenized(out, tmp_path, file):
+    url = build_index(pa.table({"text": texts(9)}), tmp_path / "texts").url
+    index = build_index(url, out, tokenize={"text": file})
+    assert [record["input_ids"] for record in index] == tokens_of(TOKENIZER, texts(9))
+
+
 def test_a_null_stays_a_null(out, file):
     assert tokenized(out, file, [None, "ba", None]) == [None, *tokens_of(TOKENIZER, ["ba"]), None]
 
