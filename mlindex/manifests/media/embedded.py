@@ -75,6 +75,7 @@ def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -
     for manifest, fields in zip(located, chosen, strict=True):
         if fields:
             manifest.columns |= {name: _probed_type(name) for name in FIELDS if name in probed}
+            manifest.blank = manifest.blank - probed
     return located
 
 
