@@ -24,7 +24,7 @@ from .maintenance.update import update_index as update_index
 from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
 from .samplers.keys import dict_to_yaml as dict_to_yaml
-from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
+from .samplers.mixture.sampler import MixtureOfSamplers as MixtureOfSamplers
 from .samplers.poisson.collate import EmptyBatchCollator as EmptyBatchCollator
 from .samplers.poisson.uniform import (
     DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,

@@ -14,7 +14,7 @@ from mlindex.samplers.keys import (
     dict_to_yaml,
     is_ours,
 )
-from mlindex.samplers.mixture import MixtureOfSamplers
+from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.poisson.uniform import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,

@@ -12,7 +12,7 @@ from typing import Any
 
 from mlindex.errors import ArgumentError
 from mlindex.order.hashing import derive_key
-from mlindex.samplers.mixture import MixtureOfSamplers
+from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler, counted_by_owner
 
 _LATE_STEP = 1 << 36  # A state at this step holds every stage of a curriculum.

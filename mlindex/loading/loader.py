@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from mlindex.errors import ArgumentError, StateError, whole_number
@@ -12,7 +12,7 @@ from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.pipeline import Loaded, Pipeline
 from mlindex.samplers import guards
-from mlindex.samplers.mixture import MixtureOfSamplers
+from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
 
 STATE_KEY = "mlindex"
@@ -56,10 +56,10 @@ class Loader:
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self._unchecked = calling_line() if check_ranks else None
         self._machine = sampler.machine
-        self._grouping, in_lists = _grouping(sampler, options)
+        self.grouping, in_lists = _grouping(sampler, options)
         collate_fn = options.pop("collate_fn", None)
         self._pipeline = Pipeline(
-            sampler, self.dataset, self._grouping, collate_fn, _checked(options), in_lists=in_lists
+            sampler, self.dataset, self.grouping, collate_fn, _checked(options), in_lists=in_lists
         )
         self._iterators = self._batches_given = self._skipped = 0
         self._restored: tuple[int, int] | None = None  # A step and the machine's moves by then.
@@ -75,7 +75,7 @@ class Loader:
     @property
     def step(self) -> int:
         """The next step that the loop will get. It counts batches, across epochs and restarts."""
-        return self._grouping.number_at(self._machine.step)
+        return self.grouping.number_at(self._machine.step)
 
     @property
     def epoch(self) -> int:
@@ -86,11 +86,21 @@ class Loader:
     def endless(self) -> bool:
         return self._machine.steps.epoch_at(self._machine.step) is None
 
+    @property
+    def collate_fn(self) -> Callable[[Any], Any] | None:
+        """None stands for the default."""
+        return self._pipeline.finish.collate_fn
+
+    @collate_fn.setter
+    def collate_fn(self, collate_fn: Callable[[Any], Any] | None) -> None:
+        self._drop_ahead()
+        self._pipeline.collate_with(collate_fn)
+
     def __len__(self) -> int:
         """The batches of an epoch. An endless loader has `max_steps`, or else `sys.maxsize`."""
         if self.endless:
             return sys.maxsize if self._max_steps is None else self._max_steps
-        return self._grouping.count(len(self.sampler))
+        return self.grouping.length_at(self._machine.step, len(self.sampler))
 
     def __bool__(self) -> bool:
         return True
@@ -122,7 +132,7 @@ class Loader:
     def seek(self, step: int) -> None:
         """Make `step` the next one. A running loop goes on from there."""
         machine = self._machine
-        wanted = self._grouping.step_of(whole_number("step", step), machine.step)
+        wanted = self.grouping.step_of(whole_number("step", step), machine.step)
         machine.seek(machine.steps.checked(wanted))
 
     def set_epoch(self, epoch: int) -> None:
@@ -141,24 +151,23 @@ class Loader:
     def state_dict(self) -> dict[str, str]:
         """The same on every rank. It is one text, so that any checkpoint format keeps it whole."""
         state = self.sampler.state_dict() | self._machine.steps.loader_state()
-        state["loader"] = {"step": self.step}
+        state["loader"] = self.grouping.saved(self._machine.step)
         return {STATE_KEY: json.dumps(state, separators=(",", ":"))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a Loader's state or a sampler's, or raise StateError and change nothing."""
-        step = None
+        counts = None
         if isinstance(state, Mapping) and STATE_KEY in state:
             try:
                 state = json.loads(state[STATE_KEY])
-                step = whole_number("step", state["loader"]["step"])
+                counts = [whole_number(key, state["loader"][key]) for key in ("step", "in_epoch")]
             except (ValueError, TypeError, KeyError) as error:
                 raise StateError(
                     f"The state is damaged ({type(error).__name__}: {error}). Load an earlier "
                     "checkpoint."
                 ) from None
         self.sampler.load_state_dict(state)
-        self._grouping.shift = 0
-        self._grouping.shift = 0 if step is None else step - self.step
+        self.grouping.restore(self._machine.step, counts)
 
     def stats(self) -> dict[str, Any]:
         """The `batches` that this rank's loop has got, and the records `skipped` in them.
@@ -206,14 +215,14 @@ class Loader:
             raise
         if loaded is not None:
             assert self._ahead is not None
-            machine.advance(self._grouping.settled(loaded.after, stop))
+            machine.advance(self.grouping.settled(loaded.after, stop))
             self._ahead.held, self._ahead.place = None, (machine.step, machine.moves)
             self._batches_given += 1
             self._skipped += loaded.skipped
         elif stop is not None and (self._max_steps is None or self.step < self._max_steps):
             machine.advance(stop)  # This rank has no batch in the rest of the epoch.
         if machine.step == stop:
-            self._restored = None
+            self._restored = self.grouping.resumed = None
         if loaded is None or machine.step == stop:
             self._drop_ahead()
         return loaded

@@ -43,19 +43,22 @@ class Pipeline:
         in_lists: bool,
     ) -> None:
         self._keys = _Keys(sampler, grouping)
-        self._finish = _Finish(dataset, collate_fn, in_lists=in_lists)
-        self._dataset, self._options, self._in_lists = dataset, options, in_lists
+        self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
+        self._dataset, self._options = dataset, options
         self._starts = 0
         self._loader = self._data_loader()  # Now, so that a wrong option is refused now.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loader": None}
 
+    def collate_with(self, collate_fn: Callable[[Any], Any] | None) -> None:
+        self.finish.collate_fn, self._loader = collate_fn, None  # Workers hold the old one.
+
     def batches(self, step: int, most: int | None) -> Generator[Loaded, None, None]:
         """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
         keys, self._starts = self._keys, self._starts + 1
         keys.prepare(step, most)
-        self._finish.forget_skipped()
+        self.finish.forget_skipped()
         try:
             for batch, skipped in self._through_loader(step) if self._options else self._here():
                 # JAX and others do not look inside a subclass of dict.
@@ -73,10 +76,10 @@ class Pipeline:
         dataset = self._dataset
         together = getattr(dataset, "__getitems__", None)
         for key in self._keys:
-            if not self._in_lists:
-                yield self._finish(dataset[key])
+            if not self.finish.in_lists:
+                yield self.finish(dataset[key])
             else:
-                yield self._finish(together(key) if together else [dataset[one] for one in key])
+                yield self.finish(together(key) if together else [dataset[one] for one in key])
 
     def _through_loader(self, step: int) -> Iterator[tuple[Any, int]]:
         loader = self._loader = self._loader if self._loader is not None else self._data_loader()
@@ -93,9 +96,13 @@ class Pipeline:
             return None
         torch = require_torch(f"Loader's {next(iter(self._options))}")
         keys = self._keys
-        how = {"batch_sampler": keys} if self._in_lists else {"sampler": keys, "batch_size": None}
+        how = (
+            {"batch_sampler": keys}
+            if self.finish.in_lists
+            else {"sampler": keys, "batch_size": None}
+        )
         options = {"generator": torch.Generator(), **self._options, **how}
-        return torch.utils.data.DataLoader(self._dataset, collate_fn=self._finish, **options)
+        return torch.utils.data.DataLoader(self._dataset, collate_fn=self.finish, **options)
 
 
 class _Keys:
@@ -123,13 +130,13 @@ class _Keys:
             self.error = error
 
 
-class _Finish:
+class Finish:
     """Collates a batch wherever it was loaded, and adds how many records that skipped."""
 
     def __init__(
         self, dataset: Any, collate_fn: Callable[[Any], Any] | None, *, in_lists: bool
     ) -> None:
-        self._dataset, self._collate_fn, self._in_lists = dataset, collate_fn, in_lists
+        self._dataset, self.collate_fn, self.in_lists = dataset, collate_fn, in_lists
         self._skipped = 0
 
     def forget_skipped(self) -> int:
@@ -139,9 +146,9 @@ class _Finish:
         return now - before
 
     def __call__(self, items: Any) -> tuple[Any, int]:
-        if self._collate_fn is not None:
-            items = self._collate_fn(items)
-        elif self._in_lists:
+        if self.collate_fn is not None:
+            items = self.collate_fn(items)
+        elif self.in_lists:
             # Only Poisson sampling gives an empty batch.
             items = collate(items) if items else EmptyBatchCollator(self._dataset[0], collate)([])
         return items, self.forget_skipped()

@@ -1,4 +1,5 @@
 import itertools
+import json
 from collections import Counter
 
 import pytest
@@ -7,7 +8,10 @@ from torch.utils.data import DistributedSampler as TorchDistributedSampler
 
 from mlindex import (
     ArgumentError,
+    LoopSampler,
     MixtureOfSamplers,
+    MlindexWarning,
+    MultiFoldDistributedSampler,
     MultiLevelBatchSamplerMultiSource,
     StateError,
 )
@@ -162,3 +166,25 @@ def test_bad_arguments_are_named(samplers, probabilities, message):
 def test_a_child_that_runs_dry_is_an_error_not_a_hang(child):
     with pytest.raises(ArgumentError, match="yields nothing"):
         take(MixtureOfSamplers([child], [1]), 3)
+
+
+def two_loops(shares, **options):
+    children = [MultiFoldDistributedSampler(range(7)), LoopSampler({"SEED": 1})]
+    return MixtureOfSamplers(children, shares, keep_order=True, **options)
+
+
+def test_live_shares_are_fair_however_often_they_change_and_go_on_after_a_restart():
+    mixture, due, drawn = two_loops([1, 1]), 0, 0
+    for step in range(1, 600):
+        mixture.set_probabilities([8, step])
+        due += 8 / (8 + step)
+        drawn += take(mixture, 1)[0] < 7
+        assert abs(drawn - due) < 5
+    state = through_json(mixture.state_dict())
+    assert len(json.dumps(state)) < 10_000
+    same, changed = two_loops([1, 1]), two_loops([1, 0])
+    same.load_state_dict(state)
+    with pytest.warns(MlindexWarning, match="shares differ"):
+        changed.load_state_dict(state)
+    assert take(same, 300) == take(mixture, 300)
+    assert max(take(changed, 50)) < 7

@@ -1,0 +1,125 @@
+"""The samplers of a mixture: drawing their items, and saving and restoring them together."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from mlindex.errors import ArgumentError, StateError
+from mlindex.samplers.records.state import saved_tracks
+from mlindex.samplers.stepped import SteppedSampler, counted_by_owner
+from mlindex.samplers.steps import Yields
+
+_END = object()
+
+
+class Children:
+    def __init__(self, samplers: list[Any]) -> None:
+        self.samplers = samplers
+        for number, child in enumerate(samplers):
+            if not isinstance(child, Iterable):
+                raise ArgumentError(f"{self._named(number)} cannot be iterated.")
+            if any(child is other for other in samplers[:number]):
+                raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
+        self._running: dict[int, Iterator[Any]] = {}
+        self._epochs = [0] * len(samplers)
+
+    def __len__(self) -> int:
+        return len(self.samplers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": {}}
+
+    @property
+    def yields(self) -> Yields:
+        ours = (child for child in self.samplers if isinstance(child, SteppedSampler))
+        kinds: set[Yields] = {child.machine.steps.yields for child in ours}
+        return kinds.pop() if len(kinds) == 1 else "anything"
+
+    def stop(self) -> None:
+        """Drop the running iterators, so that each child seeks before its next item."""
+        self._running = {}
+
+    def next_of(self, number: int, count: int) -> Any:
+        """The item that follows the first `count` of a child."""
+        # Taken out while it runs, so that an iterator that has raised is not asked again.
+        child, iterator = self.samplers[number], self._running.pop(number, None)
+        item = _END if iterator is None else next(iterator, _END)
+        if iterator is None or item is _END:
+            if _can_seek(child):
+                child.seek(count)
+            elif iterator is not None:
+                self._epochs[number] += 1
+                _set_epoch(child, self._epochs[number])
+            iterator = iter(child)
+            item = next(iterator, _END)
+        if item is _END:
+            raise ArgumentError(f"{self._named(number)} yields nothing when it is iterated.")
+        self._running[number] = iterator
+        return item
+
+    def states(self, counts: Sequence[int]) -> list[Any]:
+        with counted_by_owner():
+            return [c.state_dict(step=n) for c, n in zip(self.samplers, counts, strict=True)]
+
+    def restore(self, states: Sequence[Mapping[str, Any]]) -> None:
+        before = [child.state_dict() for child in self.samplers]
+        saved = list(map(_sources_in, states))
+        for number, own in enumerate(map(_sources_in, before[: len(states)])):
+            # It would take another child's state for a change of sources, and start its own again.
+            if not own & saved[number] and any(own & other for other in saved):
+                raise StateError(
+                    f"{self._named(number)} draws {sorted(own)}, which another child drew when the "
+                    "state was saved. Keep the samplers in their order, and add new ones last."
+                )
+        for number, child in enumerate(self.samplers[: len(states)]):
+            try:
+                child.load_state_dict(states[number])
+            except StateError as error:
+                for earlier, state in zip(self.samplers[:number], before, strict=False):
+                    earlier.load_state_dict(state)
+                raise StateError(f"{self._named(number)}: {error}") from error
+        self.stop()
+
+    def require_seekable(self) -> None:
+        for number, child in enumerate(self.samplers):
+            if (inner := _children_of(child)) is not None:
+                inner.require_seekable()
+            elif not _can_seek(child):
+                raise StateError(
+                    f"{self._named(number)} cannot seek, so the mixture cannot save, restore or "
+                    "seek. A child needs seek(step), state_dict(step) and load_state_dict(state)."
+                )
+
+    def _named(self, number: int) -> str:
+        return f"samplers[{number}] ({type(self.samplers[number]).__name__})"
+
+
+def _children_of(sampler: Any) -> Children | None:
+    steps = sampler.machine.steps if isinstance(sampler, SteppedSampler) else None
+    return getattr(steps, "children", None)
+
+
+def _can_seek(sampler: Any) -> bool:
+    if (inner := _children_of(sampler)) is not None:
+        return all(map(_can_seek, inner.samplers))
+    return all(hasattr(sampler, name) for name in ("seek", "state_dict", "load_state_dict"))
+
+
+def _sources_in(state: Mapping[str, Any]) -> set[str]:
+    """The sources of indexes that a child's state was drawing."""
+    if state.get("kind") == "mixture":
+        return set[str]().union(*map(_sources_in, state["samplers"]))
+    return {track.source for track in saved_tracks(state)} if "phase" in state else set()
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    # torch's BatchSampler has no epoch of its own, but the sampler inside it may.
+    for target in (sampler, getattr(sampler, "sampler", None)):
+        if target is not None and hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
+            return
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, Mapping | str) or not isinstance(values, Iterable):
+        raise ArgumentError(f"{name} must be a list, not {values!r}.")
+    return list(values)
