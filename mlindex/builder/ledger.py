@@ -48,7 +48,7 @@ class SeenFiles:
         """The inputs that are not in the source yet. Data in memory never is."""
         stamps = [self._stamp_of(one) for one in inputs]
         pairs = list(zip(inputs, stamps, strict=True))
-        changed = [one.name for one, old in pairs if old not in (None, self._text(one.stamp))]
+        changed = [one.name for one, old in pairs if old is not None and self._differs(one, old)]
         if changed:
             more = f" (and {len(changed) - 1:,} more)" if len(changed) > 1 else ""
             raise ManifestError(
@@ -72,6 +72,10 @@ class SeenFiles:
     def decode(cls, data: bytes) -> "SeenFiles":
         text = data.hex()
         return cls({text[i : i + 32]: text[i + 32 : i + 64] for i in range(0, len(text), 64)}, True)
+
+    def _differs(self, one: Input, old: str) -> bool:
+        # A file whose store gave no time or ETag, as the Hub did to version 0.1, has only its size.
+        return old not in (self._text(one.stamp), self._text(f"{one.size}:None"))
 
     def _stamp_of(self, one: Input) -> str | None:
         if one.name is None:

@@ -17,7 +17,7 @@ from mlindex.index.node import Node, file_id
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.tree import TreeReader
 from mlindex.manifests import Input, Piece
-from mlindex.storage import Location, Pool, StorageOptions
+from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.wording import option
 
 _REQUEST_BYTES = 4 << 20
@@ -161,10 +161,12 @@ def stored_sources(
 
 
 def _opener(options: StorageOptions | None) -> Callable[[Any], tuple[Location, Root] | None]:
+    locator = Locator(options)  # So that a repository's branch is looked up once.
+
     def open_index(item: Any) -> tuple[Location, Root] | None:
         if not isinstance(item, str | os.PathLike):
             return None
-        location = Location.of(item, options)
+        location = locator.locate(item)
         folder = index_folder(location)
         return (folder, read_root(folder)) if _is_index(location, folder) else None
 
