@@ -110,7 +110,7 @@ def _whole_file_fields(source: SourceMeta, lookup: Lookup) -> list[str]:
     """Judged by the first records. Beside range paths, a `url` only says where media came from."""
     if not source.partitions:
         return []
-    [(_, batch)] = lookup.runs(source.schema, source.partitions[0], [0])
+    batch = next(lookup.scan(source.schema, source.partitions[0]))[: source.partitions[0].run_rows]
     values = {name: _texts(batch[name]) for name in _text_fields(source)}
     if ranged := [name for name, texts in values.items() if any(map(_is_range, texts))]:
         return ranged
@@ -139,12 +139,8 @@ def _batches(
         if rows is None:
             yield from lookup.scan(source.schema, partition)
             continue
-        by_run = dict[int, list[int]]()
-        for row in rows:
-            if 0 <= row - first < partition.rows:
-                run, within = divmod(row - first, partition.run_rows)
-                by_run.setdefault(run, []).append(within)
-        taken = [b.take(by_run[run]) for run, b in lookup.runs(source.schema, partition, by_run)]
+        own = [row - first for row in rows if 0 <= row - first < partition.rows]
+        taken = [batch for _, batch in lookup.take(source.schema, partition, own)]
         yield from pa.Table.from_batches(taken, source.schema).combine_chunks().to_batches(1024)
         first += partition.rows
 
