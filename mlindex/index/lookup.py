@@ -16,7 +16,7 @@ from mlindex.index.arrays import join, take
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node
 from mlindex.index.root import PartitionMeta
-from mlindex.index.tree import Found, Span, TreeReader, blocks_of, decode_spans
+from mlindex.index.tree import Found, Span, TreeReader, blocks_of
 from mlindex.storage import Location, Pool
 
 S = TypeVar("S")
@@ -71,14 +71,6 @@ class Lookup:
                 (block,) = decode_blocks(schema, [found.node], [block])
                 self._keep(top, first, block)
             yield found.places.tolist(), take(block, found.within)
-
-    def runs(
-        self, schema: pa.Schema, partition: PartitionMeta, numbers: Iterable[int]
-    ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        size = partition.run_rows
-        for n in numbers:
-            span = self._tree.fetch(partition.top, n * size, min(n * size + size, partition.rows))
-            yield n, decode_spans(schema, [span])[0]
 
     def scan(self, schema: pa.Schema, partition: PartitionMeta) -> Iterator[pa.RecordBatch]:
         """All of a partition's rows, in order, in batches of a few blocks."""

@@ -40,7 +40,10 @@ class Data:
         return [n for name in sorted(self.now) if name[0] == source for n in self.now[name]]
 
     def change(self, random):
-        kind = random.choice(["remove", "remove", "empty", "append", "join"])
+        # An append must be given every earlier join again, so there is one at most.
+        kind = random.choice(
+            ["remove", "remove", "empty", "append", "append" if self.joined else "join"]
+        )
         self.versions.append({name: list(ids) for name, ids in self.now.items()})
         everything = sorted(itertools.chain(*self.now.values()))
         if kind == "append":
@@ -112,7 +115,8 @@ def check_commands(data, state, flags, ranks, first, batches):
         for place, record in enumerate(batch)
         if record["id"] == wanted["id"] and "__padding__" not in record
     ]
-    found = mlindex("locate", *job, "--source", wanted["__source__"], "--row", wanted["__row__"])
+    job += ["--source", wanted["__source__"], "--index-version", len(data.versions)]
+    found = mlindex("locate", *job, "--row", wanted["__row__"])
     assert [(use["step"], use["rank"], use["place"]) for use in found.lines] == sorted(uses)
 
 
@@ -130,8 +134,10 @@ def check_passes(name, draws, versions, version_at):
         ((number, row),) = [(n, r) for r in rows for n in np.flatnonzero(seeds[:, r] == drawn.seed)]
         passes[number].append((drawn, row))
         by_id[drawn.id].append(number)
-    for numbers in by_id.values():
-        assert sorted(numbers) == list(range(min(numbers), max(numbers) + 1)), "a repeat or a gap"
+    for n, numbers in by_id.items():
+        assert len(set(numbers)) == len(numbers), f"{n} came twice in a pass"
+        if n in members[-1]:
+            assert len(numbers) == max(numbers) - min(numbers) + 1, f"{n} missed a pass"
     earliest = 0
     for number, following in itertools.pairwise(sorted(passes)):
         # Ranks and slots that choose for themselves are in step only at the end of a window.
