@@ -25,10 +25,10 @@ _SAMPLE_BYTES = 4 << 20
 _MISJUDGED_RUN_BYTES = 4 << 20
 
 _BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
-_BLOCK_COLUMNS = 256
-_HELD_BYTES = 8 << 20
-_COLUMN_BYTES = 8 << 10
-_JOINED_BYTES = 32 << 20
+_BLOCK_COLUMNS = 256  # With more columns, blocks grow in proportion.
+_HELD_BYTES = 8 << 20  # The most of an unfinished run that is kept before it is written.
+# Small batches are joined until they reach either of these: for each column, or in all.
+_COLUMN_BYTES, _JOINED_BYTES = 8 << 10, 32 << 20
 _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 
 _Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.

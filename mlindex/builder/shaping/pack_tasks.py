@@ -173,12 +173,13 @@ class PackGroups:
         return key_of("pack", groups, self.packing, self.schema.serialize().to_pybytes())
 
     def __call__(self) -> Output:
-        blocks = (
-            block
-            for documents, start, stop in self.groups
-            for block in self.packing.packed(join(list(documents.read())), start, stop, self.schema)
-        )
-        return _stored(self.folder, self.schema, blocks, {})
+        return _stored(self.folder, self.schema, self._blocks(), {})
+
+    def _blocks(self) -> Iterator[pa.RecordBatch]:
+        names = self.schema.names[:-1]  # The other lists may be far larger than the tokens.
+        for documents, start, stop in self.groups:
+            joined = join([block.select(names) for block in documents.read()])
+            yield from self.packing.packed(joined, start, stop, self.schema)
 
 
 def _stored(

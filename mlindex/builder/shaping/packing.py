@@ -19,10 +19,10 @@ from mlindex.wording import option
 PIECES = "seq_lens"
 RECORD = SOURCE  # A document's number in the input, under a name that no stored field can have.
 MAX_LENGTH = 1 << 20
-BLOCK_TOKENS = 1 << 19  # Of the blocks that tasks hand on.
+BLOCK_TOKENS = 1 << 19  # In one spilled block of documents or of packs.
 
-# Documents are packed in groups of so many tokens, within a least and a most of packs. What an
-# index holds depends on these.
+# Documents are packed in groups of about this many tokens, but of no fewer and no more packs than
+# these. Changing either would change which documents share a pack.
 _GROUP_TOKENS = 1 << 22
 _GROUP_PACKS = (32, 32_768)
 
@@ -54,9 +54,8 @@ class Packing:
         return cls(field, int(length), whole, int(pads[0]) if pads else 0)
 
     def __str__(self) -> str:
-        return f"{self.field}:{self.length}{',whole' * self.whole}" + (
-            f",pad={self.pad}" if self.pad else ""
-        )
+        flags = ["whole"] * self.whole + [f"pad={self.pad}"] * bool(self.pad)
+        return ",".join([f"{self.field}:{self.length}", *flags])
 
     def saved(self) -> list[Any]:
         return [str(self), self.alike]
@@ -130,7 +129,7 @@ class Packing:
         """The packs of one group, which is tokens `start` to `stop` of `documents`, in blocks."""
         arrange = pack_layout.fit if self.whole else pack_layout.cut
         group = arrange(self.lengths(documents), start, stop, self.length)
-        # Each list is taken from its values with one of padding put first.
+        # The padding comes first among each list's values, so slot 0 is padding.
         values = [
             pa.concat_arrays([self._padding(field), documents[field.name].flatten()])
             for field in list(schema)[:-1]

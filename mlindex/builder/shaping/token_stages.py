@@ -67,10 +67,8 @@ class TokenStages:
             self._packing = packing = replace(packing, alike=tuple(alike))
             if any(counts.matches[name] < counts.documents for name in alike):
                 counts = count_tokens(found, packing, lists, self._faults(work), work, title)
-        packs, schema = (
-            pack_groups(counts, packing, lists, work, title),
-            packing.packed_schema(lists),
-        )
+        schema = packing.packed_schema(lists)
+        packs = pack_groups(counts, packing, lists, work, title)
         self._note_packs(counts, sum(one.rows for some in packs.values() for one in some), packing)
         if dropped := [name for name in given.names if name not in schema.names]:
             more = f" and {len(dropped) - _MOST_NAMED:,} more" * (len(dropped) > _MOST_NAMED)
