@@ -43,7 +43,7 @@ class Skipping:
                 good = self._good.pop(origin, None)
                 if good is None:
                     again[self._patient] += numbers if vital and all_failed else []
-                elif self._answers(good):
+                elif _is_minor_site(origin, len(numbers) / len(reads)) or self._answers(good):
                     self._good[origin] = good
                     again[self._once] += numbers
                 else:
@@ -83,6 +83,11 @@ class Skipping:
         except StorageError as error:
             return not _may_pass(error)
         return True
+
+
+def _is_minor_site(origin: str, share: float) -> bool:
+    """In a list of web addresses some host is always going down, and none is worth a wait."""
+    return origin.startswith("http") and share < 1 / 4
 
 
 def _may_pass(error: Exception) -> bool:

@@ -189,6 +189,14 @@ def test_a_host_that_is_gone_is_waited_for_once(failing):
     assert (failing.asked["b"], failing.asked["c"]) == (5, 1)
 
 
+def test_a_site_with_little_of_the_batch_is_not_waited_for(failing):
+    dataset = RecordDataset(fetch="path", on_error="skip")
+    contents(dataset, *failing.at("a"))
+    failing.fails = lambda _: True
+    assert contents(dataset, *["data"] * 4, *failing.at("b")) == [DATA] * 4
+    assert failing.asked["b"] == 2
+
+
 def test_a_deadline_that_the_user_sets_is_kept(failing):
     dataset = RecordDataset(fetch="path", on_error="skip", read=ReadOptions(retries=3, deadline=99))
     with pytest.raises(MlindexError, match="Every record"):

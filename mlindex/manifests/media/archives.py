@@ -188,8 +188,8 @@ class _Survey:
             place = shards.add(key, name, size, content)
         elif place is None and (is_media or suffix not in SIDECARS or _is_no_object(suffix, data)):
             raise ManifestError(
-                f"{self._name} is compressed, so its member {name} cannot be read by a range. "
-                f"To copy the media into plain tars, pass {option('copy_media', 'FOLDER')}."
+                f"In {self._name}, {name} is compressed or sparse, so it cannot be read by a "
+                f"range. To copy the media into plain tars, pass {option('copy_media', 'FOLDER')}."
             )
         return Part(suffix, name, str(place), data, probed, problem)
 

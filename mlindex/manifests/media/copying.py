@@ -4,27 +4,40 @@ import contextlib
 import shutil
 import tarfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any, cast
 
 import xxhash
 
-from mlindex.errors import MlindexError, StorageError
+from mlindex.errors import ArgumentError, MlindexError, StorageError
 from mlindex.manifests.manifest import digest
+from mlindex.manifests.media.context import Context
 from mlindex.manifests.media.listing import COPY_NAME
 from mlindex.manifests.media.members import Watched
 from mlindex.manifests.media.ranges import Range
 from mlindex.manifests.options import ReadingOptions
 from mlindex.storage import Location, Locator
+from mlindex.wording import option
 
 SHARD_BYTES = 1 << 30
 
 
-def copy_folder(options: ReadingOptions) -> Location | None:
-    if options.copy_media is None:
-        return None
-    folder = Locator(options.storage_options).locate(options.copy_media)
+def ready_to_copy(context: Context) -> Context:
+    """`context` with a `copy_media` that can be written, and is the same place in every worker."""
+    folder = _folder(context.options)
+    if folder is None:
+        return context
     folder.check_writable()
-    return folder
+    if folder.connection.protocol == "memory" != context.scratch.connection.protocol:
+        raise ArgumentError(f"{option('copy_media')} can be in memory:// only if the index is too.")
+    if not folder.on_disk:
+        return context
+    return replace(context, options=replace(context.options, copy_media=folder.path))
+
+
+def _folder(options: ReadingOptions) -> Location | None:
+    url = options.copy_media
+    return None if url is None else Locator(options.storage_options).locate(url)
 
 
 class Shards:
@@ -71,7 +84,7 @@ def copying(options: ReadingOptions, *source: Any) -> Iterator[Shards | None]:
     They are named by `source`, which says what is copied, so a task that is run again writes the
     same files, and no other task does.
     """
-    folder = copy_folder(options)
+    folder = _folder(options)
     if folder is None:
         yield None
         return

@@ -16,7 +16,7 @@ import xxhash
 from mlindex.errors import ArgumentError, ManifestError, unknown
 from mlindex.manifests.manifest import Chunk, Manifest, Types, Values
 from mlindex.manifests.media.context import Context, MediaManifest
-from mlindex.manifests.media.copying import Shards, copy_folder, copying
+from mlindex.manifests.media.copying import Shards, copying, ready_to_copy
 from mlindex.manifests.media.finding import Finder, Trail, trail_of
 from mlindex.manifests.media.kinds import MEDIA, extension
 from mlindex.manifests.media.probing import FIELDS, Probed, probe
@@ -53,7 +53,7 @@ def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -
     _remark(manifests, chosen, context)
     if not any(chosen):
         return list(manifests)
-    copy_folder(context.options)  # If it cannot be written, that is said before any work.
+    context = ready_to_copy(context)
     work = list(zip(manifests, chosen, strict=True))
     tasks = (
         partial(_locate, chunk, first_row, manifest.name, fields, context)
@@ -108,7 +108,8 @@ def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Conte
     if manifests and not any(chosen) and not any(isinstance(m, MediaManifest) for m in manifests):
         for name in ("media", "copy_media", "probe"):
             if getattr(options, name):
-                manifests[0].warnings.append(
+                # The option may be meant for another source. But a copy may be relied on.
+                (manifests[0].warnings if name == "copy_media" else manifests[0].notes).append(
                     f"{option(name)} was not used: it applies to folders of media, to archives, "
                     f"and to fields of bytes that {option('media')} names"
                 )

@@ -96,12 +96,12 @@ def _media(files: Sequence[FileInfo], root: Location) -> Listing:
     media = [file for file in files if _kind(file) in MEDIA]
     unread = list(_other_manifests(files, media))
     tables = [f for f in files if _kind(f) in TABLES and f.location.name not in METADATA]
+    rivals = [file for file in unread if _kind(file) != "txt"]
     # A picture or two beside the manifests is a preview.
-    outnumbering = [file for file in unread if _kind(file) != "txt"]
-    if len(tables) > len(media) or len(outnumbering) >= len(media):
+    if len(tables) > len(media) or len(media) <= min(len(rivals), 2):
         raise ManifestError(
             f"{root} holds both manifests and media. Say which to read by a glob, such as "
-            f"{_glob(outnumbering or tables, root)!r} or {_glob(media, root)!r}."
+            f"{_glob(rivals or tables, root)!r} or {_glob(media, root)!r}."
         )
     by_path = {file.location.path: file for file in files}
     metadata = {file.location.parent.path: file for file in files if file.location.name in METADATA}

@@ -3,11 +3,11 @@
 import json
 import pickle
 import posixpath
-import sqlite3
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -42,14 +42,21 @@ class Metadata:
 
     def __init__(self, manifest: Manifest, context: Context) -> None:
         self._manifest, self._context = manifest, context
-        self._rows = sqlite3.connect("")
-        self._rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
-        self._rows.execute("CREATE INDEX by_path ON rows (path)")
         self.folders: set[str] = set()
         self.described = self.lacking = 0
 
+    @cached_property
+    def _rows(self) -> Any:
+        import sqlite3  # Only here, since some Pythons are built without it.
+
+        rows = sqlite3.connect("")
+        rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
+        rows.execute("CREATE INDEX by_path ON rows (path)")
+        return rows
+
     def close(self) -> None:
-        self._rows.close()
+        if self.folders:
+            self._rows.close()
 
     def add(self, table: Input, name: str, folder: str, run: Runner = in_turn) -> None:
         """Read a table whose paths start at `folder`. Messages call it `name`."""
@@ -85,10 +92,16 @@ class Metadata:
 
     def covers(self, path: str) -> bool:
         """Whether a table lies beside or above a file."""
-        return any(not folder or path.startswith(f"{folder}/") for folder in self.folders)
+        while self.folders and path:
+            path = path.rpartition("/")[0]
+            if path in self.folders:
+                return True
+        return False
 
     def remarks(self) -> Iterator[str]:
         """Once all files are taken, where they and the tables do not match."""
+        if not self.folders:
+            return
         if self.lacking:
             yield f"no metadata for {counted(self.lacking, 'file')}"
         unused = "SELECT count(DISTINCT path), min(path) FROM rows WHERE NOT used"

@@ -7,9 +7,8 @@ from functools import partial
 
 from mlindex.manifests.inputs import Input
 from mlindex.manifests.manifest import Manifest
-from mlindex.manifests.media.archives import survey_archive
 from mlindex.manifests.media.context import Context, MediaManifest
-from mlindex.manifests.media.copying import copy_folder
+from mlindex.manifests.media.copying import ready_to_copy
 from mlindex.manifests.media.embedded import locate_media
 from mlindex.manifests.media.folders import survey_folder
 from mlindex.manifests.media.kinds import archive_suffix
@@ -34,7 +33,7 @@ def survey_media(
     files: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     """The records of media files and archives, in their order."""
-    copy_folder(context.options)  # If it cannot be written, that is said before any work.
+    context = ready_to_copy(context)
     return [
         (survey_folder if loose else _survey_archives)(list(group), context, run, progress)
         for loose, group in itertools.groupby(files, key=lambda one: one.media is not None)
@@ -44,6 +43,9 @@ def survey_media(
 def _survey_archives(
     archives: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
 ) -> Manifest:
+    # Only here, since some Pythons are built without sqlite3, bz2 or lzma.
+    from mlindex.manifests.media.archives import survey_archive
+
     names = [str(archive.location) for archive in archives]
     name = names[0] if len(names) == 1 else posixpath.commonprefix(names).rpartition("/")[0]
     description = "an archive" if len(archives) == 1 else counted(len(archives), "archive")

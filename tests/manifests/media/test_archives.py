@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mlindex import Index, RecordDataset, build_index
-from mlindex.errors import ManifestError, MlindexWarning
+from mlindex.errors import ArgumentError, ManifestError, MlindexWarning, StorageError
 from mlindex.manifests.media import copying, members, tars, zips
 from mlindex.storage import Location
 from tests.manifests.media.files import fetched, picture, tar, warned, zipped
@@ -294,6 +294,16 @@ def test_what_has_no_range_is_copied_into_plain_tars(read, name, monkeypatch):
     assert len(list(copies.iterdir())) == 2
     assert fetched(first) == fetched(read.text(WHOLE, "plain.tar").records)
     assert read(copies).records == first
+
+
+def test_copies_go_only_where_they_can_be_kept(read, http):
+    path = read.write("a.tgz", COMPRESSED["a.tar.gz"])
+    with pytest.raises(StorageError, match="read-only"):
+        read(path, copy_media=http.url)
+    with pytest.raises(ArgumentError, match="memory:// only if"):
+        read(path, copy_media="memory://copies")
+    with pytest.raises(StorageError, match=r"Could not .*a\.tgz"):
+        read(path, copy_media=path, on_error="skip")
 
 
 def test_copies_among_the_inputs_are_not_read_again(read):

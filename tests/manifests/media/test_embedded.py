@@ -51,9 +51,10 @@ def test_each_value_is_found_where_it_lies(read, layout):
 
 
 def test_the_hubs_images_are_found_on_any_store(read, store):
-    (Location.of(store.url, store.options) / "a.parquet").write(parquet(HUB, row_group_size=25))
+    (Location.of(store.url, store.options) / "a.parquet").write(parquet(HUB[:30], row_group_size=9))
     records = read(store.url, storage=store.options, media="image").records
-    assert [r["image"] for r in fetched(records, store.options)] == [b or None for b in BLOBS]
+    found = [record["image"] for record in fetched(records, store.options)]
+    assert found == [blob or None for blob in BLOBS[:30]]
 
 
 def test_a_remote_file_is_read_once(read, http):
@@ -102,9 +103,9 @@ def test_a_wrong_field_is_refused_and_an_unused_option_is_said(read):
         read(path, media="imgae")
     with pytest.raises(ArgumentError, match=r"'n' .* holds no media"):
         read(path, media="n")
-    result = read.text("image,n\na.png,1\n", "a.csv", media="image", probe=True)
+    result = read.text("image,n\na.png,1\n", "a.csv", media="image", probe=True, copy_media="c")
     assert result.rows == [("a.png", 1)]
-    assert warned(result).count("was not used") == 2
+    assert (result.notes.count("was not used"), warned(result).count("was not used")) == (2, 1)
 
 
 def test_values_are_probed_and_one_that_cannot_be_is_a_bad_row(read):

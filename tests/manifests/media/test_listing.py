@@ -78,6 +78,12 @@ def test_a_manifest_beside_more_media_is_pointed_out(found):
     assert found(*advised(caught[0].message)) == ["list.txt"]
 
 
+def test_annotations_under_other_names_do_not_stop_a_folder(found):
+    names = [f"{n}{end}" for n in range(3) for end in (".png", "_points.json")]
+    with pytest.warns(MlindexWarning, match="Left out 3 manifests"):
+        assert len(found("", *names)) == 3
+
+
 def test_files_that_describe_one_picture_each_are_not_manifests(found):
     assert found("", "x/a.png", "boxes/a.json", "masks/a.txt", "LICENSE.txt") == ["x/a.png"]
 
