@@ -86,8 +86,9 @@ def _write(
     builds: Sequence[SourceBuild], sizes: Sizes, transaction: Transaction, work: Work
 ) -> None:
     # All sources are read first, so that a fault in the last is found before the long work.
+    total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
-        build.read(work, sum(one.input_bytes for one in builds))
+        build.read(work, total_bytes)
     partitions = [partition for build in builds for partition in build.divide(work)]
     if not partitions and not (transaction.base and transaction.mode == "append"):
         reasons = "; ".join(f"source {one.name!r}: {outcome.why_empty(one)}" for one in builds)

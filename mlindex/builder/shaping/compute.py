@@ -1,9 +1,9 @@
 """`--compute`: a field from a DuckDB expression of one record."""
 
+import contextlib
 import functools
 import json
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +37,7 @@ _CLOCKS = (
     *("now", "today", "age", "transaction_timestamp", "txid_current", "get_current_time"),
     *("get_current_timestamp", "current_localtime", "current_localtimestamp"),
 )
-_local = threading.local()
+_idle: dict[int, list[Any]] = {}  # Connections, by process: those from before a fork are not used.
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,19 @@ class Compute:
     fields: tuple[str, ...]
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        duckdb, connection = _duckdb(), _connection()
+        duckdb = _duckdb()
         # DuckDB cannot scan a table without columns.
         given = batch.select(self.fields) if self.fields else pa.table({"_": pa.nulls(len(batch))})
-        try:
-            connection.register("records", pa.table(given))
-            column = pa.table(connection.sql(_query(self.sql) + " FROM records")).column(0)
-        except (duckdb.Error, pa.ArrowException, OSError) as error:
-            raise (ManifestError if len(batch) else ArgumentError)(
-                f"In {option('compute', {self.name: self.sql})}: {_first_lines(error)}"
-            ) from None
-        finally:
-            connection.unregister("records")
+        with _connection() as connection:
+            try:
+                connection.register("records", pa.table(given))
+                column = pa.table(connection.sql(_query(self.sql) + " FROM records")).column(0)
+            except (duckdb.Error, pa.ArrowException, OSError) as error:
+                raise (ManifestError if len(batch) else ArgumentError)(
+                    f"In {option('compute', {self.name: self.sql})}: {_first_lines(error)}"
+                ) from None
+            finally:
+                connection.unregister("records")
         result = pa.record_batch([column.combine_chunks()], ["_"])
         parts = [part.column(0) for part in plain_batches(result)]
         whole = pa.concat_arrays(parts) if parts else pa.nulls(0, plain_type(column.type))
@@ -110,9 +111,7 @@ def _query(sql: str) -> str:
 
 
 def _serialised(query: str) -> Any:
-    return json.loads(
-        _connection().execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0]
-    )
+    return json.loads(_rows("SELECT json_serialize_sql(?)", query)[0][0])
 
 
 def _parsed(sql: str) -> Any:
@@ -163,7 +162,7 @@ def _functions() -> dict[str, list[tuple[str, str, str]]]:
         "SELECT function_name, function_type, stability, macro_definition FROM duckdb_functions()"
     )
     found: dict[str, list[Any]] = {}
-    for name, *rest in _connection().execute(query).fetchall():
+    for name, *rest in _rows(query):
         found.setdefault(name, []).append(rest)
     return found
 
@@ -198,10 +197,24 @@ def _duckdb() -> Any:
     return duckdb
 
 
-def _connection() -> Any:
-    """This thread's own database, which holds nothing."""
-    if getattr(_local, "process", None) != os.getpid():
-        _local.connection = _duckdb().connect(config=_SETTINGS)
-        _local.connection.execute("SET TimeZone = 'UTC'")
-        _local.process = os.getpid()
-    return _local.connection
+@contextlib.contextmanager
+def _connection() -> Iterator[Any]:
+    """A database that holds nothing, for one thread at a time.
+
+    It is kept for the next, not with its thread: closing one while Python exits aborts the process.
+    """
+    idle = _idle.setdefault(os.getpid(), [])
+    try:
+        connection = idle.pop()
+    except IndexError:
+        connection = _duckdb().connect(config=_SETTINGS)
+        connection.execute("SET TimeZone = 'UTC'")
+    try:
+        yield connection
+    finally:
+        idle.append(connection)
+
+
+def _rows(query: str, *parameters: str) -> list[Any]:
+    with _connection() as connection:
+        return list(connection.execute(query, list(parameters)).fetchall())

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from mlindex.builder.annotations import Annotations
 from mlindex.builder.running import Work
-from mlindex.builder.shaping.keys import Key
-from mlindex.builder.shaping.lookup import LOW, Entries, Table, divide, hash_order, look_up
+from mlindex.builder.shaping.keys import Entries, Key, hash_order
+from mlindex.builder.shaping.lookup import LOW, Table, divide, look_up
 from mlindex.builder.shaping.operands import Operand
 from mlindex.builder.shaping.records import (
     Records,

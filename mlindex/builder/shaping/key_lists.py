@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from mlindex.builder.annotations import Annotations
 from mlindex.builder.running import Work
-from mlindex.builder.shaping.keys import Key, bool_array
-from mlindex.builder.shaping.lookup import LOW, Entries, Table, divide, hash_order, look_up
+from mlindex.builder.shaping.keys import Entries, Key, bool_array, hash_order
+from mlindex.builder.shaping.lookup import LOW, Table, divide, look_up
 from mlindex.builder.shaping.operands import Operand
 from mlindex.builder.shaping.records import Records, empty_batch, only
 from mlindex.builder.shaping.tables import FoundInput, Inputs, SideInput

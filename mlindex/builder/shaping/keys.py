@@ -64,6 +64,52 @@ class Key:
         return text
 
 
+class Entries(NamedTuple):
+    """One cell of a table in memory, sorted by hash. `values` has the keys' fields, if any."""
+
+    high: NDArray[np.uint64]
+    low: NDArray[np.uint64]
+    values: pa.RecordBatch | None = None
+
+    def find(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """Each hash's place among the entries, or -1."""
+        found = np.full(len(high), -1)
+        asking = np.argsort(high)  # A search in order stays in the processor's cache.
+        places = np.searchsorted(self.high, high[asking])
+        while len(asking):  # Again only for those whose high half several entries share.
+            near = places < len(self.high)
+            near[near] = self.high[places[near]] == high[asking[near]]
+            asking, places = asking[near], places[near]
+            same = self.low[places] == low[asking]
+            found[asking[same]] = places[same]
+            asking, places = asking[~same], places[~same] + 1
+        return found
+
+
+def hash_order(
+    high: NDArray[np.uint64], low: NDArray[np.uint64]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The order that sorts hashes, and which of them then equal the one before."""
+    order = np.argsort(high)
+    ascending = high[order]
+    repeats = np.concatenate([[False], ascending[1:] == ascending[:-1]])[: len(order)]
+    if repeats.any():
+        tied = np.flatnonzero(repeats | np.roll(repeats, -1))
+        order[tied] = order[tied][np.lexsort((low[order[tied]], ascending[tied]))]
+        repeats[1:] &= low[order[1:]] == low[order[:-1]]
+    return order, repeats
+
+
+def at_most_twice(hashes: Hashes) -> Hashes:
+    """So that a key that a table repeats a million times does not overfill its cell."""
+    ascending = np.sort(hashes.high)
+    if not (ascending[2:] == ascending[:-2]).any():
+        return hashes
+    order, repeats = hash_order(hashes.high, hashes.low)
+    kept = order[~(repeats & np.roll(repeats, 1))]
+    return Hashes(hashes.rows[kept], hashes.high[kept], hashes.low[kept])
+
+
 def top_field(operand: Operand, schema: pa.Schema) -> str:
     """The field of `schema` that holds what `operand` looks at."""
     return operand.field if operand.field in schema.names else operand.field.partition(".")[0]

@@ -16,11 +16,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from mlindex.builder.annotations import Annotations
 from mlindex.builder.running import Work
-from mlindex.builder.shaping.keys import Hashes, Key
+from mlindex.builder.shaping.keys import Entries, Hashes, Key, at_most_twice
 from mlindex.builder.shaping.records import Records, Share
 from mlindex.builder.spills import (
     SORT_KEY,
@@ -45,42 +44,6 @@ _NUMBER = "__bucket__"
 _BATCH_BYTES = 4 << 20
 _HASH_BYTES = 16
 _NOWHERE = [Place()]
-
-
-class Entries(NamedTuple):
-    """One cell of a table in memory, sorted by hash. `values` has the keys' fields, if any."""
-
-    high: NDArray[np.uint64]
-    low: NDArray[np.uint64]
-    values: pa.RecordBatch | None = None
-
-    def find(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """Each hash's place among the entries, or -1."""
-        found = np.full(len(high), -1)
-        asking = np.argsort(high)  # A search in order stays in the processor's cache.
-        places = np.searchsorted(self.high, high[asking])
-        while len(asking):  # Again only for those whose high half several entries share.
-            near = places < len(self.high)
-            near[near] = self.high[places[near]] == high[asking[near]]
-            asking, places = asking[near], places[near]
-            same = self.low[places] == low[asking]
-            found[asking[same]] = places[same]
-            asking, places = asking[~same], places[~same] + 1
-        return found
-
-
-def hash_order(
-    high: NDArray[np.uint64], low: NDArray[np.uint64]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The order that sorts hashes, and which of them then equal the one before."""
-    order = np.argsort(high)
-    ascending = high[order]
-    repeats = np.concatenate([[False], ascending[1:] == ascending[:-1]])[: len(order)]
-    if repeats.any():
-        tied = np.flatnonzero(repeats | np.roll(repeats, -1))
-        order[tied] = order[tied][np.lexsort((low[order[tied]], ascending[tied]))]
-        repeats[1:] &= low[order[1:]] == low[order[:-1]]
-    return order, repeats
 
 
 class TableCell(Protocol):
@@ -133,6 +96,7 @@ class _Hashed:
             if self.fields is None:
                 kept = pa.record_batch({_NUMBER: int_array(first + rows)})
             else:
+                rows, high, low = at_most_twice(Hashes(rows, high, low))
                 kept = batch.select(self.fields)
                 kept = kept if len(rows) == len(batch) else kept.take(int_array(rows))
             columns = [*kept.columns, int_array(low.view(np.int64)), int_array(high.view(np.int64))]

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from mlindex.builder.shaping.operands import Operand, is_number, is_quoted
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import text_scalar
+from mlindex.wording import option
 
 _KERNELS = {
     "==": "equal",
@@ -54,8 +55,8 @@ class Condition:
         values = _ITEM.findall(value + ",") if operator.endswith("in") else [value]
         if any(not is_quoted(one) and _SUSPECT.search(one) for one in values):
             raise ArgumentError(
-                f"Cannot read the value in the condition {text!r}. Give each condition its own "
-                "--where, write a list as `in a,b`, and put text like this in quotes."
+                f"Cannot read the value in the condition {text!r}. Give {option('where')} one "
+                "condition at a time, write a list as `in a,b`, and put text like this in quotes."
             )
         if "null" in values and operator[0] in "<>":
             raise ArgumentError(f"In {text!r}, null can only follow ==, !=, in or not in.")
@@ -80,7 +81,7 @@ class Condition:
         if pa.types.is_string(column.type) and self.operator[0] in "<>" and _is_finite(value):
             raise ArgumentError(
                 f"In the condition `{self}`, {self.operand} holds text, in which '9' comes after "
-                f"'10'. Pass --types {self.operand.field}=float, or quote the value."
+                f"'10'. Pass {option('types', {self.operand.field: 'float'})}, or quote the value."
             )
         if pa.types.is_float16(column.type):
             column = column.cast(pa.float32())

@@ -29,6 +29,7 @@ from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
 from mlindex.manifests import Piece, find_inputs, scan
 from mlindex.scepter.importing import ScepterLists
+from mlindex.storage import Pool
 from mlindex.wording import counted
 
 K = TypeVar("K")
@@ -136,7 +137,8 @@ class SourceBuild:
         recipe = summary.recipe(self._given, options)
         for update in self.targets[-1].updates:
             recipe += summary.update_recipe(update.options)
-        return [target.finish(ledger, recipe, self._index) for target in self.targets]
+        with Pool(16) as pool:
+            return list(pool.map(lambda one: one.finish(ledger, recipe, self._index), self.targets))
 
     def _plan(self) -> None:
         """Settle all that does not depend on the records."""

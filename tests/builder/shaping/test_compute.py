@@ -1,8 +1,10 @@
 import datetime
+import subprocess
 import sys
 import time
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mlindex import ArgumentError, ManifestError, MissingExtraError, build_index
@@ -111,3 +113,11 @@ def test_a_missing_duckdb_is_named(out, monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
     with pytest.raises(MissingExtraError, match="'sql' extra"):
         build_index(TABLE, out, compute={"n": "width + 41"})
+
+
+@pytest.mark.slow
+def test_the_command_exits_cleanly_though_its_threads_used_duckdb(tmp_path):
+    pq.write_table(TABLE, tmp_path / "a.parquet")
+    command = [sys.executable, "-m", "mlindex", "build", "a.parquet", "-o", "index", "--overwrite"]
+    for _ in range(3):
+        subprocess.run([*command, "--compute", "n=width + 1"], cwd=tmp_path, check=True)

@@ -7,7 +7,7 @@ import pytest
 
 from mlindex import ArgumentError, ManifestError, MlindexWarning, Source, build_index
 from mlindex.builder import spills
-from mlindex.builder.shaping import lookup
+from mlindex.builder.shaping import keys, lookup
 from tests.builder.helpers import records, write_parts
 
 
@@ -38,10 +38,8 @@ def test_a_join_larger_than_memory_equals_a_plain_one(
     ours = [{"n": n, "k": key(choose.choice([7, choose.randrange(900)]))} for n in range(1200)]
     theirs = {key(n): [n] * (n % 4) for n in choose.sample(range(1000), 600)}
     table = [{"k": k, "items": items} for k, items in theirs.items()]
-    held, find = [], lookup.Entries.find
-    monkeypatch.setattr(
-        lookup.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a)
-    )
+    held, find = [], keys.Entries.find
+    monkeypatch.setattr(keys.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a))
     monkeypatch.setattr(spills, "_ROUND_BITS", 1)  # So that it takes several rounds.
     monkeypatch.setattr(spills, "_SPARE_BITS", 0)
     index = build_index(
@@ -59,9 +57,9 @@ def test_a_join_larger_than_memory_equals_a_plain_one(
 
 def test_hashes_that_share_their_high_half_are_told_apart():
     high, low = (np.array(half, np.uint64) for half in ([5, 3, 5, 5, 5, 9], [4, 1, 2, 4, 8, 1]))
-    order, repeats = lookup.hash_order(high, low)
+    order, repeats = keys.hash_order(high, low)
     assert [(high[at], low[at]) for at in order[repeats]] == [(5, 4)]
-    entries = lookup.Entries(high[order[~repeats]], low[order[~repeats]])
+    entries = keys.Entries(high[order[~repeats]], low[order[~repeats]])
     asked = (np.array(half, np.uint64) for half in ([5, 5, 5, 9, 10, 0], [8, 3, 2, 2, 1, 1]))
     assert entries.find(*asked).tolist() == [3, -1, 1, -1, -1, -1]
 

@@ -15,7 +15,7 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.builder.shaping import lookup
+from mlindex.builder.shaping import key_lists, keys
 from tests.builder.helpers import ids, records, write_parts
 
 NAMES = ["a, b", 'say "hi"', "007", "7", "é", "url"]
@@ -87,10 +87,8 @@ def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
 ):
     listed = random.Random(0).choices(range(4000), k=3000)
     table = [{"text": f"record {n}"} for n in listed]
-    held, find = [], lookup.Entries.find
-    monkeypatch.setattr(
-        lookup.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a)
-    )
+    held, find = [], keys.Entries.find
+    monkeypatch.setattr(keys.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a))
     glob = write_parts(tmp_path / "in", records(0, 1500), [400, 800])
     exclude = {"text": write_parts(tmp_path / "list", table, [1000])}
     build_index(glob, out, exclude=exclude, progress=True)
@@ -100,6 +98,13 @@ def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
     assert ids(index) == sorted(set(range(2000)) - set(listed))
     assert max(held) < 500
     assert verify_index(out)
+
+
+def test_a_key_that_is_listed_very_often_takes_no_more_room(out, monkeypatch):
+    held, write = [], key_lists._write
+    monkeypatch.setattr(key_lists, "_write", lambda *a: held.append(a[1].rows) or write(*a))
+    assert ids(build_index(records(0, 4), out, exclude={"id": [1, 2] * 5000 + [3]})) == [0]
+    assert held == [5]
 
 
 def test_no_file_of_the_index_holds_a_listed_key(out):

@@ -82,8 +82,8 @@ def test_all_conditions_must_hold():
         (">5", "Expected FIELD OP VALUE"),
         ("width>=", "Cannot read"),
         ("width=>5", "Cannot read the value"),
-        ("lang==en and width>5", "its own --where"),
-        ("lang==en or de", "its own --where"),
+        ("lang==en and width>5", "one condition at a time"),
+        ("lang==en or de", "one condition at a time"),
         ("lang in (en,de)", "in a,b"),
         ("lang in en,,de", "Cannot read the value"),
         ("widht>5", "Did you mean 'width'"),
@@ -92,7 +92,7 @@ def test_all_conditions_must_hold():
         ("width<null", "null can only follow"),
         ("tags==a", "cannot be compared"),
         ("len(width)>1", "needs text or lists"),
-        ("lang>=512", "--types lang=float"),
+        ("lang>=512", "types=.'lang': 'float'"),
     ],
 )
 def test_a_doubtful_condition_is_refused(text, message):
