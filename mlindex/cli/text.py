@@ -26,6 +26,3 @@ class Table(NamedTuple):
 def one_line(text: str) -> str:
     """`text` for a table's cell: line breaks and all that cannot be seen are spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-printable = one_line

@@ -17,7 +17,7 @@ import xxhash
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
-from mlindex.index.root import CURRENT_ROOT, TRAIN, PartitionMeta, Root, SourceMeta, read_root
+from mlindex.index.root import CURRENT_ROOT, TRAIN, Root, read_root
 from mlindex.index.selection import Selection
 from mlindex.index.tables import arrow_table, data_frame
 from mlindex.storage import Location, StorageOptions
@@ -218,16 +218,6 @@ class Index(_Rows):
 def index_folder(location: Location) -> Location:
     """An index's folder, given that folder or its index.json."""
     return location.parent if location.name == CURRENT_ROOT else location
-
-
-def internals(index: Index) -> tuple[Location, Root]:
-    """For the rest of the package: where `index` is stored, and its root."""
-    return index.folder, index.root
-
-
-def scan(index: Index, source: SourceMeta, partition: PartitionMeta) -> Iterator[pa.RecordBatch]:
-    """For the rest of the package: a partition's stored rows, in order."""
-    return index._lookup.scan(source.schema, partition)
 
 
 def _digest(parts: Iterable[tuple[str | None, str]]) -> str:
