@@ -18,10 +18,10 @@ from mlindex.index.root import (
     PartitionMeta,
     Root,
     SourceMeta,
-    encode_root,
     next_root,
     root_path,
 )
+from mlindex.index.root_file import encode_root
 from mlindex.index.tree_writer import TreeWriter
 from mlindex.storage import Location
 

@@ -17,7 +17,8 @@ import xxhash
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
 from mlindex.index.lookup import Lookup
 from mlindex.index.records import Record, RecordMaker
-from mlindex.index.root import CURRENT_ROOT, TRAIN, Root, read_root
+from mlindex.index.root import CURRENT_ROOT, TRAIN, Root
+from mlindex.index.root_file import read_root
 from mlindex.index.selection import Selection
 from mlindex.index.tables import arrow_table, data_frame
 from mlindex.storage import Location, StorageOptions

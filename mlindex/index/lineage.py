@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 from mlindex.errors import CorruptIndexError, NotFoundError, StateError
 from mlindex.index.drops import Drops, DropsReader, Rows
 from mlindex.index.node import Node
-from mlindex.index.root import Change, PartitionMeta, Root, read_root
+from mlindex.index.root import Change, PartitionMeta, Root
+from mlindex.index.root_file import read_root
 from mlindex.storage import Location
 
 _Name: TypeAlias = tuple[str, str | None]  # A source and a bucket.

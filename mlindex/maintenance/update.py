@@ -25,7 +25,8 @@ from mlindex.builder.values import switch
 from mlindex.errors import ArgumentError, ConflictError, CorruptIndexError
 from mlindex.index.drops import DropsWriter
 from mlindex.index.index import Index, index_folder
-from mlindex.index.root import Change, PartitionMeta, SourceMeta, read_root
+from mlindex.index.root import Change, PartitionMeta, SourceMeta
+from mlindex.index.root_file import read_root
 from mlindex.index.selection import chosen
 from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
 from mlindex.index.tree_writer import DEFAULT_FANOUT
