@@ -40,6 +40,7 @@ class RecordSampler(SteppedSampler[Any]):
         steps = open_steps(arguments)
         if isinstance(steps, IndexSteps):  # A multi-level index of SCEPTER's is not an `Index`.
             self.index: Index = steps.index
+            steps.warn_of_repeats()
         super().__init__(steps, batch_size=arguments.batch_size, seed=steps.seed)
 
     def stats(self) -> dict[str, Any]:
