@@ -4,14 +4,11 @@ mlindex build sample_data/photos.csv -o photos.index
 torchrun --nproc-per-node 2 examples/train_accelerate.py photos.index --out runs/accelerate
 """
 
-import json
-
 import torch
 from accelerate import Accelerator
-from torch.utils.data import DataLoader
 from toy import Autoencoder, leave_group, load_image, parse_args, report
 
-from mlindex import MultiLevelBatchSampler, RecordDataset
+from mlindex import Loader, MultiLevelBatchSampler, RecordDataset
 
 
 def main() -> None:
@@ -21,18 +18,18 @@ def main() -> None:
         args.index, args.batch_size, prefixes={"path": args.media}, with_ids=True
     )
     dataset = RecordDataset(load_image, fetch="path")
-    loader = DataLoader(dataset, batch_sampler=sampler, num_workers=args.workers)
+    loader = Loader(sampler, dataset, max_steps=args.steps, num_workers=args.workers)
 
     torch.manual_seed(0)
     model = Autoencoder()
     optimizer = torch.optim.AdamW(model.parameters())
-    model, optimizer = accelerator.prepare(model, optimizer)  # Not the loader: it is sharded.
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    accelerator.register_for_checkpointing(loader)
 
-    if saved := sorted(args.out.glob("step-*/sampler.json")):
+    if saved := sorted(args.out.glob("step-*/whole")):
         accelerator.load_state(saved[-1].parent)
-        sampler.load_state_dict(json.loads(saved[-1].read_text()))
 
-    for step, batch in zip(range(sampler.step, args.steps), loader, strict=False):
+    for step, batch in enumerate(loader, loader.step):
         loss = model(batch["pixels"].to(accelerator.device))
         accelerator.backward(loss)
         optimizer.step()
@@ -44,10 +41,7 @@ def main() -> None:
             folder = args.out / f"step-{done:09}"
             accelerator.save_state(folder)
             accelerator.wait_for_everyone()
-            if accelerator.is_main_process:  # Last, so that it marks a whole checkpoint.
-                state = sampler.state_dict(step=done)  # The loader has prefetched past it.
-                (folder / "partial.json").write_text(json.dumps(state))
-                (folder / "partial.json").replace(folder / "sampler.json")
+            (folder / "whole").touch()  # Last, so that a killed save is not resumed from.
 
 
 if __name__ == "__main__":

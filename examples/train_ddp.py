@@ -7,10 +7,9 @@ torchrun --nproc-per-node 2 examples/train_ddp.py photos.index --out runs/ddp
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 from toy import Autoencoder, leave_group, load_image, parse_args, report
 
-from mlindex import MultiLevelBatchSampler, RecordDataset
+from mlindex import Loader, MultiLevelBatchSampler, RecordDataset
 
 
 def main() -> None:
@@ -20,7 +19,7 @@ def main() -> None:
         args.index, args.batch_size, prefixes={"path": args.media}, with_ids=True
     )
     dataset = RecordDataset(load_image, fetch="path")
-    loader = DataLoader(dataset, batch_sampler=sampler, num_workers=args.workers)
+    loader = Loader(sampler, dataset, max_steps=args.steps, num_workers=args.workers)
 
     torch.manual_seed(0)
     model = DistributedDataParallel(Autoencoder())
@@ -31,9 +30,9 @@ def main() -> None:
         saved = torch.load(checkpoint)
         model.module.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        sampler.load_state_dict(saved["sampler"])  # Rank 0's state serves every rank.
+        loader.load_state_dict(saved["loader"])  # Rank 0's state serves every rank.
 
-    for step, batch in zip(range(sampler.step, args.steps), loader, strict=False):
+    for step, batch in enumerate(loader, loader.step):
         loss = model(batch["pixels"])
         loss.backward()
         optimizer.step()
@@ -45,7 +44,7 @@ def main() -> None:
             saved = {
                 "model": model.module.state_dict(),
                 "optimizer": optimizer.state_dict(),
-                "sampler": sampler.state_dict(step=done),  # The loader has prefetched past it.
+                "loader": loader.state_dict(),
             }
             args.out.mkdir(parents=True, exist_ok=True)
             torch.save(saved, args.out / "partial.pt")

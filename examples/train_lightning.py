@@ -9,26 +9,23 @@ import argparse
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchdata.stateful_dataloader import StatefulDataLoader
 from toy import Autoencoder, load_image, parse_args, report
 
-from mlindex import MultiLevelBatchSampler, RecordDataset
+from mlindex import Loader, MultiLevelBatchSampler, RecordDataset
+from mlindex.integrations.lightning import DataModule
+
+
+def make_loader(args: argparse.Namespace) -> Loader:
+    sampler = MultiLevelBatchSampler(
+        args.index, args.batch_size, prefixes={"path": args.media}, with_ids=True
+    )
+    return Loader(sampler, RecordDataset(load_image, fetch="path"), num_workers=args.workers)
 
 
 class Task(lightning.LightningModule):
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.args, self.model = args, Autoencoder()
-
-    def train_dataloader(self) -> StatefulDataLoader:
-        # Make the sampler here: only now has Lightning started the process group.
-        args = self.args
-        sampler = MultiLevelBatchSampler(
-            args.index, args.batch_size, prefixes={"path": args.media}, with_ids=True
-        )
-        dataset = RecordDataset(load_image, fetch="path")
-        # Lightning keeps this loader's state, and so the sampler's, in its checkpoints.
-        return StatefulDataLoader(dataset, batch_sampler=sampler, num_workers=args.workers)
+        self.model = Autoencoder()
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         loss = self.model(batch["pixels"])
@@ -43,8 +40,7 @@ def main() -> None:
     args = parse_args(__doc__)
     torch.manual_seed(0)
     trainer = lightning.Trainer(
-        use_distributed_sampler=False,  # The sampler shards itself.
-        max_steps=args.steps,  # It is endless, so count steps and not epochs.
+        max_steps=args.steps,  # The sampler is endless, so count steps and not epochs.
         callbacks=ModelCheckpoint(args.out, every_n_train_steps=args.save_every, save_last=True),
         accelerator="cpu",
         devices=2,
@@ -52,7 +48,8 @@ def main() -> None:
         enable_progress_bar=False,
     )
     checkpoint = args.out / "last.ckpt"
-    trainer.fit(Task(args), ckpt_path=checkpoint if checkpoint.exists() else None)
+    data = DataModule(lambda: make_loader(args))  # It is called once the ranks are known.
+    trainer.fit(Task(), data, ckpt_path=checkpoint if checkpoint.exists() else None)
 
 
 if __name__ == "__main__":

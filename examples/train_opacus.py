@@ -13,7 +13,13 @@ import torch
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader, default_collate
 
-from mlindex import EmptyBatchCollator, Index, MlindexError, UniformWithReplacementSampler
+from mlindex import (
+    EmptyBatchCollator,
+    Index,
+    Loader,
+    MlindexError,
+    UniformWithReplacementSampler,
+)
 
 
 def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
@@ -30,21 +36,24 @@ def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def train(
-    index: Index, sampler: UniformWithReplacementSampler, epochs: int, noise: float
-) -> tuple[torch.nn.Module, PrivacyEngine]:
-    collate_fn = EmptyBatchCollator(index[0], collate)
-    loader = DataLoader(index, batch_sampler=sampler, collate_fn=collate_fn)
+    index: Index,
+    sampler: UniformWithReplacementSampler,
+    epochs: int,
+    noise: float,
+    engine: PrivacyEngine,
+) -> torch.nn.Module:
+    loader = Loader(sampler, index, collate_fn=EmptyBatchCollator(index[0], collate))
     model = torch.nn.Sequential(torch.nn.LayerNorm(2), torch.nn.Linear(2, 2))
-    engine = PrivacyEngine(accountant="rdp")
-    model, optimizer, loader = engine.make_private(
+    model, optimizer, _ = engine.make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
-        data_loader=loader,
+        # Opacus replaces or refuses any sampler but torch's, so it gets a loader to throw away.
+        data_loader=DataLoader(range(len(index)), shuffle=True),
         noise_multiplier=noise,
         max_grad_norm=1.0,
-        poisson_sampling=False,  # Otherwise Opacus replaces the sampler with its own.
+        poisson_sampling=False,
     )
-    # Opacus has taken 1 / len(loader) for the rate, and no longer guards against accumulation.
+    # It has taken that loader's rate, and no longer guards against accumulation.
     optimizer.expected_batch_size = sampler.sample_rate * len(index)
     optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sampler.sample_rate))
     model.forbid_grad_accumulation()
@@ -54,7 +63,7 @@ def train(
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(batch["size"]), batch["is_wide"]).backward()
             optimizer.step()
-    return model, engine
+    return model
 
 
 def main() -> None:
@@ -65,6 +74,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--noise-multiplier", type=float, default=1.5)
     parser.add_argument("--delta", type=float, default=1e-5)
+    parser.add_argument("--secure", action="store_true", help="secure noise; needs torchcsprng")
     args = parser.parse_args()
     try:
         index = Index.open(args.index)
@@ -73,7 +83,8 @@ def main() -> None:
         )
         if missing := {"width", "height", "caption"} - index[0].keys():
             parser.error(f"the index has no field {', '.join(sorted(missing))}")
-        _, engine = train(index, sampler, args.epochs, args.noise_multiplier)
+        engine = PrivacyEngine(accountant="rdp", secure_mode=args.secure)
+        train(index, sampler, args.epochs, args.noise_multiplier, engine)
     except MlindexError as error:
         raise SystemExit(str(error)) from None
     print(

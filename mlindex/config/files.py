@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import yaml
@@ -14,16 +14,21 @@ from mlindex.storage import Location, StorageOptions
 ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 _DATA_BLOCK_BATCH_SIZE = 4  # SCEPTER's default.
+_TRAINING = "TRAIN_DATA"
 _MAX_BYTES = 16 << 20
 
 
 def sampler_block(
-    cfg: ConfigSource, storage_options: StorageOptions | None = None
+    cfg: ConfigSource,
+    storage_options: StorageOptions | None = None,
+    names: Container[str] = (),
+    ranks: Callable[[], int] = lambda: 1,
 ) -> tuple[Config, dict[str, Any]]:
     """The sampler's own keys in `cfg`, and the defaults that the blocks around them give.
 
     `cfg` is a sampler's block, the data block around one, a whole training config, or a YAML or
-    JSON file of any of those.
+    JSON file of any of those. `names` are the samplers' names, which tell their blocks from data
+    blocks. A data block that names no sampler gets SCEPTER's default for the number of `ranks`.
     """
     if isinstance(cfg, str | os.PathLike):
         cfg = _load(Location.of(cfg, storage_options))
@@ -32,9 +37,11 @@ def sampler_block(
     if config.keys() == {"SAMPLERS"} and isinstance(config.SAMPLERS, Config):  # A template.
         return config.SAMPLERS, {}
     blocks = dict(_data_blocks(config, ()))
+    if not blocks and "MODE" in config and str(config.get("NAME")) not in names:
+        blocks = {(): config}
     if not blocks:
         return config, {}
-    training = [path for path in blocks if path[-1:] == ("TRAIN_DATA",)]
+    training = [path for path in blocks if path[-1:] == (_TRAINING,)]
     if len(training or blocks) > 1:
         paths = ", ".join(".".join(path) for path in training or blocks)
         raise ArgumentError(f"The config has several samplers, in {paths}. Pass one of the blocks.")
@@ -42,16 +49,24 @@ def sampler_block(
     around = {"BATCH_SIZE": _DATA_BLOCK_BATCH_SIZE, "SEED": seed}
     around |= {key: data[key] for key in around if data.get(key) is not None}
     around["NUM_FOLDS"] = data.get("NUM_FOLDS") or None  # SCEPTER's 0 means that it is not set.
-    if data.SAMPLER.get("NAME") == "TorchDefault":
+    block = data.get("SAMPLER")
+    is_default = not block or (isinstance(block, Config) and not any(block.values()))
+    if is_default:
+        has_folds = (around["NUM_FOLDS"] or 0) > 1
+        sharing = "MultiFoldDistributedSampler" if has_folds else "DistributedSampler"
+        block = Config(NAME=sharing if ranks() > 1 else "TorchDefault")
+    if not isinstance(block, Config):
+        raise ArgumentError(f"SAMPLER must be a block with a NAME, not {block!r:.80}.")
+    if is_default or block.get("NAME") == "TorchDefault":
         around["SHUFFLE"] = data.get("MODE") == "train"
-    return data.SAMPLER, {key: value for key, value in around.items() if value is not None}
+    return block, {key: value for key, value in around.items() if value is not None}
 
 
 def _data_blocks(config: Config, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Config]]:
     # Elsewhere in SCEPTER's configs, SAMPLER is the name of a diffusion solver.
-    if isinstance(config.get("SAMPLER"), Config):
+    if isinstance(config.get("SAMPLER"), Config) or path[-1:] == (_TRAINING,):
         yield path, config
-    elif path or "NAME" not in config or "TRAIN_DATA" in config:
+    elif path or "NAME" not in config or _TRAINING in config:
         for key, value in config.items():
             if isinstance(value, Config):
                 yield from _data_blocks(value, (*path, str(key)))

@@ -26,6 +26,7 @@ from mlindex.samplers.positions.scepter import (
     MultiFoldDistributedSampler,
     TorchDefault,
 )
+from mlindex.samplers.ranks import find_ranks
 from mlindex.samplers.records.samplers import (
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
@@ -84,7 +85,12 @@ class Registry:
         and reach every sub-sampler that takes them.
         """
         given = upper_cased(overrides)
-        block, around = sampler_block(cfg, given.get("STORAGE_OPTIONS"))
+        block, around = sampler_block(
+            cfg,
+            given.get("STORAGE_OPTIONS"),
+            self.class_map,
+            lambda: find_ranks(*map(given.get, _RANK_KEYS)).num_replicas,
+        )
         block |= as_config({key: given.pop(key) for key in _OUTERMOST_ONLY if key in given})
         tables = [_para_dict(cls) for cls in self._checked_classes(block)]
         if all(tables):

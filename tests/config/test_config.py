@@ -80,3 +80,17 @@ def test_a_bad_file_names_its_fault(tmp_path, text, cause):
     with pytest.raises(ArgumentError, match=cause) as error:
         SAMPLERS.build(write(tmp_path / "bad.yaml", [text]))
     assert "[secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("block", "ranks", "name", "shuffle"),
+    [
+        ({"NAME": "SomeDataset", "MODE": "eval"}, 1, "TorchDefault", False),
+        ({"MODE": "train", "SAMPLER": {"NAME": None}}, 1, "TorchDefault", True),
+        ({"SOLVER": {"TRAIN_DATA": {"MODE": "train"}}}, 2, "DistributedSampler", True),
+        ({"MODE": "test", "NUM_FOLDS": 2}, 2, "MultiFoldDistributedSampler", False),
+    ],
+)
+def test_a_data_block_without_a_sampler_gets_scepters_default(block, ranks, name, shuffle):
+    sampler = SAMPLERS.build(block, dataset=range(8), rank=0, num_replicas=ranks)
+    assert (type(sampler).__name__, sampler.shuffle) == (name, shuffle)

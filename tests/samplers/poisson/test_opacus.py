@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from opacus import PrivacyEngine
 from opacus.accountants import RDPAccountant
 from opacus.utils import uniform_sampler
 from scipy import stats
@@ -63,17 +64,21 @@ def index(tmp_path_factory):
     return build_index(iter(records), tmp_path_factory.mktemp("private") / "index", workers=1)
 
 
-def train(index, rate, steps, noise):
+def train(index, rate, steps, noise, secure=False):
     torch.manual_seed(0)
     sampler = UniformWithReplacementSampler(
         num_samples=len(index), sample_rate=rate, steps=steps, generator=generator()
     )
-    model, engine = runpy.run_path(str(SCRIPT))["train"](index, sampler, 2, noise)
+    engine = PrivacyEngine(accountant="rdp")
+    if secure:  # torchcsprng has no build for this torch, so another generator takes its place.
+        engine.secure_mode, engine.secure_rng = True, generator()
+    model = runpy.run_path(str(SCRIPT))["train"](index, sampler, 2, noise, engine)
     return model, engine, sampler
 
 
-def test_the_recipe_accounts_for_every_step_at_the_true_rate(index):
-    model, engine, sampler = train(index, 0.007, 20, 1.5)
+@pytest.mark.parametrize("secure", [False, True])
+def test_the_recipe_accounts_for_every_step_at_the_true_rate(index, secure):
+    model, engine, sampler = train(index, 0.007, 20, 1.5, secure)
     assert engine.accountant.history == [(1.5, 0.007, 40)]
     assert all(weights.isfinite().all() for weights in model.parameters())
     assert sampler.step == 40

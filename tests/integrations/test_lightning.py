@@ -1,0 +1,146 @@
+"""`DataModule` in one process: every checkpoint that Lightning writes resumes exactly."""
+
+import pytest
+
+import mlindex as m
+from tests.indexes import write_index
+from tests.sampling import take, texts
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    return write_index(tmp_path_factory.mktemp("index"), {"a": 19})
+
+
+def fit(data, folder, checkpoint=None, **options):
+    """The texts of each batch that is trained on, and of each validation."""
+    import torch
+    from lightning import LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    trained, validated = [], []
+
+    class Recorder(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            trained.append(batch)
+            return self.weight * 1
+
+        def on_validation_start(self):
+            validated.append([])
+
+        def validation_step(self, batch):
+            validated[-1] += batch
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    savers = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "{epoch}-{step}", save_top_k=-1),
+    ]
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = Trainer(accelerator="cpu", callbacks=savers, **quiet, **options)
+    trainer.fit(Recorder(), data, ckpt_path=checkpoint)
+    return trained, validated
+
+
+def loader(index, size=4, **options):
+    return m.Loader(m.MultiLevelBatchSampler(index, size, **options), collate_fn=texts)
+
+
+def positions(index, size=4):
+    return m.Loader(m.DistributedSampler(index), index, batch_size=size, collate_fn=texts)
+
+
+def epochs(made, count, most=None):
+    return [batch for n in range(count) for batch in (made.set_epoch(n), take(made, most))[1]]
+
+
+def consumed(checkpoint):
+    import torch
+
+    loop = torch.load(checkpoint, weights_only=False)["loops"]["fit_loop"]
+    return loop["epoch_loop.batch_progress"]["total"]["processed"]
+
+
+SETUPS = {
+    "epochs": (False, {"max_epochs": 3}),
+    "epochs by steps": (False, {"max_steps": 13}),
+    "short epochs": (False, {"max_epochs": 3, "limit_train_batches": 2}),
+    "accumulating": (False, {"max_epochs": 2, "accumulate_grad_batches": 2}),
+    "validating within epochs": (False, {"max_epochs": 2, "val_check_interval": 2}),
+    "endless": (True, {"max_steps": 7, "val_check_interval": 3}),
+    "endless in short epochs": (True, {"max_epochs": 3, "limit_train_batches": 2}),
+    "endless in short epochs by steps": (True, {"max_steps": 7, "limit_train_batches": 3}),
+}
+
+
+@pytest.mark.parametrize("validates", [False, True], ids=["training", "validating"])
+@pytest.mark.parametrize("name", SETUPS)
+def test_every_checkpoint_resumes_the_unbroken_job(index, tmp_path, name, validates):
+    from mlindex.integrations.lightning import DataModule
+
+    endless, options = SETUPS[name]
+
+    def data():
+        val = (lambda: loader(index, endless=False)) if validates else None
+        return DataModule(lambda: loader(index, endless=endless), val)
+
+    whole, validated = fit(data(), tmp_path / "whole", **options)
+    drawn = loader(index, endless=endless)
+    most = options.get("limit_train_batches", 99)
+    assert whole == epochs(drawn, 9, most)[: len(whole)]
+    assert len(whole) == options.get("max_steps") or len(whole) == options["max_epochs"] * min(
+        5, most
+    )
+    assert bool(validated) == validates
+    assert all(len(set(seen)) == len(seen) == 19 for seen in validated[1:])
+    for checkpoint in sorted((tmp_path / "whole").iterdir()):
+        rest, _ = fit(data(), tmp_path / "again" / checkpoint.stem, checkpoint, **options)
+        assert rest == whole[consumed(checkpoint) :], checkpoint.name
+    if "accumulate_grad_batches" in options:
+        assert {consumed(file) % 5 for file in tmp_path.glob("again/*/*")} <= {0, 2, 4}
+
+
+@pytest.mark.parametrize("make", [positions, lambda i, size: loader(i, size, endless=False)])
+@pytest.mark.parametrize("sizes", [(6, 2), (2, 6)])
+def test_epochs_stay_whole_after_a_resume_with_another_batch_size(index, tmp_path, make, sizes):
+    from mlindex.integrations.lightning import DataModule
+
+    first, _ = fit(DataModule(lambda: make(index, sizes[0])), tmp_path, max_epochs=1)
+    data = DataModule(lambda: make(index, sizes[1]))
+    rest, _ = fit(data, tmp_path / "again", tmp_path / "step=2.ckpt", max_epochs=3)
+    seen = [text for batch in first[:2] + rest for text in batch]
+    assert [len(set(seen[n : n + 19])) for n in range(0, len(seen), 19)] == [19] * 3
+
+
+def test_a_bare_loader_resumes_by_steps_and_refuses_a_checkpoint_that_lightning_ignores(
+    index, tmp_path
+):
+    whole, _ = fit(loader(index, endless=False), tmp_path, max_epochs=2)
+    again = tmp_path / "again"
+    assert (
+        fit(loader(index, endless=False), again, tmp_path / "step=3.ckpt", max_epochs=2)[0]
+        == whole[3:]
+    )
+    with pytest.raises((m.StateError, RuntimeError)) as caught:
+        fit(loader(index, endless=False), again, tmp_path / "epoch=0-step=5.ckpt", max_epochs=2)
+    assert "DataModule" in f"{caught.value.__context__} {caught.value}"
+
+
+def test_mistakes_name_their_fix(index, tmp_path):
+    from mlindex.integrations.lightning import DataModule
+
+    with pytest.raises(m.ArgumentError, match="lambda: Loader"):
+        DataModule(loader(index))
+    with pytest.raises(m.ArgumentError, match="endless=False"):
+        fit(DataModule(lambda: loader(index), lambda: loader(index)), tmp_path, max_steps=1)
+    data = DataModule(lambda: loader(index), lambda: loader(index, endless=False))
+    with pytest.warns(m.MlindexWarning, match="1 of 2 batches into an optimizer step"):
+        fit(data, tmp_path, max_steps=3, accumulate_grad_batches=2, val_check_interval=3)

@@ -1,0 +1,96 @@
+"""The check that ranks agree, on two processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.indexes import write_index
+from tests.servers import free_port
+
+pytestmark = pytest.mark.slow
+
+
+def outcomes(rank, folder):
+    """What each set-up gives this rank. Rank 0 always asks first, so rank 1 is the one to know."""
+    import numpy as np
+    import torch.distributed as dist
+
+    import mlindex as m
+
+    def mixed(index="index", **options):
+        return m.MultiLevelBatchSamplerMultiSource(f"{folder}/{index}", 2, **options)
+
+    def restored():
+        sampler = mixed()
+        sampler.seek(5 * rank)
+        return sampler
+
+    def poisson():
+        generator = np.random.default_rng(rank)
+        return m.DistributedUniformWithReplacementSampler(
+            total_size=50, sample_rate=0.5, generator=generator
+        )
+
+    late = {0: {"a": 1}, 9000: {"a": 1, "b": 1 + rank}}
+    setups = {
+        "same": lambda: m.Loader(mixed()),
+        "seed": lambda: m.Loader(mixed(seed=42 + rank)),
+        "opted out": lambda: m.Loader(mixed(seed=42 + rank), check_ranks=False),
+        "index": lambda: m.Loader(mixed(["index", "other"][rank])),
+        "shares": lambda: m.Loader(mixed(probabilities=late)),
+        "step": lambda: m.Loader(restored()),
+        "rank": lambda: m.Loader(mixed(rank=0, num_replicas=2)),
+        "child": lambda: m.Loader(m.MixtureOfSamplers([mixed(seed=rank)], [1])),
+        "positions": lambda: m.Loader(m.DistributedSampler(range(9), seed=rank), range(9)),
+        "uneven shares": lambda: m.Loader(m.EvalDistributedSampler(range(9)), range(9)),
+        "own generators": lambda: m.Loader(poisson(), range(50)),
+        "unsharded": lambda: m.Loader(mixed(seed=rank, num_replicas=1)),
+    }
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    found = {}
+    if rank == 0:  # A look on one rank alone must neither hang nor confuse what follows.
+        next(iter(m.Loader(mixed(seed=1))))
+    for name, make in setups.items():
+        for turn in range(2):
+            try:
+                found[name] = found.get(name) or (turn == rank and next(iter(make())) is None)
+            except m.ArgumentError as error:
+                found[name] = str(error)
+            dist.barrier()
+    dist.destroy_process_group()
+    return found
+
+
+def test_ranks_that_disagree_are_told_on_what(tmp_path):
+    write_index(tmp_path / "index", {"a": 40, "b": 20})
+    write_index(tmp_path / "other", {"a": 41, "b": 20})
+    group = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-m", __name__, tmp_path]
+    ranks = [
+        subprocess.Popen([*command, rank], env=os.environ | group, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    first, second = (json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks)
+    assert not any(first.values())
+    causes = {
+        "seed": "Ranks 1 and 0 disagree on the sampler's seed: 43 and 42.",
+        "index": "sampler's index.",
+        "shares": "sampler's shares",
+        "step": "sampler's step: 5 and 0",
+        "rank": "both draw the records of rank 0",
+        "child": "samplers[0] seed: 1 and 0",
+        "positions": "seed: 1 and 0",
+    }
+    assert {name for name, error in second.items() if error} == causes.keys()
+    assert [name for name, cause in causes.items() if cause not in second[name]] == []
+
+
+if __name__ == "__main__":
+    print(json.dumps(outcomes(int(sys.argv[2]), sys.argv[1])))
