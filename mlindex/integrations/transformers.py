@@ -89,7 +89,7 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
         """After a resume, count what is left by the loader, whose batch size may have changed."""
         values = super().set_initial_training_values(args, dataloader, *more)
-        if self._resumed_at is None or not isinstance(dataloader, _Epochs):
+        if self._resumed_at is None:
             return values
         (_, per_epoch, *others, max_steps), loader = values, dataloader.loader
         if args.max_steps <= 0:
@@ -99,7 +99,7 @@ class Trainer(transformers.Trainer):
             max_steps = self._resumed_at + max(0, in_epoch + later)
         # The Trainer starts its count of epochs from the global step, and stops at `max_steps`.
         left = max_steps - self._resumed_at
-        epochs = self._resumed_at // per_epoch + (math.ceil(left / per_epoch) + 1) * (left > 0)
+        epochs = self._resumed_at // per_epoch + math.ceil(left / per_epoch) + 1 if left > 0 else 0
         return epochs, per_epoch, *others, max_steps
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

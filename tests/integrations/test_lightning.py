@@ -144,3 +144,38 @@ def test_mistakes_name_their_fix(index, tmp_path):
     data = DataModule(lambda: loader(index), lambda: loader(index, endless=False))
     with pytest.warns(m.MlindexWarning, match="1 of 2 batches into an optimizer step"):
         fit(data, tmp_path, max_steps=3, accumulate_grad_batches=2, val_check_interval=3)
+
+
+def plain_loader(index, kind, workers):
+    import numpy as np
+    from torch.utils.data import DataLoader
+
+    if kind == "records":
+        sampler, dataset = m.MultiLevelBatchSampler(index, 4, endless=False), m.RecordDataset()
+    else:
+        drawing = {"sample_rate": 0.2, "generator": np.random.default_rng(0)}
+        sampler, dataset = m.UniformWithReplacementSampler(num_samples=19, **drawing), index
+    return DataLoader(dataset, batch_sampler=sampler, collate_fn=texts, num_workers=workers)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["records", "poisson"])
+def test_a_plain_dataloaders_short_epochs_are_new_ones_also_after_a_resume(
+    index, tmp_path, kind, workers
+):
+    def job(checkpoint=None):
+        data, folder = plain_loader(index, kind, workers), tmp_path / str(bool(checkpoint))
+        return fit(data, folder, checkpoint, max_epochs=3, limit_train_batches=2)[0]
+
+    reference, checkpoint = plain_loader(index, kind, 0), tmp_path / "False/epoch=0-step=2.ckpt"
+    expected = [batch for _ in range(3) for batch in list(reference)[:2]]
+    assert job() == expected
+    if not workers:
+        assert job(checkpoint) == expected[2:]
+    elif kind == "records":
+        with pytest.warns(m.MlindexWarning, match=r"replay epoch 0. Call sampler.set_epoch"):
+            assert job(checkpoint) == expected[:2] + expected[4:]
+    else:
+        with pytest.raises((m.StateError, RuntimeError)) as caught:
+            job(checkpoint)
+        assert "privacy accounting" in f"{caught.value.__context__} {caught.value}"
