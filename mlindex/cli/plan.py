@@ -85,7 +85,9 @@ class _Report:
     def facts(self) -> dict[str, Any]:
         expected = self._expected
         by_source: dict[str, list[Intake]] = {}
-        for intake in expected.intakes:
+        stored = [(s.name, p.bucket) for s in self._maker.sources.values() for p in s.partitions]
+        places = {name: place for place, name in enumerate(stored)}
+        for intake in sorted(expected.intakes, key=lambda i: (i.source, places.get(i.name, -1))):
             by_source.setdefault(intake.source, []).append(intake)
         sources = {}
         for name, own in by_source.items():
@@ -124,7 +126,7 @@ class _Report:
             if any(word in self._field.lower() for word in _IN_SECONDS):
                 totals["hours"] = amount / 3600
         if self._ends:
-            last = [self._ends.get((i.source, i.bucket)) for i in intakes]
+            last = [self._ends.get(i.name) for i in intakes]
             totals["runs_out_at"] = None if None in last else max(step or 0 for step in last)
         return totals
 

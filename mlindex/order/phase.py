@@ -259,6 +259,12 @@ class Phase:
         return cursor.relaned(old, new)
 
 
+def partition_label(name: PartitionName) -> str:
+    """A partition as the subject of a message."""
+    source, bucket = name
+    return f"Source {source!r}" if bucket is None else f"Bucket {bucket!r} of {source!r}"
+
+
 def _epochs_later(track: Track, cursor: Cursor, epochs: int) -> Cursor:
     if not track.weight:
         epochs = min(epochs, int(cursor.offset == cursor.rows))

@@ -170,9 +170,6 @@ class Schedule:
         first = steps.start - (steps.start - self._origin) % self._window
         return range(first, steps.stop, self._window)
 
-    def window(self, number: int, choosers: range = range(1)) -> Dealt:
-        return self.deal(range(number * WINDOW, (number + 1) * WINDOW), choosers)
-
     def _work_out(self, start: int, most: int, columns: slice, choosers: range) -> _Kept:
         """Of the whole windows in `most` steps from `start`, the steps that `columns` picks."""
         size = most if self._length is None else min(most, self._length - start)

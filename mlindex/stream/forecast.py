@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlindex.order.phase import PartitionName, Phase, Track
+from mlindex.order.phase import PartitionName, Phase, Track, partition_label
 from mlindex.stream.stream import MemoryLimits, Stream
-from mlindex.wording import option
+from mlindex.wording import counted, option
 
 _MANY_PASSES = 20
+_MOST_NAMED = 3  # Partitions with one fault that each get a warning of their own.
 
 
 @dataclass(frozen=True)
 class Intake:
-    """What all ranks together draw from a partition of `rows` records.
+    """What all ranks together draw from a partition of `rows` records, `batch` at a step.
 
     `due` is the steps that its weights stand for.
     """
@@ -21,9 +23,14 @@ class Intake:
     source: str
     bucket: str | None
     rows: int
+    batch: int
     steps: int
     drawn: int
     due: float
+
+    @property
+    def name(self) -> PartitionName:
+        return self.source, self.bucket
 
     @property
     def passes(self) -> float:
@@ -68,8 +75,8 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
-    intakes = [Intake(*n, t.rows, turns[n], drawn[n], due[n]) for n, t in tracks.items()]
-    warnings = [note for i in intakes for note in _warnings(i, tracks[i.source, i.bucket], steps)]
+    intakes = [Intake(*n, t.rows, t.batch, turns[n], drawn[n], due[n]) for n, t in tracks.items()]
+    warnings = _partition_warnings(intakes, steps)
     rules = stream.timeline.rules
     if rules.endless and len(phases) > 1:
         warnings += _drift_warnings(intakes, rules.window)
@@ -130,21 +137,33 @@ def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, 
     return held, opened + (streamed if track.lanes < all_runs else 0), False
 
 
-def _warnings(intake: Intake, track: Track, steps: range) -> list[str]:
-    name = f"Source {intake.source!r}"
-    if intake.bucket is not None:
-        name = f"Bucket {intake.bucket!r} of {intake.source!r}"
-    notes = []
-    if intake.passes >= _MANY_PASSES:
-        notes.append(f"{name} is repeated {intake.passes:,.0f} times.")
-    if intake.rows < track.batch:
-        notes.append(
-            f"{name} is smaller than a batch: it has {intake.rows:,} records, and a step takes "
-            f"{track.batch:,}."
-        )
-    if not intake.steps:
-        notes.append(f"{name} is never drawn in these {len(steps):,} steps.")
-    return notes
+def _partition_warnings(intakes: list[Intake], steps: range) -> list[str]:
+    total = sum(intake.rows for intake in intakes)
+
+    def notes(found: list[Intake], fault: Callable[[Intake], str], advice: str = "") -> list[str]:
+        """A note for each of `found`, or if they are many, one for the first."""
+        if len(found) <= _MOST_NAMED:
+            return [f"{partition_label(one.name)} {fault(one)}.{advice}" for one in found]
+        return [
+            f"{partition_label(found[0].name)} {fault(found[0])}. The same goes for "
+            f"{len(found) - 1:,} more. Together they hold "
+            f"{sum(one.rows for one in found) / total:.1%} of the records.{advice}"
+        ]
+
+    def too_small(one: Intake) -> str:
+        sizes = f"it has {counted(one.rows, 'record')}, and a step takes {one.batch:,}"
+        return f"is smaller than a batch: {sizes}"
+
+    repeated = sorted((i for i in intakes if i.passes >= _MANY_PASSES), key=lambda i: -i.passes)
+    small = sorted((i for i in intakes if i.rows < i.batch), key=lambda i: i.rows / i.batch)
+    unused = sorted((i for i in intakes if not i.steps), key=lambda i: -i.rows)
+    fewest = max((i.rows + 1 for i in small if i.bucket is not None), default=None)
+    advice = f" {option('min_bucket', fewest)} leaves such buckets out." if fewest else ""
+    return [
+        *notes(repeated, lambda one: f"is repeated {one.passes:,.0f} times"),
+        *notes(small, too_small, advice),
+        *notes(unused, lambda _: f"is never drawn in these {len(steps):,} steps"),
+    ]
 
 
 def _drift_warnings(intakes: list[Intake], window: int) -> list[str]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.index.root import SourceMeta
-from mlindex.order.phase import PartitionName
-from mlindex.samplers.records.shares import exact_share, partition_label
+from mlindex.order.phase import PartitionName, partition_label
+from mlindex.samplers.records.shares import exact_share
 from mlindex.wording import counted, option
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown, warn, whole_number
 from mlindex.order.hashing import derive_key
-from mlindex.order.phase import PartitionName
 from mlindex.order.schedule import integer_weights
 from mlindex.wording import option
 
@@ -100,12 +99,6 @@ def shares_by_stage(
             when = f" from step {start:,}" if len(stages) > 1 else ""
             raise ArgumentError(f"No source has both records and a share above 0{when}.")
     return found
-
-
-def partition_label(name: PartitionName) -> str:
-    """A partition as the subject of a message."""
-    source, bucket = name
-    return f"Source {source!r}" if bucket is None else f"Bucket {bucket!r} of {source!r}"
 
 
 def _selected(names: Any, sources: Collection[str]) -> list[str]:

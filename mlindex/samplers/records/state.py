@@ -12,7 +12,6 @@ from mlindex.index.root import Root
 from mlindex.order.phase import PartitionName, Phase, Rules, Track
 from mlindex.order.timeline import Stages
 from mlindex.samplers.records.state_codec import current_phase
-from mlindex.samplers.records.state_codec import json_checksum as json_checksum
 from mlindex.stream.renumbering import Renumbering
 
 

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-from mlindex.errors import MissingExtraError, StateError, whole_number
+from mlindex.errors import FormatVersionError, MissingExtraError, StateError, whole_number
 from mlindex.index.index import Index
 from mlindex.order.phase import Rules, Track
 from mlindex.order.schedule import WINDOW
 from mlindex.samplers.records.budget import BatchSize
+from mlindex.samplers.records.notices import weights_by_source
 from mlindex.samplers.records.shares import Blend
-from mlindex.samplers.records.shares_warnings import weights_by_source
 from mlindex.samplers.records.state import other_data
 from mlindex.samplers.records.state_codec import WorldSizes, current_phase, damaged, decode_track
+from mlindex.samplers.steps import STATE_VERSION
 from mlindex.storage import Location
 
 _ZIP = b"PK\x03\x04"  # As torch.save writes.
@@ -46,9 +47,11 @@ class SavedJob:
         try:
             found = list(_states_in(_parsed(file)))
             states = [state for n, state in enumerate(found) if state not in found[:n]]
+            if any(state["state_version"] > STATE_VERSION for state in states):
+                raise FormatVersionError(f"{file} holds a newer kind of state. Upgrade mlindex.")
             if len(states) == 1 and states[0]["kind"] == "index" and "walk" not in states[0]:
                 return cls(states[0])
-        except StateError:
+        except (StateError, FormatVersionError):
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise damaged(f"{type(error).__name__}: {error}") from None

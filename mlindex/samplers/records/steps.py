@@ -1,11 +1,10 @@
 """One rank's batches of an index, step by step. The samplers and the commands share this."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.index.index import Index
@@ -13,19 +12,19 @@ from mlindex.order.phase import Epoch, Mix, PartitionName, Rules, Track
 from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
 from mlindex.order.timeline import Stages, Timeline, Wanted, first_chance
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.records import shares_warnings
+from mlindex.samplers.records import notices
 from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.layout import RecordOptions, check_mixable
 from mlindex.samplers.records.shares import Blend, Probabilities
-from mlindex.samplers.records.shares_tracks import TrackMaker
+from mlindex.samplers.records.shares_live import LiveShares, live_blend
 from mlindex.samplers.records.state import differences, other_data, require_same_batches
 from mlindex.samplers.records.state_codec import (
     PhaseWriter,
     WorldSizes,
-    damaged,
     encode_track,
     read_phases,
 )
+from mlindex.samplers.records.tracks import TrackMaker
 from mlindex.samplers.records.walk import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.records import Finisher
@@ -34,16 +33,6 @@ from mlindex.stream.options import ReadOptions
 from mlindex.stream.renumbering import Renumbering
 from mlindex.stream.stream import Stream
 from mlindex.wording import option
-
-
-class _Change(NamedTuple):
-    """From `step` on, phases keep debts, and `live` shares, if any, replace the constructor's.
-
-    They are held as a state has them: {first step: {source: share}}, all in text.
-    """
-
-    step: int
-    live: Mapping[str, Mapping[str, str]] | None
 
 
 class IndexSteps(Steps[Any]):
@@ -71,7 +60,7 @@ class IndexSteps(Steps[Any]):
         limits = self.maker.blend.max_passes or {}
         self.max_passes = {name: Fraction(passes) for name, passes in limits.items()}
         self._stages = self._plan(self.maker.blend)
-        self._writer, self._changes = PhaseWriter(), list[_Change]()
+        self._writer, self._live = PhaseWriter(), LiveShares()
         self._foreign: Mapping[PartitionName, str] = {}
         self._largest_batch = 1
         self._world_sizes = WorldSizes().continued(0, ranks.share.num_replicas)
@@ -80,16 +69,16 @@ class IndexSteps(Steps[Any]):
         self.stream = Stream(index.folder, {}, timeline, ranks.share, read, renumbering)
         self._adopt(timeline, 0, {})
         if rules.drop_last:
-            shares_warnings.check_dropped(self._stages[0])
-        shares_warnings.warn_of_late_stages(rules, self._stages)
+            notices.check_dropped(self._stages[0])
+        notices.warn_of_late_stages(rules, self._stages)
         if (end := timeline.empty_from(0)) is not None:
-            warn(shares_warnings.nothing_left(end))
+            warn(notices.nothing_left(end))
 
     def warn_of_repeats(self) -> None:
         """Warn if some partition cannot fill a step. `mlindex plan` lists them all by itself."""
         if self._rules.endless:
             ranks = self.ranks.share.num_replicas
-            shares_warnings.warn_of_repeats(self._rules, self._stages, ranks)
+            notices.warn_of_repeats(self._rules, self._stages, ranks)
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
         made = self._batches(step, stop)
@@ -111,7 +100,7 @@ class IndexSteps(Steps[Any]):
 
     def shares_at(self, step: int) -> Mapping[str, int]:
         """Each source's weight at `step`."""
-        return shares_warnings.weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
+        return notices.weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
 
     def set_probabilities(self, probabilities: Probabilities, step: int) -> None:
         """Draw these shares from `step` on, or raise and change nothing."""
@@ -121,12 +110,7 @@ class IndexSteps(Steps[Any]):
         wanted = Wanted(stages, self.max_passes, keep_debts=True)
         timeline = timeline.continued(step, wanted, self.stream.renumbering.fate)
         self._adopt(timeline, step, self._foreign)
-        exact: Mapping[Any, Any] = blend.probabilities or {}
-        live = {str(at): {name: str(p) for name, p in stage.items()} for at, stage in exact.items()}
-        # The changes that this one replaces go, and so do those whose phases are forgotten.
-        first = bisect_right(self._changes, self.stream.timeline.phases[0].start, key=_step)
-        stop = bisect_left(self._changes, step, key=_step)
-        self._changes = [*self._changes[max(0, first - 1) : stop], _Change(step, live)]
+        self._live = self._live.changed(step, blend.probabilities, timeline.phases[0].start)
 
     def keep_drawing(self, tracks: Sequence[Track]) -> None:
         """After a restore, draw `tracks` and not the mix that these steps were made with."""
@@ -143,10 +127,8 @@ class IndexSteps(Steps[Any]):
             newer["window"] = self._rules.window
         if self.max_passes:
             newer["max_passes"] = {name: str(passes) for name, passes in self.max_passes.items()}
-        if changes := bisect_right(self._changes, step, key=_step):
-            newer |= self.loader_state() | {"keeps_debts": True}
-            if live := self._changes[changes - 1].live:
-                newer["live_shares"] = {start: dict(stage) for start, stage in live.items()}
+        if live := self._live.written(step):
+            newer |= self.loader_state() | live
             coming = timeline.phase_at(first_chance(self._rules, step))[0]
             if coming is not phases[-1]:  # Only the commands need it, as they have no sampler.
                 newer["next_partitions"] = list(map(encode_track, coming.drawn))
@@ -164,25 +146,21 @@ class IndexSteps(Steps[Any]):
         require_same({"window": WINDOW, **state}, **self._settings(), window=self._rules.window)
         saved = Timeline(read_phases(state, self._rules))
         last = saved.phases[-1]
-        is_changed = "shares_digest" in state and state["shares_digest"] != self._digest
-        live = None if is_changed else state.get("live_shares")
-        keep_debts = self._rules.endless and (is_changed or bool(state.get("keeps_debts")))
-        stages = self._stages if live is None else self._saved_stages(live)
-        wanted = Wanted(stages, self.max_passes, keep_debts)
+        live = LiveShares.restored(state, self._digest) if self._rules.endless else LiveShares()
+        stages = self._stages if live.latest is None else self._saved_stages(live.latest)
+        wanted = Wanted(stages, self.max_passes, keep_debts=bool(live.changes))
         foreign = differences(last, self.stream.renumbering, self.index.root)
         # A source that is no longer drawn may have changed, but something must be the same.
         if len(foreign) == len(last.tracks):
             raise other_data(next(iter(foreign.values())))
         require_same_batches(last, stages)
-        if is_changed or "shares_digest" not in state:
-            shares_warnings.warn_of_other_shares(last, step, wanted, self.maker.blend)
+        if state.get("shares_digest") != self._digest:
+            notices.warn_of_other_shares(last, step, wanted, self.maker.blend)
         sizes = WorldSizes.read(state).continued(step, self.ranks.share.num_replicas)
         self._adopt(saved.continued(step, wanted, self.stream.renumbering.fate), step, foreign)
-        self._world_sizes = sizes
+        self._world_sizes, self._live = sizes, live
         earlier = (track.batch for phase in saved.phases for track in phase.tracks)
         self._largest_batch = max(self._largest_batch, *earlier)
-        copied = live and {start: dict(stage) for start, stage in live.items()}
-        self._changes = [_Change(0, copied)] if keep_debts else []
 
     @cached_property
     def _digest(self) -> str:
@@ -196,29 +174,16 @@ class IndexSteps(Steps[Any]):
             self.stream, step, end if runs_out else stop, self._usage, record_format=record_format
         )
         if end is not None and runs_out:
-            raise ArgumentError(shares_warnings.nothing_left(end))
+            raise ArgumentError(notices.nothing_left(end))
 
     def _live_blend(self, probabilities: Probabilities) -> Blend:
-        """The constructor's blend with these probabilities in place of its own shares."""
-        own = self.maker.blend
-        blend = replace(own, probabilities=probabilities, weights=None, temperature=None)
-        if probabilities is None:
-            raise ArgumentError("probabilities must map source names to numbers, not be None.")
+        blend = live_blend(self.maker.blend, probabilities, self.maker.sources)
         _checked(self._rules, blend)
-        blend = replace(blend, select_sources=None).checked(self.maker.sources)
-        stages: Mapping[Any, Any] = blend.probabilities or {}
-        for name in {name: None for stage in stages.values() for name in stage if stage[name]}:
-            if own.select_sources is not None and name not in own.select_sources:
-                raise ArgumentError(f"Source {name!r} has a share, but is not in select_sources.")
         return blend
 
-    def _saved_stages(self, live: Any) -> Stages:
+    def _saved_stages(self, probabilities: Probabilities) -> Stages:
         try:
-            exact = {at: {name: Fraction(p) for name, p in of.items()} for at, of in live.items()}
-        except (AttributeError, ValueError, ZeroDivisionError):
-            raise damaged("its live shares cannot be read") from None
-        try:
-            return self._plan(self._live_blend(exact))  # type: ignore[arg-type]
+            return self._plan(self._live_blend(probabilities))
         except ArgumentError as error:
             raise StateError(
                 f"The shares that set_probabilities gave this job cannot go on: {error} Make the "
@@ -269,10 +234,6 @@ class IndexSteps(Steps[Any]):
                 raise ArgumentError("mix='record' needs one batch_size for all sources.")
         self.stream = replace(self.stream, timeline=timeline, partitions=partitions)
         self._foreign, self._largest_batch = foreign, max([self._largest_batch, *batch_sizes])
-
-
-def _step(change: _Change) -> int:
-    return change.step
 
 
 def _checked(rules: Rules, blend: Blend) -> Rules:

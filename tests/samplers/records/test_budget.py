@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from mlindex import SAMPLERS, ArgumentError, MultiLevelBatchSampler, build_index
-from mlindex.samplers.records.budget import Budget
+from mlindex import SAMPLERS, ArgumentError, Budget, MultiLevelBatchSampler, build_index
 from tests.sampling import take
 
 

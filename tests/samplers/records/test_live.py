@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlindex import ArgumentError, MlindexWarning, StateError
+from mlindex import ArgumentError, Loader, MlindexWarning, StateError
 from tests.indexes import write_index
 from tests.sampling import (
     assert_whole_passes,
@@ -34,13 +34,14 @@ def sources(batches):
 
 
 def as_a_loader_saves(sampler):
-    return sampler.state_dict() | sampler._steps.loader_state()
+    return json.loads(Loader(sampler).state_dict()["mlindex"])
 
 
 shares = st.dictionaries(st.sampled_from("abc"), st.integers(1, 9), min_size=1)
 
 
-@settings(max_examples=10)
+@pytest.mark.slow
+@settings(max_examples=20)
 @given(
     st.sampled_from(["batch", "rank", "record"]),
     st.lists(st.tuples(st.integers(0, 60), shares), min_size=1, max_size=4),

@@ -109,6 +109,21 @@ def test_small_buckets_are_left_out_and_counted(index, endless):
     assert sampler.stats()["left_out"] == {"photos": {"buckets": 1, "records": 3}}
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Bucket 'rare' of 'photos' has 3 records and a step takes 128.* min_bucket=51 leaves"),
+        ({"select_sources": "math"}, "Source 'math' has 103 records .* Lower `batch_size`"),
+    ],
+)
+def test_a_batch_that_must_repeat_a_record_gets_one_warning(index, options, message):
+    with pytest.warns(MlindexWarning, match=message) as caught:
+        take(on_ranks(index, 128, 1, **options)[0], 3)
+    assert len(caught) == 1
+    on_ranks(index, 128, 1, endless=False, **options)
+    on_ranks(index, 128, 1, mix="record", probabilities={"big": 1, "math": 1})
+
+
 @pytest.mark.parametrize("mix", ["batch", "rank", "record"])
 def test_shares_are_exact_in_every_window_and_a_stage_begins_on_time(index, mix):
     stages = {0: {"big": 3, "math": 1}, 60: {"math": 1}}

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from mlindex.errors import ArgumentError, warn
-from mlindex.order.phase import Phase, Rules, Track
+from mlindex.order.phase import Phase, Rules, Track, partition_label
 from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
 from mlindex.order.timeline import Stages, Wanted, first_chance
-from mlindex.samplers.records.shares import Blend, partition_label
+from mlindex.samplers.records.shares import Blend
 from mlindex.wording import counted, option
 
 

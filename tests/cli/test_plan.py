@@ -1,0 +1,127 @@
+"""`plan`, `sample` and `locate` with budgets, shares by amount and limits."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from mlindex import Budget, MultiLevelBatchSamplerMultiSource, build_index
+from tests.commands import mlindex
+from tests.sampling import take
+
+FLAGS = "--budget duration=40 --max-records 16 --share-by duration --prob en=3 --prob cy=1"
+FLAGS += " --max-passes cy=2 --min-bucket 20 --window 32"
+OPTIONS = {"share_by": "duration", "probabilities": {"en": 3, "cy": 1}, "max_passes": {"cy": 2}}
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    durations = {"en": [1.0, 2.0, 4.0, 8.0] * 200 + [30.0] * 3, "cy": [2.0, 6.0] * 60}
+    records = {
+        name: [{"id": f"{name}{n}", "duration": d} for n, d in enumerate(own)]
+        for name, own in durations.items()
+    }
+    return build_index(records, tmp_path_factory.mktemp("plan"), bucket="duration:2.5,10")
+
+
+def sampler_of(index):
+    budget = Budget("duration", 40, max_records=16)
+    return MultiLevelBatchSamplerMultiSource(index, budget, min_bucket=20, window=32, **OPTIONS)
+
+
+def test_plan_counts_hours_padding_and_the_step_at_which_a_source_runs_out(index):
+    batches, seconds = take(sampler_of(index), 400), Counter()
+    for batch in batches:
+        seconds[batch[0]["__source__"]] += sum(record["duration"] for record in batch)
+    facts = mlindex("plan", index.url, *FLAGS.split(), "--steps", 400, "--json").json
+    en, cy = facts["sources"]["en"], facts["sources"]["cy"]
+    assert cy["hours"] * 3600 == pytest.approx(seconds["cy"])
+    assert en["amount"] == pytest.approx(seconds["en"], rel=0.01)
+    assert (en["padding"], cy["padding"]) == pytest.approx((0.25, 0))
+    last = max(step for step, batch in enumerate(batches) if batch[0]["__source__"] == "cy")
+    assert (en["runs_out_at"], cy["runs_out_at"]) == (None, last + 1)
+    assert facts["left_out"] == {"en": {"buckets": 1, "records": 3}}
+    text = mlindex("plan", index.url, *FLAGS.split(), "--steps", 400).out
+    assert text.splitlines()[2].split()[-7:] == [
+        "hours",
+        "of",
+        "all",
+        "padding",
+        "runs",
+        "out",
+        "at",
+    ]
+    assert "leaves out 3 records in 1 bucket" in text
+
+
+def test_flags_a_config_and_a_state_give_what_the_sampler_draws(index, tmp_path):
+    sampler = sampler_of(index)
+    (tmp_path / "state").write_text(json.dumps(sampler.state_dict()))
+    (tmp_path / "job.yaml").write_text(
+        "NAME: MultiLevelBatchSamplerMultiSource\nMIN_BUCKET: 20\nWINDOW: 32\n"
+        "BATCH_SIZE: {FIELD: duration, LIMIT: 40, MAX_RECORDS: 16}\n"
+        + "".join(f"{key.upper()}: {json.dumps(value)}\n" for key, value in OPTIONS.items())
+    )
+    batches = take(sampler, 250)
+    steps = [step for step, batch in enumerate(batches) for r in batch if r["id"] == "cy7"]
+    assert len(steps) == 2
+    files = (["--config", tmp_path / "job.yaml"], ["--state", tmp_path / "state"])
+    for flags in (FLAGS.split(), *files):
+        job = [index.url, *flags, "--start-step", 0, "--steps", 250]
+        assert mlindex("sample", *job).lines == [record for batch in batches for record in batch]
+        assert [u["step"] for u in mlindex("locate", *job, "--where", "id==cy7").lines] == steps
+
+
+def warnings_of(tmp_path, steps, **keys):
+    index = build_index({name: [{"n": n} for n in range(99)] for name in "ab"}, tmp_path / "index")
+    config = {"NAME": "MultiLevelBatchSamplerMultiSource", "BATCH_SIZE": 1} | keys
+    (tmp_path / "job.json").write_text(json.dumps(config))
+    job = [index.url, "--config", tmp_path / "job.json", "--steps", steps, "--json"]
+    return " ".join(mlindex("plan", *job).json["warnings"])
+
+
+def test_plan_warns_of_a_curriculum_that_starves_a_source(tmp_path):
+    stages = {1024 * n: {"a": 1, "b": 100 * (n + 1)} for n in range(300)}
+    notes = warnings_of(tmp_path, 1024 * 300, PROBABILITIES=stages)
+    assert "Source 'a' gets 30 steps where its shares add up to 64" in notes
+
+
+def test_plan_reports_a_late_stage_and_no_drift_in_an_ordinary_curriculum(tmp_path):
+    stages = {0: {"a": 1, "b": 1}, 700: {"a": 1, "b": 3}}
+    notes = warnings_of(tmp_path, 1500, PROBABILITIES=stages, MIX="record")
+    assert "step 700 begins at step 1,024. To begin on time, use --window 700" in notes
+    assert "add up to" not in notes
+
+
+def test_many_buckets_keep_their_order_and_share_their_warnings(tmp_path):
+    index = build_index([{"n": n} for n in range(12) for _ in range(n + 1)], tmp_path, bucket="n")
+    facts = mlindex("plan", tmp_path, "--batch-size", 10, "--steps", 1024, "--json").json
+    assert list(facts["sources"]["default"]["buckets"]) == list(index.sources["default"].buckets)
+    repeated, small = facts["warnings"]
+    assert repeated.endswith("The same goes for 11 more. Together they hold 100.0% of the records.")
+    assert small.startswith("Bucket '0' of 'default' is smaller than a batch: it has 1 record,")
+    assert small.endswith(
+        "they hold 57.7% of the records. --min-bucket 10 leaves such buckets out."
+    )
+
+
+def test_plan_warns_that_a_short_endless_job_is_uneven(index):
+    job = [index.url, "--batch-size", 2, "--steps", 100]
+    assert "use --no-endless" in mlindex("plan", *job).err
+    assert "unevenly" not in mlindex("plan", *job, "--no-endless").err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--budget duration=40 --batch-size 2", "only one of"),
+        ("--batch-size 2 --max-records 2", "needs a --budget"),
+        ("--budget duration=20", "is 30.0, over the budget of 20"),
+        ("--batch-size 2 --count id", "write len(id)"),
+        ("--batch-size 2 --max-passes cy=1 --mix rank", "--max-passes needs --mix batch"),
+    ],
+)
+def test_a_mistake_gets_one_clear_message(index, words, message):
+    outcome = mlindex("plan", index.url, "--steps", 9, *words.split())
+    assert outcome.status
+    assert message in outcome.err
