@@ -1,14 +1,11 @@
-"""Index sample_data/, and draw a mix of its three sources through a DataLoader."""
+"""Index sample_data/, and draw a mix of its three sources through a Loader."""
 
-import itertools
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from mlindex import MultiLevelBatchSamplerMultiSource, RecordDataset, Source, build_index
+from mlindex import Loader, MultiLevelBatchSamplerMultiSource, RecordDataset, Source, build_index
 
 DATA = Path(__file__).resolve().parents[1] / "sample_data"
 PROBABILITIES = {"photos": 0.6, "art": 0.3, "speech": 0.1}
@@ -31,9 +28,9 @@ def main() -> None:
         sampler = MultiLevelBatchSamplerMultiSource(
             index, batch_size=4, probabilities=PROBABILITIES, prefixes={"path": f"{DATA}/"}
         )
-        loader = DataLoader(RecordDataset(load, fetch="path"), batch_sampler=sampler, num_workers=2)
+        loader = Loader(sampler, RecordDataset(load, fetch="path"), max_steps=STEPS, num_workers=2)
         steps, media = Counter[str](), Counter[str]()
-        for batch in itertools.islice(loader, STEPS):
+        for batch in loader:
             steps[batch["source"][0]] += 1
             media[batch["source"][0]] += int(batch["size"].sum())
 
