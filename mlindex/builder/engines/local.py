@@ -58,6 +58,9 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
         except Exception:
             threads.shutdown(wait=True)  # Or a task could write after the clean-up.
             raise
+        else:
+            # A thread that drops its DuckDB connection while Python exits aborts the process.
+            threads.shutdown(wait=True)
         finally:
             threads.shutdown()
 
