@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -185,8 +186,9 @@ def _without_decimals(kind: pa.DataType) -> pa.DataType:
 
 
 def _first_lines(error: Exception) -> str:
-    """DuckDB's message, without its picture of a query that the user did not write."""
-    return " ".join(str(error).partition("\n\nLINE")[0].split()).removesuffix(".") + "."
+    """DuckDB's message, without what it says of a query and a table that the user did not write."""
+    message = re.split(r"\n\nLINE|Candidate bindings", str(error))[0]
+    return " ".join(message.split()).rstrip(".!") + "."
 
 
 def _duckdb() -> Any:

@@ -1,12 +1,11 @@
 """The stages that a build and an update share: from `rename` to `exclude`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
-from mlindex.builder.options import Options
+from mlindex.builder.options import OPTIONS, Options
 from mlindex.builder.running import Needs, Work
 from mlindex.builder.shaping.compute import computed
 from mlindex.builder.shaping.filters import Filter, Flagged, Sifted, flag_name, sift
@@ -32,8 +31,9 @@ def needs_of(options: Options, storage_options: StorageOptions | None) -> Needs:
 class Stages:
     """One source's way through the stages: `with_values`, `with_flags`, and then `count`.
 
-    `protected` is the key that the records' splits were made by, after any renaming. Stages that
-    are `repeated` for an append get no warning for changing nothing.
+    `protected` is the key that the records' splits were made by, after any renaming. Only the
+    stages in `must_matter` get a warning for changing nothing: an append's few records may well
+    pass every filter.
     """
 
     def __init__(
@@ -42,14 +42,14 @@ class Stages:
         storage_options: StorageOptions | None,
         *,
         protected: Operand | None = None,
-        repeated: bool = False,
+        must_matter: Container[str] = OPTIONS,
     ) -> None:
         self.options = dict(options)  # Lists of keys are replaced as they are hashed.
         self.notes: list[str] = []
         self.filters: list[Filter] = []
         self.filtered_schema = pa.schema([])  # What the filters look at, after `run`.
         self._storage_options, self._protected = storage_options, protected
-        self._repeated = repeated
+        self._must_matter = must_matter
         self._joinings: dict[int, Joining] = {}
         self._lists: list[tuple[str, KeyList, int]] = []
 
@@ -122,7 +122,7 @@ class Stages:
             self.notes.append(
                 f"dropped {counted(count, 'record')}, keeping those where {condition}"
             )
-            self._effect(work, option("where", str(condition)), count, "dropped no record")
+            self._effect(work, "where", option("where", str(condition)), count, "dropped no record")
         for (flag, listed, used), count in zip(self._lists, failed[len(where) :], strict=True):
             assert listed.hashed is not None
             entries = listed.hashed.entries
@@ -132,7 +132,7 @@ class Stages:
                 f"{counted(entries, 'key')} matched nothing"
             )
             why = "all are listed" if used else f"none of its {counted(entries, 'key')} matched"
-            self._effect(work, f"{option(flag)} {listed}", count, f"dropped no record: {why}")
+            self._effect(work, flag, f"{option(flag)} {listed}", count, f"dropped no record: {why}")
         if len(self.filters) > 1:
             dropped = sum(tally["dropped"] for tally in tallies)
             self.notes.append(f"dropped {counted(dropped, 'record')} in all")
@@ -151,7 +151,7 @@ class Stages:
                 continue
             records, matched, note = joining.apply(records.measured(work), work)
             self.notes.append(note)
-            self._effect(work, str(given), matched, f"matched no record on {given.on}")
+            self._effect(work, "join", str(given), matched, f"matched no record on {given.on}")
         for name, sql in self.options.get("compute", ()):
             self._protect([name], records.schema, "compute")
             records = computed(records, name, sql)
@@ -172,6 +172,6 @@ class Stages:
                 f"this index with {option('holdout')} to split it again."
             )
 
-    def _effect(self, work: Work, stage: str, count: Any, otherwise: str) -> None:
-        if not self._repeated:
+    def _effect(self, work: Work, name: str, stage: str, count: int, otherwise: str) -> None:
+        if name in self._must_matter:
             work.report.effect(stage, changed=bool(count), otherwise=f"{stage} {otherwise}.")

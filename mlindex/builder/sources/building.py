@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from mlindex.builder.commit import Transaction
 from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
+from mlindex.builder.options import OPTIONS
 from mlindex.builder.partitions import Partition
 from mlindex.builder.running import Needs, Work
 from mlindex.builder.shaping.pipeline import Shaping, reshape
@@ -148,7 +149,12 @@ class SourceBuild:
         self.routing = routing = Routing.of(options, self._derived, history, old)
         self.seed = settings.seed
         key = routing.splitting.key if routing.splitting and routing.keeps_splits else None
-        self._stages = Stages(options, settings.storage_options, protected=key, repeated=bool(old))
+        self._stages = Stages(
+            options,
+            settings.storage_options,
+            protected=key,
+            must_matter=["join"] if old else OPTIONS,
+        )
         self._first_row = sum(one.source.rows for one in self._olds.values())
         self._tokens = TokenStages(self.name, options, settings, self._first_row)
         self._shaping = Shaping(
@@ -230,7 +236,7 @@ class SourceBuild:
         # The new inputs may have settled the type of a field that was always null or always `[]`.
         settled = self._history is not None and self._records.schema != self._history.ledger.schema
         for _, options in updates if keys or settled else ():
-            stages = Stages(options, self._settings.storage_options, repeated=True)
+            stages = Stages(options, self._settings.storage_options, must_matter=())
             records = stages.run(records, work, f"Shaping {name}")
             keys = [key for key, piece in zip(keys, records.pieces, strict=True) if piece.rows]
             records = replace(records, pieces=[piece for piece in records.pieces if piece.rows])

@@ -101,6 +101,13 @@ def test_an_append_cannot_skip_or_change_a_stage(out, options, message):
     assert Index.open(out).version == 1
 
 
+def test_an_append_is_warned_of_a_stale_join_but_not_of_an_idle_filter(out):
+    build_index(records(0, 3), out, join=SCORES, on="id=n", where="id > 0")
+    with pytest.warns(MlindexWarning, match="matched no record") as caught:
+        build_index(records(500, 503), out, append=True, join=SCORES, on="id=n")
+    assert len(caught) == 1
+
+
 def test_a_changed_file_is_refused_though_only_hashes_are_kept(out, tmp_path):
     file = tmp_path / "a.jsonl"
     file.write_text('{"id": 1}\n')
