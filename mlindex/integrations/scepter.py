@@ -7,6 +7,8 @@ from mlindex.config.registry import SAMPLERS
 from mlindex.samplers.stepped import SteppedSampler
 from mlindex.scepter.config import Config, as_config
 
+_DATA_KEYS = ("SAMPLER", "BATCH_SIZE", "NUM_FOLDS", "MODE")
+
 
 def install() -> None:
     """Make SCEPTER's `DataObject` build each data block's sampler with `mlindex.SAMPLERS`.
@@ -21,12 +23,12 @@ def install() -> None:
 
     @functools.wraps(theirs)
     def registry_sampler(data: Any, dataset: Any) -> None:
-        block = as_config(data.cfg)
+        # By key, as SCEPTER's registry has emptied what the block's `get_dict` returns.
+        block = as_config({key: data.cfg.get(key) for key in _DATA_KEYS} | {"SEED": we.seed})
         names = _names(block.get("SAMPLER"))
         if not all(name in SAMPLERS for name in names):
             theirs(data, dataset)
             return
-        block = Config({"MODE": "test", **block, "SEED": we.seed})
         keys = {key for name in names for key in getattr(SAMPLERS.get(name), "para_dict", ())}
         # The registry refuses an override that no sampler takes.
         overrides = {"rank": we.rank, "num_replicas": we.world_size}

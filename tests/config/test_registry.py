@@ -78,6 +78,7 @@ def test_a_template_describes_every_key_and_builds_once_it_is_filled(tmp_path, n
     assert len(take(pickle.loads(pickle.dumps(sampler)), 2)) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*the stage for step 5 begins")
 def test_our_own_options_are_keys(tmp_path):
     index = build_index({"a": [{"n": 1}] * 9, "b": [{"n": 2}] * 9}, tmp_path / "index")
     options = {"probabilities": {0: {"a": 1}, 5: {"a": 1, "b": 3}}, "mix": "record", "seed": 3}
