@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,7 @@ def unclosed_quote(path: Path, scale: int) -> None:
 
 
 # name: (what writes the input, the build's options)
-CASES: dict[str, tuple[Callable[[Path, int], None], dict[str, str]]] = {
+CASES: dict[str, tuple[Callable[[Path, int], None], dict[str, Any]]] = {
     "repeated-prompt": (repeated_prompt, {}),
     "repeated-chat-prompt": (repeated_chat_prompt, {}),
     "columns-csv": (columns_csv, {}),
@@ -107,7 +108,7 @@ def build(case: str, path: str, cap_mb: int, cap_seconds: int) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        build_index(path, f"{path}-index", workers=1, **CASES[case][1])
+        build_index(path, f"{path}-index", **CASES[case][1])
     except ManifestError:
         finish("refused")
     finish("built")

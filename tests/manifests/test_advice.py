@@ -179,10 +179,13 @@ def test_files_that_disagree_are_joined_by_the_advice(read, first, second, rows)
         (["a.jpg，猫", "b.jpg，狗"], ("a.jpg", "猫")),
         (["L1 +++$+++ Go on.", "L2 +++$+++ No."], ("L1", "Go on.")),
         (["71_!_3_!_news", "72_!_4_!_sport"], (71, 3, "news")),
+        (["a.jpg 1,2,3,4", "b.jpg", "c.jpg"], ("a.jpg", "1,2,3,4")),
+        (["a.jpg,cat", "b.jpg", "c.jpg"], ("a.jpg", "cat")),
+        (["http://x.org/a.jpg##cat", "http://x.org/b.jpg##dog"], ("http://x.org/a.jpg", "cat")),
         (["apple 12", "pear 7", "plum 3"], ("apple", 12)),
         (["a.wav|one", 'b.wav|"Two."', "c.wav|three"], ("a.wav", "one")),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_warning_names_a_flag_for_each_reading_and_either_ends_it(read, lines, first):
     path = read.write("list.txt", "\n".join(lines))

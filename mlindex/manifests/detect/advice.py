@@ -7,12 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from mlindex.manifests.detect.looks import URL, look, share
+from mlindex.manifests.detect.looks import URL, has_known_extension, look, share
 from mlindex.manifests.detect.sample import Line
 
 _MARKS = re.compile(r"<\w+>|\[[A-Z]+\]|(?:[^\w\s]|_)+|  +")
 # Marks that belong to sentences, paths and ids, and those that sniffing has already turned down.
 _ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}!?%&,;|\u2018-\u201e\u3002]*|:[/\\]+""")
+_AFTER_PATH = re.compile(r"(\.\w+)([#@^~$*:]{2,}|[ ,;|])")
 _UNUSUAL = re.compile(r"([-!%&;|])\1+|_[!|]_")
 
 
@@ -53,6 +54,20 @@ def _has_column_of_numbers(rows: list[list[str]]) -> bool:
     if len(rows) < 3 or len(set(map(len, rows))) > 1 or len(rows[0]) < 2:
         return False
     return any(all(look(row[end]) == "number" for row in rows) for end in (0, -1))
+
+
+def mark_after_paths(values: Sequence[str]) -> str | None:
+    """What follows the file's name in some of the lines `values`, if all begin with one."""
+    marks, paths = Counter[str](), 0
+    for value in map(str.strip, values):
+        followed = (m for m in _AFTER_PATH.finditer(value) if has_known_extension(m[1]))
+        if has_known_extension(value):
+            paths += 1
+        elif match := next(followed, None):
+            marks[match[2]] += 1
+    if not marks or paths + marks.total() <= 0.9 * len(values):
+        return None
+    return "space" if (mark := marks.most_common(1)[0][0]) == " " else mark
 
 
 def ragged_width(lines: Sequence[Line], usual: int) -> int:

@@ -15,6 +15,7 @@ from mlindex.manifests.options import ReadingOptions
 from mlindex.wording import spelled
 
 _MOST_TITLES = 30
+_RELATIVE = re.compile(r"\S+[./\\]\w\S*")
 _ROOTED = re.compile(r"(?:~|\.\.?|[A-Za-z]:|\w+:/)?[/\\]")
 
 
@@ -37,17 +38,16 @@ def _is_preamble(lines: Sequence[Line], width: int, options: ReadingOptions) -> 
     first, paths = lines[0].text.strip(), [line.cells[0] for line in lines[1:] if line.cells]
     if len(lines[0].cells) != 1 or looks.has_known_extension(first):
         return False
-    if share(map(looks.has_extension, paths)) <= 0.9:
-        return False
+    of_files = share(map(looks.has_extension, paths)) > 0.9
     if first.isdecimal():  # pandas calls a lone column without a name `0`.
-        return width > 1 or (first != "0" and not options.header)
+        return of_files and (width > 1 or (first != "0" and not options.header))
     if any(_ROOTED.match(path.removeprefix("./")) for path in paths):
         return False
-    if _ROOTED.match(first) or first.endswith(("/", "\\")) or first == ".":
-        return True
+    if _ROOTED.match(first) or first == "." or (of_files and first.endswith(("/", "\\"))):
+        return of_files or share(map(_RELATIVE.fullmatch, paths)) > 0.9
     # A relative folder, unless it is like the paths below and has only lost its extension.
     top, slash, _ = first.partition("/")
-    is_path = bool(slash) and " " not in first and not looks.has_extension(first)
+    is_path = of_files and bool(slash) and " " not in first and not looks.has_extension(first)
     return is_path and not options.header and not any(p.startswith(f"{top}/") for p in paths)
 
 
@@ -55,8 +55,9 @@ def _aligned(line: Line, lines: Sequence[Line], width: int) -> Line:
     """A line of names with the rows' width, if only trailing delimiters set it apart."""
     count = len(line.cells)
     if count > width and not any(line.cells[width:]):
-        alone = sum(len(other.cells) == count for other in lines) == 1
-        return replace(line, cells=line.cells[:width]) if alone else line
+        firsts = (other.cells[0] for other in lines if len(other.cells) == count and other != line)
+        # If some records are as wide, the rows are ragged, and the header is right as it is.
+        return line if any(map(looks.is_key, firsts)) else replace(line, cells=line.cells[:width])
     if 1 < count < width and all(map(looks.could_be_name, line.cells)):
         unused = not any(cell.strip() for other in lines for cell in other.cells[count:])
         return replace(line, cells=line.cells + [""] * (width - count)) if unused else line

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mlindex.errors import ManifestError
 from mlindex.manifests.delimited.dialect import SCEPTER_DELIMITER, Table
-from mlindex.manifests.detect.advice import ragged_width, shared_separator
+from mlindex.manifests.detect.advice import mark_after_paths, ragged_width, shared_separator
 from mlindex.manifests.detect.detected import Detected
 from mlindex.manifests.detect.header import find_header
 from mlindex.manifests.detect.looks import look
@@ -15,7 +15,7 @@ from mlindex.manifests.detect.sniffing import is_literal, is_plain_list, sniff
 from mlindex.manifests.manifest import renaming, usable_names
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.text import is_utf8, undecodable
-from mlindex.wording import counted, option
+from mlindex.wording import counted, option, spelled
 
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
 _MOST_ADVISED_FIELDS = 20
@@ -48,8 +48,8 @@ def detect_table(
         warnings.append(f"skipped a row of units under the header, {units.text[:60]!r}")
         end = units.end
     records = [line for line in trial.lines if line.start >= end]
-    if options.delimiter is None and (separator := _missed_separator(trial, records)):
-        warnings.append(_separator_warning(separator, trial.dialect.delimiter))
+    if options.delimiter is None and (doubt := _missed_separator(trial, records)):
+        warnings.append(doubt)
 
     given = [cell.strip() for cell in header.cells] if header else None
     if given and fields and sorted(given) != sorted(fields) and not options.header:
@@ -107,20 +107,22 @@ def _has_paths_first(trial: Trial) -> bool:
 
 
 def _missed_separator(trial: Trial, records: Sequence[Line]) -> str | None:
-    """What may separate the fields of lines that were left whole, or split once at a space."""
-    delimiter = trial.dialect.delimiter
+    """A warning if lines that are left whole, or split once at a space, seem to hold more."""
+    delimiter, texts = trial.dialect.delimiter, [line.text for line in records]
     if delimiter and (delimiter, trial.dialect.overflow) != (" ", "last"):
         return None
-    return shared_separator([line.text for line in records], whole=not delimiter)
-
-
-def _separator_warning(separator: str, delimiter: str) -> str:
-    what = "columns between spaces" if separator == "space" else repr(separator)
+    if mark := shared_separator(texts, whole=not delimiter):
+        what = "columns between spaces" if mark == "space" else repr(mark)
+        sign, other = f"the lines have {what} in common", option("delimiter", mark)
+    elif not delimiter and (mark := mark_after_paths(texts)):
+        sign = "some have more after the file's name"
+        other = spelled(delimiter=mark, ragged=True, fields=list(_numbered(2)))
+    else:
+        return None
     how, same = ("split at a space", "space") if delimiter else ("read as one value", "none")
     return (
-        f"each line is {how}, though the lines have {what} in common. Pass "
-        f"{option('delimiter', separator)} to split there, or {option('delimiter', same)} if this "
-        "is right"
+        f"each line is {how}, though {sign}. Pass {other} to split there, or "
+        f"{option('delimiter', same)} if this is right"
     )
 
 

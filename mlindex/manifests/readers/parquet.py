@@ -14,7 +14,7 @@ from mlindex.manifests.manifest import Manifest
 from mlindex.manifests.types.plain import BATCH_ROWS, batch_bytes, leaves_of, value_sizes
 from mlindex.manifests.types.typed import has_times, look_at_times, time_numbers, typed_manifest
 
-_WORST_BATCH_BYTES = 32 << 20
+_WORST_BATCH_BYTES = 16 << 20
 _DISTINCT_BYTES = 256  # Values that take this much each when encoded are mostly not repeats.
 _NUMBER_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 

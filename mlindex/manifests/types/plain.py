@@ -161,7 +161,8 @@ def _with_plain_children(array: pa.Array) -> pa.Array:
         members = [_plain(array.field(i), f, plain_type(f, 2)) for i, f in enumerate(kind)]
         return pa.StructArray.from_arrays(members, [field.name for field in kind], mask=mask)
     field = kind.field(0)
-    array = array.cast(pa.list_(field))
+    array = array.view(pa.list_(field)) if pa.types.is_map(kind) else array
     items = _plain(array.flatten(), field, plain_type(field, 2))
-    offsets = np.concatenate(([0], array.value_lengths().fill_null(0).to_numpy().cumsum()))
+    lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+    offsets = np.concatenate(([0], lengths.cumsum()))
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items, mask=mask)

@@ -70,12 +70,19 @@ FILES = {
     "folder-and-list.tsv": ("data/train\nx/a.wav\nx/b.wav\n", "f0", [("x/a.wav",), ("x/b.wav",)]),
     "bucket-and-list.txt": ("s3://b/audio.v2\na.wav\n", "f0", [("a.wav",)]),
     "drive-and-list.csv": ("D:\\my data\\\na.wav\nb.wav\n", "f0", [("a.wav",), ("b.wav",)]),
+    "folder-and-scans.txt": ("/data/\na.dcm\nb.dcm\n", "f0", [("a.dcm",), ("b.dcm",)]),
+    "folder-and-clips.tsv": ("/data\nx/a\t3\nx/b\t4\n", F2, [("x/a", 3), ("x/b", 4)]),
     "count-and-list.txt": ("2\na.wav\nb.wav\n", "f0", [("a.wav",), ("b.wav",)]),
     "rooted-first.txt": ("/d/a.wav\nb.wav\n", "f0", [("/d/a.wav",), ("b.wav",)]),
     "header-ends-in-commas.csv": (
         "Image Index,x,,,\na.png,0.5\nb.png,1.5\n",
         "Image Index,x",
         [("a.png", 0.5), ("b.png", 1.5)],
+    ),
+    "title-and-commas.csv": (
+        "Pet report,,,\npath,n,,\na.png,1\nb.png,2\nc.png,3\n",
+        "path,n",
+        [("a.png", 1), ("b.png", 2), ("c.png", 3)],
     ),
     "rows-end-in-commas.csv": (
         "Image Index,x\na.png,0.5,,\nb.png,1.5,,\n",

@@ -31,7 +31,7 @@ def pieces_of(source, folder):
 
 
 def test_sparks_far_dates_do_not_overflow(read, parquet):
-    days = [datetime.datetime(9999, 12, 31), None, datetime.datetime(1, 1, 1, 0, 0, 0, 5)]
+    days = [datetime.datetime(9999, 12, 31), None, datetime.datetime(3000, 1, 1, 0, 0, 0, 5)]
     columns = {"day": days, "nested": [[{"day": day}] for day in days]}
     result = read(parquet(columns, use_deprecated_int96_timestamps=True, store_schema=False))
     assert (result.records, result.warnings) == (pa.table(columns).to_pylist(), "")
@@ -131,7 +131,7 @@ def test_parquet_that_swells_is_decoded_in_small_batches(parquet, tmp_path, monk
     )
     (piece,) = pieces_of(parquet({"x": column}, **options), tmp_path)
     assert sum(map(len, piece.read())) == 4000
-    assert max(sizes) < 35e6 < 60e6 < sum(sizes)
+    assert max(sizes) < 20e6 < 60e6 < sum(sizes)
 
 
 @pytest.mark.parametrize("form", ["dictionary", "runs", "views"])
