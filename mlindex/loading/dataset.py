@@ -78,7 +78,8 @@ class RecordDataset(Dataset[Any]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__getitem__" in vars(cls) and "__getitems__" not in vars(cls):
-            cls.__getitems__ = None  # type: ignore[assignment]  # Or a loader would bypass it.
+            # A DataLoader prefers `__getitems__`, and would never call the subclass's method.
+            cls.__getitems__ = None  # type: ignore[assignment]
 
     def __getitem__(self, record: Any) -> Any:
         return self._batch(record) if _is_whole(record) else self._batch([record])[0]
@@ -90,9 +91,10 @@ class RecordDataset(Dataset[Any]):
     def __len__(self) -> int:
         raise _NoLengthError(
             "A RecordDataset has no length, because its records come from a sampler: use "
-            "DataLoader(dataset, batch_sampler=sampler). If a framework asked, it is replacing "
-            "that sampler. In Lightning, pass use_distributed_sampler=False. In a Transformers "
-            "Trainer, return your own loader from get_train_dataloader."
+            "Loader(sampler, dataset) or DataLoader(dataset, batch_sampler=sampler). If a "
+            "framework asked, it is replacing that sampler. In Lightning, pass "
+            "use_distributed_sampler=False. In a Transformers Trainer, return your own loader "
+            "from get_train_dataloader."
         )
 
     def __bool__(self) -> bool:
@@ -134,7 +136,9 @@ class RecordDataset(Dataset[Any]):
             for record, content in zip(records, contents, strict=True):
                 try:
                     given = {**record, BYTES: content()} if content else record
-                    if given is record and self._skips:  # A spare must be as it came.
+                    if (
+                        given is record and self._skips
+                    ):  # It may become the spare, so keep it as is.
                         given = copy.copy(record)
                     items.append(given if self.transform is None else self.transform(given))
                     good = record
@@ -160,10 +164,9 @@ class RecordDataset(Dataset[Any]):
                 return None, None
             batch = batch if len(kept) == len(records) else batch.take(list(kept))
             contents = list(kept.values())
-        # Taken now, as `transform` may change the batch.
-        first = batch.take([0]) if _count(batch) else None
-        given = batch if contents is None else self._with_contents(batch, contents)
         count = _count(batch)
+        first = _first(batch) if count else None  # Taken now, as `transform` may change the batch.
+        given = batch if contents is None else self._with_contents(batch, contents)
         try:
             item = given if self.transform is None else self.transform(given)
         except Exception as error:
@@ -190,7 +193,7 @@ class RecordDataset(Dataset[Any]):
         return self._fetcher.reading(records, skipping=skipped is not None, vital=not can_stand_in)
 
     def _skipped(self, error: Exception, name: str, skipped: list[str] | None) -> bool:
-        """Log `error` and say so, or else have it name the record."""
+        """Whether `error` is skipped, and so logged. Otherwise it is made to name the record."""
         if skipped is None or isinstance(error, MissingExtraError):
             if isinstance(error, MlindexError):
                 error.args = (f"Could not load {name}: {error}",)
@@ -222,6 +225,10 @@ def _count(batch: Any) -> int:
     return batch.rows if isinstance(batch, Columns) else len(batch)
 
 
+def _first(batch: Whole) -> Whole:
+    return batch.take([0]) if isinstance(batch, Columns) else batch[:1]
+
+
 def _rows(batch: Whole, wanted: Sequence[str] | None) -> list[dict[str, Any]]:
     """The batch as records. Only the `wanted` fields have their values, unless that is None."""
     names = list(batch) if isinstance(batch, Columns) else batch.schema.names
@@ -251,11 +258,13 @@ def _like(batch: Columns, record: Mapping[str, Any]) -> Columns:
     """A record in the keys and types of `batch`, whose first row gives what the record lacks."""
 
     def converted(values: Any, model: Any) -> Any:
+        if values is None:
+            return None
         if isinstance(model, np.ndarray):
             return np.array(values, model.dtype)
         return model.new_tensor(values) if hasattr(model, "new_tensor") else values
 
-    one = batch.take([0])
+    one = _first(batch)
     for name in one.keys() & record.keys():
         column, value = one[name], record[name]
         is_list = isinstance(column, list)
