@@ -78,7 +78,7 @@ def deriving(work: Path, rows: int) -> None:
     inputs, index, other = write(work / "in", rows, pictures), work / "index", work / "other"
     takedown = work / "takedown.txt"
     takedown.write_text("".join(f"{n}\n" for n in range(0, rows, rows // 500)))
-    stages = {"": [], ", filtered": ["--where", "score>0.3"]}
+    stages = {"": [], ", renamed": ["--rename", "url=path"], ", filtered": ["--where", "score>0.3"]}
     stages[", without 500 keys"] = ["--exclude", f"id={takedown}"]
     for name, flags in stages.items():
         measure(
