@@ -81,7 +81,7 @@ class Pipeline:
             else:
                 yield self.finish(together(key) if together else [dataset[one] for one in key])
 
-    def _through_loader(self, step: int) -> Iterator[tuple[Any, int]]:
+    def _through_loader(self, step: int) -> Any:
         loader = self._loader = self._loader if self._loader is not None else self._data_loader()
         if "generator" not in self._options:
             # Workers are seeded without a draw from the global generator, which would give a
@@ -89,7 +89,7 @@ class Pipeline:
             seed = require_torch("Workers").initial_seed()
             rank = self._keys.sampler.rank
             loader.generator.manual_seed(derive_key(seed, rank, step, self._starts))
-        return iter(loader)
+        return loader
 
     def _data_loader(self) -> Any:
         if not self._options:

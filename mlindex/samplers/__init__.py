@@ -1,1 +1,1 @@
-"""The samplers. Only the modules of public classes import torch, so the command line never does."""
+"""The samplers. Their steps import no torch, so the command line can use them."""

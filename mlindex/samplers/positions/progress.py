@@ -1,4 +1,4 @@
-"""How far into which epoch a step is, in a run whose number of ranks may have changed."""
+"""How far into which epoch a step is, in a job whose number of ranks may have changed."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Place(NamedTuple):
 class Progress:
     """A step gives each rank one item.
 
-    `starts` are the run's beginning and each change of ranks. `steps_left(taken, ranks)` is how
+    `starts` are the job's beginning and each change of ranks. `steps_left(taken, ranks)` is how
     many more steps an epoch lasts.
     """
 
@@ -48,7 +48,7 @@ class Progress:
         return self.stop(start) + (epoch - start.epoch - 1) * self._epoch_steps(start.ranks)
 
     def going_on(self, step: int, ranks: int) -> "Progress":
-        """This run up to `step`, and from there on `ranks` ranks."""
+        """This job up to `step`, and from there on `ranks` ranks."""
         place = self.place(step)
         if place.ranks == ranks:
             return Progress(tuple(s for s in self.starts if s.step <= step), self.steps_left)
