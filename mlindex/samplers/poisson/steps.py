@@ -69,7 +69,7 @@ class PoissonSteps(Steps[list[int]]):
             if state["seed"] != self.seed:
                 raise StateError(
                     "The state was saved with another generator. Give every rank a generator "
-                    "with the seed of the first run, which nothing else has drawn from since."
+                    "with the seed of the first start, which nothing else has drawn from since."
                 )
         if state["epoch"] != step // self.steps:
             raise StateError(

@@ -27,7 +27,7 @@ class UniformWithReplacementSampler(_PoissonSampler):
     Args:
         num_samples: The dataset's length.
         sample_rate: The probability that an item is in a batch.
-        generator: A torch or NumPy generator that makes the run repeatable, and so not private.
+        generator: A torch or NumPy generator that makes the draws repeatable, and so not private.
             By default every draw comes from the operating system's secure source.
         steps: The batches in an epoch. By default it is 1 / sample_rate, rounded down.
     """
@@ -62,7 +62,7 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
         shuffle: Whether the shares are dealt anew in each epoch.
         shuffle_seed: Decides the shares. It is no secret, and must be the same on every rank.
         steps: The batches in an epoch. By default it is 1 / sample_rate, rounded down.
-        generator: A torch or NumPy generator that makes the run repeatable, and so not private.
+        generator: A torch or NumPy generator that makes the draws repeatable, and so not private.
             By default every draw comes from the operating system's secure source.
         num_replicas: The size of the data-parallel group. By default it is detected.
         rank: This process in that group. By default it is detected.

@@ -8,7 +8,7 @@ from mlindex.errors import ArgumentError, whole_number
 
 
 class Place(NamedTuple):
-    """Before `step`, the ranks have taken `taken` items of `epoch`. It is run on `ranks` ranks."""
+    """Before `step`, the ranks have taken `taken` items of `epoch`. It goes on with `ranks`."""
 
     step: int
     epoch: int
