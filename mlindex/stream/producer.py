@@ -76,7 +76,10 @@ class Producer:
         self._runs = runs = RunCache(self._read_ahead, limits.runs)
         self._blocks = BlockCache(self._tree, self._read_ahead, lambda: limits.runs - runs.nbytes)
         self._ready: queue.SimpleQueue[Future[Chunk] | Chunk | BaseException] = queue.SimpleQueue()
-        self._room = threading.Semaphore(CHUNKS_READY)
+        # A semaphore, but one whose lock Ctrl-C cannot leave held.
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(CHUNKS_READY):
+            self._room.put(None)
 
     @property
     def cached_bytes(self) -> int:
@@ -104,7 +107,7 @@ class Producer:
 
     def take(self) -> Chunk:
         chunk = self._ready.get()
-        self._room.release()
+        self._room.put(None)
         if isinstance(chunk, BaseException):
             raise chunk
         return chunk if isinstance(chunk, Chunk) else chunk.result()
@@ -121,7 +124,7 @@ class Producer:
             self._stopped.set_result(None)
         self._connection.closing.set()
         self._readers.shutdown()
-        self._room.release()
+        self._room.put(None)
         self._ready.put(MlindexError("This iterator was closed, as the interpreter is exiting."))
 
     def _run(self, upcoming: Iterator[Plan], earlier: list[Future[Kept]]) -> None:
@@ -169,7 +172,7 @@ class Producer:
                 self._runs.keep_only({track.name for track in tracks if track.weight})
             plan = planned.popleft()
             for chunk in self._chunks(plan):
-                self._room.acquire()
+                self._room.get()
                 if self._stopped.done():
                     return
                 self._ready.put(chunk)
