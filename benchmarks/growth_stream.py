@@ -107,9 +107,9 @@ def measure(name: str, work: str, size: str) -> None:
 
     sys.modules["torch"] = None  # type: ignore[assignment]  # Its import would hide the memory.
     threading.Thread(target=watch, daemon=True).start()
-    began = time.process_time()
+    began, imported = time.process_time(), peak_mb()
     CASES[name].read(work, int(size))
-    print(json.dumps([time.process_time() - began, peak_mb()]))
+    print(json.dumps([time.process_time() - began, peak_mb(), imported]))
 
 
 def main() -> int:
@@ -132,9 +132,10 @@ def main() -> int:
                 print(f"{name:12} {size:>7,}: failed, or passed {CAP_MB} MB")
                 failed = True
                 continue
-            cpu, peak = json.loads(done.stdout)
+            cpu, peak, imported = json.loads(done.stdout)
             seconds.append(cpu)
-            print(f"{name:12} {size:>7,}: {cpu:5.1f} s of CPU, {peak:4.0f} MB", flush=True)
+            memory = f"{peak:4.0f} MB, of which imports take {imported:.0f}"
+            print(f"{name:12} {size:>7,}: {cpu:5.1f} s of CPU, {memory}", flush=True)
         failed |= len(seconds) == 2 and seconds[1] > MOST_GROWTH * seconds[0]
     return int(failed)
 

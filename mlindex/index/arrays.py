@@ -18,6 +18,9 @@ Ints = NDArray[np.integer[Any]]
 # What is read lives here. Arrow's default pool keeps spare pages for each thread and each size of
 # buffer, which took a third more memory for a sampler's runs.
 POOL = pa.system_memory_pool()
+# Blocks of megabytes that come and go live here. In the system's pool they left holes that took
+# twice as much again.
+LARGE_BLOCK_POOL = pa.default_memory_pool()
 
 
 def take(batch: pa.RecordBatch, rows: ArrayLike) -> pa.RecordBatch:

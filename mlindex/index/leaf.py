@@ -42,6 +42,8 @@ def decode_blocks(
     nodes: Sequence[Node],
     data: Iterable[bytes | memoryview],
     fields: Sequence[str] | None = None,
+    *,
+    pool: pa.MemoryPool = POOL,
 ) -> list[pa.RecordBatch]:
     """One batch for each of `nodes`, whose checked bytes are `data` when joined.
 
@@ -54,7 +56,7 @@ def decode_blocks(
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
     stream = pa.py_buffer(b"".join([schema.serialize(), *data]))
     try:
-        table = pa.ipc.open_stream(stream, options=options, memory_pool=POOL).read_all()
+        table = pa.ipc.open_stream(stream, options=options, memory_pool=pool).read_all()
         table.validate(full=True)  # A checksum does not make a stranger's offsets safe.
     except (pa.ArrowException, OSError) as error:
         raise CorruptIndexError(f"A block of {_paths(nodes)} cannot be decoded: {error}") from None

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from cachetools import LRUCache
 
-from mlindex.index.arrays import inverse, take
+from mlindex.index.arrays import LARGE_BLOCK_POOL, inverse, take
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node
 from mlindex.index.root import SourceMeta
@@ -83,7 +83,8 @@ class BlockCache:
         submit = partial(self._read_ahead.submit, self._tree.read)
         reads = submitted_ahead(([node] for node in missing), submit, lambda: _BLOCKS_AHEAD)
         for node, read in zip(missing, reads, strict=True):
-            (block,) = decode_blocks(source.schema, [node], [self._read_ahead.result(read)])
+            data = self._read_ahead.result(read)
+            (block,) = decode_blocks(source.schema, [node], [data], pool=LARGE_BLOCK_POOL)
             self.overflowed |= (source.name, node) in self._dropped
             self._blocks[source.name, node] = block
             self.trim()

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from mlindex import MlindexWarning, MultiLevelBatchSampler, ReadOptions
-from mlindex.index.arrays import POOL
+from mlindex.index.arrays import LARGE_BLOCK_POOL, POOL
 from mlindex.index.lookup import Lookup
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.index.tree_writer import TreeWriter
@@ -28,6 +28,10 @@ def skewed_index(url, tiny_blocks, size, block_rows, large_blocks):
     nbytes = tiny.nbytes * tiny_blocks + large.nbytes * large_blocks
     partition = PartitionMeta(None, tree.finish(), 1024, nbytes, 1, "skewed")
     return commit(folder, [SourceMeta("a", SCHEMA, (partition,))])
+
+
+def allocated():
+    return POOL.bytes_allocated() + LARGE_BLOCK_POOL.bytes_allocated()
 
 
 def rows_of(batches):
@@ -62,9 +66,9 @@ def test_memory_bytes_holds_with_records_of_250_kb(tmp_path, tiny_blocks, option
     index = skewed_index(tmp_path, tiny_blocks, 250_000, 32, 64)
     sampler = MultiLevelBatchSampler(index, 16, read=ReadOptions(memory_bytes=64 << 20), **options)
     sampler.seek(tiny_blocks * 64 - 30)
-    before, most, large = POOL.bytes_allocated(), 0, 0
+    before, most, large = allocated(), 0, 0
     for _, batch in zip(range(100), sampler, strict=False):
-        most = max(most, POOL.bytes_allocated() - before)
+        most = max(most, allocated() - before)
         large += sum(record["id"] < 0 for record in batch)
     assert large > 400
     assert most < 64 << 20  # Of 512 MB.
