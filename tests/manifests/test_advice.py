@@ -16,7 +16,7 @@ SWITCHES = {
     "--header": {"header": True},
     "--no-header": {"header": False},
 }
-FLAG = r"--(?:ragged|header|no-header)|--(?!on-error)[a-z]+ (?:'[^']*'|\S*[^\s.,)])"
+FLAG = r"--(?:ragged|header|no-header)|--(?!on-error)[a-z]+ (?:'[^']*'|,|\S*[^\s.,)])"
 NAMES = [["path", "caption", "width", "score"], ["Bild", "Befund", "Breite", "Wert"]]
 
 

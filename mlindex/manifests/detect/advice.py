@@ -7,13 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from mlindex.manifests.detect.looks import URL, has_known_extension, look, share
+from mlindex.manifests.detect.looks import URL, has_known_extension, look, mark_after_file, share
 from mlindex.manifests.detect.sample import Line
 
 _MARKS = re.compile(r"<\w+>|\[[A-Z]+\]|(?:[^\w\s]|_)+|  +")
 # Marks that belong to sentences, paths and ids, and those that sniffing has already turned down.
 _ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}!?%&,;|\u2018-\u201e\u3002]*|:[/\\]+""")
-_AFTER_PATH = re.compile(r"(\.\w+)([#@^~$*:]{2,}|[ ,;|])")
 _UNUSUAL = re.compile(r"([-!%&;|])\1+|_[!|]_")
 
 
@@ -60,14 +59,13 @@ def mark_after_paths(values: Sequence[str]) -> str | None:
     """What follows the file's name in some of the lines `values`, if all begin with one."""
     marks, paths = Counter[str](), 0
     for value in map(str.strip, values):
-        followed = (m for m in _AFTER_PATH.finditer(value) if has_known_extension(m[1]))
         if has_known_extension(value):
             paths += 1
-        elif match := next(followed, None):
-            marks[match[2]] += 1
+        elif mark := mark_after_file(value):
+            marks[mark] += 1
     if not marks or paths + marks.total() <= 0.9 * len(values):
         return None
-    return "space" if (mark := marks.most_common(1)[0][0]) == " " else mark
+    return marks.most_common(1)[0][0].replace(" ", "space")
 
 
 def ragged_width(lines: Sequence[Line], usual: int) -> int:

@@ -271,6 +271,8 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
         return ["file"] if others["file"] or not column or " " not in cell else ["data"]
     if own in ("number", "bool"):
         return ["data"] if others[own] or not column else ["data", "odd"]
+    if others["file"] and looks.mark_after_file(cell.partition(" ")[0] + " "):
+        return ["data"]  # A path, followed by what the others lack.
     known = looks.is_field_name(cell)
     votes = ["known"] * known
     typed = others["number"] + others["bool"] + others["file"]

@@ -12,6 +12,7 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://\S+")
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 _EXTENSION = re.compile(r"\.([A-Za-z][A-Za-z0-9]{0,10})(?:[#:]\d+)?$")
+_AFTER_FILE = re.compile(r"(\.\w+)([#@^~$*:]{2,}|[ ,;|])")
 _MISSING = frozenset(("", "-", "na", "n/a", "nan", "null", "none", "unknown", "?"))
 _EXTENSIONS = MEDIA.union(("npy", "npz", "pt", "pkl", "txt", "json", "xml", "pdf", "gz", "tar"))
 _FIELD_WORDS = """
@@ -54,6 +55,11 @@ def has_extension(cell: str) -> bool:
 
 def has_known_extension(cell: str) -> bool:
     return "." in cell and cell.rpartition(".")[2].lower() in _EXTENSIONS
+
+
+def mark_after_file(cell: str) -> str | None:
+    """What follows a file's name in a cell that goes on, as in `a.jpg 1,2,3,4`."""
+    return next((m[2] for m in _AFTER_FILE.finditer(cell) if has_known_extension(m[1])), None)
 
 
 def is_key(cell: str) -> bool:

@@ -139,7 +139,9 @@ def _names(
     if header and sorted(header) == sorted(fields):
         return header
     width = len(header) if header else row_width
-    if len(fields) == width or options.ragged or (len(fields) == row_width and options.header):
+    delimiter = trial.dialect.delimiter
+    fits_rows = (options.ragged and delimiter) or (options.header and len(fields) == row_width)
+    if len(fields) == width or fits_rows:
         return fields
     if header and set(fields) < set(header):
         raise ManifestError(
@@ -148,10 +150,11 @@ def _names(
         )
     if not header and any(len(line.cells) == len(fields) for line in trial.lines):
         return fields
-    delimiter = trial.dialect.delimiter
-    how = f"split at {delimiter!r}" if delimiter else "with no delimiter found"
+    how, advice = "with no delimiter found", f"Name the delimiter with {option('delimiter')}"
+    if delimiter:
+        how = f"split at {delimiter!r}"
+        advice = f"If that is the delimiter, fit the rows to them with {option('ragged', True)}"
     raise ManifestError(
         f"{file} has {counted(width, 'field')} ({how}), but {option('fields')} names "
-        f"{len(fields)}. Check that and {option('delimiter')}, or fit every row to those names "
-        f"with {option('ragged', True)}."
+        f"{len(fields)}. {advice}."
     )

@@ -371,6 +371,13 @@ def test_ragged_fills_short_rows_and_keeps_the_rest_of_long_ones(read, piece_byt
     assert "fitted 1 short row and 2 long rows to 3 fields" in result.notes
 
 
+def test_ragged_does_not_fill_fields_where_no_delimiter_was_found(read):
+    with pytest.raises(ManifestError, match="no delimiter found"):
+        read.text("a.jpg\nb.jpg\n", ragged=True, fields="path,boxes")
+    result = read.text("a.jpg\nb.jpg\n", ragged=True, fields="path,boxes", delimiter="space")
+    assert result.rows == [("a.jpg", ""), ("b.jpg", "")]
+
+
 def test_fields_may_name_the_rows_under_a_header_that_has_more_names(read):
     assert read.text("path,n,note\na.jpg,1\nb.jpg,2\n", header=True, fields="path,n").records == [
         {"path": "a.jpg", "n": 1},
