@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mlindex.errors import ArgumentError, unknown
 from mlindex.loading.fetch_skipping import Skipping
-from mlindex.manifests.media.ranges import MARK, Range
+from mlindex.manifests import MARK, Range
 from mlindex.storage import Read, StorageOptions
 from mlindex.storage.redact import redact
 from mlindex.stream.options import ReadOptions

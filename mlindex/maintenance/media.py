@@ -23,10 +23,7 @@ from mlindex.index.index import Index
 from mlindex.index.lookup import Lookup
 from mlindex.index.root import SourceMeta
 from mlindex.maintenance.verify import Verification
-from mlindex.manifests.inputs import as_input
-from mlindex.manifests.media.kinds import MEDIA, extension
-from mlindex.manifests.media.listing import Media
-from mlindex.manifests.media.ranges import MARK, Range
+from mlindex.manifests import MARK, MEDIA, Media, Range, as_input, extension
 from mlindex.storage import FileInfo, FileReader, Pool, Read, StorageOptions
 from mlindex.storage.redact import redact
 from mlindex.wording import option
