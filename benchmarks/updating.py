@@ -72,13 +72,18 @@ def updates(work: Path, rows: int, rounds: int) -> None:
     }
     glob, index, copy = work / "*.parquet", work / "index", work / "copy"
     found: dict[str, list[tuple[float, float, float]]] = {}
+
+    def measure(name: str, *words: object) -> None:
+        found.setdefault(name, []).append(timed(*words))
+        print(name, *(f"{value:.1f}" for value in found[name][-1]), file=sys.stderr)
+
     for _ in range(rounds):
-        found.setdefault("build", []).append(timed("build", glob, "-o", index))
+        measure("build", "build", glob, "-o", index)
         for name, flags in cases.items():
-            found.setdefault(f"build: {name}", []).append(timed("build", glob, "-o", copy, *flags))
+            measure(f"build: {name}", "build", glob, "-o", copy, *flags)
             shutil.rmtree(copy)
             shutil.copytree(index, copy, copy_function=os.link)  # No file is changed in place.
-            found.setdefault(f"update: {name}", []).append(timed("update", copy, *flags))
+            measure(f"update: {name}", "update", copy, *flags)
             shutil.rmtree(copy)
         shutil.rmtree(index)
     print(f"{rows:,} records\n{'':24}seconds  CPU seconds  peak MB")

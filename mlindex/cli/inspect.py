@@ -10,6 +10,7 @@ import pyarrow as pa
 from mlindex.cli import flags
 from mlindex.cli.page import Page
 from mlindex.cli.text import Table, one_line
+from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN, SourceMeta
 from mlindex.index.statistics import Statistics, combined, read_statistics
@@ -118,7 +119,11 @@ def _source_facts(index: Index, source: SourceMeta) -> dict[str, Any]:
 
 def _statistics(folder: Location, source: SourceMeta) -> Statistics:
     """Those of the whole source. There are none unless every partition has its own."""
-    known = read_statistics(folder, source)
+    try:
+        known = read_statistics(folder, source)
+    except StorageError as error:
+        warn(f"The statistics of source {source.name!r} are left out: {error}")
+        return {}
     parts = [known.get(partition.fingerprint, {}) for partition in source.partitions]
     return reduce(combined, parts) if parts and all(parts) else {}
 

@@ -195,11 +195,3 @@ def key_list_path(name: bytes) -> str:
 
 def statistics_path(name: bytes) -> str:
     return f"statistics/{name.hex()}.json"
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("read_root", "encode_root", "ForeignRootError"):
-        from mlindex.index import root_file
-
-        return getattr(root_file, name)
-    raise AttributeError(name)

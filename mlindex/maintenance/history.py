@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from mlindex.errors import CorruptIndexError, NotFoundError
+from mlindex.errors import StorageError
 from mlindex.index.root import Root, SourceMeta
 from mlindex.index.root_file import read_root
 from mlindex.storage import Location, Pool
@@ -41,7 +41,7 @@ def history(folder: Location, root: Root, count: int) -> list[Version]:
 def _root(folder: Location, version: int) -> Root | None:
     try:
         return read_root(folder, version)
-    except (NotFoundError, CorruptIndexError):  # `verify` is what reports these.
+    except StorageError:  # Readers need no earlier root, and `verify` says what is wrong with one.
         return None
 
 

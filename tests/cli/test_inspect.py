@@ -49,6 +49,14 @@ def test_it_needs_nothing_but_the_root(url):
     assert facts["sources"]["a"]["statistics"] == {}
 
 
+@pytest.mark.filterwarnings("default::mlindex.MlindexWarning")
+def test_damaged_statistics_get_a_warning(url):
+    for file in (url / "statistics").iterdir():
+        file.write_text("{}")
+    outcome = mlindex("inspect", url)
+    assert (outcome.status, outcome.err.count("statistics of source")) == (0, 2)
+
+
 def test_it_covers_every_split(tmp_path):
     build_index([{"part": part} for part in ("train", "val", "val")], tmp_path, split_field="part")
     facts = mlindex("inspect", tmp_path, "--json").json
