@@ -8,7 +8,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
-UNTESTED = {"torch", "ray"}  # A second copy of either is too large to install at every run.
+# A second copy of these is too large to install at every run.
+UNTESTED = {"accelerate", "lightning", "ray", "torch", "transformers"}
 
 
 def versions(lines):
