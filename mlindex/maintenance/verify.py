@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from mlindex.errors import CorruptIndexError, NotFoundError, whole_number
+from mlindex.index.arrays import LARGE_BLOCK_POOL
 from mlindex.index.drops import DROPS, decode_block
 from mlindex.index.index import index_folder
 from mlindex.index.leaf import decode_blocks
@@ -26,7 +27,7 @@ from mlindex.storage import Location, Pool, StorageOptions
 
 _FILES_AT_ONCE = 16
 _PIECE_BYTES = 4 << 20
-_DECODED_BLOCKS = 16
+_DECODED_BLOCKS = 2  # At a time in each thread, as a small block may decode to 8 MB.
 _READINGS = 4  # A file that fails its hash may have been harmed in transit, so it is read again.
 _EARLIER_ROOTS = 1000
 
@@ -132,7 +133,7 @@ def _checks(
         for path, name in source.files().items():
             yield path, partial(_check_file, folder / path, name)
         tops = [partition.top for partition in source.partitions]
-        yield from trees.checks(tops, partial(decode_blocks, source.schema))
+        yield from trees.checks(tops, partial(decode_blocks, source.schema, pool=LARGE_BLOCK_POOL))
 
     def decode_drops(nodes: Sequence[Node], data: Iterable[memoryview]) -> None:
         for node, block in zip(nodes, data, strict=True):
