@@ -102,6 +102,15 @@ def test_a_loaders_state_has_the_shares_that_were_just_set(index, tmp_path, mix)
         assert [line["text"] for line in lines] == expected
 
 
+def test_a_state_saved_right_after_a_restart_on_other_ranks_has_those(index, tmp_path):
+    (first, *_) = on_ranks(index, 8, 4)
+    first.seek(5)
+    first.set_probabilities({"art": 1})
+    second = on_ranks(index, 6, 3, first.state_dict())
+    job = [index.url, "--state", saved(tmp_path, second[0].state_dict()), "--rank", 2]
+    assert mlindex("sample", *job).lines == next(iter(second[2]))
+
+
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "snapshot_every_n_steps": 4}])
 def test_a_stateful_data_loaders_state_is_found_in_a_checkpoint(index, tmp_path, options):

@@ -134,7 +134,7 @@ class IndexSteps(Steps[Any]):
                 newer["next_partitions"] = list(map(encode_track, coming.drawn))
         state = self._settings() | self._writer.written(phases)
         # The order depends on neither of these, so they need no new version. The commands use them.
-        if sizes := self._world_sizes.written(step):
+        if sizes := self._world_sizes.written(step + 1 if "next_partitions" in newer else step):
             state["world_sizes"] = sizes
         if self.maker.blend.min_bucket:
             state["min_bucket"] = self.maker.blend.min_bucket
@@ -174,7 +174,7 @@ class IndexSteps(Steps[Any]):
             self.stream, step, end if runs_out else stop, self._usage, record_format=record_format
         )
         if end is not None and runs_out:
-            raise ArgumentError(notices.nothing_left(end))
+            raise ArgumentError(notices.nothing_left(self.stream.timeline.phase_at(end)[0].start))
 
     def _live_blend(self, probabilities: Probabilities) -> Blend:
         blend = live_blend(self.maker.blend, probabilities, self.maker.sources)
