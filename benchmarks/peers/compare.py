@@ -46,8 +46,7 @@ Result = dict[str, Any]
 
 BATCH, SMALL_BATCH = 256, 32
 COVERAGE_RECORDS = 50_000
-S3_CLIENTS = ["mlindex-botocore", "mlindex-obstore"]
-LOCAL = [name for name in READERS if name not in S3_CLIENTS]
+LOCAL = list(READERS)
 LOADERS = [name for name in LOCAL if name not in ("python", "litdata-full")]
 REMOTE = ["mlindex", "scepter-10000", "scepter-1000"]
 ROWS = {
@@ -55,7 +54,7 @@ ROWS = {
     "small": LOADERS,
     "arrow": ["mlindex"],
     "http": REMOTE,
-    "s3": ["mlindex", *S3_CLIENTS],
+    "s3": ["mlindex"],
     "wait": REMOTE,
     "coverage": LOADERS,
     "build": ["mlindex", "duckdb", "pyarrow", "streaming"],

@@ -29,25 +29,6 @@ def mlindex_batches(url: str, size: int, **options: Any) -> Batches:
     return iter(MultiLevelBatchSampler(url, size, **options))
 
 
-def botocore_batches(url: str, size: int, storage_options: dict[str, Any]) -> Batches:
-    return mlindex_batches(url, size, storage_options={**storage_options, "requester_pays": True})
-
-
-def obstore_batches(url: str, size: int, storage_options: dict[str, Any]) -> Batches:
-    import fsspec
-    from obstore.fsspec import FsspecStore
-
-    class Obstore(FsspecStore):
-        def __init__(self, endpoint_url: str, key: str, secret: str, **unused: Any) -> None:
-            keys = {"access_key_id": key, "secret_access_key": secret}
-            config = {"endpoint": endpoint_url, "region": "us-east-1", **keys}
-            super().__init__("s3", config=config, client_options={"allow_http": True})
-
-    Obstore.protocol = "s3"
-    fsspec.register_implementation("s3", Obstore, clobber=True)
-    return mlindex_batches(url, size, storage_options=storage_options)
-
-
 def scepter_client(url: str) -> None:
     from scepter.modules.utils.config import Config
     from scepter.modules.utils.file_system import FS
@@ -162,20 +143,6 @@ READERS = {
         ("mlindex.samplers.records.samplers",),
         "`MultiLevelBatchSampler` and `build_index` with their defaults, no disk cache",
         mlindex_client,
-    ),
-    "mlindex-botocore": Reader(
-        "mlindex, no presigning",
-        "mlindex",
-        botocore_batches,
-        ("mlindex.samplers.records.samplers", "s3fs"),
-        "With `requester_pays`, so that botocore builds and signs every request",
-    ),
-    "mlindex-obstore": Reader(
-        "mlindex, obstore",
-        "mlindex",
-        obstore_batches,
-        ("mlindex.samplers.records.samplers", "obstore.fsspec"),
-        "obstore's fsspec file system in the place of s3fs",
     ),
     "scepter-10000": scepter(10_000),
     "scepter-1000": scepter(1000),
