@@ -1,5 +1,6 @@
 """`--include` and `--exclude`: lists of keys, which an index stores only as hashes."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from mlindex.wording import option
 
 _WITH_NAMES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "json")
 _NO_FIELDS = pa.schema([])
+_SHORT_LIST = 16_384  # Arrow indexes the texts anew for each batch, which has about as many rows.
 _VALUE = "value"
 _NO_KEYS = Records(pa.schema({_VALUE: pa.string()}), [])
 _ACCESS = ("storage_options", "encoding")  # Any other option says how to read a manifest.
@@ -41,6 +43,7 @@ class Hashed:
     """A list as it is stored: for each cell, the ID of a file of sorted hashes of 16 bytes.
 
     `digest` is the same for the same `entries`, in any order. `numerals` is as in `Key`.
+    A short list has its `texts` at hand while the build that was given it runs.
     """
 
     entries: int
@@ -48,6 +51,7 @@ class Hashed:
     numerals: bool
     depth: int
     files: Mapping[str, str]
+    texts: pa.Array | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ class KeyList:
         return f"{self.field}={self.label}"
 
     def saved(self) -> dict[str, Any]:
-        return {"field": str(self.field), "label": self.label, **vars(self.hashed)}
+        hashed = {name: value for name, value in vars(self.hashed).items() if name != "texts"}
+        return {"field": str(self.field), "label": self.label, **hashed}
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "KeyList":
@@ -83,7 +88,8 @@ class KeyList:
         files = self.hashed.files.items()
         cells = {bits: _File(work.journal.index, bytes.fromhex(file)) for bits, file in files}
         table = Table(self.hashed.depth, cells, _NO_FIELDS)
-        matches, used = look_up(records, Key(self.field), table, work, f"Finding {self}")
+        key = Key(self.field, among=self.hashed.texts)
+        matches, used = look_up(records, key, table, work, f"Finding {self}")
         pieces = [
             _Marked(piece, row, matches.around(row, row + piece.rows), name)
             for row, piece in records.numbered()
@@ -105,7 +111,10 @@ class KeyList:
         written = list(work.journal.run(tasks))
         digest = f"{sum(total for _, _, total in written) % 2**64:016x}"
         files = {bits: name for bits, (name, _, _) in zip(cells, written, strict=True)}
-        return Hashed(sum(count for _, count, _ in written), digest, numerals, depth, files)
+        texts = None
+        if files and sum(records.rows for records, _ in parts) <= _SHORT_LIST:
+            (texts,) = work.journal.run([partial(_texts, parts)])
+        return Hashed(sum(count for _, count, _ in written), digest, numerals, depth, files, texts)
 
 
 def key_lists_in(options: Mapping[str, Any]) -> Sequence[KeyList]:
@@ -196,6 +205,11 @@ class _Trim:
 
     def origins(self, names: Sequence[str]) -> None:
         return None
+
+
+def _texts(parts: Sequence[tuple[Records, Key]]) -> pa.Array:
+    batches = ((batch, key) for records, key in parts for batch in read_pieces(records.pieces))
+    return pa.concat_arrays([key.text(batch).cast(pa.binary()) for batch, key in batches])
 
 
 def _write(index: Location, cell: Spilled) -> tuple[str, int, int]:

@@ -3,6 +3,7 @@
 With 128 bits, the chance that two of a trillion keys share a hash is below 1 in 10^14.
 """
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -34,12 +35,18 @@ class Key:
     """A field whose values are hashed.
 
     With `numerals`, text such as "007" or "7.0" stands for the whole number. `integers` asks for a
-    faster hash of whole numbers, which is equal only to itself, and is never stored.
+    faster hash of whole numbers, which is equal only to itself, and is never stored. If only the
+    texts `among` can match, the others are taken for null, which saves hashing them.
     """
 
     operand: Operand
     numerals: bool = False
     integers: bool = False
+    among: pa.Array | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def holds_gil(self) -> bool:
+        return not self.integers and self.among is None
 
     def field(self, schema: pa.Schema) -> str:
         return top_field(self.operand, schema)
@@ -51,8 +58,11 @@ class Key:
             numbers = as_numpy(column.cast(pa.int64(), safe=False), np.int64)
             negative = (numbers < 0) & pa.types.is_signed_integer(column.type)
             return Hashes(rows, hashed(0, numbers), negative.astype(np.uint64))
-        rows, text = _without_nulls(self.text(batch))
-        digests = b"".join(map(xxhash.xxh3_128_digest, text.cast(pa.binary()).to_pylist()))
+        text = self.text(batch).cast(pa.binary())
+        if self.among is not None:
+            text = pc.if_else(pc.is_in(text, self.among), text, pa.nulls(len(text), pa.binary()))
+        rows, text = _without_nulls(text)
+        digests = b"".join(map(xxhash.xxh3_128_digest, text.to_pylist()))
         high, low = np.frombuffer(digests, ">u8").reshape(-1, 2).T.astype(np.uint64, order="C")
         return Hashes(rows, high, low)
 

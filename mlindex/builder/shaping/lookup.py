@@ -122,7 +122,7 @@ def divide(
         for share in records.shares()
     ]
     cells = Cells(work, _hashed_schema(schema), title)
-    for _ in cells.fill(feeds, holds_gil=any(r.many and not k.integers for r, k in parts)):
+    for _ in cells.fill(feeds, holds_gil=any(r.many and k.holds_gil for r, k in parts)):
         pass
     depth = bits_for(cells.decoded_bytes)  # The size was a guess, so cells are split or merged.
     cells.split_to(max(depth, bits))
@@ -233,7 +233,7 @@ def look_up(records: Records, key: Key, table: Table, work: Work, title: str) ->
     matches = Annotations(work.scratch, keyed(table.schema), [])
     if not table.cells:
         return Found(matches, 0)
-    field, holds_gil = key.field(records.schema), records.many and not key.integers
+    field, holds_gil = key.field(records.schema), records.many and key.holds_gil
     asked = [_Hashed(share.only([field]), key, None) for share in records.shares()]
     if not table.depth:
         searches = [_Search(table.cells[""], one) for one in asked]

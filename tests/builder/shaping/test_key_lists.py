@@ -85,6 +85,7 @@ def test_shared_and_own_lists_both_apply_and_one_fields_files_are_one_list(out, 
 def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
     out, tmp_path, small_tasks, monkeypatch, capsys
 ):
+    monkeypatch.setattr(key_lists, "_SHORT_LIST", 100)
     listed = random.Random(0).choices(range(4000), k=3000)
     table = [{"text": f"record {n}"} for n in listed]
     held, find = [], keys.Entries.find
