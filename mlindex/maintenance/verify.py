@@ -141,7 +141,9 @@ def _checks(
 
     try:
         drops = _Trees(folder / DROPS, f"{DROPS}/", decoder, problems)
-        yield from drops.checks(needed_drops(folder, root, set()), decode_drops)
+        # One at a time, as two trees may share a block and give it different numbers of rows.
+        for top in needed_drops(folder, root, set()):
+            yield from drops.checks([top], decode_drops)
     except CorruptIndexError as error:
         problems.setdefault(DROPS, f"What is needed in {DROPS}/ cannot be told: {error}")
 

@@ -147,7 +147,8 @@ def test_attributes_become_fields(format):
 def test_buckets_come_back_by_bucketing_the_fields_again(format):
     rows = [{"width": 300 + 200 * (n % 3), "height": 500} for n in range(7)]
     index = build(rows, bucket="aspect")
-    assert_same(index, rebuilt(index, format, columns=["width", "height"], bucket="aspect"))
+    with pytest.warns(MlindexWarning, match="'__bucket__' is reserved"):
+        assert_same(index, rebuilt(index, format, columns=["width", "height"], bucket="aspect"))
 
 
 def test_records_of_several_sources_say_which_they_are_from(tmp_path):

@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ from mlindex import (
     ArgumentError,
     CorruptIndexError,
     Index,
+    MlindexWarning,
     NotFoundError,
     StorageError,
     build_index,
     gc_index,
+    update_index,
     verify_index,
 )
 from mlindex.maintenance import gc
@@ -169,6 +172,7 @@ class Lifetime(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.today, self.versions, self.whole = 0, [], {}
+        self.excluded = set()  # (source, text) for what appends must leave out.
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -186,11 +190,27 @@ class Lifetime(RuleBasedStateMachine):
     def append(self, sources):
         old = self.versions[-1][1]
         grown = old | {name: old.get(name, []) + new for name, new in sources.items()}
-        self.record(build_index(sources, self.folder, append=True, **SMALL), grown)
+        self.record(build_index(sources, self.folder, append=True, **SMALL), self.left(grown))
+
+    @rule(number=st.integers(1, 4))  # Each source keeps its first record.
+    def update(self, number):
+        old, texts = self.versions[-1][1], [f"x-{number}", f"y-{number}"]
+        self.excluded |= {(name, text) for name in old for text in texts}
+        with warnings.catch_warnings(action="ignore", category=MlindexWarning):  # If none match.
+            self.record(update_index(self.folder, exclude={"text": texts}), self.left(old))
+
+    def left(self, sources):
+        return {
+            name: [row for row in rows if (name, row["text"]) not in self.excluded]
+            for name, rows in sources.items()
+        }
 
     @rule(sources=SOURCES)
     def overwrite(self, sources):
-        self.record(build_index(sources, self.folder, overwrite=True, **SMALL), sources)
+        self.excluded = set()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* without the removals of its updates")
+            self.record(build_index(sources, self.folder, overwrite=True, **SMALL), sources)
 
     @rule(days=st.sampled_from([1, 20, 40]))
     def wait(self, days):

@@ -272,10 +272,19 @@ def test_damaged_drops_are_reported_and_those_of_no_update_are_collected(out):
     assert [path for path in removed if "drops" in path] == [f"drops/leaves/{stray.name}"]
     leaf.write_bytes(leaf.read_bytes()[:-1])
     assert list(verify_index(out).problems) == [f"drops/leaves/{leaf.name}"]
-    build_index(records(20, 29), out, overwrite=True)
+    with pytest.warns(MlindexWarning, match="without the removals of its updates"):
+        build_index(records(20, 29), out, overwrite=True)
     assert verify_index(out)
     gc_index(out, keep_days=0)
     assert not any(path.is_file() for path in (out / "drops").rglob("*"))
+
+
+def test_two_updates_that_drop_the_same_row_share_a_file_and_verify(out):
+    build_index(records(0, 9), out)
+    for gone in (1, 2):
+        update_index(out, exclude={"id": [gone]})
+    assert len(list((out / "drops/leaves").iterdir())) == 1
+    assert verify_index(out).problems == {}
 
 
 def test_the_command_says_what_it_did(out):
