@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, int_array, text_scalar
 from mlindex.index.root import PartitionMeta, SourceMeta
+from mlindex.wording import option
 
 Record: TypeAlias = dict[str, Any]
 
@@ -33,8 +34,8 @@ class RecordMaker:
     """Makes the records of one partition.
 
     `columns` picks among fields and attributes, and `prefixes` puts text before some of them.
-    `for_torch` gives packs a `position_ids`, which holds their `seq_lens` until a batch of
-    tensors is cut. `pack_length` is then their length, and otherwise 0.
+    For `record_format="torch"`, packs get `position_ids`, which holds their `seq_lens` until a
+    batch is cut. `pack_length` is then their length, and otherwise 0.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class RecordMaker:
         with_source: bool = False,
         with_row: bool = False,
         with_seed: bool = False,
-        for_torch: bool = False,
+        record_format: str = "dict",
     ) -> None:
         attributes = {**source.attributes, **partition.attributes}
         names = [*source.schema.names, *attributes]
@@ -56,7 +57,7 @@ class RecordMaker:
         packed = [name for name in names if self.roles.get(name) == PACKED]
         self._seq_lens = next((n for n, role in self.roles.items() if role == SEQ_LENS), None)
         self.pack_length = 0
-        if for_torch and packed and self._seq_lens:
+        if record_format == "torch" and packed and self._seq_lens:
             self.pack_length = source.schema.field(packed[0]).type.list_size
             names = [name for name in names if name != POSITION_IDS]
         self.fields = [name for name in names if name not in attributes]
@@ -71,7 +72,7 @@ class RecordMaker:
             self.constants[BUCKET] = partition.bucket
         if with_source:
             self.constants[SOURCE] = source.name
-        self._with_row, self.with_seed, self.for_torch = with_row, with_seed, for_torch
+        self._with_row, self.with_seed, self.record_format = with_row, with_seed, record_format
         added = {POSITION_IDS: self.pack_length, ROW: with_row, SEED: with_seed}
         keys = [*names, *self.constants, *(key for key, wanted in added.items() if wanted)]
         self._template = {key: self.constants.get(key) for key in keys}
@@ -112,12 +113,18 @@ class RecordMaker:
     def arrow(self, shaped: pa.RecordBatch) -> pa.RecordBatch:
         """The same records as `dicts` gives, as columns."""
         columns = [
-            pa.repeat(_scalar(self.constants[key]), shaped.num_rows)
+            self._repeated(self.constants[key], shaped.num_rows)
             if key in self.constants
             else shaped[key]
             for key in self._template
         ]
         return pa.RecordBatch.from_arrays(columns, self.keys)
+
+    def _repeated(self, value: Any, rows: int) -> pa.Array:
+        if value is None and self.record_format in ("numpy", "torch"):
+            # It becomes a list of None, as text does. So it can share a batch with text.
+            return pa.nulls(rows, pa.string())
+        return pa.repeat(_scalar(value), rows)
 
 
 def field_values(name: str, column: pa.Array) -> list[Any]:
@@ -130,7 +137,7 @@ def field_values(name: str, column: pa.Array) -> list[Any]:
     except (ValueError, OverflowError) as error:  # A year past 9999.
         raise ArgumentError(
             f"The field {name!r} has a value that Python cannot hold ({error}). Leave it out with "
-            "`columns`, or use record_format='arrow'."
+            f"{option('columns')}, or use record_format='arrow'."
         ) from None
 
 

@@ -86,6 +86,7 @@ class Chunk:
         parts = [self.partitions[n].maker.arrow(self.parts[n]) for n in numbers]
         if len(parts) == 1:
             return parts[0]
+        parts = [part.select(parts[0].schema.names) for part in parts]
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
             parts = [part.cast(schema) for part in parts]

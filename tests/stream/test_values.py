@@ -22,6 +22,17 @@ def test_a_null_attribute_takes_no_prefix_and_stays_null(tmp_path, record_format
     assert paths == ["data/a.png", None]
 
 
+@pytest.mark.parametrize("record_format", ["numpy", "torch"])
+def test_a_null_attribute_shares_a_batch_of_columns_with_text(tmp_path, record_format):
+    images = pa.table({"path": ["a.png"] * 9, "n": [1] * 9})
+    text = Source(pa.table({"n": [2] * 9}), attributes={"path": None})
+    index = build_index({"images": images, "text": text}, tmp_path)
+    options = {"prefixes": {"path": "data/"}, "record_format": record_format}
+    batches = take(MultiLevelBatchSamplerMultiSource(index, 4, mix="record", **options), 9)
+    pairs = {pair for b in batches for pair in zip(b["path"], b["n"].tolist(), strict=True)}
+    assert pairs == {("data/a.png", 1), (None, 2)}
+
+
 @pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")
 def test_without_pandas_nanoseconds_are_cut_to_microseconds(tmp_path):
     times = pa.array([1_000_000_001_500], pa.timestamp("ns"))

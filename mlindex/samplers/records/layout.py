@@ -13,6 +13,7 @@ from mlindex.index.root import SourceMeta
 from mlindex.order.phase import PartitionName
 from mlindex.stream.formats import RECORD_FORMATS, tensor_schema
 from mlindex.stream.partition import Partition
+from mlindex.wording import option
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class RecordOptions:
                     with_source=self.with_source or self.with_ids,
                     with_row=self.with_ids,
                     with_seed=self.with_seeds,
-                    for_torch=self.record_format == "torch",
+                    record_format=self.record_format,
                 )
                 found[source.name, meta.bucket] = Partition(source, meta, first_row, maker)
         return found
@@ -85,8 +86,8 @@ def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
         name = partition.source.name
         if partition.meta.bucket is not None:
             raise ArgumentError(
-                f"mix='record' would put the buckets of {name!r} in one batch. Use mix='batch' "
-                "or 'rank'."
+                f"{option('mix', 'record')} would put the buckets of {name!r} in one batch. Use "
+                f"{option('mix', 'batch')} or 'rank'."
             )
         differing = set(first.maker.keys) ^ set(partition.maker.keys)
         if same_types and not differing:
@@ -94,15 +95,20 @@ def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
             differing = {a.name for a, b in zip(ours, theirs, strict=True) if a != b}
         if differing:
             raise ArgumentError(
-                f"mix='record' needs sources with the same fields, but {first.source.name!r} and "
-                f"{name!r} differ in {sorted(differing)}. Pick common ones with `columns`."
+                f"{option('mix', 'record')} needs sources with the same fields, but "
+                f"{first.source.name!r} and {name!r} differ in {sorted(differing)}. Pick common "
+                f"ones with {option('columns')}."
             )
 
 
 def _arrow_schema(partition: Partition) -> pa.Schema:
     maker = partition.maker
     schema = maker.arrow_schema(partition.source.schema)
-    return tensor_schema(maker, schema) if maker.for_torch else schema
+    if maker.record_format == "arrow":
+        return schema
+    # The order of a dict's keys does not matter.
+    schema = pa.schema(sorted(schema, key=lambda field: field.name))
+    return tensor_schema(maker, schema) if maker.record_format == "torch" else schema
 
 
 def _is_text(source: SourceMeta) -> dict[str, bool]:
