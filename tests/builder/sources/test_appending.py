@@ -1,5 +1,6 @@
 """Appends that repeat a source's stages, and builds that replace sources."""
 
+import itertools
 import json
 
 import pyarrow as pa
@@ -13,7 +14,9 @@ from mlindex import (
     Index,
     ManifestError,
     MlindexWarning,
+    MultiLevelBatchSampler,
     Source,
+    StateError,
     build_index,
     gc_index,
     update_index,
@@ -164,6 +167,26 @@ def test_replacing_builds_the_named_sources_afresh_and_keeps_the_others(out, cap
     assert index.root.sources[2] == old.root.sources[-1]
     assert index.root.base_version == 2
     assert "Dropped 2 sources of version 1: b/0 (1 record), b/2" in capsys.readouterr().err
+
+
+def test_a_state_outlives_the_replacing_of_a_source_that_it_does_not_draw_from(out):
+    build_index({"a": records(0, 20), "b": records(0, 20)}, out)
+
+    def sampler(name):
+        return MultiLevelBatchSampler(Index.open(out).sources[name], 4, endless=False)
+
+    expected = list(sampler("a"))[2:]
+    states = {}
+    for name in "ab":
+        running = sampler(name)
+        list(itertools.islice(running, 2))
+        states[name] = running.state_dict()
+    build_index({"b": records(5, 25)}, out, replace=True)
+    resumed = sampler("a")
+    resumed.load_state_dict(states["a"])
+    assert list(resumed) == expected
+    with pytest.raises(StateError):
+        sampler("b").load_state_dict(states["b"])
 
 
 def test_replacing_mends_a_source_whose_ledger_is_lost(out):
