@@ -23,8 +23,7 @@ from mlindex.builder.tasks import Output, grouped, key_of, read_pieces
 from mlindex.index.arrays import int_array, join
 from mlindex.index.leaf import encode_leaf
 from mlindex.index.node import encode_branch
-from mlindex.manifests import Piece
-from mlindex.manifests.rejects import Fault, Faults
+from mlindex.manifests import Fault, Faults, Piece
 from mlindex.storage import Location
 
 

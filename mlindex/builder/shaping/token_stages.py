@@ -15,8 +15,7 @@ from mlindex.builder.shaping.tokenizing import Tokenizing
 from mlindex.builder.source import Settings
 from mlindex.builder.spills import Place
 from mlindex.errors import ArgumentError
-from mlindex.manifests import Piece
-from mlindex.manifests.rejects import Faults, write_rejects
+from mlindex.manifests import Faults, Piece, write_rejects
 from mlindex.wording import counted, option
 
 _MOST_NAMED = 12
