@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group(required=True).add_argument
     add("--row", type=flags.at_least(0), metavar="N", help="its __row__")
     add("--where", action="append", metavar="CONDITION", help="or its value, as in id==123")
-    sampling.add_job(parser, "how many, from 0 or up to the state's step (default: all up to that)")
+    sampling.add_job(parser, "how many; with a state, how many more than the job has made")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -83,7 +83,7 @@ def open_job(
     *,
     looks_back: bool = False,
 ) -> Job:
-    """With `looks_back`, the steps end at a state's, where otherwise they begin."""
+    """With `looks_back`, the steps before a state's are included."""
     if args.steps is None and not (looks_back and args.state):
         raise UsageError("give a number of --steps" + ", or a --state" * looks_back)
     saved = None
@@ -113,12 +113,12 @@ def _span(args: argparse.Namespace, step: int, steps: IndexSteps, *, looks_back:
     if count and (start is not None or not looks_back):
         start = step if start is None else start
         return range(start, start + count)
-    if start is None:
-        start = max(steps.stream.timeline.phases[0].start, step - (count or step))
+    start = steps.stream.timeline.phases[0].start if start is None else start
+    step += count or 0
     if start >= step:
         raise UsageError(
             f"the state stands at step {step:,}, so there is nothing to look back on. For later "
-            "steps, give both --start-step and --steps"
+            "steps, give --steps"
         )
     return range(start, step)
 

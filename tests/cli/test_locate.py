@@ -50,8 +50,8 @@ def test_a_state_is_enough_to_look_back_and_name_the_ranks_that_the_job_had(inde
     job = [index.url, "--state", saved(tmp_path, second[0].state_dict())]
     assert found(*job, "--source", "photos", "--row", 7) == expected
     assert found(*job, "--where", "id==107") == expected
-    assert found(*job, "--where", "id==107", "--steps", 40) == [u for u in expected if u[0] >= 50]
     later = uses_of(second, 40, 107)
+    assert found(*job, "--where", "id==107", "--steps", 40) == expected + later
     assert found(*job, "--where", "id==107", "--start-step", 90, "--steps", 40) == later != []
     step, rank, place = next(use for use in expected if use[1] == 3)
     assert mlindex("sample", *job, "--start-step", step, "--rank", rank).lines[place]["id"] == 107
