@@ -195,7 +195,8 @@ def test_sources_need_names(out, sources):
 
 
 def test_a_field_named_like_the_shuffle_key_keeps_its_values(out):
-    assert list(build_index([{"__row__": 5}], out, shuffle=True)) == [{"row": 5}]
+    with pytest.warns(MlindexWarning, match="is reserved"):
+        assert list(build_index([{"__row__": 5}], out, shuffle=True)) == [{"row": 5}]
 
 
 def test_outputs_that_cannot_hold_an_index_are_refused(tmp_path, http):

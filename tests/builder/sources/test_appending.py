@@ -143,6 +143,17 @@ def test_a_removed_record_does_not_come_back_with_a_new_file(out, tmp_path, suff
     assert ids(build_index(tmp_path / f"again.{suffix}", out, append=True)) == [0, 2, 2, 3]
 
 
+def test_a_removed_picture_is_neither_named_by_the_ledger_nor_appended_again(out, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("kept.jpg", "secret.jpg"):
+        (tmp_path / "in" / name).write_bytes(b"x")
+    build_index(tmp_path / "in", out)
+    update_index(out, exclude={"path": [str(tmp_path / "in/secret.jpg")]})
+    gc_index(out, keep_days=0)
+    assert not any(b"secret" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert build_index(tmp_path / "in", out, append=True).version == 2
+
+
 def test_a_new_value_gets_the_removals_that_all_its_family_had(out):
     build_index(records(0, 2) + records(3, 5), out, source_by="kind")
     update_index(out, exclude={"id": [0, 8]})
