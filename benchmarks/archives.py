@@ -58,13 +58,13 @@ def write_shards(folder: Path, shards: int) -> list[str]:
 
 
 def timed(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, tuple[float, float]]:
-    """Each case's median seconds on the clock and of this process's CPU. They take turns."""
+    """Each case's median seconds on the clock and of CPU, with its children's. They take turns."""
     times = {name: list[tuple[float, float]]() for name in cases}
     for _ in range(rounds):
         for name, case in cases.items():
-            wall, cpu = time.perf_counter(), time.process_time()
+            wall, cpu = time.perf_counter(), sum(os.times()[:4])
             case()
-            times[name].append((time.perf_counter() - wall, time.process_time() - cpu))
+            times[name].append((time.perf_counter() - wall, sum(os.times()[:4]) - cpu))
     return {
         name: (statistics.median(w for w, _ in pairs), statistics.median(c for _, c in pairs))
         for name, pairs in times.items()
@@ -85,8 +85,8 @@ def indexing(folder: Path, _: int) -> None:
         "mlindex indexes, one worker": lambda: index(1),
         f"mlindex indexes, {os.cpu_count()} workers": lambda: index(None),
     }
-    for name, (wall, _cpu) in timed(cases, ROUNDS).items():
-        print(f"{name:<40}{wall:>7.2f} s{records / wall:>9,.0f} records/s")
+    for name, (wall, cpu) in timed(cases, ROUNDS).items():
+        print(f"{name:<40}{wall:>7.2f} s{records / wall:>9,.0f} records/s{cpu:>7.2f} s of CPU")
 
 
 def traffic(folder: Path, _: int) -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import posixpath
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from mlindex.manifests.inputs import Input
@@ -18,6 +19,10 @@ from mlindex.manifests.tasks import Runner
 from mlindex.wording import counted
 
 __all__ = ["is_media", "locate_media", "survey_media"]
+
+# Worker processes take a second or more to start, in which one thread indexes a gigabyte of
+# pictures. So they are asked for only if there is this much to do.
+_LONG_BYTES, _LONG_SECONDS = 2 << 30, 4.0
 
 
 def is_media(one: Input, options: ReadingOptions) -> bool:
@@ -43,15 +48,11 @@ def survey_media(
 def _survey_archives(
     archives: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
 ) -> Manifest:
-    # Only here, since some Pythons are built without sqlite3, bz2 or lzma.
-    from mlindex.manifests.media.archives import survey_archive
-
     names = [str(archive.location) for archive in archives]
     name = names[0] if len(names) == 1 else posixpath.commonprefix(names).rpartition("/")[0]
     description = "an archive" if len(archives) == 1 else counted(len(archives), "archive")
     whole, remarks = MediaManifest(name, description), Remarks()
-    tasks = (partial(survey_archive, archive, context) for archive in archives)
-    for archive, (manifest, more) in zip(archives, run(tasks, holds_gil=True), strict=True):
+    for archive, (manifest, more) in zip(archives, _surveys(archives, context, run), strict=True):
         whole.learn(manifest.columns)
         whole.chunks += manifest.chunks
         whole.notes += manifest.notes
@@ -64,3 +65,21 @@ def _survey_archives(
     if whole.warnings and not whole.chunks:  # The error for an empty source gives only this.
         whole.description = whole.warnings[0]
     return whole
+
+
+def _surveys(
+    archives: Sequence[Input], context: Context, run: Runner
+) -> Iterator[tuple[Manifest, Remarks]]:
+    # Only here, since some Pythons are built without sqlite3, bz2 or lzma.
+    from mlindex.manifests.media.archives import survey_archive
+
+    tasks = [partial(survey_archive, archive, context) for archive in archives]
+    size = sum(archive.size for archive in archives)
+    if size >= _LONG_BYTES:
+        yield from run(tasks, holds_gil=True)
+        return
+    # The time depends on how small the members are, which the first archive shows.
+    began, first = time.monotonic(), archives[0].size
+    yield from run(tasks[:1])
+    left = (time.monotonic() - began) * (size - first) / max(first, 1)
+    yield from run(tasks[1:], holds_gil=left > _LONG_SECONDS)

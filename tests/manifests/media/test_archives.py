@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mlindex import Index, RecordDataset, build_index
 from mlindex.errors import ArgumentError, ManifestError, MlindexWarning, StorageError
-from mlindex.manifests.media import copying, members, tars, zips
+from mlindex.manifests.media import copying, members, survey, tars, zips
 from mlindex.storage import Location
 from tests.manifests.media.files import fetched, picture, tar, warned, zipped
 
@@ -385,7 +385,8 @@ def test_an_archive_is_read_once_over_http(read, http, pack, name):
 
 
 @pytest.mark.slow
-def test_worker_processes_give_the_same_index(tmp_path):
+def test_worker_processes_give_the_same_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_LONG_BYTES", 0)
     for shard in range(3):
         content = {f"{n}.jpg": bytes([shard, n]) * 300_000 for n in range(10)}
         table = {"metadata.csv": "file_name,n\n" + "".join(f"{n}.jpg,{n}\n" for n in range(10))}
