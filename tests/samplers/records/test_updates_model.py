@@ -176,7 +176,7 @@ def run_chain(random, folder, mix, endless):
         ranks = 3 if mix == "rank" else random.choice([1, 2, 3, 6])
         batch = random.choice([6, 12]) if mix == "batch" else 6
         shares = {source: random.randint(source == "a", 3) for source in "ab" if data.rows(source)}
-        flags = [f"--prob={source}={share}" for source, share in shares.items() if endless]
+        flags = [f"--prob={s}={n}" if endless else f"--select={s}" for s, n in shares.items()]
         own = {"probabilities": shares} if endless else {}
         samplers = on_ranks(
             data.url, batch, ranks, state, read=ReadOptions(lanes=LANES), **own, **options
