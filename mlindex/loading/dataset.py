@@ -264,7 +264,7 @@ def _like(batch: Columns, record: Mapping[str, Any]) -> Columns:
             return np.array(values, model.dtype)
         return model.new_tensor(values) if hasattr(model, "new_tensor") else values
 
-    one = _first(batch)
+    one = batch.take([0])
     for name in one.keys() & record.keys():
         column, value = one[name], record[name]
         is_list = isinstance(column, list)
