@@ -6,6 +6,7 @@ Every command runs in a fresh process, on its own copy of the index, and the med
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -60,11 +62,17 @@ def timed(*words: object) -> tuple[float, float, float]:
     return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
-def updates(work: Path, rows: int, rounds: int) -> None:
+def write_inputs(work: Path, rows: int) -> None:
     for start in range(0, rows, FILE_ROWS):
         pq.write_table(records(start, min(rows, start + FILE_ROWS)), work / f"{start:012}.parquet")
     gone = np.random.default_rng(0).choice(rows, 500, replace=False)
     (work / "takedown.txt").write_text("".join(f"s3://data/img/{n}.jpg\n" for n in gone))
+
+
+def updates(work: Path, rows: int, rounds: int) -> None:
+    # In another process, as Linux would count this one's peak memory towards every command's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(write_inputs, work, rows).result()
     cases = {
         "500 paths": ["--exclude", f"path={work}/takedown.txt"],
         "half, by score": ["--where", "score>=0.5"],

@@ -11,7 +11,7 @@ def test_gc_prints_what_it_removes(tmp_path, capsys):
     assert capsys.readouterr() == ("", "Removed 0 files (0 B), keeping versions 1 to 2.\n")
     assert main(["gc", str(tmp_path), "--keep-days", "0", "--dry-run"]) == 0
     planned, message = capsys.readouterr()
-    assert message.startswith("Would remove 3 files")
+    assert message.startswith("Would remove 4 files")  # A leaf, a branch, inputs and statistics.
     assert all((tmp_path / path).exists() for path in planned.split())
     assert main(["gc", str(tmp_path), "--keep-days", "0"]) == 0
     assert capsys.readouterr().out == planned
