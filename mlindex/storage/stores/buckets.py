@@ -33,8 +33,9 @@ class PagedStore(AsyncStore):
     """
 
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
-        """What is in `folder`, or with `deep` anywhere below it. It may leave out the names that
-        do not begin with `prefix`.
+        """What is in `folder`, or with `deep` anywhere below it.
+
+        It may leave out the names that do not begin with `prefix`.
         """
         raise NotImplementedError
 
