@@ -18,17 +18,21 @@ Types = Mapping[str, pa.DataType]
 
 @dataclass(frozen=True)
 class Values:
-    """What is known of a field of JSON or Python values, which `count` records have."""
+    """What is known of a field of JSON or Python values.
+
+    `count` is how many records have a field, on average over the fields that were surveyed with it.
+    """
 
     shape: Shape
-    count: int = 0
+    count: float = 0
 
     def __or__(self, other: "Values") -> "Values":
         return Values(widen(self.shape, other.shape), self.count + other.count)
 
 
 def values_in(shapes: Shapes) -> dict[str, Values]:
-    return {name: Values(shape, shapes.counts[name]) for name, shape in shapes.fields.items()}
+    count = shapes.values / max(len(shapes.fields), 1)
+    return {name: Values(shape, count) for name, shape in shapes.fields.items()}
 
 
 class Chunk(Protocol):

@@ -106,7 +106,7 @@ class _Surveyor:
         data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
         if not self._shapes.fields:
             self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
-            self._shapes.counts.clear()  # These records are counted below.
+            self._shapes.values = 0  # These records are counted below.
         if rows := self._confirmed_rows(data):
             return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
         records, faults = self._parser.parse(data, self._shapes)
@@ -131,7 +131,7 @@ class _Surveyor:
         exact = all(_is_exact(table[name].combine_chunks(), s) for name, s in fields.items())
         if not exact or table.num_rows != len(ends):
             return 0
-        self._shapes.counts.update({name: len(ends) - table[name].null_count for name in fields})
+        self._shapes.values += sum(len(ends) - column.null_count for column in table.columns)
         return len(ends)
 
 

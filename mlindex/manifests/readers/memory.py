@@ -38,7 +38,7 @@ class _TableChunk:
 
 
 @dataclass(frozen=True)
-class _RecordsChunk:
+class SpilledChunk:
     """Spilled records, with the types that they had among themselves."""
 
     location: Location
@@ -89,7 +89,7 @@ def spill_records(
         except (ValueError, pa.ArrowException) as error:
             raise ManifestError(f"{manifest.name}: {error}.") from None
         location, _, key = _spill(pa.Table.from_batches([batch]), scratch)
-        manifest.chunks.append(_RecordsChunk(location, len(held), key))
+        manifest.chunks.append(SpilledChunk(location, len(held), key))
         manifest.learn(values_in(shapes))
 
     for number, record in enumerate(records, 1):

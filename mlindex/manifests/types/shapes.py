@@ -7,7 +7,6 @@ holds have the shape "json", and are stored as JSON text.
 
 import functools
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,21 +30,32 @@ _WIDER = {frozenset(("int", "long")): "long", frozenset(("int", "float")): "floa
 
 
 class Shapes:
-    """The fields of the records seen so far, in order of first appearance, and their `counts`."""
+    """The fields of the records seen so far, in order of first appearance.
+
+    `values` counts those records' keys.
+    """
 
     def __init__(self, types: Mapping[str, str]) -> None:
         self.fields: dict[str, Shape] = {}
-        self.counts = Counter[str]()
+        self.values = 0
         self._types = types
 
     def admit(self, record: Any) -> Record:
         """Take note of a record and return it with `types` applied, or raise ValueError."""
-        if not isinstance(record, Mapping):
-            raise ValueError(f"expected an object with fields, found {record!r:.60}")
-        forced = {k: _force(k, record[k], t) for k, t in self._types.items() if k in record}
-        record = {**record, **forced} if forced or type(record) is not dict else record
+        if type(record) is not dict:
+            if not isinstance(record, Mapping):
+                raise ValueError(f"expected an object with fields, found {record!r:.60}")
+            record = dict(record)
+        if types := self._types:
+            record = record | {k: _force(k, record[k], t) for k, t in types.items() if k in record}
         fields = self.fields
-        news = [(k, s) for k, v in record.items() if (s := shape_of(v, 1)) != fields.get(k)]
+        if news := [(k, s) for k, v in record.items() if (s := shape_of(v, 1)) != fields.get(k)]:
+            self._learn(news)
+        self.values += len(record)
+        return record  # type: ignore[no-any-return]
+
+    def _learn(self, news: list[tuple[str, Shape]]) -> None:
+        fields = self.fields
         for name, _ in news:
             if name not in fields and (not isinstance(name, str) or shape_of(name, 1) != "str"):
                 raise ValueError(f"a field's name must be text, not {name!r:.60}")
@@ -55,8 +65,6 @@ class Shapes:
             )
         for name, shape in news:
             fields[name] = self._types.get(name) or widen(fields.get(name, "null"), shape)
-        self.counts.update(record.keys())
-        return record  # type: ignore[no-any-return]
 
 
 def keys_as_data() -> str:
@@ -165,7 +173,7 @@ def builtin(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind is str or kind is int or kind in _SCALARS or depth > MAX_DEPTH:
         return value
-    if isinstance(value, Mapping):
+    if kind is dict or isinstance(value, Mapping):
         return {key: builtin(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [builtin(item, depth + 1) for item in value]
