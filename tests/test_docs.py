@@ -24,7 +24,13 @@ def anchors(page):
 
 
 @pytest.mark.filterwarnings("ignore")  # Examples may show warnings, and fork with threads about.
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
     monkeypatch.chdir(tmp_path)

@@ -50,6 +50,7 @@ def shares(amounts):
 
 
 @pytest.mark.parametrize("temperature", [1, 3, 1000])
+@pytest.mark.slow
 def test_batches_fill_300_seconds_and_temperature_balances_hours(clips, index, temperature):
     sampler = MultiLevelBatchSamplerMultiSource(
         index, BUDGET, temperature=temperature, share_by="duration", record_format="numpy"

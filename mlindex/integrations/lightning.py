@@ -14,6 +14,8 @@ except ModuleNotFoundError as error:
 Make: TypeAlias = Callable[[], Loader]
 MakeSome: TypeAlias = Callable[[], Loader | Sequence[Loader] | Mapping[str, Loader]]
 
+_UNFINISHED = "unfinished_batches"
+
 
 class DataModule(LightningDataModule):
     """Each argument is a function that makes a `Loader`, or for evaluation a list or dict of them.
@@ -52,6 +54,7 @@ class DataModule(LightningDataModule):
         if self._saved is not None:
             length = len(loader)
             loader.load_state_dict(self._saved)
+            loader.seek(loader.step - self._saved.get(_UNFINISHED, 0))
             self._saved = None
             if self.trainer is not None and len(loader) != length:
                 # The batch size or the data changed in mid-epoch. Lightning would keep this
@@ -60,9 +63,10 @@ class DataModule(LightningDataModule):
         return loader
 
     def train_dataloader(self) -> Loader:
-        if self._saved is not None and self.trainer is not None:
-            _mend_counts(self.trainer)
-        return self.loader
+        resumes, loader = self._saved is not None, self.loader
+        if resumes and self.trainer is not None:
+            _mend_counts(self.trainer, loader)
+        return loader
 
     def val_dataloader(self) -> Any:
         return self._loaders("val")
@@ -77,7 +81,11 @@ class DataModule(LightningDataModule):
         if self._saved is not None or "train" not in self._made:
             return dict(self._saved or {})
         self._warn_if_accumulating()
-        return self.loader.state_dict()
+        state: dict[str, Any] = self.loader.state_dict()
+        if self.trainer is not None:  # A checkpoint after an exception lies inside a batch.
+            batches = self.trainer.fit_loop.epoch_loop.batch_progress.current
+            state[_UNFINISHED] = batches.ready - batches.processed
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict or None
@@ -103,13 +111,20 @@ class DataModule(LightningDataModule):
             )
 
 
-def _mend_counts(trainer: Any) -> None:
-    """Correct two things that Lightning gets wrong after a resume, and that would lose records."""
+def _mend_counts(trainer: Any, loader: Loader) -> None:
+    """Correct what Lightning gets wrong after a resume, and would lose records by."""
     loop = trainer.fit_loop
-    if loop.epoch_progress.total.processed > loop.epoch_progress.total.completed:
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    loop._combined_loader_states_to_load = []  # Its own copy knows no unfinished batch.
+    was_cut = not (loader.endless or batches.is_last_batch)
+    if was_cut and epochs.current.processed == loader.epoch + 1:
+        # It stopped inside this epoch, as at `max_steps`, and has counted that as finished.
+        for count in (epochs.total, epochs.current):
+            count.processed = count.completed = count.started - 1
+    elif epochs.total.processed > epochs.total.completed:
         # With `max_steps`, it would count on from the finished epoch's last batch, and so end the
         # next epoch at once.
-        loop.epoch_loop.batch_progress.reset_on_run()
+        batches.reset_on_run()
     for callback in trainer.checkpoint_callbacks:
         # It would save again after one batch, while gradients are being accumulated.
         if hasattr(callback, "_last_global_step_saved"):

@@ -154,6 +154,12 @@ class Trainer(transformers.Trainer):
     def _for_evaluation(self, loader: Loader) -> "_Epochs":
         if loader.endless:
             raise ArgumentError("A loader for evaluation needs a sampler with endless=False.")
+        sampler = loader.sampler
+        if sampler.num_replicas > 1 and sampler.machine.steps.yields == "positions":
+            raise ArgumentError(
+                "On several ranks, a sampler of positions repeats items or gives ranks unequal "
+                "steps. Evaluate on the dataset itself, or with MultiLevelBatchSampler."
+            )
         if self.args.batch_eval_metrics:
             raise ArgumentError("batch_eval_metrics does not work with a Loader. Turn it off.")
         return _Epochs(loader, self._model_keys(loader), training=False)

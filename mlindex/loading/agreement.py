@@ -4,9 +4,11 @@ Each rank leaves its settings in the group's store unless another has, and compa
 is there. Nobody waits for anybody, so a rank that never loads cannot hang the others.
 """
 
+import itertools
 import json
 import os
 import sys
+import traceback
 from collections import Counter
 from typing import Any
 
@@ -21,12 +23,14 @@ _SHOWN = ("kind", "seed", "shuffle_seed", "dataset_length", "mix", "shuffle", "e
 _checks = Counter[str]()
 
 
-def calling_line() -> str:
-    """The line outside this package that is running. It tells a program's loaders apart."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "mlindex":
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+def calling_lines() -> str:
+    """The innermost running lines outside this package. They tell a program's loaders apart."""
+    lines = (
+        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "mlindex"
+    )
+    return ",".join(itertools.islice(lines, 3))
 
 
 def check_ranks_agree(sampler: SteppedSampler[Any], made_at: str) -> None:

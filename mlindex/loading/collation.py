@@ -32,7 +32,8 @@ def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
     leaf = next((found for found in map(_first_leaf, known) if found is not None), None)
     is_list = bool(path and known) and isinstance(known[0], list)
     holds_numbers = type(leaf) in (bool, int, float)
-    if path and not holds_numbers and isinstance(leaf, _PLAIN if is_list else str | bytes):
+    stays_a_list = not holds_numbers and isinstance(leaf, _PLAIN if is_list else str | bytes)
+    if path and (stays_a_list or not known):
         return list(items)
     if len(known) < len(items):
         fix = "Fill it in a transform, or leave it out with `columns`"

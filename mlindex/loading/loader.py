@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from mlindex.errors import ArgumentError, StateError, whole_number
+from mlindex.errors import ArgumentError, StateError, warn, whole_number
 from mlindex.index.index import Index, SourceView
-from mlindex.loading.agreement import calling_line, check_ranks_agree
+from mlindex.loading.agreement import calling_lines, check_ranks_agree
 from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.pipeline import Loaded, Pipeline
@@ -54,7 +54,7 @@ class Loader:
         self.sampler = _checked_sampler(sampler)
         self.dataset = _checked_dataset(sampler, RecordDataset() if dataset is None else dataset)
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-        self._unchecked = calling_line() if check_ranks else None
+        self._unchecked = calling_lines() if check_ranks else None
         self._machine = sampler.machine
         self.grouping, in_lists = _grouping(sampler, options)
         collate_fn = options.pop("collate_fn", None)
@@ -111,10 +111,18 @@ class Loader:
         machine = self._machine
         if machine.step == 0 and not machine.placed:
             guards.refuse_dropped_state()
-        if self._restored and self._restored[1] == machine.moves and not machine.placed:
+        reached = self.step
+        if self._has_ended:
+            machine.placed = True
+        elif self._restored and self._restored[1] == machine.moves and not machine.placed:
             machine.stand_at(self._restored[0])
             machine.placed = True
         machine.rewind()
+        if reached - self.step > 1 and not machine.steps.may_replay:
+            warn(
+                "This epoch starts again with the same Poisson batches, which falsifies privacy "
+                "accounting. Call set_epoch if you cut epochs short."
+            )
         self._release(self._iterators)
         self._iterators += 1
         return _Iterator(self, self._iterators)
@@ -137,7 +145,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch, but keep a restored step inside it. An endless loader ignores this."""
-        self.sampler.set_epoch(epoch)
+        if not (self._has_ended and whole_number("epoch", epoch) >= self.epoch):
+            self.sampler.set_epoch(epoch)
 
     def set_probabilities(self, probabilities: Any) -> None:
         """Mix by these shares from `step` on. Call it at the same step on every rank."""
@@ -176,6 +185,10 @@ class Loader:
         """
         own = {"batches": self._batches_given, "skipped": self._skipped}
         return (self.sampler.stats() if hasattr(self.sampler, "stats") else {}) | own
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._max_steps is not None and self.step >= self._max_steps
 
     def _begin(self) -> int | None:
         """Start an iteration, and return the sampler's step at which it stops."""
@@ -219,7 +232,7 @@ class Loader:
             self._ahead.held, self._ahead.place = None, (machine.step, machine.moves)
             self._batches_given += 1
             self._skipped += loaded.skipped
-        elif stop is not None and (self._max_steps is None or self.step < self._max_steps):
+        elif stop is not None and not self._has_ended:
             machine.advance(stop)  # This rank has no batch in the rest of the epoch.
         if machine.step == stop:
             self._restored = self.grouping.resumed = None
@@ -252,6 +265,7 @@ class _Iterator:
     def __init__(self, loader: Loader, number: int) -> None:
         self._loader, self._number = loader, number
         self._moves: int | None = None
+        self._step = 0
         self._stop: int | None = None
         self._finished = False
 
@@ -265,16 +279,23 @@ class _Iterator:
         loader, machine = self._loader, self._loader._machine
         if self._finished:
             raise StopIteration
-        if self._number != loader._iterators:
+        is_current = self._number == loader._iterators
+        moved = is_current and self._moves != machine.moves
+        if self._step == self._stop and not (moved and machine.placed):
+            self._finished = True
+            raise StopIteration
+        if not is_current:
             raise StateError(
                 "This iterator ended when a newer one was made of the same Loader. To look at a "
                 "batch while a loop runs, use loader.peek()."
             )
-        if self._moves != machine.moves:
-            self._stop = loader._begin()
-            self._moves = machine.moves
-        loaded = None if machine.step == self._stop else loader._take(self._stop)
-        self._finished = loaded is None or machine.step == self._stop
+        if moved:
+            self._stop, self._moves = loader._begin(), machine.moves
+        elif machine.step != self._step:  # Someone has iterated the sampler itself meanwhile.
+            machine.stand_at(self._step)
+        self._step = machine.step
+        loaded = None if self._step == self._stop else loader._take(self._stop)
+        self._step, self._finished = machine.step, loaded is None
         if loaded is None:
             raise StopIteration
         return loaded.batch

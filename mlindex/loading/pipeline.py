@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from mlindex.errors import MlindexError
 from mlindex.index.columns import Columns
 from mlindex.loading.collation import collate
 from mlindex.loading.dataset import RecordDataset
@@ -66,9 +68,15 @@ class Pipeline:
                 yield Loaded(batch, keys.afters.popleft(), skipped)
         except GeneratorExit:
             raise
-        except BaseException:
+        except BaseException as error:
             self._loader = None  # Persistent workers may have died.
+            if self._options:  # Its frames would keep the workers alive.
+                traceback.clear_frames(error.__traceback__)
             raise
+        if keys.afters:
+            raise MlindexError(
+                "The dataset or collate_fn raised StopIteration, which would end the epoch early."
+            )
         if keys.error:
             raise keys.error
 
@@ -122,9 +130,15 @@ class _Keys:
         ahead = copy.copy(self.sampler)
         ahead.machine = machine = Machine(self.sampler.machine.steps)
         machine.seek(self._step)
+        epoch, after = machine.steps.epoch_at(self._step), self._step
         try:
             for key in itertools.islice(self._grouping.grouped(iter(ahead)), self._most):
-                self.afters.append(machine.step)
+                size = self._grouping.size
+                after, is_short = after + (size or 1), size and len(key) < size
+                # A subclass's `__iter__` may skip steps, or draw its whole epoch at once.
+                if epoch is None or machine.step != epoch.stop or is_short:
+                    after = machine.step
+                self.afters.append(after)
                 yield key
         except Exception as error:  # It is raised in its turn, after the batches before it.
             self.error = error

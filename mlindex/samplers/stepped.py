@@ -1,11 +1,12 @@
 """What all our samplers offer: a step that counts on across epochs, and can be saved and set."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from mlindex.errors import warn, whole_number
 from mlindex.samplers import guards
@@ -89,6 +90,13 @@ class SteppedSampler(BaseSampler[T]):
                 "and load this one's state into it."
             )
         super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        """A sampler with a place of its own."""
+        twin, machine = object.__new__(type(self)), copy.copy(self.machine)
+        machine.steps = copy.copy(self._steps)
+        vars(twin).update(vars(self), _steps=machine.steps, machine=machine)
+        return twin
 
     def __repr__(self) -> str:
         place = f"rank {self.rank} of {self.num_replicas}, step {self.step:,}"

@@ -27,6 +27,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     "options", [{}, {"append": True}, {"overwrite": True, "where": "id>3"}], ids=str
 )
+@pytest.mark.slow
 def test_kill_9_at_any_step_leaves_the_old_version_or_the_new(tmp_path, small_tasks, options):
     runs = tmp_path / "runs"
     (runs / "old").mkdir(parents=True)

@@ -14,11 +14,11 @@ def index(tmp_path_factory):
     return write_index(tmp_path_factory.mktemp("index"), {"a": 19})
 
 
-def fit(data, folder, checkpoint=None, **options):
+def fit(data, folder, checkpoint=None, fails_at=None, **options):
     """The texts of each batch that is trained on, and of each validation."""
     import torch
     from lightning import LightningModule, Trainer
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
     trained, validated = [], []
 
@@ -28,6 +28,7 @@ def fit(data, folder, checkpoint=None, **options):
             self.weight = torch.nn.Parameter(torch.ones(()))
 
         def training_step(self, batch):
+            assert len(trained) != fails_at
             trained.append(batch)
             return self.weight * 1
 
@@ -44,6 +45,7 @@ def fit(data, folder, checkpoint=None, **options):
         ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
         ModelCheckpoint(folder, "{epoch}-{step}", save_top_k=-1),
     ]
+    savers += [OnExceptionCheckpoint(folder)] if fails_at else []
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     trainer = Trainer(accelerator="cpu", callbacks=savers, **quiet, **options)
     trainer.fit(Recorder(), data, ckpt_path=checkpoint)
@@ -118,6 +120,21 @@ def test_epochs_stay_whole_after_a_resume_with_another_batch_size(index, tmp_pat
     rest, _ = fit(data, tmp_path / "again", tmp_path / "step=2.ckpt", max_epochs=3)
     seen = [text for batch in first[:2] + rest for text in batch]
     assert [len(set(seen[n : n + 19])) for n in range(0, len(seen), 19)] == [19] * 3
+
+
+@pytest.mark.parametrize("longer", [{"max_steps": 15}, {"max_epochs": 3}])
+def test_a_job_that_stopped_or_failed_inside_an_epoch_finishes_that_epoch(index, tmp_path, longer):
+    from mlindex.integrations.lightning import DataModule
+
+    def job(*arguments, **options):
+        return fit(DataModule(lambda: loader(index, endless=False)), *arguments, **options)[0]
+
+    whole = epochs(loader(index, endless=False), 3)
+    job(tmp_path, max_steps=7)
+    assert job(tmp_path / "longer", tmp_path / "epoch=1-step=7.ckpt", **longer) == whole[7:]
+    with pytest.raises(AssertionError):
+        job(tmp_path / "failed", fails_at=7, **longer)
+    assert job(tmp_path / "again", tmp_path / "failed/on_exception.ckpt", **longer) == whole[7:]
 
 
 def test_a_bare_loader_resumes_by_steps_and_refuses_a_checkpoint_that_lightning_ignores(

@@ -120,6 +120,8 @@ def test_mistakes_name_their_fix(index, tmp_path):
         train(tmp_path, loader_of(index))
     with pytest.raises(m.ArgumentError, match="endless=False"):
         trainer_of(tmp_path, None).evaluate(loader_of(index))
+    with pytest.raises(m.ArgumentError, match="dataset itself"):
+        trainer_of(tmp_path, None).evaluate(m.Loader(m.EvalDistributedSampler(index, 2, 0), index))
     train(tmp_path, list(index), max_steps=1)
     with pytest.raises(m.StateError, match="ignore_data_skip=True"):
         train(tmp_path, loader_of(index), 1, max_steps=2)

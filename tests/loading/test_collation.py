@@ -20,7 +20,14 @@ def test_lists_of_numbers_become_rows():
 
 @pytest.mark.parametrize(
     "values",
-    [("a", None), (None, b"a"), (["a", "b"], ["c"]), ([], [{"role": "user"}]), ([], [])],
+    [
+        ("a", None),
+        (None, None),
+        (None, b"a"),
+        (["a", "b"], ["c"]),
+        ([], [{"role": "user"}]),
+        ([], []),
+    ],
 )
 def test_text_and_other_lists_keep_an_entry_for_each_record(values):
     assert column(*values) == list(values)

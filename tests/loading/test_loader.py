@@ -146,6 +146,66 @@ def test_the_sampler_itself_may_be_saved_restored_and_set(index):
     assert (loader.batch_sampler, list(loader)) == (None, expected[20:])
 
 
+def test_a_look_at_the_sampler_or_another_loader_of_it_leaves_the_loop_alone(index):
+    loader, found = loader_of(index, endless=False), []
+    for batch in loader:
+        found.append(batch)
+        if len(found) == 5:
+            next(iter(loader.sampler))
+        if len(found) == 7:
+            list(Loader(loader.sampler))
+    assert found == order(index, 10, endless=False)
+
+
+def test_a_rollback_during_an_epochs_last_batch_is_followed(index):
+    loader, expected = loader_of(index, endless=False), order(index, 10, endless=False)
+    batches = iter(loader)
+    take(batches, 8)
+    state = loader.state_dict()
+    take(batches, 2)
+    loader.load_state_dict(state)
+    assert list(batches) == expected[8:]
+
+
+@pytest.mark.parametrize("sets_epochs", [False, True])
+def test_max_steps_ends_a_job_of_epochs_for_good(index, sets_epochs):
+    loader, lengths = loader_of(index, max_steps=15, endless=False), []
+    for epoch in range(4):
+        if sets_epochs:
+            loader.set_epoch(epoch)
+        lengths.append(len(list(loader)))
+    assert (lengths, loader.step) == ([10, 5, 0, 0], 15)
+
+
+def test_a_subclass_that_draws_its_epoch_at_once_is_counted_right():
+    class Eager(m.DistributedSampler):
+        def __iter__(self):
+            return iter(list(super().__iter__()))
+
+    def make():
+        return Loader(Eager(range(38)), range(38), batch_size=4, collate_fn=list)
+
+    first = make()
+    found = take(first, 3) + list(restored(make(), first.state_dict()))
+    assert [position for batch in found for position in batch] == list(Eager(range(38)))
+
+
+def test_a_stop_iteration_in_a_worker_does_not_pass_for_the_end(index):
+    dataset = RecordDataset(lambda record: next(iter(())))
+    with pytest.raises(m.MlindexError, match="raised StopIteration"):
+        list(loader_of(index, FORK, dataset=dataset, endless=False))
+
+
+def test_replaying_seeded_poisson_batches_warns():
+    generator = np.random.default_rng(0)
+    sampler = m.UniformWithReplacementSampler(num_samples=99, sample_rate=0.1, generator=generator)
+    loader = Loader(sampler, range(99))
+    next(iter(loader))
+    take(loader, 2)
+    with pytest.warns(m.MlindexWarning, match="Call set_epoch"):
+        iter(loader)
+
+
 def test_a_new_iterator_ends_the_one_before(index):
     loader = loader_of(index)
     old = iter(loader)
@@ -169,7 +229,8 @@ def test_max_steps_ends_an_endless_job_across_restarts(index):
 @WORKERS
 @pytest.mark.parametrize("endless", [True, False])
 def test_after_an_error_the_failed_step_comes_next(index, workers, endless, tmp_path):
-    expected = order(index, 6, endless=endless)
+    gc.collect()
+    expected, children = order(index, 6, endless=endless), multiprocessing.active_children()
 
     def fails_once(record):
         if record["text"] == expected[2][0] and not (tmp_path / "failed").exists():
@@ -182,7 +243,7 @@ def test_after_an_error_the_failed_step_comes_next(index, workers, endless, tmp_
     found = take(batches, 2)
     with pytest.raises(OSError, match="a passing fault"):
         next(batches)
-    assert loader.step == 2
+    assert (loader.step, multiprocessing.active_children()) == (2, children)
     assert found + take(batches if endless else loader, 4) == expected
 
 

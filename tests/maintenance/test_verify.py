@@ -113,6 +113,7 @@ def test_a_damaged_current_root_is_raised(tmp_path):
     assert verify_index(tmp_path, version=1)
 
 
+@pytest.mark.slow
 def test_flipping_any_byte_is_noticed_and_never_gives_other_data(tmp_path):
     expected = list(write_index(tmp_path, {"a": 1}))
     folder = Location.of(tmp_path, policy=RetryPolicy(retries=0))

@@ -75,6 +75,7 @@ def test_delimited_text_comes_back_unchanged(read, rng, delimiter, quoting, seed
         assert result.names == list(header[0] if header else ("f0", "f1", "f2", "f3"))
 
 
+@pytest.mark.slow
 def test_a_split_at_every_byte_gives_the_same_records_and_rejects(read):
     rows = [("a.jpg", 'x\n"b.jpg","y"\nc.jpg,z\n'), ("d.jpg", ""), ("e.jpg", "\n\nf.jpg,g")]
     text = io.StringIO()

@@ -1,5 +1,6 @@
 """Habits with a plain DataLoader, on every kind of sampler. None may lose records in silence."""
 
+import copy
 import warnings
 from types import SimpleNamespace
 
@@ -185,6 +186,12 @@ def test_several_tasks_that_look_like_one_rank_warn(make, monkeypatch, variable)
 def test_assigning_what_is_read_once_warns(make, attribute):
     with pytest.warns(m.MlindexWarning, match=f"Assigning sampler.{attribute} does not change"):
         setattr(make(), attribute, 7)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_shallow_copy_has_a_place_of_its_own(make):
+    sampler = make()
+    assert take(copy.copy(sampler), 3) == take(sampler, 3) == take(make(), 3)
 
 
 def test_assigning_a_setting_of_positions_takes_effect():

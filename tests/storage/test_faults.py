@@ -59,6 +59,7 @@ def epoch(url, options, **settings):
 
 
 @pytest.mark.parametrize("fault", servers.FAULTS)
+@pytest.mark.slow
 def test_each_fault_is_outlasted_by_reads_and_writes(remote, fault):
     policy = RetryPolicy(**PATIENT) if fault == "stall" else None
     folder = Location.of(*remote.folder, policy)
@@ -83,6 +84,7 @@ def test_each_fault_is_outlasted_by_reads_and_writes(remote, fault):
     assert remote.made[fault] == len(actions)
 
 
+@pytest.mark.slow
 def test_an_epoch_through_all_faults_equals_the_clean_one(remote):
     url, options = remote.direct
     write_index(url, {"a": 800}, leaf_blocks=50, fanout=16, options=options)
@@ -93,6 +95,7 @@ def test_an_epoch_through_all_faults_equals_the_clean_one(remote):
 
 
 @pytest.mark.parametrize("remote", ["moto", MINIO], indirect=True)
+@pytest.mark.slow
 def test_a_build_and_an_append_through_faults_land_once(remote):
     url, options = remote.folder
     rows = [{"n": n} for n in range(40)]
@@ -161,6 +164,7 @@ def test_expired_credentials_are_loaded_again(remote, monkeypatch):
         ("next(iter(mlindex.MultiLevelBatchSampler(INDEX, 4)))", "exit"),
     ],
 )
+@pytest.mark.slow
 def test_a_stall_holds_up_neither_ctrl_c_nor_exit(tmp_path, remote, reading, ending):
     write_index(tmp_path, {"a": 100})
     remote.script, remote.rate, remote.faults = [None, None], 1, ["stall"]

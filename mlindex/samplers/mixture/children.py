@@ -20,6 +20,7 @@ class Children:
             if any(child is other for other in samplers[:number]):
                 raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
         self._running: dict[int, Iterator[Any]] = {}
+        self.ready_for = 0  # The mixture's step at which those iterators stand.
         self._epochs = [0] * len(samplers)
 
     def __len__(self) -> int:

@@ -34,10 +34,9 @@ class MixtureSteps(Steps[Any]):
         self._timeline = Timeline.of(phases.rules_of(seed, keep_order), phases.wanted(self._own))
         self._changes: dict[int, list[int]] = {}  # The weights that were set live at each step.
         self._chooser = 0 if keep_order else ranks.rank
-        self._children_at = 0  # The step that the children's iterators are ready for.
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        if step != self._children_at:
+        if step != self.children.ready_for:
             self.children.stop()
         while True:
             phase, end = self._timeline.phase_at(step)
@@ -47,7 +46,7 @@ class MixtureSteps(Steps[Any]):
             for track, turn in zip(drawn[0].tolist(), turns[0].tolist(), strict=True):
                 child, before = phases.child_of(phase.tracks[track]), phase.cursors[track].offset
                 item = self.children.next_of(child, before + turn)
-                self._children_at = step = step + 1
+                self.children.ready_for = step = step + 1
                 yield item
 
     def weights_at(self, step: int) -> list[int]:

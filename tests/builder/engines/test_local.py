@@ -25,6 +25,7 @@ with local_engine(2, processes=True) as run:
 @pytest.mark.parametrize(
     "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_build(ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", WORKERS], **pipes) as build:

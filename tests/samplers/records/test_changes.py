@@ -67,6 +67,7 @@ leg_strategy = st.tuples(
 
 @settings(max_examples=50)
 @given(st.lists(leg_strategy, min_size=2, max_size=5))
+@pytest.mark.slow
 def test_everything_may_change_at_every_restart(index, legs):
     runs = chain(
         *(
@@ -81,6 +82,7 @@ def test_everything_may_change_at_every_restart(index, legs):
 
 @settings(max_examples=50)
 @given(st.lists(leg_strategy, min_size=2, max_size=5))
+@pytest.mark.slow
 def test_epochs_stay_whole_when_batches_and_sources_change(index, legs):
     runs = chain(
         *(

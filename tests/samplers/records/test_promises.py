@@ -88,6 +88,7 @@ def test_drop_last_drops_other_records_in_each_epoch(mixed):
     "options",
     [{}, {"endless": False}, {"mix": "record", "temperature": 3}, {"read": ReadOptions(lanes=4)}],
 )
+@pytest.mark.slow
 def test_global_batches_are_the_same_on_any_number_of_ranks(mixed, options):
     steps = 1100 if options.get("endless", True) else None
     alone = global_batches(on_ranks(mixed, 12, 1, **options), steps)
