@@ -25,6 +25,7 @@ from mlindex import (
 )
 from mlindex.cli import main
 from mlindex.samplers.records import opening
+from mlindex.storage import Location
 from tests.scepter.files import lines, multi_level, multi_source, records, take, write
 
 SIZE = {"image_size": [512, 512]}
@@ -157,8 +158,7 @@ def test_indexes_of_one_level_are_converted(tmp_path):
 
 
 def test_a_list_opens_from_any_store(store):
-    with fsspec.open(f"{store.url}/list.txt", "w", **store.options) as file:
-        file.write("\n".join(lines("a", 9)))
+    Location.of(f"{store.url}/list.txt", store.options).write("\n".join(lines("a", 9)).encode())
     assert len(in_order(f"{store.url}/list.txt", storage_options=store.options)) == 9
 
 

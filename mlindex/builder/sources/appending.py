@@ -57,7 +57,10 @@ class History:
     def of(cls, name: str, family: Sequence[Existing], given: Options) -> "History":
         ledgers = [one.ledger for one in family if one.ledger]
         if len(ledgers) < len(family):
-            raise ArgumentError("It has no list of its inputs, so it cannot be appended to.")
+            raise ArgumentError(
+                "It has no list of its inputs, so it cannot be appended to. Build it again from "
+                f"all of them with {option('replace', True)}, or make the new ones a source."
+            )
         for other in {ledger.name for ledger in ledgers} - {name}:
             raise ArgumentError(
                 f"It is one of the sources that {option('source_by')} made of {other!r}. Append to "

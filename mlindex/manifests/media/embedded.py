@@ -6,7 +6,7 @@ import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from mlindex.manifests.media.kinds import MEDIA, extension
 from mlindex.manifests.media.probing import FIELDS, Probed, probe
 from mlindex.manifests.media.ranges import Range
 from mlindex.manifests.readers.columnar import ColumnarChunk
+from mlindex.manifests.readers.memory import SpilledChunk
 from mlindex.manifests.rejects import Fault, Faults
 from mlindex.manifests.tasks import Runner
 from mlindex.manifests.types.shapes import type_of
@@ -35,16 +36,6 @@ _MAGIC = re.compile(
     rb"|(?P<mp3>ID3[\2-\4])|(?P<ogv>OggS)|(?P<mp4>....ftyp)|(?P<mkv>\x1aE\xdf\xa3)",
     re.S,
 )
-
-
-@dataclass(frozen=True)
-class _Spilled:
-    location: Location
-    rows: int
-    key: str
-
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
-        yield from pa.ipc.open_stream(self.location.read())
 
 
 def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -> list[Manifest]:
@@ -289,4 +280,4 @@ def _spill(batches: list[pa.RecordBatch], scratch: Location) -> Chunk:
         writer.write_table(table)
     data, location = sink.getvalue(), scratch / f"located-{uuid.uuid4().hex}.arrows"
     location.write(memoryview(data))
-    return _Spilled(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))
+    return SpilledChunk(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))
