@@ -106,3 +106,11 @@ def test_a_file_that_changes_between_the_passes_is_noticed(read):
     read.write("a.csv", "path,n\na.jpg,2\n")
     with pytest.raises(ManifestError, match="changed during the build"):
         list(found.pieces[0].read())
+
+
+def test_many_fields_that_are_rare_but_recur_are_not_taken_for_ids(tmp_path):
+    (tmp_path / "rare.jsonl").write_text("".join(f'{{"k{n % 1001}": 1}}\n' for n in range(4004)))
+    scratch = Location.of(tmp_path)
+    inputs = find_inputs(tmp_path / "rare.jsonl")
+    found = scan(inputs, ReadingOptions(), run=run, scratch=scratch, rejects=scratch)
+    assert (len(found.schema), sum(piece.rows for piece in found.pieces)) == (1001, 4004)

@@ -17,8 +17,9 @@ from mlindex.manifests.types.tensors import is_stored_flat
 from mlindex.wording import counted, option
 
 _NUMBERS = Seen.INT | Seen.DECIMAL | Seen.GROUPED | Seen.LOCAL
-# An index stores every field of every record. Past all three limits, that is out of all proportion.
-_SPARSE_FIELDS, _SPARSE_CELLS, _SPARSE_SHARE = 1000, 4_000_000, 0.01
+# An index stores every field of every record, so keys that are ids make it grow with the square of
+# the file. Fields that are merely rare are used more often than this, and are no reason to refuse.
+_SPARSE_FIELDS, _SPARSE_CELLS, _USES_OF_AN_ID = 1000, 4_000_000, 3
 
 
 class _TypesDifferError(ManifestError):
@@ -189,11 +190,11 @@ def _check_density(manifests: Sequence[Manifest], fields: int) -> None:
     for manifest in manifests:
         own_rows = manifest.rows
         values += sum(getattr(column, "count", own_rows) for column in manifest.columns.values())
-    if values < _SPARSE_SHARE * rows * fields:
+    if values < _USES_OF_AN_ID * fields:
         raise ManifestError(
-            f"{manifests[0].name}: {counted(rows, 'record')} have {fields:,} different keys, and "
-            f"each has only {values / rows:.3g} on average. Past {_SPARSE_FIELDS:,} fields, the "
-            f"limit is {1 - _SPARSE_SHARE:.0%} of values missing. {keys_as_data()}."
+            f"{manifests[0].name}: {counted(rows, 'record')} have {fields:,} different keys, each "
+            f"used {values / fields:.3g} times on average. Past {_SPARSE_FIELDS:,} keys that are "
+            f"used so rarely, the index would be nearly all nulls. {keys_as_data()}."
         )
 
 
