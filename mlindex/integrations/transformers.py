@@ -31,6 +31,8 @@ class Trainer(transformers.Trainer):
     A batch that is only `__padding__` counts for neither the gradient nor the metrics.
     """
 
+    gather_function: Callable[[Any], Any]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._resumed_at: int | None = None  # The global step of the checkpoint.
@@ -107,11 +109,11 @@ class Trainer(transformers.Trainer):
             return super().training_step(model, inputs, *args, **kwargs)
         # The rank still takes part in the step, with a gradient of zero.
         compute_loss = self.compute_loss
-        vars(self)["compute_loss"] = lambda *a, **k: compute_loss(*a, **k) * 0
+        self.__dict__["compute_loss"] = lambda *a, **k: compute_loss(*a, **k) * 0
         try:
             return super().training_step(model, dict(inputs), *args, **kwargs)
         finally:
-            del vars(self)["compute_loss"]
+            del self.__dict__["compute_loss"]
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._rows = 0 if isinstance(inputs, _Padding) else find_batch_size(inputs) or 0

@@ -19,7 +19,8 @@ _MOST_RECORDS = 2**62  # That a job can draw.
 def turns_left(track: Track, cursor: Cursor, passes: Fraction) -> int:
     """The whole batches from `cursor` to the end of `passes` passes, which may end inside one."""
     ahead = passes - cursor.pass_number
-    records = math.floor(min(ahead, 1) * cursor.rows + max(ahead - 1, 0) * track.rows)
+    current = min(ahead, Fraction(1))
+    records = math.floor(current * cursor.rows + (ahead - current) * track.rows)
     return max(0, records - cursor.offset) // track.batch
 
 

@@ -44,7 +44,7 @@ class PhaseWriter:
                 self._add(phase)
             self._checksum = json_checksum(self._current)
             self._history = self._finished_history() if len(phases) > 1 else ""
-        phase = {
+        current = {
             key: [item.copy() if isinstance(item, list) else item for item in value]
             if isinstance(value, list)
             else value
@@ -52,7 +52,7 @@ class PhaseWriter:
         }
         return {
             "state_version": 2 if self._is_version_2 or phases[0].start else 1,
-            "phase": phase,
+            "phase": current,
             "phase_checksum": self._checksum,
             "history": self._history,
         }
