@@ -78,9 +78,11 @@ def _packed(column: Any) -> Any:
     """What to pickle in place of `column`. A transform may have put anything there."""
     if _is_tensor(column) and column.nbytes < _SHARED_BYTES:
         try:
-            return _Call(_tensor, column.numpy())
+            array = column.numpy()
         except (TypeError, RuntimeError):  # NumPy has no such array, as with bfloat16.
             return column
+        # Pickle takes several times longer over an array than over its bytes.
+        return _Call(_tensor_of_bytes, array.tobytes(), array.dtype.str, array.shape)
     if type(column) is not list:
         return column
     first = next((part for part in column if part is not None), None)
@@ -121,3 +123,7 @@ def _tensor(array: np.ndarray[Any, Any]) -> Any:
     import torch
 
     return torch.from_numpy(array)
+
+
+def _tensor_of_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+    return _tensor(np.ndarray(shape, dtype, bytearray(data)))

@@ -165,14 +165,17 @@ class RecordDataset(Dataset[Any]):
             batch = batch if len(kept) == len(records) else batch.take(list(kept))
             contents = list(kept.values())
         count = _count(batch)
-        first = _first(batch) if count else None  # Taken now, as `transform` may change the batch.
+        # The stand-in is taken now, as `transform` may change the batch.
+        first = _first(batch) if count and self._skips else None
+        untouched = batch.copy() if isinstance(batch, Columns) else batch
         given = batch if contents is None else self._with_contents(batch, contents)
         try:
             item = given if self.transform is None else self.transform(given)
         except Exception as error:
             name = "an empty batch"
-            if first is not None:
-                name = f"the batch that begins with {self._named(_rows(first, None)[0])}"
+            if count:
+                record = _rows(_first(untouched) if first is None else first, None)[0]
+                name = f"the batch that begins with {self._named(record)}"
             if not self._skipped(error, name, skipped):
                 raise
             self._skipped_records += count - 1

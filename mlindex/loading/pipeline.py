@@ -165,4 +165,6 @@ class Finish:
         elif self.in_lists:
             # Only Poisson sampling gives an empty batch.
             items = collate(items) if items else EmptyBatchCollator(self._dataset[0], collate)([])
+            # As Columns, it leaves a worker in a few large pieces.
+            items = Columns(items) if type(items) is dict else items
         return items, self.forget_skipped()
