@@ -1,7 +1,8 @@
 """The `mlindex` command.
 
-Each subcommand is the module of its name, with `add_arguments(parser)` and `run(args)`, which may
-return an exit status. Only the one that is called is imported, which keeps `--help` instant.
+Each subcommand is the module of its name. It has `USAGE`, `EXAMPLES`, `add_arguments(parser)` and
+`run(args)`, which may return an exit status. Only the one that is called is imported, which keeps
+`--help` instant.
 """
 
 import argparse
@@ -10,9 +11,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from mlindex import __version__
+from mlindex.cli.parser import Parser
 from mlindex.errors import MlindexError
 from mlindex.wording import options_as_flags, printable
 
@@ -20,12 +21,17 @@ COMMANDS = {
     "build": "index manifests, or add to an index",
     "update": "remove or change an index's records, so that saved states still load",
     "inspect": "show an index's sources, splits, fields and versions",
-    "sample": "print the records that a sampler draws, as JSON Lines",
-    "plan": "forecast a run's shares, passes, memory and requests",
-    "locate": "find the steps of a run that draw a given record",
+    "sample": "show the records of some steps, as JSON Lines or a page with thumbnails",
+    "plan": "forecast a job's shares, passes, memory and requests",
+    "locate": "find the steps of a job that draw a given record",
     "export": "write an index's records as JSON Lines, CSV, Parquet or SCEPTER's files",
     "verify": "check every count and checksum of an index",
     "gc": "remove the files that no recent version of an index uses",
+}
+EXAMPLES = {
+    "Index a manifest": "mlindex build sample_data/photos.csv -o photos",
+    "See what it holds": "mlindex inspect photos",
+    "Read about one command": "mlindex build --help",
 }
 
 
@@ -33,30 +39,24 @@ class UsageError(MlindexError):
     """Flags that cannot be used as given. The command exits with 2, as for an unknown flag."""
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # It may quote a flag's value, or a source's name.
+def parser_of(name: str) -> Parser:
+    """The parser of the command `name`."""
+    module = import_module(f"mlindex.cli.{name}")
+    parser = Parser(f"mlindex {name}", module.USAGE, module.__doc__, module.EXAMPLES)
+    module.add_arguments(parser)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 if it failed, or 2 if it was called wrongly."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(
-        prog="mlindex", description="Index training manifests, and look at what samplers draw."
-    )
-    parser.add_argument("--version", action="version", version=f"mlindex {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    name = parser.parse_args(words[:1]).command
-    module = import_module(f"mlindex.cli.{name}")
-    parser = _Parser(prog=f"mlindex {name}", description=module.__doc__, allow_abbrev=False)
-    module.add_arguments(parser)
-    args = parser.parse_args(words[1:])
+    name = _command(words[:1])
+    parser = parser_of(name)
+    args = parser.parse_flags(words[1:])
     try:
         with warnings.catch_warnings(), options_as_flags():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            status: int = module.run(args) or 0
+            status: int = import_module(f"mlindex.cli.{name}").run(args) or 0
         sys.stdout.flush()
     except UsageError as error:
         parser.error(str(error))
@@ -71,6 +71,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say("interrupted")
         return 130
     return status
+
+
+def _command(words: Sequence[str]) -> str:
+    summary = "Index training manifests, and look at what samplers draw."
+    parser = Parser("mlindex", "COMMAND [flags]", summary, EXAMPLES)
+    parser.allow_abbrev = True
+    parser.add_argument("--version", action="version", version=f"mlindex {__version__}")
+    commands = parser.add_subparsers(
+        title="commands",
+        dest="command",
+        required=True,
+        metavar="COMMAND",
+        parser_class=argparse.ArgumentParser,
+    )
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command: str = parser.parse_args(words).command
+    return command
 
 
 def _say(message: str) -> None:

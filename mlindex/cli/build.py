@@ -13,6 +13,18 @@ from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT
 
+USAGE = "[INPUT ...] [--source NAME=INPUT ...] -o INDEX [flags]"
+EXAMPLES = {
+    "Index one manifest": "mlindex build sample_data/photos.csv -o photos",
+    "Two sources, filtered and put in buckets by aspect ratio": (
+        "mlindex build -o pictures --where 'width>=480' --bucket aspect \\\n"
+        "      --source photos=sample_data/photos.csv --source art=sample_data/art.jsonl"
+    ),
+    "Add tar shards as another source": (
+        "mlindex build -o pictures --append --source 'shards=sample_data/shards/*.tar'"
+    ),
+}
+
 
 class _AddSource(argparse.Action):
     """Adds an input to a source, and makes that source the one that later flags apply to."""
@@ -24,7 +36,6 @@ class _AddSource(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [INPUT ...] [--source NAME=INPUT ...] -o INDEX [flags]"
     add = parser.add_argument
     add(
         "inputs",

@@ -12,10 +12,22 @@ from mlindex.index.index import Index
 from mlindex.maintenance.export import FORMATS, export_index
 from mlindex.wording import counted, printable
 
+USAGE = "INDEX -o OUT [flags]"
+EXAMPLES = {
+    "Every source, as JSON Lines": "mlindex export index -o records.jsonl",
+    "Two fields of one source, as Parquet": (
+        "mlindex export index -o art.parquet --source art --columns path,caption"
+    ),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a path or URL")
-    parser.add_argument("--format", choices=FORMATS, help="by default, the extension of OUT")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="OUT", help="the path or URL to write"
+    )
+    parser.add_argument(
+        "--format", choices=FORMATS, help="what to write (default: by the extension of OUT)"
+    )
     parser.add_argument(
         "--source", action="append", metavar="NAME", help="export only this source; repeatable"
     )

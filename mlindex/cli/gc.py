@@ -8,6 +8,12 @@ from mlindex.cli import flags
 from mlindex.maintenance.gc import KEEP_DAYS, gc_index
 from mlindex.wording import counted, in_bytes, printable
 
+USAGE = "INDEX [flags]"
+EXAMPLES = {
+    "See what would be removed": "mlindex gc index --dry-run",
+    "Keep what the last 60 days' versions need": "mlindex gc index --keep-days 60",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_index(parser, versioned=False)

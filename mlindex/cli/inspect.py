@@ -18,6 +18,12 @@ from mlindex.maintenance.history import history
 from mlindex.storage import Location, Pool
 from mlindex.wording import counted, in_bytes
 
+USAGE = "INDEX [flags]"
+EXAMPLES = {
+    "Print the sources and fields": "mlindex inspect index",
+    "Also write a page with charts": "mlindex inspect index --html index.html",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_index(parser)

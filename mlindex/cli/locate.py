@@ -25,6 +25,16 @@ from mlindex.wording import counted
 
 _MOST_RECORDS = 1000
 
+USAGE = "INDEX {--row N | --where CONDITION} --state FILE [flags]"
+EXAMPLES = {
+    "The steps so far that drew one picture": (
+        "mlindex locate index --state state.json --where 'path==art/001.png'"
+    ),
+    "Without a state, describe the job": (
+        "mlindex locate index --batch-size 8 --steps 100 --source art --row 7"
+    ),
+}
+
 
 class _Record(NamedTuple):
     """`row` counts in the partition `name`, and `source_row` in its whole source."""
@@ -36,11 +46,20 @@ class _Record(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the record")
-    group.add_argument("--source", metavar="NAME", help="its __source__, if the index has several")
+    group.add_argument(
+        "--source", metavar="NAME", help="its source, which --row needs if the index has several"
+    )
     add = group.add_mutually_exclusive_group(required=True).add_argument
-    add("--row", type=flags.at_least(0), metavar="N", help="its __row__")
-    add("--where", action="append", metavar="CONDITION", help="or its value, as in id==123")
-    sampling.add_job(parser, "how many; with a state, how many more than the job has made")
+    add("--row", type=flags.at_least(0), metavar="N", help="its __row__, as --with-ids gives it")
+    add(
+        "--where",
+        action="append",
+        metavar="CONDITION",
+        help="or a value that it has, as in id==123; repeatable",
+    )
+    sampling.add_job(
+        parser, "how many steps to search; with a state, how many beyond those already made"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

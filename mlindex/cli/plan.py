@@ -21,13 +21,25 @@ from mlindex.wording import counted, in_bytes
 _CHART_COLUMNS = 60
 _IN_SECONDS = ("duration", "seconds")  # Fields whose totals are also shown in hours.
 
+USAGE = "INDEX --steps N {--batch-size B | --state FILE | --config FILE} [flags]"
+EXAMPLES = {
+    "A job of 2,048 steps on 2 ranks, with a fifth of them from art": (
+        "mlindex plan index --steps 2048 --batch-size 4 --world-size 2 \\\n"
+        "      --prob photos=0.8 --prob art=0.2"
+    ),
+    "The next 1,000 steps of a saved job, as a page": (
+        "mlindex plan index --state state.json --steps 1000 --html plan.html"
+    ),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sampling.add_job(parser, "how many, from the state's step or from 0")
+    sampling.add_job(parser, "how many steps to forecast")
     parser.add_argument(
         "--count",
         metavar="FIELD",
-        help="add up this, as in len(input_ids) (default: what shares or the budget count)",
+        help="a field to add up, such as duration or len(input_ids) (default: that of "
+        "--share-by or --budget)",
     )
     flags.add_reports(parser)
 

@@ -9,16 +9,33 @@ from mlindex.index.jsonlines import json_line
 from mlindex.order.draws import Share
 from mlindex.samplers.records.layout import RecordOptions
 
+USAGE = "INDEX {--batch-size B | --state FILE | --config FILE} [flags]"
+EXAMPLES = {
+    "What rank 1 of 2 gets at step 1000": (
+        "mlindex sample index --batch-size 8 --world-size 2 --rank 1 --start-step 1000"
+    ),
+    "What all ranks got at step 50 of the job that saved a state": (
+        "mlindex sample index --state state.json --start-step 50"
+    ),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sampling.add_job(parser, "how many, from the state's step or from 0 (default: 1)")
+    sampling.add_job(parser, "how many steps to show (default: 1)")
     parser.set_defaults(steps=1)
     add = parser.add_argument_group("records").add_argument
-    add("--rank", type=flags.at_least(0), metavar="R", help="whose batches (default: 0)")
-    add("--columns", type=lambda text: text.split(","), metavar="A,B", help="only these fields")
-    add("--with-ids", action="store_true", help="add each record's __row__")
-    add("--with-seeds", action="store_true", help="add each record's __seed__")
-    add("--with-steps", action="store_true", help="add each record's __step__")
+    add(
+        "--rank",
+        type=flags.at_least(0),
+        metavar="R",
+        help="the rank whose batches to show (default: 0, or all ranks with only a --state)",
+    )
+    add(
+        "--columns", type=lambda text: text.split(","), metavar="A,B", help="show only these fields"
+    )
+    add("--with-ids", action="store_true", help="add __row__, a record's number in its source")
+    add("--with-seeds", action="store_true", help="add __seed__, for random augmentations")
+    add("--with-steps", action="store_true", help="add __step__, the step that drew the record")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,33 +48,48 @@ def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     parser.add_argument("index", metavar="INDEX", nargs="?", help="an index's path or URL")
     flags.add_opening(parser)
     flags.add_split(parser)
-    count = flags.at_least(1)
-    add = parser.add_argument_group("steps").add_argument
-    add("--steps", type=count, metavar="N", help=steps_help)
-    add("--start-step", type=flags.at_least(0), metavar="S", help="the first of those steps")
-    add = parser.add_argument_group("the job, from files").add_argument
-    add("--config", metavar="FILE", help="a sampler's YAML config; INDEX may then be left out")
-    add("--state", metavar="FILE", help="JSON or a checkpoint with a sampler's or a loader's state")
-    add = parser.add_argument_group("the job, from flags").add_argument
-    add("--batch-size", type=count, metavar="B", help="records for each rank")
-    add("--budget", type=_share, metavar="FIELD=N", help="or as many as fit, as in duration=300")
-    add("--max-records", type=count, metavar="N", help="the most records within that budget")
-    add("--world-size", type=count, metavar="W", help="the ranks (default: the state's, or 1)")
-    add("--seed", type=int, metavar="N", help="default: 8888")
-    add("--prob", type=_share, action="append", metavar="NAME=P", help="a source's share")
-    add("--weight", type=_share, action="append", metavar="NAME=W", help="a factor on its size")
-    add("--temperature", type=float, metavar="T", help="shares go by size ** (1 / T)")
-    add("--share-by", metavar="FIELD", help="what shares count in place of steps")
-    add("--max-passes", type=_share, action="append", metavar="NAME=N", help="where it stops")
-    add("--select", action="append", metavar="NAME", help="draw only these sources")
-    add("--min-bucket", type=count, metavar="N", help="leave out buckets with fewer records")
-    add("--mix", choices=["batch", "rank", "record"])
-    add("--window", type=count, metavar="N", help=f"steps with exact shares (default: {WINDOW})")
-    add("--shuffle", action=argparse.BooleanOptionalAction)
-    add("--endless", action=argparse.BooleanOptionalAction, help="--no-endless draws epochs")
-    add("--drop-last", action=argparse.BooleanOptionalAction)
-    add("--lanes", type=count, metavar="N", help=f"default: {ReadOptions.lanes}")
-    add("--memory-bytes", type=count, metavar="N", help=f"default: {ReadOptions.memory_bytes}")
+    count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
+    each: dict[str, Any] = {"type": _share, "action": "append"}
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+
+    def group(title: str, description: str | None = None) -> Callable[..., object]:
+        found = parser.add_argument_group(title, description)
+        return lambda flag, help, **settings: found.add_argument(flag, help=help, **settings)
+
+    add = group("steps")
+    add("--steps", steps_help, **count)
+    first = "the first of those steps (default: the state's step, or 0)"
+    add("--start-step", first, type=flags.at_least(0), metavar="S")
+
+    add = group("the job, from a file")
+    add("--state", "a sampler's or loader's state, as JSON or in a checkpoint", metavar="FILE")
+    add("--config", "a sampler's YAML config; INDEX may then be left out", metavar="FILE")
+
+    add = group("the job, from flags", "Give these as the sampler has them.")
+    add("--batch-size", "records in each rank's batch", **count | {"metavar": "B"})
+    budget = "or as many records as fit in a total, as in duration=300"
+    add("--budget", budget, type=_share, metavar="FIELD=N")
+    add("--max-records", "the most records in a batch of --budget", **count)
+    ranks = "the number of ranks (default: the state's, or 1)"
+    add("--world-size", ranks, **count | {"metavar": "W"})
+    add("--seed", "the seed of the order (default: 8888)", type=int, metavar="N")
+    add("--prob", "a source's share of the steps; repeatable", **each, metavar="NAME=P")
+    add("--weight", "or a factor on a source's size; repeatable", **each, metavar="NAME=W")
+    add("--temperature", "or shares that go by size ** (1 / T)", type=float, metavar="T")
+    add("--share-by", "make shares count this field, such as duration, not steps", metavar="FIELD")
+    add("--max-passes", "stop a source after N passes; repeatable", **each, metavar="NAME=N")
+    add("--select", "draw only this source; repeatable", action="append", metavar="NAME")
+    add("--min-bucket", "leave out buckets with fewer records than this", **count)
+    mix = "choose a source for each step, each rank or each record (default: batch)"
+    add("--mix", mix, choices=["batch", "rank", "record"])
+    add("--window", f"shares are exact over this many steps (default: {WINDOW})", **count)
+    add("--shuffle", "draw in a random order (the default), or in the stored order", **switch)
+    add("--endless", "draw for ever (the default), or each record once an epoch", **switch)
+    add("--drop-last", "with --no-endless, drop short batches (default: keep them)", **switch)
+    lanes = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
+    add("--lanes", lanes, **count)
+    memory = f"each rank's memory for reading (default: {ReadOptions.memory_bytes})"
+    add("--memory-bytes", memory, **count)
 
 
 def open_job(

@@ -9,6 +9,14 @@ from mlindex.cli import flags
 from mlindex.cli.stage_flags import add_running_flags, add_update_flags, update_options
 from mlindex.maintenance.update import update_index
 
+USAGE = "INDEX [flags]"
+EXAMPLES = {
+    "Remove the narrow pictures of one source": (
+        "mlindex update index --source photos --where 'width>=512'"
+    ),
+    "Add a field": "mlindex update index --compute 'pixels=width*height'",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_index(parser, versioned=False)

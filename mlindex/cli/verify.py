@@ -11,6 +11,14 @@ from mlindex.maintenance.media import verify_media
 from mlindex.maintenance.verify import verify_index
 from mlindex.wording import counted, printable
 
+USAGE = "INDEX [flags]"
+EXAMPLES = {
+    "Check the index itself": "mlindex verify index",
+    "Also check the files of 20 records": (
+        "mlindex verify index --media --sample 20 --prefix path=sample_data/"
+    ),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_index(parser)
