@@ -19,7 +19,8 @@ def examples(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)  # A comment is no heading.
+    headings = re.findall(r"^#+ (.*)$", prose, re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
@@ -55,3 +56,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_pages_that_the_code_cites_exist():
+    files = [file for name in ("mlindex", "examples") for file in (ROOT / name).rglob("*.py")]
+    cited = {page for file in files for page in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert cited
+    assert [page for page in sorted(cited) if not (ROOT / page).exists()] == []
