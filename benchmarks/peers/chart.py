@@ -5,41 +5,47 @@ import sys
 from html import escape
 from pathlib import Path
 
-from report import RATE, Results, count
+from report import Results, count, median
 
-PANELS = {
-    "disk": "From disk",
-    "http": "Over HTTP with 30 ms of delay",
-    "s3": "From S3 (MinIO) with 30 ms of delay",
-}
-WIDTH, LABELS, BARS, LINE = 760, 250, 440, 24
+# Title, row, key, and the contenders that are left to the tables.
+PANELS = [
+    ("Pictures from S3, per second of the client's CPU", "pictures-s3", "cpu_rate", ()),
+    ("Pictures a second from disk", "pictures-disk", "rate", ()),
+    ("Tokens a second", "tokens", "rate", ("mlindex-positions",)),
+    (
+        "Records a second",
+        "records",
+        "rate",
+        ("mlindex-dicts", "mlindex-sampler", "scepter-10000", "litdata-full"),
+    ),
+]
+WIDTH, LABELS, BARS, LINE = 760, 210, 480, 22
 OURS, THEIRS = "#0b62d6", "#9aa4af"
 
 
 def svg(results: Results) -> str:
-    """All panels share one linear scale. The background is its own, so it suits any theme."""
-    panels = {
-        title: {name: each[RATE] for name, each in measured.items() if name != "python"}
-        for row, title in PANELS.items()
-        if (measured := results["rows"].get(row))
-    }
-    most = max((rate for rates in panels.values() for rate in rates.values()), default=None)
-    if most is None:
-        sys.exit(f"The results hold none of the rows {', '.join(PANELS)}.")
-    heading = f"Shuffled records a second, in batches of 256 from {results['records']:,}"
-    y = 28
+    """Each panel has its own linear scale. The white background makes it suit any theme."""
+    if not any(row in results["rows"] for _, row, *_ in PANELS):
+        sys.exit(f"The results hold none of the rows {', '.join(row for _, row, *_ in PANELS)}.")
+    heading, y = "What a training loop gets, shuffled", 28
     parts = [f'<text x="16" y="{y}" font-size="16" font-weight="bold">{heading}</text>']
-    for title, rates in panels.items():
-        y += LINE + 10
-        parts.append(f'<text x="16" y="{y}" font-weight="bold">{title}</text>')
+    for title, row, key, left_out in PANELS:
+        entries = results["rows"].get(row, {})
+        rates = {name: median(entries[name], key) or 0 for name in entries if name not in left_out}
+        if rates:
+            y += LINE + 10
+            parts.append(f'<text x="16" y="{y}" font-weight="bold">{escape(title)}</text>')
         for name, rate in sorted(rates.items(), key=lambda item: -item[1]):
             y += LINE
-            label, length = escape(results["contenders"][name]["label"]), BARS * rate / most
+            label = escape(entries[name]["label"].replace("`", ""))
+            length = BARS * rate / (max(rates.values()) or 1)
+            missing = "failed" if entries[name]["error"] else "not measured"
             parts += [
                 f'<text x="{LABELS - 8}" y="{y}" text-anchor="end">{label}</text>',
-                f'<rect x="{LABELS}" y="{y - 13}" width="{length:.1f}" height="17" '
-                f'fill="{OURS if name == "mlindex" else THEIRS}"/>',
-                f'<text x="{LABELS + length + 6:.1f}" y="{y}">{count(rate)}</text>',
+                f'<rect x="{LABELS}" y="{y - 13}" width="{length:.1f}" height="16" '
+                f'fill="{OURS if name.startswith("mlindex") else THEIRS}"/>',
+                f'<text x="{LABELS + length + 6:.1f}" y="{y}">'
+                f"{count(rate) if rate else missing}</text>",
             ]
     y += LINE + 8
     parts.append(f'<text x="16" y="{y}" font-size="11">{escape(results["machine"])}</text>')

@@ -84,6 +84,13 @@ class Proxy(Delayed):
             loop.create_connection(lambda: Relay(transport), "127.0.0.1", self.target)
         )
 
+    def pause_writing(self) -> None:
+        """A client that reads slowly holds the server back, as it would without the proxy."""
+        self.upstream.result()[0].pause_reading()
+
+    def resume_writing(self) -> None:
+        self.upstream.result()[0].resume_reading()
+
     def answer(self, head: bytes) -> None:
         self.upstream.add_done_callback(lambda done: done.result()[0].write(head + b"\r\n\r\n"))
 

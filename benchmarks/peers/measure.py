@@ -1,25 +1,34 @@
-"""One measurement, in a fresh process of the contender's environment.
+"""The clocks round a contender. Each function runs in a fresh process, and checks what it gets."""
 
-python measure.py NAME ARGUMENTS_AS_JSON RESULT_FILE
-"""
-
-import importlib
+import contextlib
 import itertools
-import json
+import pickle
 import statistics
-import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pictures
 import psutil
-import workload
-from readers import READERS, Batches
-from writers import WRITERS
+import records
+from contender import STRETCHES, Contender, expect
 
-STEP_SECONDS = 0.050
+Figures = dict[str, float]
+
+WARM_UP = 0.25  # Of the measured time.
 SAMPLED_BATCHES = 8
+STEP_SECONDS = 0.050
+
+
+def cpu_seconds() -> float:
+    """Of this process and all that it started, running or ended. Servers are not among them."""
+    total, me = 0.0, psutil.Process()
+    for process in [me, *me.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def status_mb(name: str) -> float:
@@ -29,41 +38,60 @@ def status_mb(name: str) -> float:
 
 def workers_mb() -> float:
     """What child processes hold that they share with nobody."""
-    children = psutil.Process().children(recursive=True)
-    return sum(child.memory_full_info().uss for child in children) / 1e6
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += child.memory_full_info().uss
+    return total / 1e6
 
 
-def started(reader: str, url: str, size: int, options: dict[str, Any]) -> Batches:
-    """The batches after the first one, which is checked."""
-    batches = READERS[reader].batches(url, size, **options)
-    paths = workload.paths_of(next(batches))
-    if len(paths) != size or not all(path.endswith(".jpg") for path in paths):
-        raise ValueError(f"{reader} gave {len(paths)} records, not {size}, or wrong ones")
-    return batches
+def window(
+    contender: Contender,
+    url: str,
+    size: int,
+    seconds: float,
+    count: Callable[[Any], int],
+    stretches: Callable[[Any], list[int]],
+) -> Figures:
+    """The rate of an endless reader, once it has used up what it read before its first batch.
 
+    `count` gives a batch's records or tokens. `stretches` checks it and says where its rows lie.
+    """
+    contender.load()
+    resident, opened = status_mb("VmRSS"), time.perf_counter()
+    batches = contender.open(url, size)
+    first = next(batches)
+    first_batch = time.perf_counter() - opened
+    expect(len(stretches(first)) == size, f"The first batch does not have {size} rows.")
 
-def rate(reader: str, url: str, size: int, seconds: float, **options: Any) -> dict[str, float]:
-    READERS[reader].load(url)
-    resident, private, opened = status_mb("VmRSS"), status_mb("RssAnon"), time.perf_counter()
-    batches = started(reader, url, size, options)
-    began, records = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - began) < seconds:
-        records += len(next(batches))
-    workers = workers_mb()
-    sample = itertools.islice(batches, SAMPLED_BATCHES)
+    def draw(seconds: float) -> tuple[int, float]:
+        began, drawn = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < seconds:
+            drawn += count(next(batches))
+        return drawn, elapsed
+
+    warming, _ = draw(seconds * WARM_UP)
+    cpu = cpu_seconds()
+    drawn, elapsed = draw(seconds)
+    cpu = cpu_seconds() - cpu
+    memory = status_mb("VmHWM") - resident + workers_mb()
+    sample = [stretches(batch) for batch in itertools.islice(batches, SAMPLED_BATCHES)]
+    expect(max(map(len, sample)) == size, f"Later batches do not have {size} rows.")
     return {
-        "drawn": records + size * (1 + SAMPLED_BATCHES),
-        "records_per_second": records / elapsed,
-        "first_batch_seconds": began - opened,
-        "memory_mb": status_mb("VmHWM") - resident + workers,
-        "private_mb": status_mb("RssAnon") - private + workers,
-        "folders_per_batch": statistics.mean(map(workload.folders_in, sample)),
+        "rate": drawn / elapsed,
+        "cpu_rate": drawn / cpu,
+        "first_batch_seconds": first_batch,
+        "memory_mb": memory,
+        "spread": statistics.mean(len(set(each)) for each in sample),
+        "drawn": count(first) * (1 + SAMPLED_BATCHES) + warming + drawn,
     }
 
 
-def wait(reader: str, url: str, size: int, seconds: float) -> dict[str, float]:
-    READERS[reader].load(url)
-    batches, waits = started(reader, url, size, {}), []
+def wait(contender: Contender, url: str, size: int, seconds: float) -> Figures:
+    """The time that a loop with a step of 50 ms spends in `next()`."""
+    contender.load()
+    batches, waits = contender.open(url, size), []
+    expect(len(records.stretches(next(batches))) == size, f"A batch does not have {size} rows.")
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         time.sleep(STEP_SECONDS)
@@ -72,31 +100,60 @@ def wait(reader: str, url: str, size: int, seconds: float) -> dict[str, float]:
         waits.append((time.perf_counter() - began) * 1000)
         del batch  # Freeing it is no part of the wait.
     median, p99 = np.percentile(waits, [50, 99])
-    return {"batches": len(waits), "median_ms": median, "p99_ms": p99, "longest_ms": max(waits)}
+    return {"median_ms": median, "p99_ms": p99}
 
 
-def coverage(reader: str, url: str, size: int, records: int) -> dict[str, float]:
+def coverage(contender: Contender, url: str, size: int, total: int) -> Figures:
     """The share of the records that as many draws reach."""
     paths: list[str] = []
-    batches = READERS[reader].batches(url, size)
-    while len(paths) < records:
-        paths += workload.paths_of(next(batches))
-    return {"coverage": len(set(paths[:records])) / records}
+    batches = contender.open(url, size)
+    while len(paths) < total:
+        paths += records.paths_of(next(batches))
+    return {"coverage": len(set(paths[:total])) / total}
 
 
-def write(writer: str, csv: str, folder: str, records: int, **options: Any) -> dict[str, float]:
-    for module in WRITERS[writer].imports:
-        importlib.import_module(module)
-    began = time.perf_counter()
-    records = WRITERS[writer].write(Path(csv), Path(folder), **options) or records
+def epoch(contender: Contender, url: str, total: int, checkpoint: Path | None = None) -> Figures:
+    """One whole epoch of pictures, from the opening on, so that no read goes uncounted.
+
+    The state in the middle goes to `checkpoint`, with the labels of the batch after it.
+    """
+    contender.load()
+    middle, state = total // pictures.BATCH // 2, None
+    cpu, opened = cpu_seconds(), time.perf_counter()
+    loader = contender.open(url)
+    labels, times, quarters = [], [], []
+    for batch in loader:
+        times.append(time.perf_counter() - opened)
+        labels.append(pictures.labels_of(batch))
+        if len(labels) in (middle // 2, middle // 2 + middle):
+            quarters.append(cpu_seconds())
+        if checkpoint and len(labels) == middle:
+            state = pictures.state_of(loader, middle)
+    cpu = cpu_seconds() - cpu
+    came = list(itertools.chain.from_iterable(labels))
+    expect(
+        sorted(came) == list(range(total)),
+        f"An epoch of {total:,} pictures gave {len(came):,}, of which {len(set(came)):,} differ.",
+    )
+    expect(came != sorted(came), "The pictures were not shuffled.")
+    if checkpoint:
+        checkpoint.write_bytes(pickle.dumps((state, labels[middle])))
+    spreads = (len({label * STRETCHES // total for label in each}) for each in labels)
     return {
-        "records": records,
-        "records_per_second": records / (time.perf_counter() - began),
-        "memory_mb": status_mb("VmHWM") + workers_mb(),
+        "rate": total / times[-1],
+        "cpu_rate": total / cpu,
+        "middle_cpu_rate": middle * pictures.BATCH / (quarters[1] - quarters[0]),
+        "first_batch_seconds": times[0],
+        "spread": statistics.mean(spreads),
     }
 
 
-if __name__ == "__main__":
-    name, arguments, result = sys.argv[1:]
-    measure = {function.__name__: function for function in (rate, wait, coverage, write)}[name]
-    Path(result).write_text(json.dumps(measure(**json.loads(arguments))))
+def resume(contender: Contender, url: str, checkpoint: Path) -> Figures:
+    """The time from `epoch`'s state to a batch, and whether that is the batch that was due."""
+    contender.load()
+    state, due = pickle.loads(checkpoint.read_bytes())
+    opened = time.perf_counter()
+    batches = iter(contender.open(url, state))
+    batch = next(batches)
+    seconds = time.perf_counter() - opened
+    return {"resume_seconds": seconds, "resumes_exactly": float(pictures.labels_of(batch) == due)}

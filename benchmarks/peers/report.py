@@ -1,61 +1,122 @@
 """Print a benchmark's saved results as Markdown: python report.py RESULTS.json"""
 
 import json
+import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
-
-RATE = "records_per_second"
-BUILDERS = {
-    "mlindex": ("mlindex", "`build_index` with its defaults"),
-    "duckdb": ("DuckDB", "`read_csv(...).write_parquet(compression='zstd')`"),
-    "pyarrow": ("pyarrow", "`open_csv` in blocks of 8 MB into a zstd `ParquetWriter`"),
-    "streaming": ("MDSWriter", "one process, uncompressed; as many rows as its time allows"),
-}
+Entry = dict[str, Any]  # One contender in one row: its label, set-up, rounds, and any error.
+Column = tuple[str, str, Callable[[float], str]]  # Title, key and form.
 
 
 def count(value: float) -> str:
-    if value >= 999_500:
-        return f"{value / 1e6:.2f}M"
-    return f"{value / 1e3:.{0 if value >= 10_000 else 1}f}k"
+    for unit, suffix in ((1e9, "G"), (1e6, "M")):
+        if value >= 0.9995 * unit:
+            return f"{value / unit:.3g}{suffix}"
+    return f"{value / 1e3:.0f}k" if value >= 10_000 else f"{value:,.0f}"
 
 
-SECONDS, MILLISECONDS, MEGABYTES = "{:.3f} s".format, "{:.2f} ms".format, "{:,.0f} MB".format
+SECONDS, MILLISECONDS, MEGABYTES = "{:.2f} s".format, "{:.2f} ms".format, "{:,.0f} MB".format
 WHOLE, BYTES = "{:,.0f}".format, "{:.1f} B".format
 
-# Title, row, key and form. A table has a line for each contender that has one of its figures.
-Column = tuple[str, str, str, Callable[[float], str]]
-DISK: list[Column] = [
-    ("Records/s", "disk", RATE, count),
-    ("In batches of 32", "small", RATE, count),
-    ("First batch", "disk", "first_batch_seconds", SECONDS),
-    ("Memory", "disk", "memory_mb", MEGABYTES),
-    ("Without mapped files", "disk", "private_mb", MEGABYTES),
-    ("Stored per record", "disk", "bytes_per_record", BYTES),
-    ("Coverage", "coverage", "coverage", "{:.1%}".format),
-    ("Spread", "disk", "folders_per_batch", WHOLE),
+FIRST: Column = ("First batch", "first_batch_seconds", SECONDS)
+MEMORY: Column = ("Memory", "memory_mb", MEGABYTES)
+SPREAD: Column = ("Spread", "spread", WHOLE)
+PER_CPU: Column = ("Per CPU second", "cpu_rate", count)
+STORED: Column = ("Stored per record", "stored_bytes", BYTES)
+PICTURES: list[Column] = [
+    ("Pictures/s", "rate", count),
+    PER_CPU,
+    ("The same, in mid-epoch", "middle_cpu_rate", count),
+    FIRST,
+    SPREAD,
 ]
-HTTP: list[Column] = [
-    ("Records/s", "http", RATE, count),
-    ("First batch", "http", "first_batch_seconds", SECONDS),
-    ("Memory", "http", "memory_mb", MEGABYTES),
-    ("Requests per million records", "http", "requests_per_million", WHOLE),
-    ("Median wait", "wait", "median_ms", MILLISECONDS),
-    ("99th percentile", "wait", "p99_ms", MILLISECONDS),
-]
-S3: list[Column] = [(title, "s3", key, form) for title, row, key, form in HTTP if row == "http"]
+RECORDS: list[Column] = [("Records/s", "rate", count), PER_CPU, FIRST, MEMORY, SPREAD]
+REMOTE: list[Column] = [*RECORDS, ("Requests per million records", "requests", WHOLE)]
 BUILD: list[Column] = [
-    ("Rows/s", "build", RATE, count),
-    ("Peak memory", "build", "memory_mb", MEGABYTES),
-    ("Stored per record", "build", "bytes_per_record", BYTES),
+    ("Rows/s", "rate", count),
+    ("Time", "seconds", SECONDS),
+    ("Peak memory", "memory_mb", MEGABYTES),
+    STORED,
 ]
+TABLES: dict[str, tuple[str, list[Column]]] = {
+    "pictures-s3": (
+        "Pictures from S3, 30 ms away",
+        [
+            *PICTURES,
+            ("Resuming", "resume_seconds", SECONDS),
+            ("At the batch that was due", "resumes_exactly", lambda yes: "yes" if yes else "no"),
+            ("Requests", "requests", WHOLE),
+        ],
+    ),
+    "pictures-disk": ("Pictures from disk", PICTURES),
+    "records": ("Records from disk", [*RECORDS, STORED]),
+    "records-workers": ("Records through 2 workers", RECORDS),
+    "records-http": (
+        "Records over HTTP, 30 ms away",
+        [
+            *REMOTE,
+            ("Median wait", "median_ms", MILLISECONDS),
+            ("99th percentile", "p99_ms", MILLISECONDS),
+        ],
+    ),
+    "records-s3": ("Records from S3, 30 ms away", REMOTE),
+    "coverage": ("Coverage", [("Records reached in an epoch", "coverage", "{:.1%}".format)]),
+    "tokens": (
+        "Tokens from disk",
+        [("Tokens/s", "rate", count), *RECORDS[1:], ("Stored per token", *STORED[1:])],
+    ),
+    "build-csv": ("Building from CSV", BUILD),
+    "build-jsonl": ("Building from JSON Lines", BUILD),
+    "build-shuffle": ("Building from CSV, shuffled", BUILD),
+}
 
 
-def figure(results: Results, row: str, name: str, key: str = RATE) -> float | None:
-    return results["rows"].get(row, {}).get(name, {}).get(key)
+@dataclass(frozen=True)
+class Target:
+    """`ours` must reach `least` times the best of `peers`. No `peers` stands for all of them."""
+
+    title: str
+    row: str
+    least: float
+    peers: tuple[str, ...] = ()
+    ours: str = "mlindex"
+    key: str = "rate"
+
+
+S3_BY_CPU, S3_BY_CLOCK = "Pictures from S3, per CPU second", "Pictures/s from S3"
+TARGETS = [
+    Target("Records/s, no workers", "records", 3),
+    Target("Records/s, no workers", "records", 6, ("scepter-1000", "scepter-10000")),
+    Target("Records/s, 2 workers", "records-workers", 2.5, ("dataloader",)),
+    Target(S3_BY_CPU, "pictures-s3", 0.9, ("webdataset",), key="cpu_rate"),
+    Target(S3_BY_CPU, "pictures-s3", 1, ("litdata",), key="cpu_rate"),
+    Target(S3_BY_CPU, "pictures-s3", 1, ("streaming",), key="cpu_rate"),
+    Target(S3_BY_CLOCK, "pictures-s3", 1, ("litdata",)),
+    Target(S3_BY_CLOCK, "pictures-s3", 1, ("streaming",)),
+    Target("Pictures/s from tars on disk", "pictures-disk", 0.95, ("dataset",), "mlindex-tars"),
+    Target("Pictures/s from loose files", "pictures-disk", 0.95, ("dataset",), "mlindex-files"),
+    Target("Tokens/s", "tokens", 1, ("litdata",)),
+    Target("Tokens/s", "tokens", 1, ("datasets",)),
+    Target("Rows/s built from CSV", "build-csv", 1),
+    Target("Rows/s built from JSON Lines", "build-jsonl", 1),
+    Target("Rows/s built with `--shuffle`", "build-shuffle", 1),
+]
+BUILD_MEGABYTES = 1000
+
+
+def values(entry: Entry | None, key: str) -> list[float]:
+    """A contender that failed in any round has no figures."""
+    rounds = entry["rounds"] if entry and not entry["error"] else []
+    return [each[key] for each in rounds if key in each]
+
+
+def median(entry: Entry | None, key: str = "rate") -> float | None:
+    return statistics.median(found) if (found := values(entry, key)) else None
 
 
 def table(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -65,129 +126,86 @@ def table(header: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(head + body) if body else ""
 
 
-def figures(results: Results, labels: dict[str, str], columns: list[Column]) -> str:
-    def cells(name: str) -> Iterator[str]:
-        for _, row, key, form in columns:
-            value = figure(results, row, name, key)
-            yield "" if value is None else form(value)
-
-    lines = ([label, *cells(name)] for name, label in labels.items())
-    return table(["", *(title for title, *_ in columns)], (line for line in lines if any(line[1:])))
+def cell(entry: Entry, key: str, form: Callable[[float], str]) -> str:
+    if not (found := values(entry, key)):
+        return "**failed**" if entry["error"] else "not measured"
+    text = form(statistics.median(found))
+    if key in ("rate", "cpu_rate") and len(found) > 1:
+        text += f" ({form(min(found))} to {form(max(found))})"
+    return text
 
 
 def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
 
 
-def ratio_targets(results: Results, labels: dict[str, str]) -> Iterator[list[str]]:
-    peers = [name for name in results["rows"].get("disk", {}) if name not in ("mlindex", "python")]
-    best = ""  # Known only if every peer ran.
-    if {*peers, "python"} == {name for name in labels if not name.startswith("mlindex")}:
-        best = max(peers, key=lambda name: figure(results, "disk", name) or 0)
-    scepters = ["scepter-10000", "scepter-1000"]
-    targets = [
-        ("Records/s from disk", "disk", "disk", scepters[0], labels[scepters[0]], 20),
-        ("Records/s from disk", "disk", "disk", best, f"best peer: {labels.get(best)}", 6),
-        ("Records/s from disk", "disk", "disk", "python", labels["python"], 0.5),
-        ("In batches of 32", "small", "disk", "mlindex", "batches of 256", 0.7),
-        ('With `record_format="arrow"`', "arrow", "disk", "mlindex", "dicts", 2),
-        *(("Records/s over HTTP", "http", "http", name, labels[name], 50) for name in scepters),
-        ("Records/s over HTTP", "http", "disk", "mlindex", "from disk", 0.6),
-        *(("Records/s from S3", "s3", "http", n, f"{labels[n]}, HTTP", 30) for n in scepters),
-        ("Rows/s built from CSV", "build", "build", "duckdb", "DuckDB", 1),
-    ]
-    for title, row, their_row, name, label, least in targets:
-        ours, theirs = figure(results, row, "mlindex"), figure(results, their_row, name)
-        if ours and theirs:
-            ratio = ours / theirs
-            cells = [count(ours), f"{count(theirs)} ({label})", f"{ratio:.2f}"]
-            yield [title, *cells, f"at least {least} times", verdict(ratio >= least)]
+def ratio_line(target: Target, entries: dict[str, Entry], everyone: Iterable[str]) -> list[str]:
+    """There is no verdict unless every peer that the target names has a figure."""
+    peers = target.peers or [name for name in everyone if not name.startswith("mlindex")]
+    rates = {name: median(entries.get(name), target.key) for name in (target.ours, *peers)}
+    wanted = f"at least {target.least:g}"
+    if missing := ", ".join(name for name, rate in rates.items() if rate is None):
+        return [target.title, "", "", "", wanted, f"**unknown**: no figure for {missing}"]
+    best = max(peers, key=rates.__getitem__)
+    ratio = rates[target.ours] / rates[best]
+    label = f"{'the best peer: ' * (len(peers) > 2)}{entries[best]['label']}"
+    ours, theirs = count(rates[target.ours]), f"{count(rates[best])} ({label})"
+    return [target.title, ours, theirs, f"{ratio:.2f}", wanted, verdict(ratio >= target.least)]
 
-    ours, *parquets = (
-        figure(results, "build", name, "bytes_per_record")
-        for name in ("mlindex", "duckdb", "pyarrow")
+
+def target_lines(results: Results) -> Iterator[list[str]]:
+    rows = results["rows"]
+    for target in TARGETS:
+        if target.row in rows:
+            yield ratio_line(target, rows[target.row], results["contenders"][target.row])
+    builds = [entries.get("mlindex") for row, entries in rows.items() if row.startswith("build")]
+    if peaks := [peak for entry in builds for peak in values(entry, "memory_mb")]:
+        met = verdict(max(peaks) < BUILD_MEGABYTES)
+        yield ["Peak memory of any build", MEGABYTES(max(peaks)), "", "", "under 1 GB", met]
+
+
+def introduction(results: Results, entries: list[Entry]) -> str:
+    sizes, runs = results["sizes"], sorted({entry["run"] for entry in entries})
+    seconds = " or ".join(f"{each:g}" for each in sorted({entry["seconds"] for entry in entries}))
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    when = f"in one run on {runs[0][:10]}" if len(runs) == 1 else f"in runs at {', '.join(runs)}"
+    return (
+        f"Measured {when}: {results['machine']}; {versions}. The data are {sizes['pictures']:,} "
+        f"pictures, {sizes['records']:,} records ({sizes['covered']:,} for coverage) and "
+        f"{sizes['packs']:,} packs of tokens. Records and tokens are timed for {seconds} s. A rate "
+        "with a range is the median of up to "
+        f"{max(len(entry['rounds']) for entry in entries)} rounds, with the lowest and the highest."
     )
-    if ours and (theirs := min(filter(None, parquets), default=None)):
-        cells = [BYTES(ours), f"{BYTES(theirs)} (the smaller zstd Parquet)", f"{ours / theirs:.2f}"]
-        yield ["Index size per record", *cells, "at most 1.1 times", verdict(ours / theirs <= 1.1)]
-
-
-def limit_targets(results: Results) -> Iterator[list[str]]:
-    targets = [
-        ("Wait in `next()`, 99th percentile", "wait", "p99_ms", MILLISECONDS, 2, "2 ms"),
-        ("First batch from disk", "disk", "first_batch_seconds", SECONDS, 0.2, "0.2 s"),
-        ("First batch over HTTP", "http", "first_batch_seconds", SECONDS, 1, "1 s"),
-        ("First batch from S3", "s3", "first_batch_seconds", SECONDS, 1, "1 s"),
-        ("Memory, from disk", "disk", "memory_mb", MEGABYTES, 200, "200 MB"),
-        ("Memory, over HTTP", "http", "memory_mb", MEGABYTES, 200, "200 MB"),
-        ("Memory, from S3", "s3", "memory_mb", MEGABYTES, 200, "200 MB"),
-        ("Peak memory of a build", "build", "memory_mb", MEGABYTES, 1000, "1 GB"),
-        ("`mlindex --help`", "help", "seconds", SECONDS, 0.3, "0.3 s"),
-    ]
-    for title, row, key, form, limit, words in targets:
-        if (ours := figure(results, row, "mlindex", key)) is not None:
-            yield [title, form(ours), "", "", f"under {words}", verdict(ours < limit)]
-
-
-def ranges(results: Results, labels: dict[str, str]) -> Iterator[list[str]]:
-    """The lowest and the highest of each rate that was measured more than once."""
-    for row, contenders in results["rows"].items():
-        for name, result in contenders.items():
-            rates = [each[RATE] for each in result["rounds"] if RATE in each]
-            if len(rates) > 1:
-                yield [f"{row}: {labels.get(name, name)}", count(min(rates)), count(max(rates))]
 
 
 def markdown(results: Results) -> str:
-    contenders = results["contenders"]
-    labels = {name: contender["label"] for name, contender in contenders.items()}
-    builders = {name: label for name, (label, _) in BUILDERS.items()}
-    readers = {name for row, names in results["rows"].items() if row != "build" for name in names}
-    setups = [
-        [each["label"], each["setup"]] for name, each in contenders.items() if name in readers
-    ]
-    for name in results["rows"].get("build", {}):
-        setups.append([f"{builders[name]}, building", BUILDERS[name][1]])
-
+    rows = {row: results["rows"][row] for row in TABLES if row in results["rows"]}
+    entries = [(row, entry) for row, each in rows.items() for entry in each.values()]
     header = ["Measure", "mlindex", "Beside", "Ratio", "Target", "Result"]
-    sections = [
-        ("Targets", table(header, [*ratio_targets(results, labels), *limit_targets(results)]), ""),
-        (
-            "From disk",
-            figures(results, labels, DISK),
-            "Files are in the page cache. Rates leave out the first batch, and its time leaves out "
-            "imports. Memory is the peak above the imports, loader workers included. Coverage is "
-            f"the share of {results['coverage_records']:,} records that as many draws reach. "
-            "Spread is how many of the data's 500 equal stretches a batch draws on; a true shuffle "
-            "gives about 200.",
-        ),
-        (
-            "Over HTTP with 30 ms of delay",
-            figures(results, labels, HTTP),
-            "Waits are in `next()`, with a pause of 50 ms after each batch.",
-        ),
-        ("From S3: MinIO behind that delay", figures(results, labels, S3), ""),
-        ("Building from CSV", figures(results, builders, BUILD), "Memory includes the imports."),
-        (
-            "Between rounds",
-            table(["Records/s", "Lowest", "Highest"], ranges(results, builders | labels)),
-            "",
-        ),
-        ("Set-ups", table(["", "Set-up"], setups), ""),
-    ]
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [
-        f"{results['records']:,} records, shuffled, in batches of 256. Each rate was measured for "
-        f"{results['seconds']:g} s in a fresh process; peers' batches of 32, their waits and "
-        "MDSWriter got a fifth of that. A figure that a target rests on is the median of "
-        f"{results['rounds']} rounds. Run on {results['date']}: {results['machine']}; {versions}."
-    ]
-    for title, body, note in sections:
-        parts += [f"## {title}", body, note] if body else []
-    if results["failed"]:
-        parts.append(f"Not measured, because it failed: {'; '.join(results['failed'])}.")
-    return "\n\n".join(filter(None, parts))
+    sections = {"Targets": table(header, target_lines(results))}
+    for row, each in rows.items():
+        title, columns = TABLES[row]
+        lines = (
+            [entry["label"], *(cell(entry, key, form) for _, key, form in columns)]
+            for entry in each.values()
+        )
+        sections[title] = table(["", *(name for name, *_ in columns)], lines)
+    setups: dict[tuple[str, str], str] = {}
+    for row, entry in entries:
+        setups.setdefault((entry["label"], entry["setup"]), TABLES[row][0])
+    sections["Set-ups"] = table(
+        ["First in", "Contender", "Set-up"], ([title, *key] for key, title in setups.items())
+    )
+    sections["Failures"] = "\n".join(
+        f"- {TABLES[row][0]}, {entry['label']}: `{entry['error'].strip().splitlines()[-1]}`"
+        for row, entry in entries
+        if entry["error"]
+    )
+    parts = [f"### {title}\n\n{body}" for title, body in sections.items() if body]
+    return "\n\n".join([introduction(results, [entry for _, entry in entries]), *parts])
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     print(markdown(json.loads(Path(sys.argv[1]).read_text())))

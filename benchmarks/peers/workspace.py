@@ -1,18 +1,24 @@
 """The work folder: the peers' environments, the prepared data, and processes that use them."""
 
 import contextlib
+import hashlib
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import workload
-from writers import WRITERS
+import psutil
+from contender import OWN, Stored
+
+import mlindex
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
@@ -33,6 +39,7 @@ OFFLINE = {
     "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
 }
+BUILDING = ("builder", "manifests", "index")  # The packages that decide what an index holds.
 
 
 class MeasurementError(Exception):
@@ -60,15 +67,20 @@ def warm(files: list[Path]) -> None:
                 pass
 
 
-def finish(process: subprocess.Popen[bytes], result: Path) -> None:
+def finish(process: psutil.Popen, result: Path, limit: float) -> None:
     """Wait for a process. One that is stopped in mid-epoch may hang after it gave its result."""
+    deadline = time.monotonic() + limit
     try:
         while process.poll() is None and not result.exists():
-            time.sleep(0.2)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(15)
+            if time.monotonic() > deadline:
+                raise MeasurementError(f"It had no result after {limit:.0f} s.")
+            time.sleep(0.1)
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(4)
     finally:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
         process.wait()
 
 
@@ -76,11 +88,14 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._indexed: set[int] = set()
+        package, code = Path(mlindex.__file__).parent, hashlib.sha256()
+        for file in sorted(file for name in BUILDING for file in (package / name).rglob("*.py")):
+            code.update(file.read_bytes())
+        self._builder = code.hexdigest()
 
     def python(self, environment: str) -> Path:
         """The environment's interpreter. It is installed again when its pins change."""
-        if environment == "mlindex":
+        if environment == OWN:
             return Path(sys.executable)
         venv = self.folder / "envs" / environment
         python, stamp = venv / "bin" / "python", venv / "installed"
@@ -95,53 +110,53 @@ class Workspace:
             stamp.write_text(wanted)
         return python
 
-    def csv(self, records: int) -> Path:
-        file = self.folder / "data" / str(records) / "records.csv"
-        if not file.exists():
-            say(f"Generating {file} (once)")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            workload.generate(file.with_suffix(".tmp"), records)
-            file.with_suffix(".tmp").replace(file)
-        return file
+    def version(self, stored: Stored) -> str:
+        return self._builder if stored.is_index else ""
 
-    def data(self, writer: str, records: int) -> Path:
-        """A contender's stored records. Our own are built in each run, by the code as it is now."""
-        folder = self.csv(records).with_name(writer)
+    def home(self, workload: str, size: int) -> Path:
+        return self.folder / "data" / f"{workload}-{size}"
+
+    def data(self, stored: Stored, size: int) -> Path:
+        """The folder of a stored form. It is written the first time that it is needed."""
+        folder = self.home(stored.workload, size) / stored.name
         stamp = folder.with_suffix(".done")
-        if not stamp.exists() or (writer == "mlindex" and records not in self._indexed):
+        if not stamp.exists() or stamp.read_text() != self.version(stored):
+            source = self.data(stored.source, size) if stored.source else size
             say(f"Preparing {folder}")
             stamp.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            self.write(writer, records, folder)
-            stamp.touch()
-            if writer == "mlindex":
-                self._indexed.add(records)
+            folder.mkdir(parents=True)
+            self.call(stored, stored.write, source, folder)
+            stamp.write_text(self.version(stored))
         return folder
 
-    def write(self, writer: str, records: int, folder: Path, **options: Any) -> dict[str, float]:
-        paths = {"csv": str(self.csv(records)), "folder": str(folder)}
-        return self.measure(writer, "write", writer=writer, records=records, **paths, **options)
+    def call(
+        self,
+        stored: Stored,
+        function: Callable[..., Any],
+        *arguments: Any,
+        env: Mapping[str, str] | None = None,
+        limit: float = 3600,
+    ) -> Any:
+        """Call `function` in a fresh process of the environment that can read `stored`.
 
-    def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder)
-
-    def measure(self, data: str, name: str, /, **arguments: Any) -> dict[str, float]:
-        """Run a function of measure.py. It gets an empty home, and none of the user's settings."""
-        python = self.python(WRITERS[data].environment)
+        It starts in an empty home, so it finds no cache and none of the user's settings.
+        """
+        python = self.python(stored.environment)
         # Not in the work folder: loaders put sockets here, and a socket's path must be short.
-        with tempfile.TemporaryDirectory() as home:
-            result, log = Path(home, "result.json"), Path(home, "log")
-            env = {name: os.environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+            call, result, log = (Path(home, name) for name in ("call", "result.json", "log"))
+            call.write_bytes(pickle.dumps(partial(function, *arguments)))
+            paths = {name: os.environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
             with log.open("w") as output:
-                process = subprocess.Popen(
-                    [python, HERE / "measure.py", name, json.dumps(arguments), result],
-                    env={**env, **OFFLINE, "HOME": home, "TMPDIR": home},
+                process = psutil.Popen(
+                    [python, HERE / "call.py", call, result],
+                    env={**paths, **OFFLINE, **(env or {}), "HOME": home, "TMPDIR": home},
                     cwd=home,
                     stdout=output,
                     stderr=output,
                 )
-            finish(process, result)
+            finish(process, result, limit)
             if not result.exists():
                 raise MeasurementError(log.read_text()[-3000:] or f"status {process.returncode}")
             return json.loads(result.read_text())
