@@ -6,6 +6,7 @@ run with --only replaces its own part of them, and keeps the rest.
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -133,6 +134,8 @@ def main() -> int:
             failures[row, name] = str(error)
     if arguments.prepare:
         return int(bool(failures))
+    # An installed package, such as DuckDB, is compiled already.
+    compileall.compile_dir(Path(mlindex.__file__).parent, quiet=1)
     os.sync()  # So that nobody is measured while the prepared data is written out.
 
     saved = arguments.json or run.work.folder / f"results-{arguments.scale:g}.json"

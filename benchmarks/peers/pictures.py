@@ -194,6 +194,7 @@ def litdata_loader(url: str, state: Any = None, **options: Any) -> Any:
         shuffle=True,
         storage_options=storage_options(url),
         transform=from_sample,
+        force_override_state_dict=True,  # Or a state is tied to the cache that it was saved with.
         **options,
     )
     return restored(StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS), state)
@@ -208,6 +209,8 @@ def streaming_loader(url: str, state: Any = None, **options: Any) -> Any:
 
     cache = tempfile.mkdtemp()
     dataset = Decoding(remote=url, local=cache, shuffle=True, batch_size=BATCH, **options)
+    # Or both workers inherit the connection that read index.json, and get each other's bytes.
+    dataset.streams[0]._downloader.clean_up()
     return restored(StreamingDataLoader(dataset, BATCH, num_workers=WORKERS), state)
 
 
