@@ -22,13 +22,18 @@ SAMPLED_BATCHES = 8
 STEP_SECONDS = 0.050
 
 
-def cpu_seconds() -> float:
-    """Of this process and all that it started, running or ended. Servers are not among them."""
-    total, me = 0.0, psutil.Process()
-    for process in [me, *me.children(recursive=True)]:
+def children_cpu_seconds() -> float:
+    """Of the processes under this one that are still running, with those that they waited for."""
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             total += sum(process.cpu_times()[:4])
     return total
+
+
+def cpu_seconds() -> float:
+    """Of this process and all that it started, running or ended. Servers are not among them."""
+    return sum(psutil.Process().cpu_times()[:4]) + children_cpu_seconds()
 
 
 def status_mb(name: str) -> float:

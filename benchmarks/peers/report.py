@@ -51,6 +51,7 @@ TABLES: dict[str, tuple[str, list[Column]]] = {
             ("Resuming", "resume_seconds", SECONDS),
             ("At the batch that was due", "resumes_exactly", lambda yes: "yes" if yes else "no"),
             ("Requests", "requests", WHOLE),
+            ("Servers' CPU per picture", "server_ms", MILLISECONDS),
         ],
     ),
     "pictures-disk": ("Pictures from disk", PICTURES),
@@ -126,13 +127,15 @@ def table(header: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(head + body) if body else ""
 
 
+def ranged(found: list[float], form: Callable[[float], str]) -> str:
+    span = f" ({form(min(found))} to {form(max(found))})" if len(found) > 1 else ""
+    return form(statistics.median(found)) + span
+
+
 def cell(entry: Entry, key: str, form: Callable[[float], str]) -> str:
     if not (found := values(entry, key)):
         return "**failed**" if entry["error"] else "not measured"
-    text = form(statistics.median(found))
-    if key in ("rate", "cpu_rate") and len(found) > 1:
-        text += f" ({form(min(found))} to {form(max(found))})"
-    return text
+    return ranged(found, form) if key in ("rate", "cpu_rate") else form(statistics.median(found))
 
 
 def verdict(met: bool) -> str:
@@ -147,10 +150,13 @@ def ratio_line(target: Target, entries: dict[str, Entry], everyone: Iterable[str
     if missing := ", ".join(name for name, rate in rates.items() if rate is None):
         return [target.title, "", "", "", wanted, f"**unknown**: no figure for {missing}"]
     best = max(peers, key=rates.__getitem__)
-    ratio = rates[target.ours] / rates[best]
+    # Round by round, because the two were measured close together and the machine's speed drifts.
+    pairs = zip(*(values(entries[name], target.key) for name in (target.ours, best)), strict=False)
+    ratios = [ours / theirs for ours, theirs in pairs]
+    met = statistics.median(ratios) >= target.least
     label = f"{'the best peer: ' * (len(peers) > 2)}{entries[best]['label']}"
     ours, theirs = count(rates[target.ours]), f"{count(rates[best])} ({label})"
-    return [target.title, ours, theirs, f"{ratio:.2f}", wanted, verdict(ratio >= target.least)]
+    return [target.title, ours, theirs, ranged(ratios, "{:.2f}".format), wanted, verdict(met)]
 
 
 def target_lines(results: Results) -> Iterator[list[str]]:
@@ -172,9 +178,9 @@ def introduction(results: Results, entries: list[Entry]) -> str:
     return (
         f"Measured {when}: {results['machine']}; {versions}. The data are {sizes['pictures']:,} "
         f"pictures, {sizes['records']:,} records ({sizes['covered']:,} for coverage) and "
-        f"{sizes['packs']:,} packs of tokens. Records and tokens are timed for {seconds} s. A rate "
-        "with a range is the median of up to "
-        f"{max(len(entry['rounds']) for entry in entries)} rounds, with the lowest and the highest."
+        f"{sizes['packs']:,} packs of tokens. Records and tokens are timed for {seconds} s. A figure "
+        "with a range is the median of its rounds, with the lowest and the highest, and a ratio is "
+        "taken round by round."
     )
 
 

@@ -85,7 +85,9 @@ def pictures_from_s3(run: Run, contender: Contender) -> Figures:
         if contender.data is pictures.TARS:
             url = " ".join(store.signed(url, proxy.url))
         env, checkpoint = bucket.client_settings(proxy.url), Path(folder, "checkpoint")
+        serving = measure.children_cpu_seconds()
         figures = run.call(measure.epoch, contender, url, total, checkpoint, env=env)
+        figures["server_ms"] = (measure.children_cpu_seconds() - serving) / total * 1000
         figures["requests"] = proxy.requests.value
         if not run.is_first_round:
             return figures

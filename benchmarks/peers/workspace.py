@@ -105,7 +105,7 @@ class Workspace:
             say(f"Installing {venv} (once)")
             subprocess.run([sys.executable, "-m", "venv", venv], check=True)
             for file, flags in installs:
-                command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *flags]
+                command = [python, "-m", "pip", "install", "--quiet", *flags]
                 subprocess.run([*command, "-r", file], check=True, stdout=sys.stderr)
             stamp.write_text(wanted)
         return python
