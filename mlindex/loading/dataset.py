@@ -5,6 +5,7 @@ import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -13,7 +14,9 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown, warn
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
-from mlindex.loading.fetching import POSITIONS_ADVICE, Content, Fetcher
+from mlindex.loading.fetch_plan import Content
+from mlindex.loading.fetching import POSITIONS_ADVICE, Fetcher
+from mlindex.loading.lookahead import Hint, Hinted
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
@@ -82,7 +85,8 @@ class RecordDataset(Dataset[Any]):
             cls.__getitems__ = None  # type: ignore[assignment]
 
     def __getitem__(self, record: Any) -> Any:
-        return self._batch(record) if _is_whole(record) else self._batch([record])[0]
+        is_batch = isinstance(record, Hinted) or _is_whole(record)
+        return self._batch(record) if is_batch else self._batch([record])[0]
 
     def __getitems__(self, records: Any) -> Any:
         """A batch's items, in order. Its files are read concurrently."""
@@ -101,10 +105,11 @@ class RecordDataset(Dataset[Any]):
         return True
 
     def _batch(self, records: Any) -> Any:
+        records, hint = records if isinstance(records, Hinted) else (records, None)
         skipped: list[str] | None = [] if self._skips else None
         if self._skips and isinstance(records, Columns):
             records = records.with_padding_column()  # So that a stand-in has the same keys.
-        items, good = self._load(records, skipped)
+        items, good = self._load(records, skipped, hint)
         if skipped is None or not _count(records):
             return items
         if good is not None:
@@ -123,16 +128,16 @@ class RecordDataset(Dataset[Any]):
                 f"The last was {skipped[-1]}"
             )
         # It is read again, so that an outage stops the run rather than train it on one record.
-        return self._load(_padding(spare, records), None)[0]
+        return self._load(_padding(spare, records), None, None)[0]
 
-    def _load(self, records: Any, skipped: list[str] | None) -> tuple[Any, Any]:
+    def _load(self, records: Any, skipped: list[str] | None, hint: Hint | None) -> tuple[Any, Any]:
         """The items, and a record that loaded. Failures go to `skipped`, or else are raised."""
         if _is_whole(records):
-            return self._load_whole(records, skipped)
+            return self._load_whole(records, skipped, hint)
         items, good = [], None
         if self.transform is None and not self._fetcher.fields and _are_positions(records):
             warn(f"These items are only positions. {POSITIONS_ADVICE}")
-        with self._reading(records, skipped) as contents:
+        with self._reading(records, skipped, hint) as contents:
             for record, content in zip(records, contents, strict=True):
                 try:
                     given = {**record, BYTES: content()} if content else record
@@ -149,11 +154,13 @@ class RecordDataset(Dataset[Any]):
                         raise
         return items, good
 
-    def _load_whole(self, batch: Whole, skipped: list[str] | None) -> tuple[Any, Any]:
+    def _load_whole(
+        self, batch: Whole, skipped: list[str] | None, hint: Hint | None
+    ) -> tuple[Any, Any]:
         contents = None
         if self._fetcher.fields:
             records, kept = _rows(batch, [*self._fetcher.fields, SOURCE, ROW]), {}
-            with self._reading(records, skipped) as pending:
+            with self._reading(records, skipped, hint) as pending:
                 for number, content in enumerate(pending):
                     try:
                         kept[number] = content() if content else None
@@ -190,10 +197,12 @@ class RecordDataset(Dataset[Any]):
         return batch.append_column(BYTES, column)
 
     def _reading(
-        self, records: Sequence[Any], skipped: list[str] | None
+        self, records: Sequence[Any], skipped: list[str] | None, hint: Hint | None
     ) -> AbstractContextManager[Sequence[Content | None]]:
         can_stand_in = self._spare is not None or self._last_good is not None
-        return self._fetcher.reading(records, skipping=skipped is not None, vital=not can_stand_in)
+        return self._fetcher.reading(
+            records, skipping=skipped is not None, vital=not can_stand_in, hint=hint
+        )
 
     def _skipped(self, error: Exception, name: str, skipped: list[str] | None) -> bool:
         """Whether `error` is skipped, and so logged. Otherwise it is made to name the record."""
@@ -214,6 +223,23 @@ class RecordDataset(Dataset[Any]):
                 return f"row {record[ROW]} of source {record[SOURCE]!r}"
             record = {name: record[name] for name in self._fetcher.fields} or record
         return f"the record {self._fetcher.redact(repr(record)):.300}"
+
+
+def paths_finder(dataset: object) -> Callable[[Any], list[Any]] | None:
+    """What gives a batch's paths, if `dataset` fetches files and takes batches that are `Hinted`.
+
+    A subclass with a method of its own expects plain records.
+    """
+    methods = ("__getitem__", "__getitems__")
+    if not isinstance(dataset, RecordDataset) or any(
+        getattr(type(dataset), name) is not getattr(RecordDataset, name) for name in methods
+    ):
+        return None
+    return partial(_paths, dataset._fetcher) if dataset._fetcher.fields else None
+
+
+def _paths(fetcher: Fetcher, batch: Any) -> list[Any]:
+    return fetcher.paths(_rows(batch, fetcher.fields) if _is_whole(batch) else batch)
 
 
 def _is_whole(value: object) -> bool:

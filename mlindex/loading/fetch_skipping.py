@@ -6,7 +6,7 @@ one answers, the fault is the file's own.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlindex.errors import CorruptIndexError, NotFoundError, StorageError
@@ -22,39 +22,45 @@ _MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
 class Skipping:
     def __init__(self, reader: FileReader, read: ReadOptions) -> None:
         self._reader, self._patient, usual = reader, read.retry_policy, RetryPolicy()
-        self._brief = self._patient
+        self.brief = self._patient
         # Settings that the user has changed are kept.
         if read.retries <= usual.retries and read.deadline == usual.deadline:
             silence = _SILENCE if read.timeout == usual.timeout else None
-            self._brief = replace(self._patient, deadline=_DEADLINE, silence=silence)
-        self._once = replace(self._brief, retries=0)
+            self.brief = replace(self._patient, deadline=_DEADLINE, silence=silence)
+        self._once = replace(self.brief, retries=0)
         self._good: dict[str, str] = {}  # A path that was read, by its bucket or host.
 
-    @contextlib.contextmanager
-    def reading(self, reads: Sequence[Read | str], *, vital: bool) -> Iterator[list[Result]]:
-        """Like `FileReader.reading`. A `vital` batch is not given up early if all of it fails."""
-        with contextlib.ExitStack() as stack:
-            results = stack.enter_context(self._reader.reading(reads, self._brief))
-            failed = self._failures(reads, results) if self._brief != self._patient else {}
-            all_failed = sum(map(len, failed.values())) == len(reads)
-            again: dict[RetryPolicy, list[int]] = {self._patient: [], self._once: []}
-            for origin, numbers in failed.items():
-                # It is forgotten, so that a host that has gone for good is waited for only once.
-                good = self._good.pop(origin, None)
-                if good is None:
-                    again[self._patient] += numbers if vital and all_failed else []
-                elif _is_minor_site(origin, len(numbers) / len(reads)) or self._answers(good):
-                    self._good[origin] = good
-                    again[self._once] += numbers
-                else:
-                    again[self._patient] += numbers
-            for policy, numbers in again.items():
-                some = self._reader.reading([reads[number] for number in numbers], policy)
-                for number, result in zip(numbers, stack.enter_context(some), strict=True):
-                    results[number] = result
-            if failed:
-                self._failures(reads, results)
-            yield results
+    def settle(
+        self,
+        reads: Sequence[Read | str],
+        results: list[Result],
+        stack: contextlib.ExitStack,
+        *,
+        vital: bool,
+    ) -> None:
+        """Of `results` that were begun with `brief`, replace those that deserve another try.
+
+        The new reads end with `stack`. A `vital` batch is not given up early if all of it fails.
+        """
+        failed = self._failures(reads, results) if self.brief != self._patient else {}
+        all_failed = sum(map(len, failed.values())) == len(reads)
+        again: dict[RetryPolicy, list[int]] = {self._patient: [], self._once: []}
+        for origin, numbers in failed.items():
+            # It is forgotten, so that a host that has gone for good is waited for only once.
+            good = self._good.pop(origin, None)
+            if good is None:
+                again[self._patient] += numbers if vital and all_failed else []
+            elif _is_minor_site(origin, len(numbers) / len(reads)) or self._answers(good):
+                self._good[origin] = good
+                again[self._once] += numbers
+            else:
+                again[self._patient] += numbers
+        for policy, numbers in again.items():
+            some = self._reader.reading([reads[number] for number in numbers], policy)
+            for number, result in zip(numbers, stack.enter_context(some), strict=True):
+                results[number] = result
+        if failed:
+            self._failures(reads, results)
 
     def _failures(
         self, reads: Sequence[Read | str], results: Sequence[Result]

@@ -2,29 +2,23 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, unknown
+from mlindex.loading.fetch_plan import Content, FetchPlan
 from mlindex.loading.fetch_skipping import Skipping
-from mlindex.manifests import MARK, Range
-from mlindex.storage import Read, StorageOptions
+from mlindex.loading.lookahead import Begun, Hint
+from mlindex.storage import StorageOptions
 from mlindex.storage.redact import redact
 from mlindex.stream.options import ReadOptions
-
-Content: TypeAlias = Callable[[], Any]  # Waits for a record's files, and gives them or raises.
 
 POSITIONS_ADVICE = (
     "A RecordDataset takes records, and a number is a position. Use a sampler of records, such as "
     "MultiLevelBatchSampler, or give a sampler of positions a dataset with rows, such as an Index."
 )
-
-# Ranges of a record that are at most this far apart are one request. It spans a tar's headers and
-# a caption or two.
-_ADJACENT_BYTES = 8 << 10
 
 
 class Fetcher:
@@ -50,23 +44,33 @@ class Fetcher:
 
     @contextlib.contextmanager
     def reading(
-        self, records: Sequence[Any], *, skipping: bool = False, vital: bool = False
+        self,
+        records: Sequence[Any],
+        *,
+        skipping: bool = False,
+        vital: bool = False,
+        hint: Hint | None = None,
     ) -> Iterator[Sequence[Content | None]]:
         """Begin to read all files. Each record gets its content, or None if nothing is fetched.
 
         If `skipping`, a file that keeps failing is given up early, unless the batch is `vital` and
-        would be left empty.
+        would be left empty. With a `hint`, the next batch's files are read while the block runs.
         """
         if not self.fields:
             yield [None] * len(records)
             return
-        values = self._paths(records)
-        plan = None if all(type(v) is str and MARK not in v for v in values) else _Plan(values)
-        reads = values if plan is None else plan.reads
-        read = partial(self._skipping.reading, vital=vital) if skipping else self._reader.reading
-        with read(reads) as results:
-            files = [result.result for result in results]
-            yield files if plan is None else plan.contents(files)
+        paths = self.paths(records)
+        begun = (hint.lookahead.take(paths) if hint else None) or self._begin(paths, skipping)
+        plan, results, stack, is_slow = begun
+        with stack:
+            if skipping:
+                self._skipping.settle(plan.reads, results, stack, vital=vital)
+            if hint and hint.upcoming and is_slow:
+                for result in results:  # So that no more than `concurrency` are in flight.
+                    with contextlib.suppress(Exception):  # It is raised again for its record.
+                        result.result()
+                hint.lookahead.hold(self._begin(hint.upcoming, skipping))
+            yield plan.contents([result.result for result in results])
 
     def arrow_type(self, schema: pa.Schema) -> pa.DataType | None:
         """The type of the contents, so that it does not depend on which paths are null."""
@@ -78,13 +82,20 @@ class Fetcher:
     def redact(self, text: str) -> str:
         return redact(text, self._options)
 
-    def _paths(self, records: Sequence[Any]) -> list[Any]:
+    def paths(self, records: Sequence[Any]) -> list[Any]:
+        """What each record has in the fields to fetch."""
         if not self._by_field:
             name = self.fields[0]
             paths = [record[name] for record in records if type(record) is dict and name in record]
             if len(paths) == len(records):
                 return paths
         return list(map(self._paths_of, records))
+
+    def _begin(self, paths: list[Any], skipping: bool) -> Begun:
+        plan, stack = FetchPlan(paths), contextlib.ExitStack()
+        policy = self._skipping.brief if skipping else None
+        results = stack.enter_context(self._reader.reading(plan.reads, policy))
+        return Begun(plan, results, stack, is_slow=not all(result.done() for result in results))
 
     def _paths_of(self, record: Any) -> Any:
         if isinstance(record, numbers.Integral):
@@ -99,81 +110,6 @@ class Fetcher:
                 raise unknown("field to fetch", name, record)
         paths = {name: record[name] for name in self.fields}
         return paths if self._by_field else paths[self.fields[0]]
-
-
-class _Slot:
-    """One path of a record: a whole file, a range of one, or what is wrong with it."""
-
-    def __init__(self, path: Any) -> None:
-        self.part: Range | None = None
-        self.error: ArgumentError | None = None
-        self.read, self.offset = 0, 0  # Which read brings it, and where in that it lies.
-        try:
-            self.part = Range.parse(path) if isinstance(path, str) else None
-        except ArgumentError as error:
-            self.error = error
-
-    def content(self, files: Sequence[Callable[[], bytes]]) -> bytes:
-        if self.error:
-            raise self.error
-        data = files[self.read]()
-        if self.part is None:
-            return data
-        return self.part.content(data[self.offset : self.offset + self.part.length])
-
-
-class _Plan:
-    """The reads that bring records' paths, which may lie in lists and dicts."""
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.reads: list[Read | str] = []
-        self._slots = list(map(self._add, values))
-
-    def contents(self, files: Sequence[Callable[[], bytes]]) -> list[Content]:
-        """Each record's content, given what waits for each read."""
-        content = partial(_Slot.content, files=files)
-        return [partial(_mapped, content, slots) for slots in self._slots]
-
-    def _add(self, value: Any) -> Any:
-        ranged: list[tuple[Range, _Slot]] = []
-
-        def slot_of(path: Any) -> _Slot:
-            slot = _Slot(path)
-            if slot.part is not None:
-                ranged.append((slot.part, slot))
-            elif slot.error is None:
-                slot.read = len(self.reads)
-                self.reads.append(path)
-            return slot
-
-        slots = _mapped(slot_of, value)
-        ranged.sort(key=lambda pair: pair[0][:2])
-        while ranged:
-            first, count = ranged[0][0], 0
-            end = first.end
-            for part, slot in ranged:
-                if part.url != first.url or part.start > end + _ADJACENT_BYTES:
-                    break
-                slot.read, slot.offset = len(self.reads), part.start - first.start
-                end, count = max(end, part.end), count + 1
-            intact = partial(_all_intact, [part for part, _ in ranged[:count]])
-            self.reads.append(Read(first.url, first.start, end - first.start, intact))
-            del ranged[:count]
-        return slots
-
-
-def _all_intact(parts: Sequence[Range], data: bytes) -> bool:
-    view, start = memoryview(data), parts[0].start
-    return all(part.intact(view[part.start - start : part.end - start]) for part in parts)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to all that its lists and dicts hold, except None."""
-    if isinstance(value, list | tuple):
-        return [_mapped(function, item) for item in value]
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return None if value is None else function(value)
 
 
 def _bytes_type(paths: pa.DataType) -> pa.DataType | None:

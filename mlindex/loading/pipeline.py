@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from mlindex.errors import MlindexError
 from mlindex.index.columns import Columns
 from mlindex.loading.collation import collate
-from mlindex.loading.dataset import RecordDataset
+from mlindex.loading.dataset import RecordDataset, paths_finder
 from mlindex.loading.grouping import Grouping
+from mlindex.loading.lookahead import hinted
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.machine import Machine
 from mlindex.samplers.optional_torch import require_torch
@@ -44,7 +45,9 @@ class Pipeline:
         *,
         in_lists: bool,
     ) -> None:
-        self._keys = _Keys(sampler, grouping)
+        are_batches = in_lists or sampler.machine.steps.yields == "columns"
+        paths_of = paths_finder(dataset) if are_batches else None
+        self._keys = _Keys(sampler, grouping, paths_of, options.get("num_workers", 0))
         self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
         self._dataset, self._options = dataset, options
         self._starts = 0
@@ -114,10 +117,20 @@ class Pipeline:
 
 
 class _Keys:
-    """What to ask the dataset for, batch by batch. `afters` has the step that follows each."""
+    """What to ask the dataset for, batch by batch. `afters` has the step that follows each.
 
-    def __init__(self, sampler: SteppedSampler[Any], grouping: Grouping) -> None:
+    With `paths_of`, each batch has a hint of the files that its worker will need next.
+    """
+
+    def __init__(
+        self,
+        sampler: SteppedSampler[Any],
+        grouping: Grouping,
+        paths_of: Callable[[Any], list[Any]] | None,
+        workers: int,
+    ) -> None:
         self.sampler, self._grouping = sampler, grouping
+        self._paths_of, self._workers = paths_of, workers
         self.prepare(0, None)
 
     def prepare(self, step: int, most: int | None) -> None:
@@ -126,6 +139,10 @@ class _Keys:
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        keys = self._drawn()
+        return keys if self._paths_of is None else hinted(keys, self._paths_of, self._workers)
+
+    def _drawn(self) -> Iterator[Any]:
         # A copy with a place of its own draws ahead, so the sampler stays where the loop is.
         ahead = copy.copy(self.sampler)
         ahead.machine = machine = Machine(self.sampler.machine.steps)
