@@ -109,7 +109,8 @@ def write_mds(source: Path, folder: Path) -> None:
 def write_chunks(source: Path, folder: Path) -> None:
     import litdata
 
-    options = {"chunk_bytes": "64MB", "num_workers": 1, "verbose": False}
+    # A chunk for each tar. One that two workers share is read by a far slower path.
+    options = {"chunk_size": len(os.listdir(source)) // SHARDS, "num_workers": 1, "verbose": False}
     litdata.optimize(partial(samples_of, source), [0], str(folder), **options)
 
 
@@ -182,7 +183,7 @@ def plain_loader(url: str) -> Any:
     return DataLoader(Files(url), BATCH, shuffle=True, num_workers=WORKERS)
 
 
-def litdata_loader(url: str, state: Any = None, **options: Any) -> Any:
+def litdata_loader(url: str, state: Any = None) -> Any:
     from litdata import StreamingDataLoader, StreamingDataset
     from litdata.streaming import downloader
 
@@ -194,13 +195,14 @@ def litdata_loader(url: str, state: Any = None, **options: Any) -> Any:
         shuffle=True,
         storage_options=storage_options(url),
         transform=from_sample,
+        batch_decode=0,
+        item_shuffle_window="full",
         force_override_state_dict=True,  # Or a state is tied to the cache that it was saved with.
-        **options,
     )
     return restored(StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS), state)
 
 
-def streaming_loader(url: str, state: Any = None, **options: Any) -> Any:
+def streaming_loader(url: str, state: Any = None) -> Any:
     from streaming import StreamingDataLoader, StreamingDataset
 
     class Decoding(StreamingDataset):
@@ -208,7 +210,7 @@ def streaming_loader(url: str, state: Any = None, **options: Any) -> Any:
             return from_sample(super().__getitem__(position))
 
     cache = tempfile.mkdtemp()
-    dataset = Decoding(remote=url, local=cache, shuffle=True, batch_size=BATCH, **options)
+    dataset = Decoding(remote=url, local=cache, shuffle=True, batch_size=BATCH)
     # Or both workers inherit the connection that read index.json, and get each other's bytes.
     dataset.streams[0]._downloader.clean_up()
     return restored(StreamingDataLoader(dataset, BATCH, num_workers=WORKERS), state)
@@ -238,7 +240,8 @@ FROM_S3 = {
     ),
     "litdata": Contender(
         "LitData",
-        "The JPEGs' bytes in chunks of 64 MB, the default shuffle, and an empty cache",
+        "The JPEGs' bytes in a chunk for each tar, and an empty cache. `batch_decode=0`, its own "
+        "choice for images, is faster than the default, and lets it shuffle whole chunks",
         Stored("pictures", "litdata", write_chunks, FILES, "peers-streaming"),
         litdata_loader,
         (*PILLOW, "litdata", "boto3", "obstore"),
