@@ -11,7 +11,7 @@ from typing import Any
 
 from mlindex.errors import FormatVersionError, MissingExtraError, StateError, whole_number
 from mlindex.index.index import Index
-from mlindex.order.phase import Rules, Track
+from mlindex.order.phase import PartitionName, Rules, Track
 from mlindex.order.schedule import WINDOW
 from mlindex.samplers.records.budget import BatchSize
 from mlindex.samplers.records.notices import weights_by_source
@@ -20,6 +20,7 @@ from mlindex.samplers.records.state import other_data
 from mlindex.samplers.records.state_codec import WorldSizes, current_phase, damaged, decode_track
 from mlindex.samplers.steps import STATE_VERSION
 from mlindex.storage import Location
+from mlindex.stream.renumbering import Renumbering
 
 _ZIP = b"PK\x03\x04"  # As torch.save writes.
 
@@ -82,6 +83,7 @@ class SavedJob:
             if source.name in sources and (p.bucket is None or p.rows >= fewest)
         }
         known = {track.name for track in (*self.tracks, *self._phase.tracks)}
+        known -= self._refilled(index)
         return today.keys() <= known and all(
             today.get(t.name) == t.fingerprint for t in self.tracks
         )
@@ -92,24 +94,38 @@ class SavedJob:
         weights = weights_by_source(t for t in self.tracks if t.source in with_records)
         if not weights:
             raise other_data(f"source {self.tracks[0].source!r} is not in the index")
-        if not self.rules.endless:
+        back = sorted({source for source, _ in self._refilled(index)} - weights.keys())
+        if not (back or self.rules.endless):
             return Blend(list(weights)), None
-        if self.is_unchanged(index) or len(weights) == 1:
+        if not back and (self.is_unchanged(index) or len(weights) == 1):
             return Blend(probabilities=weights), None
-        by_size = _go_by_size(self.tracks)
+        by_size = not self.rules.endless or _go_by_size(self.tracks)
+        assumed = f"the shares {'follow the sizes' if by_size else 'stay as they were'}"
+        if back:
+            names = ", ".join(map(repr, back))
+            assumed += f", {'with' if by_size else 'without'} {names} (emptied, and then refilled)"
         note = (
-            "The index has changed since the state was saved. The steps after it assume that the "
-            f"shares {'follow the sizes' if by_size else 'stay as they were'}. If the sampler has "
-            "others, give its flags or its --config."
+            f"The index has changed since the state was saved. The steps after it assume that "
+            f"{assumed}. If the sampler has others, give its flags or its --config."
         )
-        return Blend(list(weights)) if by_size else Blend(probabilities=weights), note
+        return Blend([*weights, *back]) if by_size else Blend(probabilities=weights), note
 
     def batch_size(self, index: Index, world_size: int) -> BatchSize:
         if len({track.batch for track in self.tracks}) == 1:
             return self.tracks[0].batch // world_size
         today = {(s.name, p.bucket) for s in index.root.sources for p in s.partitions}
-        sizes = {t.name: t.batch // world_size for t in self.tracks if t.name in today}
+        refilled = self._refilled(index)
+        tracks = [*(t for t in self._phase.tracks if t.name in refilled), *self.tracks]
+        sizes = {t.name: t.batch // world_size for t in tracks if t.name in today}
         return {**{source: size for (source, _), size in sizes.items()}, **sizes}
+
+    def _refilled(self, index: Index) -> set[PartitionName]:
+        """The partitions that left the job because an update emptied them, and have records now."""
+        today = {(s.name, p.bucket) for s in index.root.sources for p in s.partitions}
+        fate = Renumbering(index.folder, index.root).fate
+        resting = today - {track.name for track in self.tracks}
+        tracks = (track for track in self._phase.tracks if track.name in resting)
+        return {track.name for track in tracks if fate(track.name, track.numbering) == "emptied"}
 
 
 def _go_by_size(tracks: list[Track]) -> bool:
