@@ -51,6 +51,17 @@ def add_reports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
 
 
+def add_prefixes(add: Callable[..., object]) -> None:
+    add(
+        "--prefix",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="FIELD=TEXT",
+        help="text to put before a field's paths; repeatable",
+    )
+
+
 def add_storage_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage-option",

@@ -5,11 +5,11 @@ import json
 from functools import partial, reduce
 from typing import Any
 
-import pyarrow as pa
-
 from mlindex.cli import flags
-from mlindex.cli.page import Page
-from mlindex.cli.text import Table, one_line
+from mlindex.cli.pages import charts
+from mlindex.cli.pages.contents import add_fields
+from mlindex.cli.pages.page import Page, figures, folded
+from mlindex.cli.text import Table, number, one_line, share, some, type_name
 from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN, SourceMeta
@@ -17,6 +17,9 @@ from mlindex.index.statistics import Statistics, combined, read_statistics
 from mlindex.maintenance.history import history
 from mlindex.storage import Location, Pool
 from mlindex.wording import counted, in_bytes
+
+_HISTORY = ("How each source was made", "Versions")
+_MOST_SPLITS = 5
 
 USAGE = "INDEX [flags]"
 EXAMPLES = {
@@ -39,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     index = Index.open(args.index, flags.storage_options(args), args.index_version)
-    facts = _facts(index, args.versions)
+    with Pool(16) as pool:
+        found = pool.in_order(partial(_statistics, index.folder), index.root.all_sources)
+        statistics = dict(zip(index.sources, found, strict=True))
+    facts = _facts(index, statistics, args.versions)
     splits = ", ".join(f"{rows:,} in {name}" for name, rows in index.splits.items())
     headline = (
         f"Version {index.version}, built {facts['created']}: {counted(facts['records'], 'record')}"
@@ -53,23 +59,21 @@ def run(args: argparse.Namespace) -> None:
     }
     tables = {heading: table for heading, table in tables.items() if table.rows}
     if args.html:
-        page = Page(index.url, index)
-        page.paragraph(headline)
-        for heading, table in tables.items():
-            page.table(heading, table)
-        page.contents(index.sources)
-        Location.of(args.html, flags.storage_options(args)).write(page.encode())
+        page = Page("Contents of", index, flags.storage_options(args))
+        _add_sizes(page, facts)
+        add_fields(page, index, statistics)
+        past = [(heading, tables[heading]) for heading in _HISTORY if heading in tables]
+        page.section("History", (folded(name, charts.table(table)) for name, table in past))
+        page.write(args.html)
     if args.json:
         print(json.dumps(facts, indent=2).replace("\x7f", "\\u007f"))  # The one that JSON leaves.
     else:
         print(f"{one_line(index.url)}\n{one_line(headline)}", *tables.values(), sep="\n\n")
 
 
-def _facts(index: Index, versions: int) -> dict[str, Any]:
+def _facts(index: Index, statistics: dict[str, Statistics], versions: int) -> dict[str, Any]:
     root = index.root
-    with Pool(16) as pool:
-        found = pool.in_order(partial(_source_facts, index), root.all_sources)
-        sources = dict(zip(index.sources, found, strict=True))
+    sources = {s.name: _source_facts(index, s, statistics[s.name]) for s in root.all_sources}
     return {
         "url": index.url,
         "format_version": root.format_version,
@@ -84,17 +88,14 @@ def _facts(index: Index, versions: int) -> dict[str, Any]:
     }
 
 
-def _source_facts(index: Index, source: SourceMeta) -> dict[str, Any]:
+def _source_facts(index: Index, source: SourceMeta, statistics: Statistics) -> dict[str, Any]:
     view = index.sources[source.name]
     return {
         "records": source.rows,
         "splits": view.splits,
         "stored_bytes": sum(partition.stored_bytes for partition in source.partitions),
         "fingerprint": view.fingerprint,
-        "fields": {
-            field.name: "json" if isinstance(field.type, pa.JsonType) else str(field.type)
-            for field in source.schema
-        },
+        "fields": {field.name: type_name(field.type) for field in source.schema},
         "statistics": {
             name: {
                 "nulls": field.nulls,
@@ -103,7 +104,7 @@ def _source_facts(index: Index, source: SourceMeta) -> dict[str, Any]:
                 "maximum": field.maximum,
                 "of_lengths": field.of_lengths,
             }
-            for name, field in _statistics(index.folder, source).items()
+            for name, field in statistics.items()
         },
         "attributes": dict(source.attributes),
         "bucket_by": source.bucket_by,
@@ -151,12 +152,36 @@ def _sizes(sources: dict[str, Any]) -> Table:
     for name, source in sources.items():
         partitions = source["partitions"]
         rows.append(row(name, source, max((p["depth"] for p in partitions), default=0)))
-        has_splits = any(partition["split"] != TRAIN for partition in partitions)
-        for partition in partitions if has_splits or source["bucket_by"] else ():
-            split = [partition["split"]] if has_splits else []
-            bucket = [] if partition["bucket"] is None else [partition["bucket"]]
-            rows.append(row(" / ".join([name, *split, *bucket]), partition, partition["depth"]))
+        rows += [row(f"{name} / {label}", part, part["depth"]) for label, part in _parts(source)]
     return Table(["source", "records", "share", "size", "depth"], rows)
+
+
+def _parts(source: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """A source's partitions, each after its split and bucket, if it has either."""
+    has_splits = any(partition["split"] != TRAIN for partition in source["partitions"])
+    keys = ["split"] * has_splits + ["bucket"] * bool(source["bucket_by"])
+    return [(" / ".join(str(p[key]) for key in keys), p) for p in source["partitions"] if keys]
+
+
+def _add_sizes(page: Page, facts: dict[str, Any]) -> None:
+    def row(label: str, part: dict[str, Any]) -> charts.Row:
+        records, size = part["records"], in_bytes(part["stored_bytes"])
+        cells = [f"{records:,}", share(records / max(1, facts["records"])), size]
+        return charts.Row(label, records, cells)
+
+    splits = facts["splits"] if len(facts["splits"]) > 1 else {}
+    totals = {"records": f"{facts['records']:,}", "sources": f"{len(facts['sources']):,}"}
+    totals |= {f"in {name}": f"{rows:,}" for name, rows in list(splits.items())[:_MOST_SPLITS]}
+    totals |= {"stored": in_bytes(facts["stored_bytes"]), "built": facts["created"][:10]}
+    rows = []
+    for name, source in facts["sources"].items():
+        buckets = len({p["bucket"] for p in source["partitions"]} - {None})
+        label = [counted(buckets, "bucket")] * bool(buckets)
+        label += [counted(len(source["splits"]), "split")] * (len(source["splits"]) > 1)
+        parts = [row(*part) for part in _parts(source)]
+        rows.append(row(name, source)._replace(parts=parts, parts_label=", ".join(label)))
+    page.add(figures(totals))
+    page.section("Sources", charts.sources_table(page, ["records", "share", "size"], rows))
 
 
 def _fields(sources: dict[str, Any]) -> Table:
@@ -181,16 +206,11 @@ def _values(statistics: dict[str, Any] | None) -> str:
         return ""
     parts = []
     if statistics["mean"] is not None:
-        low, mean, high = (_number(statistics[key]) for key in ("minimum", "mean", "maximum"))
+        low, mean, high = (number(statistics[key]) for key in ("minimum", "mean", "maximum"))
         parts.append(f"{'length ' * statistics['of_lengths']}{low} to {high}, mean {mean}")
     if statistics["nulls"]:
         parts.append(counted(statistics["nulls"], "null"))
     return "; ".join(parts)
-
-
-def _number(value: float) -> str:
-    whole = isinstance(value, int) or 1000 <= abs(value) < 1e15
-    return f"{round(value):,}" if whole else f"{value:.4g}"
 
 
 def _recipes(sources: dict[str, Any]) -> Table:
@@ -204,14 +224,10 @@ def _versions(versions: list[dict[str, Any]]) -> Table:
             str(version["number"]),
             version["created"],
             version["kind"],
-            _some(version["sources"]),
+            some(version["sources"]),
             f"{version['records']:,}",
             "" if version["difference"] is None else f"{version['difference']:+,}",
         ]
         for version in versions
     ]
     return Table(["version", "created", "how", "sources", "records", "change"], rows, labels=4)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlindex.cli import flags, sampling
-from mlindex.cli.page import Page
+from mlindex.cli.advice import Advice, advice_on
+from mlindex.cli.pages import charts
+from mlindex.cli.pages.page import Element, Page, figures
 from mlindex.cli.text import Table, one_line
 from mlindex.errors import MlindexWarning
 from mlindex.order.limits import ends
 from mlindex.samplers.records.steps import IndexSteps
-from mlindex.storage import Location
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
 from mlindex.wording import counted, in_bytes
 
@@ -51,9 +52,10 @@ def run(args: argparse.Namespace) -> None:
         job = sampling.open_job(args)
     steps, span = job.steps, job.span
     expected = forecast(steps.stream, span)
-    notes = [*(str(warning.message) for warning in caught), *expected.warnings]
+    advice = [Advice(str(warning.message), "") for warning in caught]
+    advice += advice_on(steps, expected, in_config=bool(args.config), has_state=bool(job.saved))
     facts = _Report(steps, expected, args.count).facts()
-    facts["warnings"] = notes
+    facts["warnings"] = [" ".join(filter(None, one)) for one in advice]
     headline = f"Steps {span[0]:,} to {span[-1]:,} on {counted(steps.ranks.num_replicas, 'rank')}."
     summary = [
         *(
@@ -64,25 +66,48 @@ def run(args: argparse.Namespace) -> None:
         f"Each rank will hold about {in_bytes(expected.memory_bytes)} and read about "
         f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}.",
     ]
-    table = _table(facts["sources"], facts.get("counted"))
+    header, rows = _rows(facts["sources"], facts.get("counted"))
     if args.html:
-        page = Page(f"A job over {steps.index.url}", steps.index)
-        page.paragraph(" ".join([headline, *summary]))
-        page.warnings(notes)
-        page.table("What is drawn", table)
-        edges = sorted(
-            {span[0] + len(span) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)}
-        )
-        columns = itertools.starmap(range, itertools.pairwise(edges))
-        page.shares(edges, [steps_by_source(steps.stream, column) for column in columns])
-        page.contents(facts["sources"])
-        Location.of(args.html, flags.storage_options(args)).write(page.encode())
+        page = Page("A job on", steps.index, flags.storage_options(args))
+        _add_overview(page, steps, expected, advice)
+        table = charts.sources_table(page, header, rows)
+        page.section("What is drawn", table, (Element("p.quiet", line) for line in summary))
+        page.write(args.html)
     if args.json:
         print(json.dumps(facts, indent=2))
         return
-    print(headline, "", table, "", *map(one_line, summary), sep="\n", flush=True)
-    for note in notes:
-        print(f"mlindex: warning: {one_line(note)}", file=sys.stderr)
+    lines = []
+    for row in rows:
+        lines.append([row.label, *row.cells])
+        lines += [[f"{row.label} / {part.label}", *part.cells] for part in row.parts]
+    print(headline, "", Table(["source", *header], lines), "", sep="\n")
+    print(*map(one_line, summary), sep="\n", flush=True)
+    for fault, remedy in advice:
+        print(f"\nmlindex: warning: {one_line(fault)}", file=sys.stderr)
+        if remedy:
+            print(f"  {one_line(remedy)}", file=sys.stderr)
+
+
+def _add_overview(
+    page: Page, steps: IndexSteps, expected: Forecast, advice: Sequence[Advice]
+) -> None:
+    span = expected.steps
+    totals = {
+        "steps": f"{len(span):,}",
+        "ranks": f"{steps.ranks.num_replicas:,}",
+        "records drawn": f"{sum(intake.drawn for intake in expected.intakes):,}",
+        "memory on a rank": in_bytes(expected.memory_bytes),
+    }
+    page.add(figures(totals))
+    edges = sorted({span[0] + len(span) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)})
+    spans = list(itertools.starmap(range, itertools.pairwise(edges)))
+    counts = [steps_by_source(steps.stream, part) for part in spans]
+    page.section("Shares over time", charts.shares_over_time(page, spans, counts))
+    if advice:
+        notes = (
+            (Element("p", fault), Element("p", Element("b", remedy))) for fault, remedy in advice
+        )
+        page.section("Warnings", (Element("div.warning", note) for note in notes))
 
 
 class _Report:
@@ -127,7 +152,7 @@ class _Report:
             "share": steps / len(self._expected.steps),
             "steps": steps,
             "drawn": drawn,
-            "passes": drawn / rows,
+            "passes": drawn / max(1, rows),
             "repeats": sum(i.repeats for i in intakes),
         }
         if self._field:
@@ -155,7 +180,8 @@ class _Report:
         return amount, padded
 
 
-def _table(sources: dict[str, Any], field: str | None) -> Table:
+def _rows(sources: dict[str, Any], field: str | None) -> tuple[list[str], list[charts.Row]]:
+    """The headings of the numbers, and a row for each source."""
     columns = {  # Each fact's heading and format.
         "records": ("records", ","),
         "share": ("share", ".1%"),
@@ -170,10 +196,11 @@ def _table(sources: dict[str, Any], field: str | None) -> Table:
         columns |= amount | {"amount_share": ("of all", ".1%"), "padding": ("padding", ".1%")}
     if "runs_out_at" in present:
         columns["runs_out_at"] = ("runs out at", ",")
-    rows = []
-    for name, source in sources.items():
-        parts = {name: source} | {f"{name} / {b}": facts for b, facts in source["buckets"].items()}
-        for label, facts in parts.items():
-            values = [(facts[key], spec) for key, (_, spec) in columns.items()]
-            rows.append([label, *("" if v is None else format(v, spec) for v, spec in values)])
-    return Table(["source", *(heading for heading, _ in columns.values())], rows)
+
+    def row(label: str, facts: dict[str, Any]) -> charts.Row:
+        values = [(facts[key], spec) for key, (_, spec) in columns.items()]
+        cells = ["" if value is None else format(value, spec) for value, spec in values]
+        parts = [row(*bucket) for bucket in facts.get("buckets", {}).items()]
+        return charts.Row(label, facts["steps"], cells, parts, counted(len(parts), "bucket"))
+
+    return [heading for heading, _ in columns.values()], [row(*item) for item in sources.items()]

@@ -1,13 +1,20 @@
-"""Print the records that a sampler draws at some steps, one JSON object a line."""
+"""Print the records that a sampler draws at some steps, as JSON Lines, or show them on a page."""
 
 import argparse
+import itertools
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlindex.cli import UsageError, flags, sampling
+from mlindex.cli.pages.page import Page
+from mlindex.cli.pages.records import MOST_RECORDS, Batch, add_batches
+from mlindex.cli.pages.thumbnails import Previewer
+from mlindex.errors import unknown, warn
 from mlindex.index.jsonlines import json_line
 from mlindex.order.draws import Share
 from mlindex.samplers.records.layout import RecordOptions
+from mlindex.wording import counted
 
 USAGE = "INDEX {--batch-size B | --state FILE | --config FILE} [flags]"
 EXAMPLES = {
@@ -16,6 +23,10 @@ EXAMPLES = {
     ),
     "What all ranks got at step 50 of the job that saved a state": (
         "mlindex sample index --state state.json --start-step 50"
+    ),
+    "The steps around it, as a page with thumbnails": (
+        "mlindex sample index --state state.json --start-step 49 --steps 3 \\\n"
+        "      --html steps.html --fetch path --prefix path=sample_data/"
     ),
 }
 
@@ -36,27 +47,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-ids", action="store_true", help="add __row__, a record's number in its source")
     add("--with-seeds", action="store_true", help="add __seed__, for random augmentations")
     add("--with-steps", action="store_true", help="add __step__, the step that drew the record")
+    flags.add_prefixes(add)
+    add = parser.add_argument_group("a page").add_argument
+    add("--html", metavar="FILE", help="also write a page of the records; implies --with-ids")
+    add(
+        "--fetch",
+        action="append",
+        default=[],
+        metavar="FIELD",
+        help="on that page, show thumbnails of this field's files or bytes; repeatable",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    options = RecordOptions(args.columns, with_ids=args.with_ids, with_seeds=args.with_seeds)
+    if args.fetch and not args.html:
+        raise UsageError("--fetch needs --html FILE")
+    options = RecordOptions(
+        args.columns,
+        dict(args.prefix) or None,
+        with_ids=args.with_ids or bool(args.html),
+        with_seeds=args.with_seeds,
+    )
     # The state's last number of ranks may be too small for a rank of its earlier steps.
     job = sampling.open_job(args, options, 0 if args.state else args.rank or 0)
+    batches, first = _batches(args, job), list[Batch]()
+    if args.html:
+        count = 0
+        while count < MOST_RECORDS and (batch := next(batches, None)):
+            first.append(batch)
+            count += len(batch.records)
+        _write_page(args, job, first)
+    for step, _, records in itertools.chain(first, batches):
+        extra = {"__step__": step} if args.with_steps else {}
+        sys.stdout.buffer.write(b"".join(json_line(record | extra) for record in records))
+
+
+def _batches(args: argparse.Namespace, job: sampling.Job) -> Iterator[Batch]:
     steps = job.steps
-    for span, share in _shares(args, job):
+    for span, share, whose in _shares(args, job):
         steps.stream = replace(steps.stream, share=share)
-        for step, batch in zip(span, steps.items(span.start, span.stop), strict=True):
-            extra = {"__step__": step} if args.with_steps else {}
-            sys.stdout.buffer.write(b"".join(json_line(record | extra) for record in batch))
+        for step, records in zip(span, steps.items(span.start, span.stop), strict=True):
+            yield Batch(step, whose, records)
 
 
-def _shares(args: argparse.Namespace, job: sampling.Job) -> list[tuple[range, Share]]:
-    """The parts of the job's steps, each with the part of a batch that is to be printed."""
+def _shares(args: argparse.Namespace, job: sampling.Job) -> list[tuple[range, Share, str]]:
+    """The parts of the job's steps, each with the part of a batch to show, and whose that is."""
     given = (args.rank, args.world_size, args.batch_size, args.budget, args.config)
     if job.saved and job.saved.rules.mix != "rank" and all(value is None for value in given):
-        return [(job.span, Share())]  # Whole global batches.
-    rank, parts = args.rank or 0, job.by_world_size()
+        return [(job.span, Share(), "all ranks")]
+    rank, parts = args.rank or 0, [(span, size or 1) for span, size in job.by_world_size()]
     for span, size in parts:
-        if rank >= (size or 1):
+        if rank >= size:
             raise UsageError(f"--rank {rank} needs a --world-size above {rank} at step {span[0]:,}")
-    return [(span, Share(rank, size or 1)) for span, size in parts]
+    return [(span, Share(rank, size), f"rank {rank} of {size}") for span, size in parts]
+
+
+def _write_page(args: argparse.Namespace, job: sampling.Job, batches: Sequence[Batch]) -> None:
+    index, options = job.steps.index, flags.storage_options(args)
+    fetch = list(dict.fromkeys(args.fetch))
+    known = {name for batch in batches for record in batch.records for name in record}
+    known.update(key for found in job.steps.stream.partitions.values() for key in found.maker.keys)
+    for field in (field for field in fetch if field not in known):
+        if args.columns:
+            raise UsageError(f"--fetch {field} needs that field among the --columns")
+        raise unknown("field to fetch", field, sorted(known))
+    page = Page("Records from", index, options)
+    is_cut = len(batches) < len(job.span)
+    shown = add_batches(
+        page, batches, is_cut, fetch, Previewer(index.folder, options) if fetch else None
+    )
+    page.write(args.html)
+    if is_cut or shown.records < sum(len(batch.records) for batch in batches):
+        warn(f"The page has room for only the first {shown.records:,} records.")
+    if shown.faults:
+        faults = ", ".join(f"{count:,} {what}" for what, count in shown.faults.items())
+        advice = f" Relative paths may need --prefix {fetch[0]}=FOLDER/." * (
+            "missing" in shown.faults and not shown.thumbnails and not args.prefix
+        )
+        warn(f"{counted(shown.faults.total(), 'file')} could not be shown: {faults}.{advice}")

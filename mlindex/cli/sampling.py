@@ -167,7 +167,7 @@ def _from_flags(
         batch_size = saved.batch_size(index, ranks.num_replicas)
     read = ReadOptions(**_given(args, "lanes", "memory_bytes"))
     steps = IndexSteps(index, batch_size, ranks, rules, blend, options, read)
-    if saved and not _given(args, *_SHARES, *_SIZES) and saved.is_unchanged(index):
+    if saved and not (note or _given(args, *_SHARES, *_SIZES)) and saved.is_unchanged(index):
         steps.keep_drawing(saved.tracks)
     return steps, note
 
@@ -190,6 +190,7 @@ def _from_config(args: argparse.Namespace, ranks: Ranks, options: RecordOptions)
         rank=ranks.rank,
         num_replicas=ranks.num_replicas,
         columns=options.columns,
+        prefixes=options.prefixes,
         with_ids=options.with_ids or None,
         with_seeds=options.with_seeds or None,
         record_format="dict",

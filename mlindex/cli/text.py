@@ -1,7 +1,7 @@
 """Numbers and tables for people to read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Table(NamedTuple):
@@ -26,3 +26,25 @@ class Table(NamedTuple):
 def one_line(text: str) -> str:
     """`text` for a table's cell: line breaks and all that cannot be seen are spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float, digits: int = 4) -> str:
+    """With at least `digits` digits, and with all of those before the point."""
+    is_whole = isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e15
+    return f"{round(value):,}" if is_whole else f"{value + 0.0:,.{digits}g}"
+
+
+def share(fraction: float) -> str:
+    """A percentage that never rounds some to none, or most to all."""
+    if 0 < fraction < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= fraction < 1 - 1e-12 else f"{fraction:.1%}"
+
+
+def type_name(kind: Any) -> str:
+    """An Arrow type, with JSON spelled as --types has it."""
+    return "json" if getattr(kind, "extension_name", None) == "arrow.json" else str(kind)
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

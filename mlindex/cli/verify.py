@@ -26,14 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--media", action="store_true", help="also check the files and archives that records name")
     add("--sample", type=flags.at_least(1), metavar="N", help="check only N random records' media")
     add("--media-fields", metavar="A,B", help="the fields that hold paths (default: by their look)")
-    add(
-        "--prefix",
-        type=flags.pair,
-        action="append",
-        default=[],
-        metavar="FIELD=TEXT",
-        help="text to put before a field's paths; repeatable",
-    )
+    flags.add_prefixes(add)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,22 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlindex.order.phase import PartitionName, Phase, Track, partition_label
-from mlindex.stream.stream import MemoryLimits, Stream
-from mlindex.wording import counted, option
+import numpy as np
 
-_MANY_PASSES = 20
-_MOST_NAMED = 3  # Partitions with one fault that each get a warning of their own.
+from mlindex.order.phase import Cursor, PartitionName, Phase, Track
+from mlindex.stream.stream import MemoryLimits, Stream
+
+_MOST_LOOKED_UP = 1 << 20  # Of more slots, the empty ones are estimated from their share.
 
 
 @dataclass(frozen=True)
 class Intake:
     """What all ranks together draw from a partition of `rows` records, `batch` at a step.
 
-    `due` is the steps that its weights stand for.
+    `due` is the steps that its weights stand for. Records that an update has removed count
+    neither in `rows` nor as `drawn`.
     """
 
     source: str
@@ -34,7 +34,7 @@ class Intake:
 
     @property
     def passes(self) -> float:
-        return self.drawn / self.rows
+        return self.drawn / max(1, self.rows)
 
     @property
     def repeats(self) -> int:
@@ -44,14 +44,17 @@ class Intake:
 
 @dataclass(frozen=True)
 class Forecast:
-    """The estimates are for one rank. `requests` leaves out those for branches."""
+    """The estimates are for one rank. `requests` leaves out those for branches.
+
+    `lanes_bytes` is what the lanes need, whether or not there is room for it.
+    """
 
     steps: range
     intakes: list[Intake]
     memory_bytes: int
     requests: int
     bytes_read: int
-    warnings: list[str]
+    lanes_bytes: int
 
 
 def forecast(stream: Stream, steps: range) -> Forecast:
@@ -59,14 +62,17 @@ def forecast(stream: Stream, steps: range) -> Forecast:
     due = defaultdict[PartitionName, float](float)
     tracks: dict[PartitionName, Track] = {}
     lanes_bytes = requests = bytes_read = 0.0
-    phases = list(stream.timeline.phases_over(steps))
-    for phase, span in phases:
+    for phase, span in stream.timeline.phases_over(steps):
         held, total = 0.0, sum(track.weight for track in phase.tracks)
+        has_removals = bool(stream.renumbering.removals(phase))
         for track, before, count in _turns(phase, span):
             records = _records(phase, track, before + count) - _records(phase, track, before)
             tracks[track.name] = track
             turns[track.name] += count
-            drawn[track.name] += records
+            own = range(before, before + count)
+            drawn[track.name] += records - (
+                _empty_slots(stream, phase, track, own) if has_removals else 0
+            )
             due[track.name] += len(span) * track.weight / total
             meta = stream.partition_of(track).meta
             runs_held, runs_read, whole = _runs(phase, track, records, stream.share.num_replicas)
@@ -75,31 +81,28 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
-    intakes = [Intake(*n, t.rows, t.batch, turns[n], drawn[n], due[n]) for n, t in tracks.items()]
-    warnings = _partition_warnings(intakes, steps)
-    rules = stream.timeline.rules
-    if rules.endless and len(phases) > 1:
-        warnings += _drift_warnings(intakes, rules.window)
-    if rules.endless and len(steps) < rules.window and any(i.bucket for i in intakes):
-        warnings.append(
-            f"These steps are fewer than a window of {rules.window:,}, so they draw the buckets "
-            f"unevenly. For whole epochs, use {option('endless', False)}."
-        )
+    today = {name: partition.meta.rows for name, partition in stream.partitions.items()}
+    intakes = [
+        Intake(*name, today.get(name, 0), track.batch, turns[name], drawn[name], due[name])
+        for name, track in tracks.items()
+    ]
     limits = MemoryLimits.of(stream.options.memory_bytes)
-    if lanes_bytes > limits.runs:
-        warnings.append(
-            f"The lanes need {lanes_bytes / 1e6:,.0f} MB on each rank, and memory_bytes leaves "
-            f"them {limits.runs / 1e6:,.0f} MB. Raise it, or blocks will be read many times over."
-        )
     memory = min(stream.options.memory_bytes, lanes_bytes + min(limits.chunks, lanes_bytes))
-    return Forecast(steps, intakes, round(memory), round(requests), round(bytes_read), warnings)
+    return Forecast(steps, intakes, *map(round, (memory, requests, bytes_read, lanes_bytes)))
+
+
+def steps_by_partition(stream: Stream, steps: range) -> Counter[PartitionName]:
+    counts = Counter[PartitionName]()
+    for phase, span in stream.timeline.phases_over(steps):
+        for track, _, count in _turns(phase, span):
+            counts[track.name] += count
+    return counts
 
 
 def steps_by_source(stream: Stream, steps: range) -> Counter[str]:
     counts = Counter[str]()
-    for phase, span in stream.timeline.phases_over(steps):
-        for track, _, count in _turns(phase, span):
-            counts[track.source] += count
+    for (source, _), count in steps_by_partition(stream, steps).items():
+        counts[source] += count
     return counts
 
 
@@ -137,44 +140,27 @@ def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, 
     return held, opened + (streamed if track.lanes < all_runs else 0), False
 
 
-def _partition_warnings(intakes: list[Intake], steps: range) -> list[str]:
-    total = sum(intake.rows for intake in intakes)
-
-    def notes(found: list[Intake], fault: Callable[[Intake], str], advice: str = "") -> list[str]:
-        """A note for each of `found`, or if they are many, one for the first."""
-        if len(found) <= _MOST_NAMED:
-            return [f"{partition_label(one.name)} {fault(one)}.{advice}" for one in found]
-        return [
-            f"{partition_label(found[0].name)} {fault(found[0])}. The same goes for "
-            f"{len(found) - 1:,} more. Together they hold "
-            f"{sum(one.rows for one in found) / total:.1%} of the records.{advice}"
-        ]
-
-    def too_small(one: Intake) -> str:
-        sizes = f"it has {counted(one.rows, 'record')}, and a step takes {one.batch:,}"
-        return f"is smaller than a batch: {sizes}"
-
-    repeated = sorted((i for i in intakes if i.passes >= _MANY_PASSES), key=lambda i: -i.passes)
-    small = sorted((i for i in intakes if i.rows < i.batch), key=lambda i: i.rows / i.batch)
-    unused = sorted((i for i in intakes if not i.steps), key=lambda i: -i.rows)
-    fewest = max((i.rows + 1 for i in small if i.bucket is not None), default=None)
-    advice = f" {option('min_bucket', fewest)} leaves such buckets out." if fewest else ""
-    return [
-        *notes(repeated, lambda one: f"is repeated {one.passes:,.0f} times"),
-        *notes(small, too_small, advice),
-        *notes(unused, lambda _: f"is never drawn in these {len(steps):,} steps"),
-    ]
-
-
-def _drift_warnings(intakes: list[Intake], window: int) -> list[str]:
-    """The sources that are further from their due than a window's shuffle would put them."""
-    steps, due = Counter[str](), defaultdict[str, float](float)
-    for intake in intakes:
-        steps[intake.source] += intake.steps
-        due[intake.source] += intake.due
-    return [
-        f"Source {name!r} gets {count:,} steps where its shares add up to {due[name]:,.0f}, as "
-        "each stage rounds by itself. Use fewer stages, or change shares with set_probabilities."
-        for name, count in steps.items()
-        if abs(count - due[name]) > 5 + 3 * math.sqrt(min(due[name], window / 4))
-    ]
+def _empty_slots(stream: Stream, phase: Phase, track: Track, turns: range) -> int:
+    """In these `turns` of `track`, the slots of records that an update has removed."""
+    cursor, rules = phase.cursors[phase.tracks.index(track)], phase.rules
+    start, stop = (cursor.offset + _records(phase, track, n) for n in (turns.start, turns.stop))
+    # The pass in progress ends at `end`, and each later one has `length` slots.
+    end, length = cursor.rows, track.rows
+    if rules.drop_last:
+        end = cursor.offset + phase.steps_left(track, cursor) * track.batch
+        length -= length % track.batch
+    parts = [(cursor, cursor.rows, range(start, min(stop, end)))]
+    later = Cursor.beginning(cursor.pass_number + 1, track)
+    parts.append((later, length, range(max(0, start - end), stop - end)))
+    empty = 0
+    for first, size, slots in parts:
+        row_map = stream.renumbering.row_map(track.name, first.numbering)
+        if not (slots and row_map and row_map.drops):
+            continue
+        if len(slots) > _MOST_LOOKED_UP:  # This is exact for whole passes.
+            empty += len(slots) * (row_map.rows - row_map.kept) // row_map.rows
+            continue
+        passes, positions = np.divmod(np.arange(slots.start, slots.stop), size)
+        rows = phase.pass_order(track, first).rows_at(first.pass_number + passes, positions)
+        empty += int((row_map.new_rows(rows) < 0).sum())
+    return empty

@@ -4,11 +4,10 @@ import itertools
 import json
 import subprocess
 import sys
-from html.parser import HTMLParser
 
 import pytest
 
-from mlindex import MultiLevelBatchSamplerMultiSource, ReadOptions, Source, build_index
+from mlindex import MultiLevelBatchSamplerMultiSource, ReadOptions, build_index
 from tests.commands import mlindex
 from tests.indexes import write_index
 from tests.sampling import on_ranks, take
@@ -142,34 +141,6 @@ def test_plan_foresees_requests_and_memory(tmp_path, ranks, lanes):
     assert expected["bytes_read"] == pytest.approx(sampler.stats()["bytes_read"], rel=0.3)
     starved = mlindex("plan", tmp_path, *run, "--steps", 625, "--memory-bytes", 1000)
     assert "memory_bytes" in starved.err
-
-
-class Markup(HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(page)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.attributes.update(name for name, _ in attrs)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.mark.parametrize("command", [["inspect"], ["plan", "--batch-size", 2, "--steps", 100]])
-def test_reports_keep_users_text_as_text(tmp_path, command):
-    odd = '"><script>x</script><img src=x>'
-    records = [{odd: odd, "kind": f"{odd}\x1b[2J{n % 2}"} for n in range(9)]
-    build_index({odd: Source(records, bucket="kind")}, tmp_path / "index")
-    outcome = mlindex(command[0], tmp_path / "index", *command[1:], "--html", tmp_path / "out.html")
-    assert odd in outcome.out
-    assert "\x1b" not in outcome.out + outcome.err
-    page = Markup((tmp_path / "out.html").read_text())
-    assert odd in page.text
-    assert not page.tags & {"script", "img", "link"}
-    assert not page.attributes & {"src", "href"}
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
+from itertools import chain
 
 import pytest
 
 from mlindex import Budget, MultiLevelBatchSamplerMultiSource, build_index
 from tests.commands import mlindex
-from tests.sampling import take
+from tests.indexes import with_rows, without_rows, write_index
+from tests.sampling import on_ranks, take, texts
 
 FLAGS = "--budget duration=40 --max-records 16 --share-by duration --prob en=3 --prob cy=1"
 FLAGS += " --max-passes cy=2 --min-bucket 20 --window 32"
@@ -98,11 +100,9 @@ def test_many_buckets_keep_their_order_and_share_their_warnings(tmp_path):
     facts = mlindex("plan", tmp_path, "--batch-size", 10, "--steps", 1024, "--json").json
     assert list(facts["sources"]["default"]["buckets"]) == list(index.sources["default"].buckets)
     repeated, small = facts["warnings"]
-    assert repeated.endswith("The same goes for 11 more. Together they hold 100.0% of the records.")
-    assert small.startswith("Bucket '0' of 'default' is smaller than a batch: it has 1 record,")
-    assert small.endswith(
-        "they hold 57.7% of the records. --min-bucket 10 leaves such buckets out."
-    )
+    assert repeated.startswith("Source 'default' is repeated 131 times.")
+    assert small.startswith("9 buckets (9 of 'default') are smaller than a batch")
+    assert "57.7% of the records. At worst, bucket '0' of 'default'" in small
 
 
 def test_plan_warns_that_a_short_endless_job_is_uneven(index):
@@ -125,3 +125,49 @@ def test_a_mistake_gets_one_clear_message(index, words, message):
     outcome = mlindex("plan", index.url, "--steps", 9, *words.split())
     assert outcome.status
     assert message in outcome.err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"endless": False}, {"endless": False, "drop_last": True}, {"shuffle": False}],
+)
+@pytest.mark.parametrize(("start", "steps"), [(7, 9), (20, 15), (7, 200)])
+def test_plan_does_not_count_the_slots_of_removed_records(tmp_path, options, start, steps):
+    index = write_index(tmp_path, {"a": 403, "b": {"x": 95, "y": 60}})
+    state = on_ranks(index, 10, 1, **options)[0].state_dict(step=7)
+    (tmp_path / "state").write_text(json.dumps(state))
+    without_rows(index, {("a", None): range(0, 403, 3), ("b", "x"): range(50)})
+    job = [tmp_path, "--state", tmp_path / "state", "--start-step", start, "--steps", steps]
+    records = [r for r in mlindex("sample", *job).lines if "__padding__" not in r]
+    sources = mlindex("plan", *job, "--json").json["sources"]
+    assert Counter({name: source["drawn"] for name, source in sources.items()}) == Counter(
+        record["__source__"] for record in records
+    )
+    assert len(records) < 10 * steps
+    assert sources["a"]["records"] == 268
+
+
+def test_plan_estimates_the_empty_slots_of_a_long_stretch(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlindex.stream.forecast._MOST_LOOKED_UP", 100)
+    index = write_index(tmp_path, {"a": 4000})
+    (tmp_path / "state").write_text(json.dumps(on_ranks(index, 10, 1)[0].state_dict(step=7)))
+    without_rows(index, {("a", None): range(0, 4000, 4)})
+    job = [tmp_path, "--state", tmp_path / "state", "--steps", 300]
+    drawn = mlindex("plan", *job, "--json").json["sources"]["a"]["drawn"]
+    assert drawn == pytest.approx(len(mlindex("sample", *job).lines), rel=0.02)
+
+
+@pytest.mark.parametrize("options", [{}, {"endless": False}])
+@pytest.mark.parametrize("name", [("b", None), ("c", "y")])
+def test_a_state_draws_again_what_was_emptied_and_refilled(tmp_path, name, options):
+    index = write_index(tmp_path, {"a": 60, "b": 40, "c": {"x": 40, "y": 40}})
+    state = on_ranks(index, 4, 1, **options)[0].state_dict(step=5)
+    emptied = without_rows(index, {name: range(40)})
+    state = on_ranks(emptied, 4, 1, state, **options)[0].state_dict(step=9)
+    (tmp_path / "state").write_text(json.dumps(state))
+    (sampler,) = on_ranks(with_rows(emptied, {name: 80}), 4, 1, state, **options)
+    expected = [text for batch in take(chain(sampler, sampler), 70) for text in texts(batch)]
+    outcome = mlindex("sample", tmp_path, "--state", tmp_path / "state", "--steps", 70)
+    assert texts(outcome.lines) == expected
+    assert "v3-3000000" in " ".join(expected)
+    assert ("with 'b' (emptied, and then refilled)" in outcome.err) == (name[0] == "b")

@@ -75,7 +75,10 @@ def check_dropped(tracks: Sequence[Track]) -> None:
     cause = f"{name!r} has {small[0].rows:,} records, and a step takes {small[0].batch:,}"
     if len(small) == len(tracks):
         raise ArgumentError(f"drop_last would leave no steps: {cause}.")
-    warn(f"drop_last leaves out {len(small)} of {len(tracks)} partitions altogether: {cause}.")
+    warn(
+        f"drop_last leaves out {len(small)} of {len(tracks)} partitions altogether: {cause}. "
+        f"To draw them, use {option('drop_last', False)}."
+    )
 
 
 def warn_of_repeats(rules: Rules, stages: Stages, num_replicas: int) -> None:

@@ -1,0 +1,268 @@
+"""`plan`'s warnings: one for each kind of fault, however many buckets have it, with its remedy."""
+
+import json
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mlindex.cli.text import share, some
+from mlindex.order.phase import PartitionName, partition_label
+from mlindex.order.schedule import SMALLEST_WINDOW
+from mlindex.samplers.records.steps import IndexSteps
+from mlindex.stream.forecast import Forecast, Intake, steps_by_partition
+from mlindex.stream.stream import MemoryLimits
+from mlindex.wording import counted, in_bytes, option
+
+_MANY_PASSES = 20
+_MOST_NAMED = 3
+_MOST_LEFT_OUT = 0.1  # Of any source. Past this, a smaller batch is the better remedy.
+_MOST_STEPS = 10**12
+_MEMORY_STEP = 1 << 20
+
+
+class Advice(NamedTuple):
+    fault: str
+    remedy: str
+
+
+def advice_on(
+    steps: IndexSteps, expected: Forecast, *, in_config: bool, has_state: bool
+) -> list[Advice]:
+    """With `in_config`, remedies name a config's keys. A state's rules can no longer change."""
+    job = _Job(steps, expected, in_config, has_state)
+    found = (job.repeated(), job.small(), job.unused(), job.drifting(), job.uneven(), job.starved())
+    return [advice for advice in found if advice]
+
+
+class _Job:
+    def __init__(
+        self, steps: IndexSteps, expected: Forecast, in_config: bool, has_state: bool
+    ) -> None:
+        self._steps, self._expected, self._span = steps, expected, expected.steps
+        self._in_config, self._has_state = in_config, has_state
+        self._timeline, self._rules = steps.stream.timeline, steps.stream.timeline.rules
+        self._intakes = [intake for intake in expected.intakes if intake.rows]
+        self._sizes = _by_source(self._intakes, lambda one: one.rows)
+        self._rows = self._sizes.total()
+        self._ranks = steps.ranks.num_replicas
+
+    def repeated(self) -> Advice | None:
+        """By source, since its buckets keep pace with each other unless they are `small`."""
+        drawn = _by_source(self._intakes, lambda one: one.drawn)
+        passes = {name: drawn[name] / rows for name, rows in self._sizes.items()}
+        names = sorted((n for n in passes if passes[n] >= _MANY_PASSES), key=lambda n: -passes[n])
+        if not names:
+            return None
+        fault = f"Source {names[0]!r} is repeated {passes[names[0]]:,.0f} times."
+        if names[1:]:
+            each = some([f"{name!r} {passes[name]:,.0f} times" for name in names])
+            fault = f"{len(names):,} sources are repeated {_MANY_PASSES} times or more: {each}."
+
+        def is_too_long(count: int) -> bool:
+            turns = self._turns(count)
+            slots = _by_source(self._intakes, lambda one: turns[one.name] * one.batch)
+            return any(slots[name] >= _MANY_PASSES * self._sizes[name] for name in names)
+
+        count = bisect_left(range(len(self._span)), True, key=is_too_long) - 1
+        shorter = f"use --steps {count} to stay under {_MANY_PASSES} passes"
+        shorter = shorter if count else "lower the batch size"
+        if not self._others_can_take_over(names):
+            return Advice(fault, f"Add records, or {shorter}.")
+        limits = {name: float(most) for name, most in self._steps.max_passes.items()}
+        setting = self._setting("max_passes", limits | dict.fromkeys(names, _MANY_PASSES - 1))
+        return Advice(fault, f"Use {setting} to leave those steps to the others, or {shorter}.")
+
+    def small(self) -> Advice | None:
+        found = [one for one in self._intakes if self._is_small(one)]
+        if not found:
+            return None
+        worst = min(found, key=lambda one: one.rows / self._taken(one))
+        fault = (
+            f"{partition_label(worst.name)} is smaller than a batch: it has "
+            f"{counted(worst.rows, 'record')}, and a step takes {self._taken(worst):,}."
+        )
+        fault = self._grouped(found, "are smaller than a batch, so a step repeats records", fault)
+        remedy = self._fitting(found)
+        if remedy is None:
+            selecting = "SELECT_SOURCES" if self._in_config else "--select"
+            remedy = f"Add records, or choose other sources with {selecting}."
+        return Advice(fault, remedy)
+
+    def unused(self) -> Advice | None:
+        # The sampler itself warns of what drop_last leaves out.
+        idle = [one for one in self._intakes if not one.steps and not self._is_small(one)]
+        found = [one for one in idle if one.rows >= one.batch or not self._rules.drop_last]
+        if not found:
+            return None
+        never = f"never drawn in these {counted(len(self._span), 'step')}"
+        worst = max(found, key=lambda one: one.rows)
+        fault = f"{partition_label(worst.name)} has {counted(worst.rows, 'record')} and is {never}."
+        fault = self._grouped(found, f"are {never}", fault)
+
+        def draws_all(count: int) -> bool:
+            turns = self._turns(count)
+            return all(turns[one.name] for one in found)
+
+        if count := _first(draws_all, len(self._span)):
+            return Advice(fault, f"Use --steps {count}, by when each has had a turn.")
+        return Advice(fault, "Raise the share, or keep it for more steps of the curriculum.")
+
+    def drifting(self) -> Advice | None:
+        """The sources that are further from their due than a window's shuffle would put them."""
+        if not self._rules.endless or len(list(self._timeline.phases_over(self._span))) < 2:
+            return None
+        steps, due = Counter[str](), defaultdict[str, float](float)
+        for intake in self._intakes:
+            steps[intake.source] += intake.steps
+            due[intake.source] += intake.due
+        found = [
+            name
+            for name, count in steps.items()
+            if abs(count - due[name]) > 5 + 3 * math.sqrt(min(due[name], self._rules.window / 4))
+        ]
+        if not found:
+            return None
+        name = max(found, key=lambda name: abs(steps[name] - due[name]) / due[name])
+        others = f" The same goes for {counted(len(found) - 1, 'other source')}." * bool(found[1:])
+        return Advice(
+            f"Source {name!r} gets {steps[name]:,} steps where its shares add up to "
+            f"{due[name]:,.0f}, as each stage rounds by itself.{others}",
+            "Use fewer stages, or change the shares with the Loader's set_probabilities.",
+        )
+
+    def uneven(self) -> Advice | None:
+        count, window, blend = len(self._span), self._rules.window, self._steps.maker.blend
+        if not self._rules.endless or count >= window or not any(i.bucket for i in self._intakes):
+            return None
+        remedy = f"Use --steps {window} to see a whole window."
+        if count >= SMALLEST_WINDOW and not self._has_state:
+            remedy = f"Use {self._setting('window', count)}."
+        has_shares = blend.given or blend.share_by or blend.max_passes or self._rules.mix != "batch"
+        if not (has_shares or self._has_state):
+            remedy += f" For whole epochs, use {self._setting('endless', False)}."
+        return Advice(
+            f"These steps are fewer than a window of {window:,}, so they draw the "
+            "buckets unevenly.",
+            remedy,
+        )
+
+    def starved(self) -> Advice | None:
+        needed, given = self._expected.lanes_bytes, self._steps.stream.options.memory_bytes
+        if needed <= (room := MemoryLimits.of(given).runs):
+            return None
+        sizes = range(0, 2 * needed + 2 * _MEMORY_STEP, _MEMORY_STEP)
+        enough = sizes[bisect_left(sizes, needed + 1, key=lambda n: MemoryLimits.of(n).runs)]
+        setting = f"MEMORY_BYTES: {enough} in the config's READ"
+        return Advice(
+            f"The lanes need {in_bytes(needed)} on each rank, and memory_bytes leaves them "
+            f"{in_bytes(room)}, so blocks will be read many times over.",
+            f"Use {setting if self._in_config else option('memory_bytes', enough)}.",
+        )
+
+    def _taken(self, one: Intake) -> int:
+        """The records of a step that draws it. Ranks or slots that choose take only their share."""
+        if self._rules.mix == "batch":
+            return one.batch
+        least = one.batch // self._ranks if self._rules.mix == "rank" else 1
+        return max(least, int(one.batch * one.due / len(self._span)))
+
+    def _is_small(self, one: Intake) -> bool:
+        """In an epoch it would only give a short batch."""
+        return self._rules.endless and one.rows < self._taken(one)
+
+    def _turns(self, count: int) -> Counter[PartitionName]:
+        start = self._span.start
+        return steps_by_partition(self._steps.stream, range(start, start + count))
+
+    def _grouped(self, found: Sequence[Intake], fault: str, worst: str) -> str:
+        """`worst` alone, or after the number of those that have the `fault`."""
+        if len(found) == 1:
+            return worst
+        buckets = Counter(one.source for one in found if one.bucket is not None)
+        whole = [repr(one.source) for one in found if one.bucket is None]
+        subjects = []
+        if whole:
+            subjects.append(f"{counted(len(whole), 'source')} ({some(whole)})")
+        if buckets:
+            where = some([f"{count:,} of {name!r}" for name, count in buckets.most_common()])
+            subjects.append(f"{counted(buckets.total(), 'bucket')} ({where})")
+        held = share(sum(one.rows for one in found) / self._rows)
+        worst = f"{worst[0].lower()}{worst[1:]}"
+        return (
+            f"{' and '.join(subjects)} {fault}. They hold {held} of the records. At worst, {worst}"
+        )
+
+    def _fitting(self, small: Sequence[Intake]) -> str | None:
+        """Leave out the smallest buckets while that costs little, and fit the batch to the rest."""
+        can_shrink = self._rules.mix == "batch" or not self._has_state
+        remedy = None
+        for fewest in sorted({0, *(one.rows + 1 for one in small if one.bucket is not None)}):
+            out = [one for one in self._intakes if one.bucket is not None and one.rows < fewest]
+            kept = [one for one in self._intakes if one.bucket is None or one.rows >= fewest]
+            lost = _by_source(out, lambda one: one.rows)
+            most = max(lost[name] / rows for name, rows in self._sizes.items())
+            if most == 1 or (remedy and most > _MOST_LEFT_OUT):
+                break
+            settings = [self._setting("min_bucket", fewest)] if out else []
+            if must_shrink := any(map(self._is_small, kept)):
+                size = min(one.rows * one.batch // self._taken(one) for one in kept) // self._ranks
+                if not (size and can_shrink):
+                    continue
+                settings.append(self._batch_of(size))
+            cost = f"{counted(len(out), 'bucket')} with {share(lost.total() / self._rows)}"
+            remedy = f"Use {(' and ' if self._in_config else ' ').join(settings)}"
+            remedy += f", which leaves out {cost} of the records." if out else "."
+            if must_shrink and all(one.bucket is not None for one in small):
+                remedy += " To keep the batches large, build with fewer buckets."
+        return remedy
+
+    def _batch_of(self, size: int) -> str:
+        if not self._steps.maker.batch_sizes.counted:
+            return self._setting("batch_size", size)
+        if self._in_config:
+            return f"MAX_RECORDS: {size} in the config's BATCH_SIZE"
+        return option("max_records", size)
+
+    def _others_can_take_over(self, names: Sequence[str]) -> bool:
+        """Whether limiting the sources `names` would neither end the job nor wear out the rest."""
+        limited = {*names, *self._steps.max_passes}
+        stages = (phase.drawn for phase, _ in self._timeline.phases_over(self._span))
+        if self._rules.mix != "batch" or not self._rules.endless or len(names) > _MOST_NAMED:
+            return False
+        if any(limited.issuperset(track.source for track in tracks) for tracks in stages):
+            return False
+        others = [one for one in self._intakes if one.source not in limited]
+        spare = sum(
+            max(0, one.steps - (_MANY_PASSES - 1) * one.rows // one.batch)
+            for one in self._intakes
+            if one.source in names
+        )
+        growth = 1 + spare / max(1, sum(one.steps for one in others))
+        slots = _by_source(others, lambda one: math.ceil(one.due * growth) * one.batch)
+        return all(count < _MANY_PASSES * self._sizes[name] for name, count in slots.items())
+
+    def _setting(self, name: str, value: Any) -> str:
+        if self._in_config:
+            return f"{name.upper()}: {json.dumps(value, ensure_ascii=False)} in the config"
+        if isinstance(value, Mapping):
+            return " ".join(option(name, f"{key}={item:g}") for key, item in value.items())
+        return option(name, value)
+
+
+def _first(is_enough: Callable[[int], bool], known_short: int) -> int | None:
+    """The smallest count that `is_enough`, if a job can have one."""
+    counts = range(known_short, 2 * known_short)
+    while not is_enough(counts.stop):
+        if counts.stop > _MOST_STEPS:
+            return None
+        counts = range(counts.stop, 2 * counts.stop)
+    return counts.start + bisect_left(counts, True, key=is_enough)
+
+
+def _by_source(intakes: Sequence[Intake], count: Callable[[Intake], int]) -> Counter[str]:
+    totals = Counter[str]()
+    for one in intakes:
+        totals[one.source] += count(one)
+    return totals

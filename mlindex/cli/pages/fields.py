@@ -1,0 +1,185 @@
+"""A field's card: its range, nulls, histogram and percentiles, for choosing a threshold."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mlindex.builder.shaping.operands import Operand
+from mlindex.cli.pages.charts import Column, bars, histogram
+from mlindex.cli.pages.page import Content, Element, Page
+from mlindex.cli.pages.profiles import FieldProfile, Floats, Profile
+from mlindex.cli.text import number, share, type_name
+from mlindex.index.statistics import FieldStatistics, Statistics
+from mlindex.wording import counted, in_bytes
+
+_MOST_BINS = 40
+_PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
+_MOST_LABELS = 6
+_AXIS_CHARACTERS = 34  # So many fit under a histogram.
+_HUGE = 1e300  # Differences of larger numbers may overflow.
+
+
+class _Bins(NamedTuple):
+    """Bin n holds the values from `(first + n) * width` to just under the next edge."""
+
+    first: int
+    size: int
+    width: float
+
+    @classmethod
+    def over(cls, low: float, high: float, *, whole: bool) -> "_Bins":
+        """Their width is 1, 2 or 5 times a power of ten, so every edge is a round number."""
+        low, high = (min(max(end, -_HUGE), _HUGE) for end in (low, high))
+        least = max((high - low) / _MOST_BINS, 1e-12 * max(-low, high), 1 if whole else 1 / _HUGE)
+        power = 10.0 ** math.floor(math.log10(least))
+        width = next(times * power for times in (1, 2, 5, 10, 20) if times * power >= least)
+        first = math.floor(low / width + 1e-6)
+        return cls(first, math.floor(high / width + 1e-6) + 1 - first, width)
+
+    @property
+    def edges(self) -> list[float]:
+        """As they would be typed: 0.3, where three times 0.1 is a little more."""
+        return [float(f"{(self.first + n) * self.width:.14g}") for n in range(self.size + 1)]
+
+
+def field_cards(page: Page, source: Profile, known: Statistics) -> Element:
+    """What is `known` is exact. The rest is marked with ≈ unless all of `source` was read."""
+    made = [_card(page, name, source, known.get(name)) for name in source.fields]
+    # Those without a chart are short, and share the last rows.
+    made.sort(key=lambda card: len(card.content) < 3)
+    return Element("div.cards", made)
+
+
+def _card(page: Page, name: str, source: Profile, known: FieldStatistics | None) -> Element:
+    """A heading, a line of facts and, if the values differ, a chart."""
+    found, about = source.fields[name], "" if source.is_exact else "≈ "
+    numbers, weights = found.sorted_numbers()
+    facts: list[Content] = []
+    chart: Content = None
+    if _has_few_labels(found, source):
+        assert found.labels
+        facts.append(_fact(counted(len(found.labels), "value") + " seen" * bool(about)))
+        chart = _label_bars(page, found.labels, source.rows, about)
+    else:
+        name = str(Operand(name, length=True)) if found.measure == "length" else name
+        show = _formatter(found.measure, numbers)
+        if known and known.minimum is not None and known.maximum is not None:
+            facts += _range(show, known.minimum, known.maximum, known.mean or 0, "")
+        elif len(numbers):
+            mean = float((numbers * (weights / weights.sum())).sum())
+            facts += _range(show, numbers[0], numbers[-1], mean, about)
+        if len(numbers) and numbers[0] < numbers[-1]:
+            chart = _distribution(found, numbers, weights, show, about)
+    facts.append(
+        _missing(
+            "null",
+            found.nulls if known is None else known.nulls,
+            source.rows,
+            "" if known else about,
+        )
+    )
+    not_finite = found.not_finite
+    if known and pa.types.is_floating(found.kind):
+        not_finite, about = source.rows - known.nulls - known.count, ""
+    if not_finite:
+        facts.append(_missing("NaN or infinite", not_finite, source.rows, about))
+    kind = Element("span.quiet", page.shortened(type_name(found.kind), 60))
+    heading = Element("h3", Element("bdi", page.shortened(name, 80)), " ", kind)
+    return Element("div.card", heading, Element("p", facts), chart)
+
+
+def _fact(text: str, kind: str = "") -> Content:
+    return Element(f"span.whole.{kind}", text), " "
+
+
+def _range(
+    show: Callable[[float], str], low: float, high: float, mean: float, about: str
+) -> list[Content]:
+    if low == high:
+        return [_fact(f"{about}always {show(low)}")]
+    return [_fact(f"{about}{show(low)} to {show(high)}"), _fact(f"mean {about}{show(mean)}")]
+
+
+def _missing(what: str, count: float, rows: int, about: str) -> Content:
+    if not count:
+        return _fact(f"no {what}s{' seen' * bool(about)}", "quiet")
+    return _fact(f"{about}{math.ceil(count - 1e-6):,} {what} ({share(count / rows)})", "alert")
+
+
+def _has_few_labels(found: FieldProfile, source: Profile) -> bool:
+    """Whether the values are classes. Of ids and captions, the lengths say more."""
+    if not found.labels:
+        return False
+    return found.kind == pa.bool_() or 3 * len(found.labels) <= source.read
+
+
+def _label_bars(page: Page, labels: Mapping[str, float], rows: int, about: str) -> Element:
+    ranked = sorted(labels.items(), key=lambda item: (-item[1], item[0]))
+    shown = [(page.shortened(text, 200) or "(empty)", n) for text, n in ranked[:_MOST_LABELS]]
+    if rest := ranked[_MOST_LABELS:]:
+        shown.append((f"({len(rest):,} more)", sum(count for _, count in rest)))
+    return bars([(label, count, about + share(count / rows)) for label, count in shown])
+
+
+def _formatter(measure: str, numbers: Floats) -> Callable[[float], str]:
+    low, high = (float(numbers[0]), float(numbers[-1])) if len(numbers) else (0.0, 0.0)
+    if measure == "time":
+        is_long = high - low > 40 * 86_400
+        return lambda s: str(np.datetime64(int(s), "s").astype(f"M8[{'D' if is_long else 's'}]"))
+    if measure == "bytes":
+        return lambda size: in_bytes(round(size))
+    # Values that lie close together need more digits to tell them apart.
+    closeness = max(-low, high) / (high - low) if high > low else 1
+    digits = min(15, 4 + int(math.log10(max(1, closeness))))
+    return lambda value: number(value, digits)
+
+
+def _distribution(
+    found: FieldProfile, numbers: Floats, weights: Floats, show: Callable[[float], str], about: str
+) -> Content:
+    below = np.concatenate([[0], weights.cumsum()])  # The records before each of `numbers`.
+    total = float(below[-1])
+
+    def percentile(percent: float) -> float:
+        return float(numbers[below[1:].searchsorted(total * percent / 100)])
+
+    # A few far values would squeeze all others into one column.
+    low, high, inner_low, inner_high = map(percentile, (0, 100 - 1e-9, 1, 99))
+    is_whole = bool((numbers == np.floor(numbers)).all())
+    if (reach := inner_high - inner_low) and not (is_whole and high - low <= _MOST_BINS):
+        low = inner_low if inner_low - low > reach else low
+        high = inner_high if high - inner_high > reach else high
+    bins = _Bins.over(low, high, whole=is_whole)
+    is_single = is_whole and bins.width == 1
+    edges = bins.edges
+    with np.errstate(over="ignore"):  # A condition compares in the field's own precision.
+        kind = np.float32 if found.kind == pa.float32() else np.float64
+        before = below[numbers.searchsorted(np.array(edges, kind))].tolist()
+
+    def column(label: str, start: float, stop: float, edge: float | None = None) -> Column:
+        title = f"{label}: {about}{counted(round(stop - start), 'record')}"
+        if edge is not None:
+            title += f". {about}{share(1 - start / total)} are at least {show(edge)}."
+        return Column(stop - start, title, faint=edge is None)
+
+    columns = [
+        column(show(edge) if is_single else f"{show(edge)} to under {show(end)}", start, stop, edge)
+        for edge, end, start, stop in zip(edges, edges[1:], before, before[1:], strict=False)
+    ]
+    first = [column(f"Under {show(edges[0])}", 0, before[0])] if before[0] else []
+    last = [column(f"{show(edges[-1])} or more", before[-1], total)] if before[-1] < total else []
+    labels = list(map(show, edges[:-1] if is_single else edges))
+    room = max(1, _AXIS_CHARACTERS // (max(map(len, labels)) + 3))
+    steps = (n for n in range(1, 101) if f"{n * bins.width:.2e}"[:4] in ("1.00", "2.00", "5.00"))
+    every = next(n for n in steps if len(labels) <= n * room)
+    marked = [n for n in range(len(labels)) if not (bins.first + n) % every]
+    marked = marked if len(marked) > 1 else [0, len(labels) - 1]
+    ticks = [(len(first) + n + is_single / 2, labels[n]) for n in marked]
+    marks = (
+        Element("div", Element("span", f"{percent}%"), show(percentile(percent)))
+        for percent in (_PERCENTILES if room > 2 else _PERCENTILES[::3])
+    )
+    return histogram([*first, *columns, *last], ticks), Element("div.percentiles", marks)
