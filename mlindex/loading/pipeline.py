@@ -1,10 +1,12 @@
 """The way from a sampler's steps to finished batches, in this process or through workers."""
 
 import copy
+import gc
 import itertools
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from mlindex.errors import MlindexError
@@ -113,7 +115,16 @@ class Pipeline:
             else {"sampler": keys, "batch_size": None}
         )
         options = {"generator": torch.Generator(), **self._options, **how}
+        options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
         return torch.utils.data.DataLoader(self._dataset, collate_fn=self.finish, **options)
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    # A full collection would write to every object that the fork shares with its parent. With
+    # torch imported, that copies tens of megabytes and holds a batch up for 0.1 s or more.
+    gc.freeze()
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
 
 
 class _Keys:

@@ -412,3 +412,11 @@ def test_a_damaged_state_is_refused(index, text):
 def test_a_mistake_names_its_fix(index, make, fix):
     with pytest.raises(m.MlindexError, match=fix):
         make(index)
+
+
+def test_a_worker_init_fn_runs_in_each_worker(index, tmp_path):
+    def start(worker):
+        (tmp_path / str(worker)).touch()
+
+    list(loader_of(index, {**FORK, "worker_init_fn": start}, max_steps=4))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
