@@ -74,9 +74,9 @@ class Transaction:
                 yield scratch
         except BaseException:
             if is_new:  # Work that failed before it wrote anything leaves no empty folder.
-                with contextlib.suppress(OSError):
-                    os.rmdir(scratch.parent.path)
-                    os.rmdir(self.folder.path)
+                for name in ("scratch", "tasks", "rejects", ""):
+                    with contextlib.suppress(OSError):
+                        os.rmdir(os.path.join(self.folder.path, name))
             raise
 
     def commit(

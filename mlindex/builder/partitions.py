@@ -1,7 +1,7 @@
 """Writing partitions: their leaves in tasks, and the trees over those in the driver."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.builder.fingerprint import Digest
+from mlindex.builder.guessing import confirmed
 from mlindex.builder.leaves import (
     WriteLeaves,
     block_rows_for,
@@ -97,19 +98,22 @@ def write_partitions(
     sizes: Sizes,
     journal: Journal,
     progress: Callable[[int], None],
+    waiting: Location | None = None,
 ) -> None:
+    """If the records rest on a guess, their leaves stay in `waiting` until all are written."""
     folder = journal.index
     means = list(journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions))
-    plans = [_plan(folder, p, mean, sizes) for p, mean in zip(partitions, means, strict=True)]
+    plans = [_plan(waiting or folder, p, m, sizes) for p, m in zip(partitions, means, strict=True)]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
-    outputs = journal.outputs(task for plan in plans for task in plan)
+    outputs = _reported(journal.outputs(task for plan in plans for task in plan), progress)
+    if waiting:
+        outputs = iter(confirmed(outputs, waiting, folder))
     with Pool(_TREES_AT_ONCE) as pool:
         finishing = []
         for partition, mean, plan in zip(partitions, means, plans, strict=True):
             tree = TreeWriter(folder, sizes.fanout, partition.meta.top if partition.meta else None)
             for output in itertools.islice(outputs, len(plan)):
                 partition.add(output, tree)
-                progress(output.rows)
             run_rows = partition.fixed_run_rows(sizes) or corrected_run_rows(
                 run_rows_for(mean),
                 partition.digest.nbytes / (partition.old_rows + partition.new_rows),
@@ -117,6 +121,12 @@ def write_partitions(
             finishing.append(pool.submit(partition.finish, tree, run_rows))
         for future in finishing:
             future.result()
+
+
+def _reported(outputs: Iterable[Output], progress: Callable[[int], None]) -> Iterator[Output]:
+    for output in outputs:
+        progress(output.rows)
+        yield output
 
 
 def store_statistics(folder: Location, partitions: Iterable[Partition]) -> bytes | None:

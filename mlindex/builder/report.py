@@ -47,6 +47,11 @@ class Report:
         else:
             self._idle.setdefault(stage, otherwise)
 
+    def forget(self) -> None:
+        """Drop what was kept for the end, since the build starts again."""
+        self._warnings.clear()
+        self._idle.clear()
+
     def close(self, lines: list[str], outcome: str) -> None:
         if self.shown:
             seconds = time.monotonic() - self._start

@@ -89,10 +89,15 @@ class Running:
     @contextlib.contextmanager
     def work(self, transaction: Transaction, report: Report, *needs: Needs) -> Iterator[Work]:
         """Start the engine. Commit inside the block, as finished tasks are forgotten after it."""
-        with transaction.writing() as scratch, self._engine(scratch, needs) as run:
-            work = Work(Journal(transaction.folder, run), scratch, report)
-            yield work
-        remove_files(work.journal.entries)
+        abandoned = set[Location]()
+        with transaction.writing() as scratch:
+            try:
+                with self._engine(scratch, needs) as run:
+                    journal = Journal(transaction.folder, run, abandoned=abandoned)
+                    yield Work(journal, scratch, report)
+            finally:
+                remove_files(abandoned)  # Only now, when no task can still be writing one.
+        remove_files(journal.entries)
 
     def _engine(self, scratch: Location, needs: Sequence[Needs]) -> AbstractContextManager[Runner]:
         places = [scratch, *(place for one in needs for place in one.places)]

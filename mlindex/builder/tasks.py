@@ -91,6 +91,7 @@ class Journal:
     run: Runner
     reused: int = 0
     entries: set[Location] = field(default_factory=set)
+    abandoned: set[Location] = field(default_factory=set)
 
     def outputs(self, tasks: Iterable[Task], *, holds_gil: bool = False) -> Iterator[Output]:
         def call(task: Task) -> Callable[[], Output]:
@@ -103,6 +104,11 @@ class Journal:
         for output in self.run(map(call, tasks), holds_gil=holds_gil):
             self.reused += output.reused
             yield output
+
+    def abandon(self) -> None:
+        """Give up the tasks so far. No later build needs them, whatever becomes of this one."""
+        self.abandoned |= self.entries
+        self.reused = 0
 
 
 def _reuse_or_run(task: Task, index: Location, entry: Location) -> Output:
@@ -136,6 +142,8 @@ def _reuse(task: Task, index: Location, entry: Location) -> Output | None:
     output = Output(base64.b64decode(body["blocks"]), body["rows"], body["details"], reused=True)
     for path, name in {node.path: node.file for node in output.nodes()}.items():
         found, wanted = index / f"{body['folder']}/{path}".lstrip("/"), task.folder / path
+        if body["folder"] and not found.exists():
+            found = index / path  # It waited in the scratch folder for a guess to be confirmed.
         data = found.read()
         if file_id(data) != name:
             return None

@@ -9,7 +9,7 @@ import xxhash
 
 from mlindex.manifests.rejects import Faults
 from mlindex.manifests.types.cells import Cells
-from mlindex.manifests.types.shapes import Shape, Shapes, widen
+from mlindex.manifests.types.shapes import Shape, Shapes, type_of, widen
 
 RESERVED = ("__source__", "__row__", "__bucket__", "__padding__", "__bytes__")
 
@@ -24,10 +24,17 @@ class Values:
     """
 
     shape: Shape
-    count: float = 0
+    count: float = field(default=0, compare=False)
 
     def __or__(self, other: "Values") -> "Values":
         return Values(widen(self.shape, other.shape), self.count + other.count)
+
+    @property
+    def type(self) -> pa.DataType:
+        return type_of(self.shape)
+
+
+Columns = Mapping[str, Cells | Values]
 
 
 def values_in(shapes: Shapes) -> dict[str, Values]:
@@ -70,7 +77,7 @@ class Manifest:
     def rows(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
 
-    def learn(self, columns: Mapping[str, Cells | Values]) -> None:
+    def learn(self, columns: Columns) -> None:
         for name, column in columns.items():
             self.columns[name] = self.columns[name] | column if name in self.columns else column
 

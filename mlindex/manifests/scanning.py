@@ -16,9 +16,10 @@ from mlindex.manifests.media.survey import is_media, locate_media, survey_media
 from mlindex.manifests.options import ReadingOptions
 from mlindex.manifests.readers import memory
 from mlindex.manifests.readers.lines import LineFile
+from mlindex.manifests.readers.skimming import skim_files
 from mlindex.manifests.readers.spans import survey_files
 from mlindex.manifests.rejects import Faults, write_rejects
-from mlindex.manifests.tasks import Runner, Scan
+from mlindex.manifests.tasks import Guessing, Runner, Scan
 from mlindex.manifests.types.schema import SourceSchema
 from mlindex.storage import Location
 from mlindex.wording import counted, option
@@ -37,6 +38,7 @@ def scan(
     shown: pa.Schema | None = None,
     piece_bytes: int = 32 << 20,
     progress: Callable[[int], None] = lambda _: None,
+    guessing: Guessing | None = None,
 ) -> Scan:
     """Read all of `inputs` once, and return pieces that give their records under one schema.
 
@@ -44,10 +46,10 @@ def scan(
     may need files under `scratch`, which the caller deletes. On an append, `schema` and `shown` are
     those of the source's last scan. The result has that schema, but for open types that the new
     values settle: the old records must then be `retyped`. `progress` is told input bytes as they
-    are done.
+    are done. With `guessing`, clean text is only skimmed.
     """
     context = Context(options, scratch, piece_bytes, schema, scan)
-    surveyed, detected = _survey(inputs, context, run, progress)
+    surveyed, detected = _survey(inputs, context, run, progress, guessing)
     manifests = locate_media(surveyed, context, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
@@ -75,7 +77,11 @@ def scan(
 
 
 def _survey(
-    inputs: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
+    inputs: Sequence[Input],
+    context: Context,
+    run: Runner,
+    progress: Callable[[int], None],
+    guessing: Guessing | None,
 ) -> tuple[list[Manifest], list[Detected]]:
     """The inputs' surveys in order, and what was detected of those that are manifest files."""
     options, scratch, piece_bytes = context.options, context.scratch, context.piece_bytes
@@ -83,8 +89,14 @@ def _survey(
     files = [one for one in inputs if one.location and not is_media(one, options)]
     opened = _open_files(files, context, skipped, run, progress)
     of_lines = [one.file for one in opened if isinstance(one.file, LineFile)]
-    surveyed = iter(survey_files(of_lines, run, skipped, piece_bytes, progress))
-    of_files = (next(surveyed) if isinstance(file, LineFile) else file for _, file in opened)
+    skimmed: list[Manifest | None] = [None] * len(of_lines)
+    if guessing:
+        skimmed = skim_files(of_lines, run, piece_bytes, progress)
+        guessing.guessed |= any(skimmed)
+    others = [file for file, skim in zip(of_lines, skimmed, strict=True) if not skim]
+    surveyed = iter(survey_files(others, run, skipped, piece_bytes, progress))
+    of_text = (skim or next(surveyed) for skim in skimmed)
+    of_files = (next(of_text) if isinstance(file, LineFile) else file for _, file in opened)
 
     manifests = []
     for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):

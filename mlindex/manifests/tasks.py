@@ -6,7 +6,23 @@ from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
+from mlindex.errors import ManifestError
+
 T = TypeVar("T")
+
+
+class WrongGuessError(ManifestError):
+    """Text is not as its head suggested. Its source must be scanned again, without guessing."""
+
+
+@dataclass
+class Guessing:
+    """Lets scans skim text and guess the rest, and notes whether any has.
+
+    Once one has `guessed`, its findings and any error hold only if all its pieces can be read.
+    """
+
+    guessed: bool = False
 
 
 class Runner(Protocol):

@@ -57,15 +57,21 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
             running.discard(handle)
             yield result
 
+    def wait() -> None:
+        # Or a task could write after the clean-up. None is cancelled, as Ray aborts this process
+        # if a cancelled task's answer is already on its way.
+        if running:
+            ray.wait(list(running), num_returns=len(running), fetch_local=False)
+
     try:
         if marker is not None:
             marker.write(b"")
         yield run
     except Exception:
-        # Wait, or a task could write after the clean-up. None is cancelled, as Ray aborts this
-        # process if a cancelled task's answer is already on its way.
-        ray.wait(list(running), num_returns=len(running), fetch_local=False)
+        wait()
         raise
+    else:
+        wait()  # For the tasks of an attempt that was given up.
     finally:
         if ours:
             ray.shutdown()

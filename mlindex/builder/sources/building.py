@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
 
 from mlindex.builder.commit import Transaction
+from mlindex.builder.guessing import REPEATABLE_STAGES
 from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
 from mlindex.builder.options import OPTIONS
 from mlindex.builder.partitions import Partition
@@ -28,7 +30,7 @@ from mlindex.builder.sources.targets import Labels, Target, unchanged
 from mlindex.builder.spills import Place
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
-from mlindex.manifests import Piece, find_inputs, scan
+from mlindex.manifests import Guessing, Piece, find_inputs, is_media, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.storage import Pool
 from mlindex.wording import counted
@@ -48,10 +50,6 @@ class SourceBuild:
         self._index = transaction.folder
         self._derived = given.inputs if isinstance(given.inputs, Derived) else None
         self._lists = given.inputs if isinstance(given.inputs, ScepterLists) else None
-        self.targets: list[Target] = []
-        self.notes: list[str] = []
-        self.rows_read = self.unsplit = 0
-        self._shown: pa.Schema | None = None
         with named_errors(self.name):
             known = self._derived or self._lists
             found = (
@@ -66,9 +64,29 @@ class SourceBuild:
             self.inputs = self._seen.unseen(found)
             if self._derived and self.inputs:
                 self._derived = self._derived.among(self.inputs)
-            self._plan()
-        if skipped := len(found) - len(self.inputs):
-            self.notes.append(f"skipped {counted(skipped, 'file')} that it already has")
+            self._skipped = len(found) - len(self.inputs)
+            self.start()
+
+    def start(self) -> None:
+        """Forget any earlier attempt."""
+        self.targets: list[Target] = []
+        self.notes: list[str] = []
+        if self._skipped:
+            self.notes.append(f"skipped {counted(self._skipped, 'file')} that it already has")
+        self.rows_read = self.unsplit = 0
+        self._shown: pa.Schema | None = None
+        self._plan()
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a second attempt would cost little, and do nothing twice that can be noticed."""
+        reading, updates = self._settings.reading, self._history.updates if self._history else ()
+        stages = {*self.options, *(name for update in updates for name in update.options)}
+        return (
+            not (self._derived or self._lists or reading.probe or reading.copy_media)
+            and all(one.location and not is_media(one, reading) for one in self.inputs)
+            and stages <= REPEATABLE_STAGES
+        )
 
     @property
     def appends(self) -> bool:
@@ -87,7 +105,7 @@ class SourceBuild:
         needs = needs_of(self._settings.stages, self._settings.storage_options)
         return needs._replace(places=[*needs.places, *(one.location for one in self.inputs)])
 
-    def read(self, work: Work, total_bytes: int) -> None:
+    def read(self, work: Work, total_bytes: int, guessing: Guessing | None) -> None:
         """Make the first pass over the inputs, and check the options against their fields."""
         with named_errors(self.name):
             if self._derived:
@@ -96,7 +114,7 @@ class SourceBuild:
                 if self._history:
                     self._records = self._records.fitted(self._history.ledger.schema)
             else:
-                self._records = self._scan(work, total_bytes)
+                self._records = self._scan(work, total_bytes, guessing)
                 self._origins = [Place()] * len(self._records.pieces)
             self.rows_read = self._records.rows
             if self._history:
@@ -179,10 +197,10 @@ class SourceBuild:
             by_bucket = {n: {**carried.get(n, {}), **by_bucket.get(n, {})} for n in names}
         self._labels = Labels(routing.bucketing, attributes, by_bucket)
 
-    def _scan(self, work: Work, total_bytes: int) -> Records:
+    def _scan(self, work: Work, total_bytes: int, guessing: Guessing | None) -> Records:
         rejects = work.rejects(self.name)
         with work.report.stage(f"Reading {self.name}", self.input_bytes, "B") as progress:
-            found = (self._lists.scan if self._lists else scan)(
+            found = (self._lists.scan if self._lists else partial(scan, guessing=guessing))(
                 self.inputs,
                 self._settings.reading,
                 run=work.reader(total_bytes),

@@ -1,7 +1,8 @@
 """Blocks of regular delimited text, checked and cut into cells without a loop over rows.
 
 Arrow's CSV parser forgives broken quoting and takes a lone CR for a line end, so it only sees
-blocks that have passed here. Finding the cells is also all that the first pass needs of a block.
+blocks that have passed here. A survey needs no more than the cells that are found here, and a block
+that was only skimmed is read from them.
 """
 
 from collections import Counter
@@ -14,15 +15,14 @@ import pyarrow.compute as pc
 
 from mlindex.index.arrays import Ints, every, offsets_of, substrings
 from mlindex.manifests.delimited.dialect import Dialect
+from mlindex.manifests.text import positions
 
 _LF, _CR, _QUOTE = b'\n\r"'
-_SLICE = 128 << 10
 
 
 class Grid(NamedTuple):
     """The first `size` bytes of a block. A `clean` one is for Arrow's parser to read.
 
-    Its columns then serve only to tell types, as doubled quotes are still doubled in them.
     `initials` gives the first byte of each row's first cell. `surely_ints` says of a column,
     without copying it, that it holds small whole numbers.
     """
@@ -42,7 +42,7 @@ def find_grid(data: bytes, dialect: Dialect) -> Grid | None:
         return None
     if b"\r" in data:
         text = np.frombuffer(data, np.uint8)
-        if (text[_positions(text, (_CR,)) + 1] != _LF).any():
+        if (text[positions(text, b"\r") + 1] != _LF).any():
             return None
     quotes = dialect.quoting and b'"' in data
     one_byte = len(dialect.delimiter.encode()) == 1 and dialect.delimiter != " "
@@ -53,7 +53,7 @@ def find_grid(data: bytes, dialect: Dialect) -> Grid | None:
 
 def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     text = np.frombuffer(data, np.uint8)
-    marks = _positions(text, (delimiter, _LF, _QUOTE) if quotes else (delimiter, _LF))
+    marks = positions(text, bytes([delimiter, _LF, _QUOTE] if quotes else [delimiter, _LF]))
     kinds = text.take(marks)
     ends: Ints = marks
     end_kinds = kinds
@@ -73,9 +73,9 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     size = int(ends[-1, -1]) + 1
     tally = Counter(rows=rows, lines=rows)
     if quotes:
-        positions, held = marks.compress(is_quote), marks.compress(enclosed & ~is_quote)
-        positions, held = positions[: positions.searchsorted(size)], held[: held.searchsorted(size)]
-        if not _tally_quotes(text, delimiter, ends, positions, held, tally):
+        places, held = marks.compress(is_quote), marks.compress(enclosed & ~is_quote)
+        places, held = places[: places.searchsorted(size)], held[: held.searchsorted(size)]
+        if not _tally_quotes(text, delimiter, ends, places, held, tally):
             return None
 
     def bounds(index: int) -> tuple[Ints, Ints]:
@@ -85,27 +85,27 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
             return starts + quoted, stops - quoted
         return starts, stops
 
+    def column(index: int) -> pa.Array:
+        cells = substrings(data, *bounds(index))
+        return (
+            pc.replace_substring(cells, '""', '"')
+            if tally["doubled"] and _has_quotes(cells)
+            else cells
+        )
+
     return Grid(
         size,
         tally,
         line_ends - line_starts,
         lambda: text.take(bounds(0)[0]),
-        lambda index: substrings(data, *bounds(index)),
+        column,
         lambda index: _small_ints(text, *bounds(index)),
         clean=True,
     )
 
 
-def _positions(text: Ints, wanted: tuple[int, ...]) -> Ints:
-    """Where the `wanted` bytes are. Working in slices keeps the masks in the processor's cache."""
-    found = []
-    for start in range(0, len(text), _SLICE):
-        part = text[start : start + _SLICE]
-        marked = part == wanted[0]
-        for byte in wanted[1:]:
-            marked |= part == byte
-        found.append(marked.nonzero()[0] + start)
-    return np.concatenate(found)
+def _has_quotes(cells: pa.Array) -> bool:
+    return bool((np.frombuffer(cells.buffers()[2], np.uint8) == _QUOTE).any())
 
 
 def _small_ints(text: Ints, starts: Ints, stops: Ints) -> bool:
@@ -135,17 +135,18 @@ def _tally_quotes(
         return False
     row_ends = np.ascontiguousarray(ends[:, -1])
 
-    def per_row(positions: Ints) -> Ints:
-        if len(positions) < rows:  # Look the fewer up among the more.
-            return np.bincount(np.searchsorted(row_ends, positions), minlength=rows)
-        return np.diff(np.searchsorted(positions, row_ends), prepend=0)
+    def per_row(places: Ints) -> Ints:
+        if len(places) < rows:  # Look the fewer up among the more.
+            return np.bincount(np.searchsorted(row_ends, places), minlength=rows)
+        return np.diff(np.searchsorted(places, row_ends), prepend=0)
 
     is_break, is_doubled = text[held] == _LF, before == _QUOTE
     breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
     needed = (per_row(opening[is_doubled]) > 0) | (delimiters != breaks * (width - 1))
     tally["quoted rows"] = int(np.count_nonzero(per_row(opening)))
     tally["lines"] += int(breaks.sum())
-    tally["quoted"] = len(opening) - int(is_doubled.sum())
+    tally["doubled"] = int(is_doubled.sum())
+    tally["quoted"] = len(opening) - tally["doubled"]
     tally["needed"] = int(needed.sum())
     tally["doubtful"] = int(((breaks > 0) & ~needed).sum())
     filled = per_row(opening[closing > opening + 1]) > 0
@@ -156,7 +157,7 @@ def _tally_quotes(
 def _split(data: bytes, dialect: Dialect) -> Grid | None:
     """Lines without quoting, by Arrow's string kernels: any delimiter, and overflow."""
     text, width, delimiter = np.frombuffer(data, np.uint8), dialect.width, dialect.delimiter
-    starts, ends = _line_bounds(text, _positions(text, (_LF,)))
+    starts, ends = _line_bounds(text, positions(text, b"\n"))
     if (ends - starts <= (width - 1) * len(delimiter.encode())).any() or (text[starts] <= 32).any():
         return None
     cells = substrings(data, starts, ends)

@@ -12,9 +12,11 @@ from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
 from mlindex.manifests.delimited.dialect import Dialect, Row, Table
 from mlindex.manifests.delimited.grid import Grid, find_grid
+from mlindex.manifests.detect.quoting import quotes_alike
 from mlindex.manifests.manifest import Manifest, Types, renaming
-from mlindex.manifests.readers.lines import Block
+from mlindex.manifests.readers.lines import Block, Guess
 from mlindex.manifests.rejects import Fault
+from mlindex.manifests.tasks import WrongGuessError
 from mlindex.manifests.text import is_utf8, undecodable
 from mlindex.manifests.types import cells
 from mlindex.manifests.types.cells import Cells, Seen
@@ -69,6 +71,30 @@ class Delimited:
         for columns in batches:
             named = zip(self.names, columns, strict=True)
             yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+
+    def foretells(self, tally: Counter[str]) -> bool:
+        return quotes_alike(tally, tally)
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        grid = self.grid(data)
+        whole = grid and Block(grid.size, grid.tally).is_whole_lines(data)
+        if not (grid and whole and quotes_alike(guess.tally, grid.tally)):
+            raise WrongGuessError
+        columns = {}
+        for index, name in enumerate(self.names):
+            column, known = grid.column(index), guess.columns[name]
+            assert isinstance(known, Cells)
+            if self.is_open(name, known) and not known.covers(
+                cells.classify(column), types.get(name)
+            ):
+                raise WrongGuessError
+            if name in types:
+                columns[name] = cells.convert(column, types[name])
+        yield pa.record_batch(columns)
+
+    def is_open(self, name: str, known: Cells) -> bool:
+        """Whether more cells could change the type of a column."""
+        return Seen.TEXT not in known.seen and name not in self.types
 
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         dialect = self.dialect
@@ -218,12 +244,12 @@ class _Surveyor:
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
         if grid := self._parser.grid(data) if all_ours else None:
-            block, column = Block(grid.size, grid.tally, grid.clean), grid.column
+            block, column = Block(grid.size, grid.tally, grid.clean, regular=True), grid.column
         else:
             block, columns = self._parser.parse(data, limit, final)
             column = columns.__getitem__
         for index, (name, known) in enumerate(self.columns.items()):
-            if Seen.TEXT not in known.seen and name not in self._parser.types:
+            if self._parser.is_open(name, known):
                 ints = grid and grid.surely_ints(index)
                 found = Cells(Seen.INT) if ints else cells.classify(column(index))
                 self.columns[name] = known | found

@@ -18,9 +18,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from mlindex.manifests.manifest import Manifest, Types, Values, values_in
-from mlindex.manifests.readers.lines import Block
+from mlindex.manifests.readers.lines import Block, Guess
 from mlindex.manifests.rejects import Fault
-from mlindex.manifests.text import undecodable
+from mlindex.manifests.tasks import WrongGuessError
+from mlindex.manifests.text import positions, undecodable
 from mlindex.manifests.types.cells import EXACT_IN_FLOAT
 from mlindex.manifests.types.shapes import (
     TOO_DEEP,
@@ -67,6 +68,17 @@ class JsonLines:
         else:
             yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
 
+    def foretells(self, tally: Counter[str]) -> bool:
+        return True
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        shapes = {name: one.shape for name, one in guess.columns.items() if isinstance(one, Values)}
+        if not (table := _confirmed(data, shapes)):
+            raise WrongGuessError
+        # Another span or file may have widened a type.
+        as_wanted = all(types[field.name] == field.type for field in table.schema)
+        yield from table.to_batches() if as_wanted else self.read(data, True, types)
+
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         manifest.description = "JSON Lines"
 
@@ -107,32 +119,31 @@ class _Surveyor:
         if not self._shapes.fields:
             self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
             self._shapes.values = 0  # These records are counted below.
-        if rows := self._confirmed_rows(data):
-            return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
+        if table := _confirmed(data, self._shapes.fields):
+            rows = table.num_rows
+            self._shapes.values += sum(rows - column.null_count for column in table.columns)
+            return Block(len(data), Counter(rows=rows, lines=rows), clean=True, regular=True)
         records, faults = self._parser.parse(data, self._shapes)
         return Block(len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults)
 
-    def _confirmed_rows(self, data: bytes) -> int:
-        """How many lines there are, if each is one record of the known shapes; or else 0."""
-        fields = self._shapes.fields
-        if not fields or "json" in fields.values():
-            return 0
-        text = np.frombuffer(data, np.uint8)
-        ends = np.flatnonzero(text == ord("\n"))
-        if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
-            return 0
-        if len(ends) * len(fields) > 2 * len(data):
-            return 0  # Most keys are missing from most records, and Arrow would hold all the nulls.
-        try:
-            table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
-            table.validate(full=True)
-        except pa.ArrowException:
-            return 0
-        exact = all(_is_exact(table[name].combine_chunks(), s) for name, s in fields.items())
-        if not exact or table.num_rows != len(ends):
-            return 0
-        self._shapes.values += sum(len(ends) - column.null_count for column in table.columns)
-        return len(ends)
+
+def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
+    """The records, if each line is one and has the known shapes."""
+    if not fields or "json" in fields.values():
+        return None
+    text = np.frombuffer(data, np.uint8)
+    ends = positions(text, b"\n")
+    if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
+        return None
+    if len(ends) * len(fields) > 2 * len(data):
+        return None  # Most keys are missing from most records, and Arrow would hold all the nulls.
+    try:
+        table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    exact = all(_is_exact(part, s) for name, s in fields.items() for part in table[name].chunks)
+    return table if exact and table.num_rows == len(ends) else None
 
 
 def _is_exact(array: pa.Array, shape: Shape) -> bool:

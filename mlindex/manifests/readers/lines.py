@@ -6,7 +6,7 @@ break may lie inside quotes, so the caller checks the guess against the end of t
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -14,10 +14,9 @@ import pyarrow as pa
 import xxhash
 
 from mlindex.errors import ManifestError
-from mlindex.manifests.manifest import Manifest, Types, Values, digest
+from mlindex.manifests.manifest import Columns, Manifest, Types, digest
 from mlindex.manifests.rejects import Fault, Faults
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
-from mlindex.manifests.types.cells import Cells
 from mlindex.storage import Location
 
 BLOCK_BYTES = 1 << 20
@@ -31,19 +30,34 @@ class Block:
     """What a parser found in the first `size` bytes. Arrow can read a `clean` block as it is.
 
     `tally` counts "rows" and "lines", and whatever else the parser wants summed over the file.
+    A `regular` block needed no loop over its rows. Of one that was not `seen`, only the lines were
+    counted.
     """
 
     size: int
     tally: Counter[str]
     clean: bool = False
     faults: list[Fault] = field(default_factory=list)
+    regular: bool = False
+    seen: bool = True
+
+    def is_whole_lines(self, data: bytes) -> bool:
+        """Whether each line of `data` is one good record."""
+        return self.size == len(data) and self.tally["rows"] == self.tally["lines"]
+
+
+class Guess(NamedTuple):
+    """What unseen blocks are taken to be like: their span's head, and the file's surveyed rows."""
+
+    columns: Columns
+    tally: Counter[str]
 
 
 class Surveyor(Protocol):
     """Surveys one span, block after block."""
 
     @property
-    def columns(self) -> Mapping[str, Cells | Values]: ...
+    def columns(self) -> Columns: ...
 
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         """Take the whole records that begin before `limit`. Unless `final`, more may follow."""
@@ -63,6 +77,12 @@ class Parser(Protocol):
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         """The good records of a surveyed block."""
 
+    def foretells(self, tally: Counter[str]) -> bool:
+        """Whether rows with this tally are a fair guide to the rest of their file."""
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        """A record for each line, or WrongGuessError if a survey would find more than `guess`."""
+
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         """Complete the manifest of a surveyed file."""
 
@@ -71,6 +91,7 @@ class _Cut(NamedTuple):
     size: int
     clean: bool
     checksum: int
+    seen: bool
 
 
 class _Cuts:
@@ -79,14 +100,15 @@ class _Cuts:
     def __init__(self) -> None:
         self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
 
-    def add(self, data: bytes, clean: bool) -> None:
+    def add(self, data: bytes, clean: bool, seen: bool) -> None:
         size = len(data)
         if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
-            size += self.all.pop().size
+            last = self.all.pop()
+            size, seen = size + last.size, seen and last.seen
         else:
             self._hash.reset()
         self._hash.update(data)
-        self.all.append(_Cut(size, clean, self._hash.intdigest()))
+        self.all.append(_Cut(size, clean, self._hash.intdigest(), seen))
 
 
 @dataclass(frozen=True)
@@ -111,18 +133,23 @@ class LineChunk:
     start: int
     cuts: tuple[_Cut, ...]
     rows: int
+    guess: Guess | None = None
 
     @property
     def key(self) -> str:
-        return digest(self.file.parser, self.cuts)
+        return digest(self.file.parser, self.cuts, self.guess)
 
     def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        parser = self.file.parser
         with self.file.text.open(self.start) as stream:
             for cut in self.cuts:
                 data = stream.read(cut.size)
                 if xxhash.xxh3_64_intdigest(data) != cut.checksum:
                     raise ManifestError(f"{self.file.text.location} changed during the build.")
-                yield from self.file.parser.read(_ended(data), cut.clean, types)
+                if self.guess and not cut.seen:
+                    yield from parser.read_unseen(_ended(data), self.guess, types)
+                else:
+                    yield from parser.read(_ended(data), cut.clean, types)
 
 
 @dataclass
@@ -132,15 +159,20 @@ class Survey:
     chunk: LineChunk
     end: int | None
     tally: Counter[str]
-    columns: Mapping[str, Cells | Values]
+    columns: Columns
     faults: Faults
 
 
 def survey_span(
-    file: LineFile, start: int, stop: int, exact: bool, scratch: Location | None
+    file: LineFile,
+    start: int,
+    stop: int,
+    exact: bool,
+    scratch: Location | None,
+    surveyor: Surveyor | None = None,
 ) -> Survey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
-    surveyor, faults = file.parser.surveyor(), Faults(scratch, str(file.text.location))
+    surveyor, faults = surveyor or file.parser.surveyor(), Faults(scratch, str(file.text.location))
     tally, cuts, pending = Counter[str](), _Cuts(), b""
     with file.text.open(start if exact else start - 1) as stream:
         if not exact:
@@ -169,7 +201,7 @@ def survey_span(
             for fault in block.faults:
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
-                cuts.add(used, block.clean)
+                cuts.add(used, block.clean, block.seen)
             tally.update(block.tally)
             position += len(used)
             if faults.blocking and faults.count >= _ENOUGH_FAULTS:

@@ -69,24 +69,28 @@ class _Reading:
         return replace(self.file, parser=replace(parser, table=table))
 
     def manifest(self) -> Manifest:
-        manifest = Manifest(str(self.file.text.location), "", warnings=list(self.file.warnings))
-        for index in range(self.sound):
-            survey = self.surveys[index]
-            survey.faults.check()
-            manifest.chunks.append(survey.chunk)
-            manifest.faults.append(survey.faults)
-            manifest.learn(survey.columns)
-        parser = self.file.parser
-        parser.describe(manifest, self.tally)
-        guessed = isinstance(parser, Delimited) and not parser.table.settled
-        if guessed and quotes_may_be_text(self.tally):
-            manifest.warnings.append(
-                f"took the quotes off values in {counted(self.tally['needless'], 'row')}, though "
-                f"none needs them. Pass {option('quoting', 'none')} to keep them, or "
-                f"{option('quoting', 'csv')} if this is right"
-            )
-        manifest.description = ", ".join([manifest.description, *self.file.text.traits])
-        return manifest
+        return manifest_of(self.file, [self.surveys[i] for i in range(self.sound)], self.tally)
+
+
+def manifest_of(file: LineFile, surveys: Sequence[Survey], tally: Counter[str]) -> Manifest:
+    """The sum of a file's spans."""
+    manifest = Manifest(str(file.text.location), "", warnings=list(file.warnings))
+    for survey in surveys:
+        survey.faults.check()
+        manifest.chunks.append(survey.chunk)
+        manifest.faults.append(survey.faults)
+        manifest.learn(survey.columns)
+    parser = file.parser
+    parser.describe(manifest, tally)
+    detected = isinstance(parser, Delimited) and not parser.table.settled
+    if detected and quotes_may_be_text(tally):
+        manifest.warnings.append(
+            f"took the quotes off values in {counted(tally['needless'], 'row')}, though "
+            f"none needs them. Pass {option('quoting', 'none')} to keep them, or "
+            f"{option('quoting', 'csv')} if this is right"
+        )
+    manifest.description = ", ".join([manifest.description, *file.text.traits])
+    return manifest
 
 
 def survey_files(

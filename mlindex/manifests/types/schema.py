@@ -12,7 +12,7 @@ from mlindex.manifests.manifest import Manifest, Values, usable_names
 from mlindex.manifests.types.cells import ARROW_TYPES, Cells, Seen
 from mlindex.manifests.types.fitting import FittedPiece, Fitting
 from mlindex.manifests.types.open_types import as_stored, completed, reopened
-from mlindex.manifests.types.shapes import keys_as_data, type_of
+from mlindex.manifests.types.shapes import keys_as_data
 from mlindex.manifests.types.tensors import is_stored_flat
 from mlindex.wording import counted, option
 
@@ -98,8 +98,7 @@ class SourceSchema:
             return ARROW_TYPES[self._forced[column]]
         if isinstance(known, pa.DataType):
             return known
-        merged = self._merged[column, type(known)]
-        return merged.type if isinstance(merged, Cells) else type_of(merged.shape)
+        return self._merged[column, type(known)].type
 
     def _with_values(self, column: str, having: list[Manifest]) -> list[Manifest]:
         """Without inputs where the column is all null: pandas calls that a float, for one."""
