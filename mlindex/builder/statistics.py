@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mlindex.builder.shaping.buckets import stored_bucketing
+from mlindex.builder.shaping.keys import as_numpy
 from mlindex.builder.shaping.operands import Operand, is_number, lengths_of
 from mlindex.errors import ArgumentError
 from mlindex.index.root import SourceMeta
@@ -92,11 +93,11 @@ def _field_statistics(column: pa.Array) -> FieldStatistics:
         return FieldStatistics(column.null_count)
     if numbers.null_count:
         numbers = numbers.drop_null()
-    if pa.types.is_decimal(numbers.type):
+    if not pa.types.is_integer(numbers.type):
         numbers = numbers.cast(pa.float64(), safe=False)
-    values = numbers.to_numpy()
+    values = as_numpy(numbers, np.dtype(str(numbers.type)).type)
     if values.dtype.kind == "f":
-        values = values[np.isfinite(values)].astype(np.float64) + 0.0  # That turns -0.0 into 0.0.
+        values = values[np.isfinite(values)] + 0.0  # That turns -0.0 into 0.0.
     if not len(values):
         return FieldStatistics(column.null_count, of_lengths=of_lengths)
     least, most = values.min().item(), values.max().item()
