@@ -46,7 +46,7 @@ def head_and_count(output: Path) -> tuple[pyarrow.RecordBatch, int]:
     if output.is_file():
         file = pyarrow.parquet.ParquetFile(output)
         return next(file.iter_batches(records.BATCH)), file.metadata.num_rows
-    index = Index(output)
+    index = Index.open(output)
     return pyarrow.RecordBatch.from_pylist([index[n] for n in range(records.BATCH)]), len(index)
 
 

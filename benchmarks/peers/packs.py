@@ -111,11 +111,11 @@ def stacked(packs: list[Any]) -> Any:
     return as_tensor(np.stack(packs))
 
 
-def mlindex_batches(url: str, size: int, workers: int = 0, **options: Any) -> Batches:
+def mlindex_batches(url: str, size: int, **options: Any) -> Batches:
     from mlindex import Loader, MultiLevelBatchSampler
 
     sampler = MultiLevelBatchSampler(url, size, record_format="torch", **options)
-    return map(itemgetter("input_ids"), Loader(sampler, num_workers=workers))
+    return map(itemgetter("input_ids"), Loader(sampler))
 
 
 def litdata_batches(url: str, size: int, workers: int = 0) -> Batches:
@@ -126,13 +126,12 @@ def litdata_batches(url: str, size: int, workers: int = 0) -> Batches:
     return for_ever(StreamingDataLoader(dataset, batch_size=size, **options))
 
 
-def datasets_batches(url: str, size: int, form: str = "arrow") -> Batches:
+def datasets_batches(url: str, size: int) -> Batches:
     import datasets
 
-    dataset = datasets.load_from_disk(url).with_format(form)
-    tensor = from_arrow if form == "arrow" else lambda batch: batch["input_ids"].long()
+    dataset = datasets.load_from_disk(url).with_format("arrow")
     for epoch in itertools.count():
-        yield from map(tensor, dataset.shuffle(seed=epoch, keep_in_memory=True).iter(size))
+        yield from map(from_arrow, dataset.shuffle(seed=epoch, keep_in_memory=True).iter(size))
 
 
 def memmap_batches(url: str, size: int) -> Batches:
@@ -175,7 +174,7 @@ FROM_DISK = {
     "datasets": Contender(
         "datasets",
         "Packs as fixed-size lists of uint16, `load_from_disk(...).shuffle()`, and Arrow batches "
-        "made into tensors",
+        "made into tensors, which is faster than `with_format('torch')` and than workers",
         ARROW,
         datasets_batches,
         ("datasets", "torch"),

@@ -180,12 +180,14 @@ def scepter_batches(url: str, size: int) -> Batches:
     return iter(MultiLevelBatchSampler(size, f"{url}/index.json", **options))
 
 
-def as_columns(table: pa.Table) -> dict[str, Any]:
+def as_columns(batch: pa.Table | dict[str, list[Any]]) -> dict[str, Any]:
     """What `record_format="torch"` gives: numbers as tensors, and text as lists."""
     import torch
 
-    numbers = {f: torch.from_numpy(table[f].to_numpy().copy()) for f in ("width", "height")}
-    return numbers | {field: table[field].to_pylist() for field in ("path", "caption")}
+    numbers = {field: torch.from_numpy(np.array(batch[field])) for field in ("width", "height")}
+    if isinstance(batch, dict):
+        return batch | numbers
+    return numbers | {field: batch[field].to_pylist() for field in ("path", "caption")}
 
 
 def datasets_mapped(url: str, size: int) -> Batches:
@@ -196,7 +198,7 @@ def datasets_mapped(url: str, size: int) -> Batches:
         yield from map(as_columns, dataset.shuffle(seed=epoch, keep_in_memory=True).iter(size))
 
 
-def datasets_streaming(url: str, size: int, form: str | None = "arrow") -> Batches:
+def datasets_streaming(url: str, size: int, form: str | None = None) -> Batches:
     import datasets
 
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Or each epoch ends with a pause of 5 s.
@@ -205,7 +207,7 @@ def datasets_streaming(url: str, size: int, form: str | None = "arrow") -> Batch
     dataset = dataset.with_format(form) if form else dataset
     for epoch in itertools.count():
         dataset.set_epoch(epoch)
-        yield from map(as_columns, dataset.iter(size)) if form == "arrow" else dataset.iter(size)
+        yield from map(as_columns, dataset.iter(size))
 
 
 def grain_batches(url: str, size: int) -> Batches:
@@ -237,6 +239,7 @@ def litdata_batches(url: str, size: int, **options: Any) -> Batches:
 CSV = Stored("records", "csv", write_csv)
 JSONL = Stored("records", "jsonl", write_jsonl, CSV)
 INDEX = Stored("records", "index", write_index, CSV, is_index=True)
+PARQUET = Stored("records", "parquet", write_parquet_shards, CSV, "peers")
 CHUNKS = Stored("records", "litdata", write_chunks, CSV, "peers-streaming")
 
 
@@ -261,18 +264,23 @@ COLLATED = "`Loader` with its defaults, which collates dicts into the same tenso
 
 FROM_DISK = {
     "mlindex": ours("mlindex", TENSORS, loader_batches, True, record_format="torch"),
-    "mlindex-dicts": ours("mlindex, collating dicts", COLLATED, loader_batches),
-    "mlindex-sampler": ours(
-        "mlindex, the bare sampler", "`MultiLevelBatchSampler`: lists of dicts", sampler_batches
+    "datasets-arrow": Contender(
+        "datasets, streaming Arrow",
+        "Local zstd Parquet shards, `shuffle(buffer_size=10_000).with_format('arrow')`, and each "
+        "batch made into the same tensors and lists. Its pause of 5 s after an epoch is turned off",
+        PARQUET,
+        partial(datasets_streaming, form="arrow"),
+        ("datasets", "torch.utils.data"),
     ),
     "datasets-streaming": Contender(
         "datasets, streaming",
-        "Local zstd Parquet shards, `shuffle(buffer_size=10_000)`, and Arrow batches made into the "
-        "same tensors and lists. Its pause of 5 s after each epoch is turned off",
-        Stored("records", "parquet", write_parquet_shards, CSV, "peers"),
+        "The same without `with_format`, so that it makes each record a dict on the way",
+        PARQUET,
         datasets_streaming,
         ("datasets", "torch.utils.data"),
     ),
+    "scepter-1000": scepter(1000, repeated=True),
+    "scepter-10000": scepter(10_000, repeated=False),
     "datasets-mapped": Contender(
         "datasets, mapped",
         "`load_from_disk(...).shuffle()`, and Arrow batches made into the same tensors and lists",
@@ -281,8 +289,6 @@ FROM_DISK = {
         ("datasets", "torch"),
         repeated=False,
     ),
-    "scepter-1000": scepter(1000, repeated=True),
-    "scepter-10000": scepter(10_000, repeated=False),
     "litdata": Contender(
         "LitData",
         "`optimize` into local chunks of 64 MB, and the default shuffle, which keeps windows of "
@@ -319,18 +325,22 @@ FROM_DISK = {
         ("streaming",),
         repeated=False,
     ),
+    "mlindex-dicts": ours("mlindex, collating dicts", COLLATED, loader_batches),
+    "mlindex-sampler": ours(
+        "mlindex, the bare sampler", "`MultiLevelBatchSampler`: lists of dicts", sampler_batches
+    ),
 }
 THROUGH_WORKERS = {
     "mlindex": ours(
         "mlindex", TENSORS, loader_batches, True, workers=WORKERS, record_format="torch"
     ),
-    "mlindex-dicts": ours("mlindex, collating dicts", COLLATED, loader_batches, workers=WORKERS),
     "dataloader": ours(
         "A plain `DataLoader`",
         "`DataLoader(RecordDataset(), batch_sampler=sampler, num_workers=2)` on mlindex's dicts",
         dataloader_batches,
         True,
     ),
+    "mlindex-dicts": ours("mlindex, collating dicts", COLLATED, loader_batches, workers=WORKERS),
 }
 OVER_HTTP = {
     "mlindex": replace(FROM_DISK["mlindex"], imports=(*MLINDEX_IMPORTS, "aiohttp"), repeated=False),
@@ -338,7 +348,6 @@ OVER_HTTP = {
 }
 FROM_S3 = {"mlindex": replace(OVER_HTTP["mlindex"], imports=(*MLINDEX_IMPORTS, "s3fs"))}
 COVERED = {
-    name: replace(contender, repeated=False)
-    for name, contender in FROM_DISK.items()
-    if name not in ("mlindex-dicts", "mlindex-sampler", "scepter-10000", "litdata-full")
+    name: replace(FROM_DISK[name], repeated=False)
+    for name in ("mlindex", "datasets-arrow", "scepter-1000", "litdata", "grain", "streaming")
 }

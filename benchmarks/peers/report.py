@@ -92,6 +92,7 @@ class Target:
 S3_BY_CPU, S3_BY_CLOCK = "Pictures from S3, per CPU second", "Pictures/s from S3"
 TARGETS = [
     Target("Records/s, no workers", "records", 3),
+    Target("Records/s, no workers", "records", 3, ("datasets-streaming",)),
     Target("Records/s, no workers", "records", 6, ("scepter-1000", "scepter-10000")),
     Target("Records/s, 2 workers", "records-workers", 2.5, ("dataloader",)),
     Target(S3_BY_CPU, "pictures-s3", 0.9, ("webdataset",), key="cpu_rate"),
