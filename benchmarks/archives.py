@@ -6,7 +6,8 @@
 
 The shards are img2dataset's: a 100 KB JPEG, a JSON object and a caption for each key, written by
 WebDataset. `growth` puts all members in one tar, with each key's two half the archive apart, and
-needs 1.5 kB of disk for a member. All reads come from the page cache.
+needs 1.5 kB of disk for a member. All reads come from the page cache. How fast pictures come out of
+the shards is measured by `scripts/benchmark --only pictures`.
 """
 
 import argparse

@@ -1,10 +1,10 @@
-"""How full packs are, how fast they are made, and how fast they come back as tensors.
+"""How full packs are, and how fast they are made. `scripts/benchmark --only tokens` reads them.
 
-    python benchmarks/tokens.py [fill] [build] [memory] [tensors] [--tokenizer gpt2]
+    python benchmarks/tokens.py [fill] [build] [memory] [--tokenizer gpt2]
 
 The text is the source code and documentation that is installed with this Python, a file for each
 document, so that lengths and words are real ones. Without --tokenizer, a BPE of 32,768 tokens is
-trained on it. Each build runs in a new process. It needs tokenizers, torch and psutil, and `memory`
+trained on it. Each build runs in a new process. It needs tokenizers and psutil, and `memory`
 takes about ten minutes of CPU.
 """
 
@@ -32,7 +32,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from mlindex import Index, build_index
 from mlindex.builder.shaping.tokenizer_files import find_tokenizer
 
-PARTS = ("fill", "build", "memory", "tensors")
+PARTS = ("fill", "build", "memory")
 TEXTS_AT_ONCE = 1000  # As in `datasets.Dataset.map(batched=True)`.
 
 
@@ -147,31 +147,6 @@ def compare_fill(documents: Index, folder: Path) -> None:
         print(f"{spec:<22}{len(source):>8,} documents{len(index):>8,} packs{full:>9.2%} full")
 
 
-def compare_tensors(documents: Index, folder: Path) -> None:
-    import torch
-
-    from mlindex import MultiLevelBatchSampler
-
-    def through_dicts(batch: list[dict[str, Any]]) -> Any:
-        return torch.tensor([record["input_ids"] for record in batch])
-
-    index = build_index(documents.url, folder / "packs", pack="input_ids:2048", overwrite=True)
-    rates = {}
-    for kind, steps, tensor in (
-        ("dict", 300, through_dicts),
-        ("torch", 3000, lambda batch: batch["input_ids"]),
-    ):
-        batches = iter(MultiLevelBatchSampler(index, 32, record_format=kind))
-        next(batches)
-        start = clocks()
-        tokens = sum(tensor(batch).numel() for batch in itertools.islice(batches, steps))
-        rates[kind] = tokens / (clocks() - start)
-        print(f"{kind:<8}{rates[kind][0]:>14,.0f} tokens/s{rates[kind][1]:>14,.0f} per CPU s")
-    print(
-        "torch over dicts: {:.1f} times, and {:.1f} by CPU".format(*rates["torch"] / rates["dict"])
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"among {', '.join(PARTS)}")
@@ -188,12 +163,9 @@ def main() -> None:
             compare_builds(corpus, name, folder)
         if "memory" in args.parts:
             compare_memory(name, folder, args.megabytes)
-        if {"fill", "tensors"} & set(args.parts):
+        if "fill" in args.parts:
             documents = build_index(corpus, folder / "documents", tokenize={"text": name})
-            if "fill" in args.parts:
-                compare_fill(documents, folder)
-            if "tensors" in args.parts:
-                compare_tensors(documents, folder)
+            compare_fill(documents, folder)
 
 
 if __name__ == "__main__":

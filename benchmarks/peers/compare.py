@@ -33,7 +33,7 @@ PEERS = ["scepter", "datasets", "grain", "mosaicml-streaming", "litdata", "webda
 
 
 def words_for(name: str) -> set[str]:
-    """ "build" stands for "build-csv" too, and "scepter" for "scepter-1000"."""
+    """A name's first word stands for it too, as "build" does for "build-csv"."""
     return {name, name.split("-")[0]}
 
 

@@ -118,12 +118,11 @@ def mlindex_batches(url: str, size: int, **options: Any) -> Batches:
     return map(itemgetter("input_ids"), Loader(sampler))
 
 
-def litdata_batches(url: str, size: int, workers: int = 0) -> Batches:
+def litdata_batches(url: str, size: int) -> Batches:
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
 
     dataset = StreamingDataset(url, item_loader=TokensLoader(LENGTH), shuffle=True, drop_last=True)
-    options = {"collate_fn": stacked, "num_workers": workers}
-    return for_ever(StreamingDataLoader(dataset, batch_size=size, **options))
+    return for_ever(StreamingDataLoader(dataset, batch_size=size, collate_fn=stacked))
 
 
 def datasets_batches(url: str, size: int) -> Batches:
@@ -166,7 +165,8 @@ FROM_DISK = {
     ),
     "litdata": Contender(
         "LitData",
-        "`TokensLoader` on uint16 in chunks of 8,192 packs, and the default shuffle",
+        "`TokensLoader` on uint16 in chunks of 8,192 packs, and the default shuffle. It is "
+        "slower with workers",
         CHUNKS,
         litdata_batches,
         ("litdata",),
