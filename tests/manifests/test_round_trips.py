@@ -115,6 +115,7 @@ def test_the_fast_paths_agree_with_the_rules_on_any_bytes(dialect):
             block, columns = parser.parse(data, len(data), final=True)
             (batch,) = parser.read(data, grid.clean, types)
             assert (batch.columns, block.faults) == (columns, []), data
+            assert [grid.column(index) for index in range(len(names))] == columns, data
             assert +grid.tally == +block.tally, data
     assert taken > 10
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError, unknown
+from mlindex.index.arrays import offsets_of
 from mlindex.wording import option
 
 
@@ -27,12 +28,20 @@ def lengths_of(column: pa.Array) -> pa.Array | None:
     """Each value's number of characters or items, or None for a type that has no length."""
     kind = column.type
     if pa.types.is_string(kind):
-        return pc.utf8_length(column)
+        return pc.binary_length(column) if _is_ascii(column) else pc.utf8_length(column)
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         return pc.list_value_length(column)
     if isinstance(kind, pa.JsonType):
         return pa.array(map(_json_length, column.storage.to_pylist()), pa.int32())
     return None
+
+
+def _is_ascii(texts: pa.Array) -> bool:
+    if not len(texts):
+        return True
+    start, stop = offsets_of(texts)[[0, -1]]
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    return bool(data[start:stop].max(initial=0) < 128)
 
 
 def _json_length(text: str | None) -> int | None:

@@ -55,13 +55,12 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     text = np.frombuffer(data, np.uint8)
     marks = positions(text, bytes([delimiter, _LF, _QUOTE] if quotes else [delimiter, _LF]))
     kinds = text.take(marks)
-    ends: Ints = marks
-    end_kinds = kinds
+    ends, end_kinds = marks, kinds
     if quotes:
         is_quote = kinds == _QUOTE
         enclosed = np.logical_xor.accumulate(is_quote)
-        outside = ~(enclosed | is_quote)
-        ends, end_kinds = marks.compress(outside), kinds.compress(outside)
+        outside = np.flatnonzero(~(enclosed | is_quote))
+        ends, end_kinds = marks.take(outside), kinds.take(outside)
     row_ends = np.flatnonzero(end_kinds == _LF)
     rows = len(row_ends)
     if not rows or (row_ends != np.arange(width - 1, rows * width, width)).any():
@@ -73,25 +72,25 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
     size = int(ends[-1, -1]) + 1
     tally = Counter(rows=rows, lines=rows)
     if quotes:
+        outside = outside[: rows * width]
+        inner = (np.diff(outside, prepend=-1) - 1).reshape(rows, width)  # The marks in each cell.
+        marks, is_quote, enclosed = (one[: outside[-1]] for one in (marks, is_quote, enclosed))
         places, held = marks.compress(is_quote), marks.compress(enclosed & ~is_quote)
-        places, held = places[: places.searchsorted(size)], held[: held.searchsorted(size)]
-        if not _tally_quotes(text, delimiter, ends, places, held, tally):
+        in_rows = np.diff(outside[width - 1 :: width], prepend=-1) - width
+        if not _tally_quotes(text, delimiter, ends, in_rows, places, held, tally):
             return None
 
     def bounds(index: int) -> tuple[Ints, Ints]:
         starts = ends[:, index - 1] + 1 if index else line_starts
         stops = ends[:, index] if index < width - 1 else line_ends
-        if quotes and (quoted := text.take(starts) == _QUOTE).any():
+        if quotes and (quoted := inner[:, index] > 0).any():
             return starts + quoted, stops - quoted
         return starts, stops
 
     def column(index: int) -> pa.Array:
         cells = substrings(data, *bounds(index))
-        return (
-            pc.replace_substring(cells, '""', '"')
-            if tally["doubled"] and _has_quotes(cells)
-            else cells
-        )
+        doubled = quotes and len(places) > 2 * tally["quoted"] and inner[:, index].max() > 2
+        return pc.replace_substring(cells, '""', '"') if doubled else cells
 
     return Grid(
         size,
@@ -102,10 +101,6 @@ def _csv(data: bytes, delimiter: int, width: int, quotes: bool) -> Grid | None:
         lambda index: _small_ints(text, *bounds(index)),
         clean=True,
     )
-
-
-def _has_quotes(cells: pa.Array) -> bool:
-    return bool((np.frombuffer(cells.buffers()[2], np.uint8) == _QUOTE).any())
 
 
 def _small_ints(text: Ints, starts: Ints, stops: Ints) -> bool:
@@ -121,9 +116,16 @@ def _small_ints(text: Ints, starts: Ints, stops: Ints) -> bool:
 
 
 def _tally_quotes(
-    text: Ints, delimiter: int, ends: Ints, quotes: Ints, held: Ints, tally: Counter[str]
+    text: Ints,
+    delimiter: int,
+    ends: Ints,
+    marks: Ints,
+    quotes: Ints,
+    held: Ints,
+    tally: Counter[str],
 ) -> bool:
-    """Count as `Dialect.rows` does. `held` are the delimiters and line breaks inside quotes.
+    """Count as `Dialect.rows` does. `held` are the delimiters and line breaks inside quotes,
+    and `marks` counts those and the quotes in each row.
 
     False if a quote is anywhere but round a cell or doubled within one.
     """
@@ -136,20 +138,17 @@ def _tally_quotes(
     row_ends = np.ascontiguousarray(ends[:, -1])
 
     def per_row(places: Ints) -> Ints:
-        if len(places) < rows:  # Look the fewer up among the more.
-            return np.bincount(np.searchsorted(row_ends, places), minlength=rows)
-        return np.diff(np.searchsorted(places, row_ends), prepend=0)
+        return np.bincount(np.searchsorted(row_ends, places), minlength=rows)
 
     is_break, is_doubled = text[held] == _LF, before == _QUOTE
     breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
     needed = (per_row(opening[is_doubled]) > 0) | (delimiters != breaks * (width - 1))
-    tally["quoted rows"] = int(np.count_nonzero(per_row(opening)))
+    tally["quoted rows"] = int(np.count_nonzero(marks))
     tally["lines"] += int(breaks.sum())
-    tally["doubled"] = int(is_doubled.sum())
-    tally["quoted"] = len(opening) - tally["doubled"]
+    tally["quoted"] = len(opening) - int(is_doubled.sum())
     tally["needed"] = int(needed.sum())
     tally["doubtful"] = int(((breaks > 0) & ~needed).sum())
-    filled = per_row(opening[closing > opening + 1]) > 0
+    filled = marks > breaks + delimiters + 2 * per_row(opening[closing == opening + 1])
     tally["needless"] = int((filled & (breaks == 0) & ~needed).sum())
     return True
 

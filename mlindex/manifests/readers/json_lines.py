@@ -139,7 +139,8 @@ def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
         return None  # Most keys are missing from most records, and Arrow would hold all the nulls.
     try:
         table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
-        table.validate(full=True)
+        if text.max() > 127 or b"\\" in data:  # Only then can a string be invalid.
+            table.validate(full=True)
     except pa.ArrowException:
         return None
     exact = all(_is_exact(part, s) for name, s in fields.items() for part in table[name].chunks)
