@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mlindex.builder import tasks
 from mlindex.builder.fingerprint import Digest
 from mlindex.builder.guessing import confirmed
 from mlindex.builder.leaves import (
@@ -24,6 +25,7 @@ from mlindex.index.tree_writer import TreeWriter
 from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 
+_ENOUGH_TASKS = 32
 _TREES_AT_ONCE = 16  # With a thousand buckets, the requests for their branches add up.
 
 
@@ -103,7 +105,9 @@ def write_partitions(
     """If the records rest on a guess, their leaves stay in `waiting` until all are written."""
     folder = journal.index
     means = list(journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions))
-    plans = [_plan(waiting or folder, p, m, sizes) for p, m in zip(partitions, means, strict=True)]
+    measured = list(zip(partitions, means, strict=True))
+    each = _task_bytes(sum(piece.rows * mean for p, mean in measured for piece in p.pieces))
+    plans = [_plan(waiting or folder, p, mean, sizes, each) for p, mean in measured]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
     outputs = _reported(journal.outputs(task for plan in plans for task in plan), progress)
     if waiting:
@@ -135,14 +139,23 @@ def store_statistics(folder: Location, partitions: Iterable[Partition]) -> bytes
     return write_statistics(folder, known) if known else None
 
 
-def _plan(folder: Location, partition: Partition, mean: float, sizes: Sizes) -> list[WriteLeaves]:
+def _task_bytes(total: float) -> float:
+    """These tasks stream their records, so they can take more, and their leaves are the larger.
+
+    A small build gets smaller ones, or cores would stand idle while the last are finished.
+    """
+    return min(max(total / _ENOUGH_TASKS, tasks.TASK_BYTES / 4), 1.5 * tasks.TASK_BYTES)
+
+
+def _plan(
+    folder: Location, partition: Partition, mean: float, sizes: Sizes, task_bytes: float
+) -> list[WriteLeaves]:
     """The tasks for a partition whose first records have `mean` bytes each."""
     row = partition.meta.rows if partition.meta else 0
     run_rows = partition.fixed_run_rows(sizes) or run_rows_for(mean)
     schema, plan = partition.schema, []
     rows = run_rows if sizes.block_rows else block_rows_for(run_rows, mean, len(schema))
-    # These tasks stream their records, so they can take more, and their leaves are the larger.
-    for pieces in grouped(partition.pieces, lambda piece: piece.rows * mean / 1.5):
+    for pieces in grouped(partition.pieces, lambda piece: piece.rows * mean, task_bytes):
         plan.append(WriteLeaves(folder, schema, pieces, row, rows, sizes.leaf_rows))
         row += sum(piece.rows for piece in pieces)
     return plan

@@ -7,9 +7,11 @@ key order, however the work was divided.
 """
 
 import itertools
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -19,7 +21,7 @@ from numpy.typing import NDArray
 from mlindex.builder import tasks
 from mlindex.builder.running import Work
 from mlindex.builder.tasks import Output, grouped, key_of, read_pieces
-from mlindex.index.arrays import int_array, join
+from mlindex.index.arrays import int_array, join, take
 from mlindex.index.leaf import decode_blocks, encode_leaf
 from mlindex.index.node import Node, encode_branch
 from mlindex.index.records import ROW
@@ -34,6 +36,8 @@ _ROUND_BITS = 6  # Finer splits would make spilled blocks too small to be worth 
 _SPARE_BITS = 2  # But smaller blocks cost less than one more round.
 _SORTED_BATCH_ROWS = 16_384
 _REQUESTS_AT_ONCE = 8
+_CACHED_BYTES = 8 << 20  # Records are moved about fastest while they fit in the processor's cache.
+_LIGHT_BYTES = 2 << 30  # So much may never leave the page cache, and is not worth compressing.
 
 
 class Place(NamedTuple):
@@ -53,6 +57,7 @@ Cell: TypeAlias = tuple[Place, str]  # The bits are text, such as "0110".
 Tally: TypeAlias = dict[str, Any]  # What a task counted, as plain JSON.
 # Record i belongs in places[codes[i]]. Without codes, all belong in places[0].
 Routed: TypeAlias = tuple[pa.RecordBatch, NDArray[np.integer] | None, Sequence[Place]]
+_Numbered: TypeAlias = tuple[pa.RecordBatch, NDArray[np.uint16]]  # Records, and the cell of each.
 
 
 class Feed(Protocol):
@@ -98,20 +103,20 @@ class Spilled:
         return key_of(self.blocks, self.sort)
 
     def read(self) -> Iterator[pa.RecordBatch]:
+        nodes = [block.node for block in self.blocks]
         if not self.sort:
-            yield from self._batches()
+            for node, data in zip(nodes, self._stored(nodes), strict=True):
+                yield from decode_blocks(self.schema, [node], [data])
             return
-        whole = join(list(self._batches()))
+        whole = join(decode_blocks(self.schema, nodes, self._stored(nodes)))
         order = np.argsort(keys_of(whole))
         for start in range(0, len(order), _SORTED_BATCH_ROWS):
-            yield whole.take(int_array(order[start : start + _SORTED_BATCH_ROWS]))
+            yield take(whole, order[start : start + _SORTED_BATCH_ROWS])
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        nodes = [[block.node] for block in self.blocks]
+    def _stored(self, nodes: Sequence[Node]) -> Iterator[bytes]:
         with Pool(_REQUESTS_AT_ONCE) as pool:
             each = map if self.folder.connection.is_local else pool.in_order
-            for node, data in zip(nodes, each(TreeReader(self.folder).read, nodes), strict=True):
-                yield from decode_blocks(self.schema, node, [data])
+            yield from each(TreeReader(self.folder).read, [[node] for node in nodes])
 
 
 @dataclass(frozen=True)
@@ -137,13 +142,15 @@ class Unchanged:
 class Scatter:
     """Spills a feed, divided by place and by the `bits` bits of the keys that follow `prefix`.
 
-    The output's details are the tally, and each block's place, bits and decoded bytes.
+    The output's details are the tally, and each block's place, bits and decoded bytes. A
+    `light` spill is not compressed, and goes into many small files.
     """
 
     folder: Location
     feed: Feed
     prefix: str
     bits: int
+    light: bool = False
 
     @property
     def key(self) -> str:
@@ -162,9 +169,7 @@ class Scatter:
                 details.append((places[place], bits, size))
         return Output(encode_branch(nodes), sum(node.rows for node in nodes), [tally, details])
 
-    def _numbered(
-        self, numbers: dict[Place, int], tally: Tally
-    ) -> Iterator[tuple[pa.RecordBatch, NDArray[np.uint16]]]:
+    def _numbered(self, numbers: dict[Place, int], tally: Tally) -> Iterator[_Numbered]:
         """Records, with their cells' numbers. Places are added to `numbers` as they appear.
 
         No task divides both by place and by bits, and places are limited, so 16 bits are enough.
@@ -180,39 +185,61 @@ class Scatter:
                 cells |= slots.astype(np.uint16)
             yield batch, cells
 
-    def _spill(
-        self, held: list[tuple[pa.RecordBatch, NDArray[np.uint16]]]
-    ) -> list[tuple[Node, int, int]]:
-        """Empty `held` into one file, and return each block's node, cell and decoded bytes."""
-        batch, cells = join([b for b, _ in held]), np.concatenate([c for _, c in held])
-        held.clear()
+    def _spill(self, held: list[_Numbered]) -> Iterator[tuple[Node, int, int]]:
+        """Write `held`, and give each block's node, cell and decoded bytes."""
+        blocks = ((block, cell, block.nbytes) for cell, block in _by_cell(held))
+        for file in grouped(blocks, itemgetter(2), _CACHED_BYTES if self.light else math.inf):
+            batches, cells, sizes = zip(*file, strict=True)
+            data, nodes = encode_leaf(batches[0].schema, batches, compress=not self.light)
+            (self.folder / nodes[0].path).write_unsynced(data)
+            yield from zip(nodes, cells, sizes, strict=True)
+
+
+def _by_cell(held: list[_Numbered]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Empty `held` into a batch for each cell. It is sorted a little at a time, in the cache."""
+    groups = deque(grouped(held, lambda item: item[0].nbytes, _CACHED_BYTES))
+    held.clear()
+    parts = defaultdict(list)
+    while groups:
+        batches, numbers = zip(*groups.popleft(), strict=True)
+        batch, cells = join(batches), np.concatenate(numbers)
         counts = np.bincount(cells)
         present = np.flatnonzero(counts).tolist()
         if len(present) > 1:
-            batch = batch.take(int_array(np.argsort(cells, kind="stable")))
+            batch = take(batch, np.argsort(cells, kind="stable"))
         ends = itertools.accumulate(counts[present].tolist(), initial=0)
-        blocks = [batch[start:stop] for start, stop in itertools.pairwise(ends)]
-        data, nodes = encode_leaf(batch.schema, blocks)
-        (self.folder / nodes[0].path).write(data)
-        return list(zip(nodes, present, (block.nbytes for block in blocks), strict=True))
+        for cell, (start, stop) in zip(present, itertools.pairwise(ends), strict=True):
+            parts[cell].append(batch[start:stop])
+    return ((cell, join(parts.pop(cell))) for cell in sorted(parts))
 
 
 class Cells:
-    """Spilled records of one `schema`, by cell. `title` heads the progress bars."""
+    """Spilled records of one `schema`, by cell. `title` heads the progress bars.
 
-    def __init__(self, work: Work, schema: pa.Schema, title: str) -> None:
-        self._work, self._schema, self._title = work, schema, title
+    `size` is about how many bytes there will be, if that is known.
+    """
+
+    def __init__(self, work: Work, schema: pa.Schema, title: str, size: float = math.inf) -> None:
+        self._work, self._schema, self._title, self._size = work, schema, title, size
+        self._light = work.scratch.on_disk and size <= _LIGHT_BYTES
         self.blocks: dict[Cell, list[Block]] = defaultdict(list)
 
     @property
     def decoded_bytes(self) -> int:
         return sum(map(_size, self.blocks.values()))
 
+    @property
+    def sorting_bits(self) -> int:
+        """How many bits to divide the records by at first, if they are to be sorted."""
+        bits = one_round(bits_for(self._size))
+        fine = min(int(self._size / _CACHED_BYTES).bit_length(), _ROUND_BITS + _SPARE_BITS)
+        return max(bits, fine) if self._light else bits
+
     def fill(
         self, feeds: Iterable[tuple[Feed, int]], *, holds_gil: bool = False
     ) -> Iterator[Tally]:
         """Spill each feed, divided by so many bits, and yield its tally once its blocks are in."""
-        work = [Scatter(self._work.scratch, feed, "", bits) for feed, bits in feeds]
+        work = [Scatter(self._work.scratch, feed, "", bits, self._light) for feed, bits in feeds]
         return self._run(work, holds_gil)
 
     def split_to_fit(self) -> None:
@@ -247,7 +274,7 @@ class Cells:
                     del self.blocks[place, prefix]
                     for group in grouped(blocks, lambda block: block.decoded_bytes):
                         feed = Unchanged(self.piece(group), place)
-                        work.append(Scatter(self._work.scratch, feed, prefix, bits))
+                        work.append(Scatter(self._work.scratch, feed, prefix, bits, self._light))
             if not work:
                 return
             for _ in self._run(work, holds_gil=False):

@@ -54,16 +54,19 @@ def key_of(*parts: object) -> str:
     return file_id(repr((__version__, parts)).encode()).hex()
 
 
-def grouped(items: Iterable[T], size: Callable[[T], float]) -> Iterator[list[T]]:
-    """Consecutive items, as many at a time as fit in a task, and at least one."""
+def grouped(
+    items: Iterable[T], size: Callable[[T], float], limit: float | None = None
+) -> Iterator[list[T]]:
+    """Consecutive items, as many at a time as fit in `limit` or a task, and at least one."""
     group: list[T] = []
     total = 0.0
     for item in items:
-        if group and total + size(item) > TASK_BYTES:
+        more = size(item)
+        if group and total + more > (limit or TASK_BYTES):
             yield group
             group, total = [], 0
         group.append(item)
-        total += size(item)
+        total += more
     if group:
         yield group
 

@@ -11,17 +11,18 @@ from mlindex.index.node import Node, checksum, file_id
 
 # On blocks of 1,024 records, higher levels are slower and no smaller.
 _WRITING = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+_UNCOMPRESSED = pa.ipc.IpcWriteOptions(use_threads=False)
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
 _MAGIC_BYTES = 8
 
 
 def encode_leaf(
-    schema: pa.Schema, blocks: Iterable[pa.RecordBatch]
+    schema: pa.Schema, blocks: Iterable[pa.RecordBatch], *, compress: bool = True
 ) -> tuple[memoryview, list[Node]]:
     """A leaf file's content and its blocks' nodes. It belongs at any of those nodes' `path`."""
-    sink = pa.BufferOutputStream()
+    sink = pa.BufferOutputStream(POOL)  # Arrow's own pool would clear fresh pages at each growth.
     counts, ends = [], []
-    with pa.ipc.new_file(sink, schema, options=_WRITING) as writer:
+    with pa.ipc.new_file(sink, schema, options=_WRITING if compress else _UNCOMPRESSED) as writer:
         for block in blocks:
             writer.write_batch(block)
             counts.append(block.num_rows)

@@ -170,6 +170,11 @@ class Location:
         self.check_writable()
         self._attempt("write", lambda: self._store.write(self.path, data))
 
+    def write_unsynced(self, data: bytes | memoryview) -> None:
+        """As `write`, for a working file that is checked when read: a power cut may damage it."""
+        self.check_writable()
+        self._attempt("write", lambda: self._store.write_unsynced(self.path, data))
+
     def create(self, data: bytes) -> bool:
         """Write the file unless it exists, and say whether it now holds `data`.
 

@@ -27,6 +27,14 @@ def test_a_shuffle_larger_than_memory_equals_one_in_memory(tmp_path, monkeypatch
     assert max(held) < 400
 
 
+@pytest.mark.parametrize(("name", "size"), [("_LIGHT_BYTES", 0), ("_CACHED_BYTES", 9_000)])
+def test_a_seed_gives_one_order_however_records_are_spilled(tmp_path, monkeypatch, name, size):
+    glob = write_parts(tmp_path / "in", records(0, 3000), range(170, 3000, 170))
+    expected = build_index(glob, tmp_path / "usual", shuffle=True)
+    monkeypatch.setattr(spills, name, size)
+    assert ids(build_index(glob, tmp_path / "other", shuffle=True)) == ids(expected)
+
+
 def test_records_larger_than_a_task_are_shuffled_too(out, small_tasks):
     index = build_index([{"id": n, "text": "x" * 9000} for n in range(9)], out, shuffle=True)
     assert sorted(ids(index)) == list(range(9)) != ids(index)

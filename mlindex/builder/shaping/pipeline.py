@@ -26,9 +26,7 @@ from mlindex.builder.spills import (
     Place,
     Routed,
     Tally,
-    bits_for,
     keyed,
-    one_round,
     with_keys,
 )
 from mlindex.builder.tasks import key_of
@@ -174,12 +172,11 @@ def reshape(
         part = replace(records, pieces=[piece for _, piece in group])
         feeds += [_Shaped(share, shaping, place) for share in part.shares(first_row)]
         first_row += part.rows
+    schema, size = shaping.stored_schema(records.schema), records.size * records.rows
+    cells, tallies = Cells(work, keyed(schema) if shuffled else schema, title, size), []
     # Where the places' sizes are not known yet, their keys are left to later rounds.
     at_once = shuffled and not shaping.divides and len(set(origins)) == 1
-    bits = one_round(bits_for(records.size * records.rows)) if at_once else 0
-
-    schema = shaping.stored_schema(records.schema)
-    cells, tallies = Cells(work, keyed(schema) if shuffled else schema, title), []
+    bits = cells.sorting_bits if at_once else 0
     holds_gil = records.many and bool(
         records.costly or (shaping.splitting and shaping.splitting.key)
     )

@@ -85,6 +85,10 @@ class Store:
     def write(self, path: str, data: bytes | memoryview) -> None:
         self.call("pipe_file", path, bytes(data), size=len(data))
 
+    def write_unsynced(self, path: str, data: bytes | memoryview) -> None:
+        """Write, without waiting for a disk."""
+        self.write(path, data)
+
     def write_new(self, path: str, data: bytes) -> None:
         """Write on the condition that there is no such file."""
         with _CREATING if self.connection.protocol == "memory" else contextlib.nullcontext():

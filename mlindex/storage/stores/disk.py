@@ -41,6 +41,9 @@ class Disk(Store):
     def write(self, path: str, data: bytes | memoryview) -> None:
         self._write(path, data, exclusive=False)
 
+    def write_unsynced(self, path: str, data: bytes | memoryview) -> None:
+        self._write(path, data, exclusive=False, sync=False)
+
     def create(self, path: str, data: bytes) -> bool:
         try:
             self._write(path, data, exclusive=True)
@@ -49,20 +52,24 @@ class Disk(Store):
         return True
 
     @contextlib.contextmanager
-    def writer(self, path: str, name: object, *, overwrite: bool) -> Iterator[BinaryIO]:
+    def writer(
+        self, path: str, name: object, *, overwrite: bool, sync: bool = True
+    ) -> Iterator[BinaryIO]:
         _make_folder(path)
         temporary = f"{path}.{uuid.uuid4().hex}.tmp"
         try:
-            with _synced(temporary, "wb") as file:
+            with (_synced if sync else open)(temporary, "wb") as file:
                 yield file
             self._move(temporary, path, exclusive=not overwrite)
         finally:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 os.unlink(temporary)
 
-    def _write(self, path: str, data: bytes | memoryview, *, exclusive: bool) -> None:
+    def _write(
+        self, path: str, data: bytes | memoryview, *, exclusive: bool, sync: bool = True
+    ) -> None:
         if not self.connection.learned.get("no rename"):
-            with self.writer(path, path, overwrite=not exclusive) as file:
+            with self.writer(path, path, overwrite=not exclusive, sync=sync) as file:
                 file.write(data)
             return
         _make_folder(path)
