@@ -1,6 +1,5 @@
 import os
 import sys
-import tempfile
 import time
 
 import pytest
@@ -17,7 +16,7 @@ from mlindex import (
 from mlindex.builder.engines import ray as ray_engine
 from mlindex.cli import main
 from mlindex.storage import Location
-from tests import servers
+from tests.builder.engines.cluster import ray_cluster
 from tests.builder.helpers import records, write_parts
 from tests.indexes import write_index
 
@@ -31,33 +30,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """The address of two nodes with one core each, which talk to nothing but loopback."""
-    home = tmp_path_factory.mktemp("home")
-    # Without this file Ray asks cloud metadata addresses where it runs, even with statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    with (
-        tempfile.TemporaryDirectory(prefix="ray") as short,  # Its sockets' paths must be short.
-        servers.http_server(home) as stub,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in {
-            "HOME": str(home),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": stub.url,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_TMPDIR": short,
-        }.items():
-            patch.setenv(name, value)
-        from ray.cluster_utils import Cluster
-
-        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-        nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-        try:
-            nodes.add_node(**node)
-            nodes.wait_for_nodes()
-            yield nodes.address
-        finally:
-            nodes.shutdown()
+    with ray_cluster(tmp_path_factory.mktemp("home"), nodes=2) as address:
+        yield address
 
 
 @pytest.mark.ray

@@ -1,0 +1,125 @@
+"""Measure how a build's speed grows with workers and Ray nodes, and which part of it is serial.
+
+    python benchmarks/build_scaling.py WORK_FOLDER [--rows N] [--rounds N] [--engines local ray]
+
+Each build is a whole `mlindex build` of the peers' records as CSV, in a fresh process. Tasks run
+in the phases Reading, Shaping and Writing, and all the other time is counted as serial. Ray's nodes
+have one core each, and share this machine with each other and with Ray's own processes.
+"""
+
+import argparse
+import compileall
+import contextlib
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+PARALLEL = ("Reading", "Shaping", "Writing")
+PHASES = ("Imports", "Start", *PARALLEL, "Driver", "Exit")
+JOBS = {"CSV": [], "CSV, `--shuffle`": ["--shuffle"]}
+UNITS = {"local": "worker", "ray": "Ray node"}
+
+
+def marked_build(arguments: list[str]) -> None:
+    """Run the command, and print when each of its phases began."""
+    import mlindex.cli.build
+    from mlindex.builder.report import Report
+
+    marks, stage = [("Start", time.time())], Report.stage
+
+    @contextlib.contextmanager
+    def marking(report: Report, title: str, *rest: Any) -> Iterator[Any]:
+        marks.append((title.split()[0], time.time()))
+        with stage(report, title, *rest) as progress:
+            yield progress
+        marks.append(("Driver", time.time()))
+
+    Report.stage = marking
+    status = mlindex.cli.main(["build", "--quiet", *arguments])
+    print(json.dumps([*marks, ("Exit", time.time())]))
+    sys.exit(status)
+
+
+def phases_of(arguments: list[str], output: Path) -> Counter[str]:
+    """The seconds that one build spends in each phase."""
+    shutil.rmtree(output, ignore_errors=True)
+    command = [sys.executable, __file__, "--marked", *arguments, "--output", str(output)]
+    began = time.time()
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    marks = [("Imports", began), *json.loads(printed.splitlines()[-1])]
+    ends = [*(at for _, at in marks[1:]), time.time()]
+    seconds = Counter[str]()
+    for (phase, start), end in zip(marks, ends, strict=True):
+        seconds[phase] += end - start
+    return seconds
+
+
+@contextlib.contextmanager
+def engine_flags(engine: str, count: int, work: Path) -> Iterator[list[str]]:
+    if engine == "local":
+        yield ["--workers", str(count)]
+        return
+    from tests.builder.engines.cluster import ray_cluster
+
+    (work / "home").mkdir(exist_ok=True)
+    with ray_cluster(work / "home", nodes=count) as address:
+        yield ["--engine", "ray", "--ray-address", address]
+
+
+def measure(engine: str, csv: Path, rows: int, rounds: int) -> Iterator[list[str]]:
+    """A row of the table for each job on one and on two: that of the round with the median time."""
+    alone = {}
+    for count in (1, 2):
+        with engine_flags(engine, count, csv.parent) as flags:
+            for job, options in JOBS.items():
+                arguments, output = [str(csv), *options, *flags], csv.parent / "index"
+                runs = [phases_of(arguments, output) for _ in range(rounds)]
+                total = statistics.median_low(run.total() for run in runs)
+                seconds = next(run for run in runs if run.total() == total)
+                serial = total - sum(seconds[phase] for phase in PARALLEL)
+                yield [
+                    job,
+                    f"{count} {UNITS[engine]}{'s' * (count > 1)}",
+                    f"{rows / total / 1e3:.0f}k",
+                    f"{alone.setdefault(job, total) / total:.2f}",
+                    *(f"{seconds[phase]:.2f} s" if phase in seconds else "" for phase in PHASES),
+                    f"{serial / total:.0%}",
+                ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--engines", nargs="+", choices=UNITS, default=list(UNITS))
+    args = parser.parse_args()
+
+    sys.path += [str(ROOT), str(ROOT / "benchmarks/peers")]  # For the cluster and the records.
+    from records import CSV_FILE, write_csv
+
+    args.work.mkdir(parents=True, exist_ok=True)
+    write_csv(args.rows, args.work)
+    csv = args.work.resolve() / CSV_FILE
+    compileall.compile_dir(ROOT / "mlindex", quiet=1)  # As installing it does.
+    heads = ["Input", "On", "Rows/s", "Speed-up", *PHASES, "Serial"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for engine in args.engines:
+        for row in measure(engine, csv, args.rows, args.rounds):
+            print(f"| {' | '.join(row)} |", flush=True)
+    shutil.rmtree(csv.parent / "index")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--marked"]:
+        marked_build(sys.argv[2:])
+    else:
+        main()
