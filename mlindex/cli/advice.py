@@ -27,6 +27,14 @@ class Advice(NamedTuple):
     remedy: str
 
 
+class _Fit(NamedTuple):
+    """Settings with which every step can be filled, and the most that they take from a source."""
+
+    text: str
+    most_lost: float
+    shrinks: bool
+
+
 def advice_on(
     steps: IndexSteps, expected: Forecast, *, in_config: bool, has_state: bool
 ) -> list[Advice]:
@@ -107,6 +115,8 @@ class _Job:
 
         if count := _first(draws_all, len(self._span)):
             return Advice(fault, f"Use --steps {count}, by when each has had a turn.")
+        if not all(one.due for one in found):
+            return Advice(fault, f"Raise {option('max_passes')}, which allows no whole batch.")
         return Advice(fault, "Raise the share, or keep it for more steps of the curriculum.")
 
     def drifting(self) -> Advice | None:
@@ -196,27 +206,34 @@ class _Job:
 
     def _fitting(self, small: Sequence[Intake]) -> str | None:
         """Leave out the smallest buckets while that costs little, and fit the batch to the rest."""
-        can_shrink = self._rules.mix == "batch" or not self._has_state
-        remedy = None
-        for fewest in sorted({0, *(one.rows + 1 for one in small if one.bucket is not None)}):
-            out = [one for one in self._intakes if one.bucket is not None and one.rows < fewest]
-            kept = [one for one in self._intakes if one.bucket is None or one.rows >= fewest]
-            lost = _by_source(out, lambda one: one.rows)
-            most = max(lost[name] / rows for name, rows in self._sizes.items())
-            if most == 1 or (remedy and most > _MOST_LEFT_OUT):
-                break
-            settings = [self._setting("min_bucket", fewest)] if out else []
-            if must_shrink := any(map(self._is_small, kept)):
-                size = min(one.rows * one.batch // self._taken(one) for one in kept) // self._ranks
-                if not (size and can_shrink):
-                    continue
-                settings.append(self._batch_of(size))
-            cost = f"{counted(len(out), 'bucket')} with {share(lost.total() / self._rows)}"
-            remedy = f"Use {(' and ' if self._in_config else ' ').join(settings)}"
-            remedy += f", which leaves out {cost} of the records." if out else "."
-            if must_shrink and all(one.bucket is not None for one in small):
-                remedy += " To keep the batches large, build with fewer buckets."
-        return remedy
+        limits = sorted({0, *(one.rows + 1 for one in small if one.bucket is not None)})
+        fits = [fit for fit in map(self._fit, limits) if fit]
+        if not fits:
+            return None
+        best = [fits[0], *(fit for fit in fits if fit.most_lost <= _MOST_LEFT_OUT)][-1]
+        if not best.shrinks or any(one.bucket is None for one in small):
+            return f"Use {best.text}."
+        other = "" if fits[-1].shrinks else f", or use {fits[-1].text}"
+        return f"Use {best.text}. To keep the batches large, build with fewer buckets{other}."
+
+    def _fit(self, fewest: int) -> _Fit | None:
+        """None if this min_bucket would take a whole source, or no batch would fit the rest."""
+        out = [one for one in self._intakes if one.bucket is not None and one.rows < fewest]
+        kept = [one for one in self._intakes if one.bucket is None or one.rows >= fewest]
+        lost = _by_source(out, lambda one: one.rows)
+        most_lost = max(lost[name] / rows for name, rows in self._sizes.items())
+        if most_lost == 1:
+            return None
+        settings = [self._setting("min_bucket", fewest)] if out else []
+        if shrinks := any(map(self._is_small, kept)):
+            size = min(one.rows * one.batch // self._taken(one) for one in kept) // self._ranks
+            if not size or (self._has_state and self._rules.mix != "batch"):
+                return None
+            settings.append(self._batch_of(size))
+        text = (" and " if self._in_config else " ").join(settings)
+        if out:
+            text += f", which leaves out {share(lost.total() / self._rows)} of the records"
+        return _Fit(text, most_lost, shrinks)
 
     def _batch_of(self, size: int) -> str:
         if not self._steps.maker.batch_sizes.counted:

@@ -9,7 +9,7 @@ from mlindex.cli import flags
 from mlindex.cli.pages import charts
 from mlindex.cli.pages.contents import add_fields
 from mlindex.cli.pages.page import Page, figures, folded
-from mlindex.cli.text import Table, number, one_line, share, some, type_name
+from mlindex.cli.text import Row, Table, number, one_line, share, some, sources_as_text, type_name
 from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN, SourceMeta
@@ -18,6 +18,7 @@ from mlindex.maintenance.history import history
 from mlindex.storage import Location, Pool
 from mlindex.wording import counted, in_bytes
 
+_SIZES = ("records", "share", "size", "depth")
 _HISTORY = ("How each source was made", "Versions")
 _MOST_SPLITS = 5
 
@@ -51,8 +52,8 @@ def run(args: argparse.Namespace) -> None:
         f"Version {index.version}, built {facts['created']}: {counted(facts['records'], 'record')}"
         f" in {counted(len(index.sources), 'source')}, {in_bytes(facts['stored_bytes'])}."
     ) + (f" Splits: {splits}." if len(index.splits) > 1 else "")
+    sizes = _sizes(facts)
     tables = {
-        "Sources": _sizes(facts["sources"]),
         "Fields": _fields(facts["sources"]),
         "How each source was made": _recipes(facts["sources"]),
         "Versions": _versions(facts["versions"]),
@@ -60,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
     tables = {heading: table for heading, table in tables.items() if table.rows}
     if args.html:
         page = Page("Contents of", index, flags.storage_options(args))
-        _add_sizes(page, facts)
+        page.add(figures(_totals(facts)))
+        page.section("Sources", charts.sources_table(page, _SIZES[:-1], sizes))
         add_fields(page, index, statistics)
         past = [(heading, tables[heading]) for heading in _HISTORY if heading in tables]
         page.section("History", (folded(name, charts.table(table)) for name, table in past))
@@ -68,7 +70,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(facts, indent=2).replace("\x7f", "\\u007f"))  # The one that JSON leaves.
     else:
-        print(f"{one_line(index.url)}\n{one_line(headline)}", *tables.values(), sep="\n\n")
+        top = f"{one_line(index.url)}\n{one_line(headline)}"
+        print(top, sources_as_text(_SIZES, sizes), *tables.values(), sep="\n\n")
 
 
 def _facts(index: Index, statistics: dict[str, Statistics], versions: int) -> dict[str, Any]:
@@ -135,25 +138,23 @@ def _statistics(folder: Location, source: SourceMeta) -> Statistics:
     return reduce(combined, parts) if parts and all(parts) else {}
 
 
-def _sizes(sources: dict[str, Any]) -> Table:
-    total = max(1, sum(source["records"] for source in sources.values()))
+def _sizes(facts: dict[str, Any]) -> list[Row]:
+    """Their cells are those of `_SIZES`."""
 
-    def row(label: str, facts: dict[str, Any], depth: int) -> list[str]:
-        records = facts["records"]
-        return [
-            label,
-            f"{records:,}",
-            f"{records / total:.1%}",
-            in_bytes(facts["stored_bytes"]),
-            str(depth),
-        ]
+    def row(label: str, own: dict[str, Any], depth: int) -> Row:
+        records, size = own["records"], in_bytes(own["stored_bytes"])
+        cells = [f"{records:,}", share(records / max(1, facts["records"])), size, str(depth)]
+        return Row(label, records, cells)
 
     rows = []
-    for name, source in sources.items():
-        partitions = source["partitions"]
-        rows.append(row(name, source, max((p["depth"] for p in partitions), default=0)))
-        rows += [row(f"{name} / {label}", part, part["depth"]) for label, part in _parts(source)]
-    return Table(["source", "records", "share", "size", "depth"], rows)
+    for name, source in facts["sources"].items():
+        buckets = len({p["bucket"] for p in source["partitions"]} - {None})
+        label = [counted(buckets, "bucket")] * bool(buckets)
+        label += [counted(len(source["splits"]), "split")] * (len(source["splits"]) > 1)
+        parts = [row(text, part, part["depth"]) for text, part in _parts(source)]
+        whole = row(name, source, max((p["depth"] for p in source["partitions"]), default=0))
+        rows.append(whole._replace(parts=parts, parts_label=", ".join(label)))
+    return rows
 
 
 def _parts(source: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -163,25 +164,15 @@ def _parts(source: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     return [(" / ".join(str(p[key]) for key in keys), p) for p in source["partitions"] if keys]
 
 
-def _add_sizes(page: Page, facts: dict[str, Any]) -> None:
-    def row(label: str, part: dict[str, Any]) -> charts.Row:
-        records, size = part["records"], in_bytes(part["stored_bytes"])
-        cells = [f"{records:,}", share(records / max(1, facts["records"])), size]
-        return charts.Row(label, records, cells)
-
-    splits = facts["splits"] if len(facts["splits"]) > 1 else {}
-    totals = {"records": f"{facts['records']:,}", "sources": f"{len(facts['sources']):,}"}
-    totals |= {f"in {name}": f"{rows:,}" for name, rows in list(splits.items())[:_MOST_SPLITS]}
-    totals |= {"stored": in_bytes(facts["stored_bytes"]), "built": facts["created"][:10]}
-    rows = []
-    for name, source in facts["sources"].items():
-        buckets = len({p["bucket"] for p in source["partitions"]} - {None})
-        label = [counted(buckets, "bucket")] * bool(buckets)
-        label += [counted(len(source["splits"]), "split")] * (len(source["splits"]) > 1)
-        parts = [row(*part) for part in _parts(source)]
-        rows.append(row(name, source)._replace(parts=parts, parts_label=", ".join(label)))
-    page.add(figures(totals))
-    page.section("Sources", charts.sources_table(page, ["records", "share", "size"], rows))
+def _totals(facts: dict[str, Any]) -> dict[str, str]:
+    splits = list(facts["splits"].items())[:_MOST_SPLITS] if len(facts["splits"]) > 1 else []
+    return {
+        "record(s)": f"{facts['records']:,}",
+        "source(s)": f"{len(facts['sources']):,}",
+        **{f"in {name}": f"{rows:,}" for name, rows in splits},
+        "stored": in_bytes(facts["stored_bytes"]),
+        "built": facts["created"][:10],
+    }
 
 
 def _fields(sources: dict[str, Any]) -> Table:

@@ -12,7 +12,7 @@ from mlindex.cli import flags, sampling
 from mlindex.cli.advice import Advice, advice_on
 from mlindex.cli.pages import charts
 from mlindex.cli.pages.page import Element, Page, figures
-from mlindex.cli.text import Table, one_line
+from mlindex.cli.text import Row, one_line, sources_as_text
 from mlindex.errors import MlindexWarning
 from mlindex.order.limits import ends
 from mlindex.samplers.records.steps import IndexSteps
@@ -76,11 +76,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(facts, indent=2))
         return
-    lines = []
-    for row in rows:
-        lines.append([row.label, *row.cells])
-        lines += [[f"{row.label} / {part.label}", *part.cells] for part in row.parts]
-    print(headline, "", Table(["source", *header], lines), "", sep="\n")
+    print(headline, "", sources_as_text(header, rows), "", sep="\n")
     print(*map(one_line, summary), sep="\n", flush=True)
     for fault, remedy in advice:
         print(f"\nmlindex: warning: {one_line(fault)}", file=sys.stderr)
@@ -93,9 +89,9 @@ def _add_overview(
 ) -> None:
     span = expected.steps
     totals = {
-        "steps": f"{len(span):,}",
-        "ranks": f"{steps.ranks.num_replicas:,}",
-        "records drawn": f"{sum(intake.drawn for intake in expected.intakes):,}",
+        "step(s)": f"{len(span):,}",
+        "rank(s)": f"{steps.ranks.num_replicas:,}",
+        "record(s) drawn": f"{sum(intake.drawn for intake in expected.intakes):,}",
         "memory on a rank": in_bytes(expected.memory_bytes),
     }
     page.add(figures(totals))
@@ -180,7 +176,7 @@ class _Report:
         return amount, padded
 
 
-def _rows(sources: dict[str, Any], field: str | None) -> tuple[list[str], list[charts.Row]]:
+def _rows(sources: dict[str, Any], field: str | None) -> tuple[list[str], list[Row]]:
     """The headings of the numbers, and a row for each source."""
     columns = {  # Each fact's heading and format.
         "records": ("records", ","),
@@ -197,10 +193,10 @@ def _rows(sources: dict[str, Any], field: str | None) -> tuple[list[str], list[c
     if "runs_out_at" in present:
         columns["runs_out_at"] = ("runs out at", ",")
 
-    def row(label: str, facts: dict[str, Any]) -> charts.Row:
+    def row(label: str, facts: dict[str, Any]) -> Row:
         values = [(facts[key], spec) for key, (_, spec) in columns.items()]
         cells = ["" if value is None else format(value, spec) for value, spec in values]
         parts = [row(*bucket) for bucket in facts.get("buckets", {}).items()]
-        return charts.Row(label, facts["steps"], cells, parts, counted(len(parts), "bucket"))
+        return Row(label, facts["steps"], cells, parts, counted(len(parts), "bucket"))
 
     return [heading for heading, _ in columns.values()], [row(*item) for item in sources.items()]

@@ -1,7 +1,10 @@
 """Numbers and tables for people to read."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+_MOST_PARTS = 50
 
 
 class Table(NamedTuple):
@@ -13,14 +16,42 @@ class Table(NamedTuple):
 
     def __str__(self) -> str:
         lines = [list(map(one_line, row)) for row in [self.header, *self.rows]]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
         return "\n".join(
             "  ".join(
-                cell.ljust(width) if number < self.labels else cell.rjust(width)
+                cell + " " * (width - _width(cell)) if number < self.labels else cell.rjust(width)
                 for number, (cell, width) in enumerate(zip(line, widths, strict=True))
             ).rstrip()
             for line in lines
         )
+
+
+class Row(NamedTuple):
+    """A source, with its splits or buckets as `parts`. On a page, its bar is as long as `size`."""
+
+    label: str
+    size: float
+    cells: Sequence[str]
+    parts: Sequence["Row"] = ()
+    parts_label: str = ""
+
+
+def _width(text: str) -> int:
+    """The columns that `text` takes in a terminal, where Chinese characters take two."""
+    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text if c > "\x7f")
+
+
+def sources_as_text(header: Sequence[str], rows: Sequence[Row]) -> str:
+    """Each source with its parts below it, unless those would push the sources off the screen."""
+    is_folded = sum(len(row.parts) for row in rows) > _MOST_PARTS
+    lines = []
+    for row in rows:
+        lines.append(
+            [row.label + f" ({row.parts_label})" * (is_folded and bool(row.parts)), *row.cells]
+        )
+        lines += [[f"{row.label} / {p.label}", *p.cells] for p in row.parts if not is_folded]
+    note = "\n--html FILE and --json also have each bucket and split." * is_folded
+    return f"{Table(['source', *header], lines)}{note}"
 
 
 def one_line(text: str) -> str:

@@ -81,6 +81,10 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
+    if (first := stream.timeline.phases[0]).start == 0:
+        # A bucket has no weight from the start if its max_passes do not fill one batch.
+        sources = {source for source, _ in tracks}
+        tracks = {t.name: t for t in first.tracks if not t.weight and t.source in sources} | tracks
     today = {name: partition.meta.rows for name, partition in stream.partitions.items()}
     intakes = [
         Intake(*name, today.get(name, 0), track.batch, turns[name], drawn[name], due[name])

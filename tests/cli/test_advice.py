@@ -44,7 +44,7 @@ def remedies(note):
         ("repeated", f"{PAIR} --temperature 9 --batch-size 8 --steps 2048 --mix rank", "steps"),
         ("repeated", "--batch-size 8 --steps 99000 --no-endless", "steps"),
         ("smaller", "--select few --batch-size 8 --steps 1024", "min-bucket"),
-        ("smaller", "--select many --batch-size 8 --world-size 2 --steps 1024", "min-bucket"),
+        ("smaller", "--select many --batch-size 8 --world-size 2 --steps 1024", "min-bucket " * 2),
         ("smaller", f"{PAIR} --batch-size 32 --world-size 2 --steps 1024", "batch-size"),
         (
             "smaller",
@@ -71,6 +71,13 @@ def test_following_a_remedy_removes_its_warning(url, fault, job, offered):
         assert warnings_of(fault, *words, *flags) == []
 
 
+def test_a_bucket_to_which_max_passes_leaves_no_batch_is_reported(url):
+    job = [url, "--select=big", "--select=few", "--batch-size=2", "--steps=1024"]
+    facts = mlindex("plan", *job, "--max-passes", "few=0.5", "--json").json
+    assert facts["sources"]["few"]["buckets"]["b"]["steps"] == 0
+    assert any("Raise --max-passes" in note for note in facts["warnings"])
+
+
 def test_hundreds_of_length_buckets_give_a_few_warnings(tmp_path):
     records = [{"duration": 0.1 * 1.01**n} for n in range(700) for _ in range(1 + n % 5)]
     build_index(dict.fromkeys(["en", "de", "cy"], records), tmp_path, bucket="duration:auto")
@@ -78,9 +85,9 @@ def test_hundreds_of_length_buckets_give_a_few_warnings(tmp_path):
     assert mlindex("plan", *words).err.count("mlindex: warning:") <= 3
     (note,) = warnings_of("smaller", *words)
     assert int(note.split()[0]) > 100
-    (flags,) = remedies(note)
-    assert "--max-records" in flags
-    assert warnings_of("smaller", *words, *flags) == []
+    assert "--max-records" in remedies(note)[0]
+    for flags in remedies(note):
+        assert warnings_of("smaller", *words, *flags) == []
 
 
 @pytest.mark.parametrize(
@@ -95,7 +102,7 @@ def test_with_a_config_a_remedy_names_its_keys(url, tmp_path, fault, keys):
     words = [url, "--config", tmp_path / "job.json", "--steps", 1024]
     (tmp_path / "job.json").write_text(json.dumps(config))
     (note,) = warnings_of(fault, *words)
-    for line in re.findall(r"([A-Z_]+: .*?) in the config", note):
+    for line in re.findall(r"([A-Z_]+: .*?) in the config", note.partition("To keep")[0]):
         config |= yaml.safe_load(line)
     (tmp_path / "job.json").write_text(json.dumps(config))
     assert warnings_of(fault, *words) == []

@@ -108,7 +108,7 @@ def test_buckets_are_folded_under_their_source_ahead_of_the_fields(tmp_path):
     assert [heading.text for heading in page.all("h2")] == ["Sources", "Fields", "History"]
     a, b, empty = page.all("tbody")
     (details,) = a.all("details")
-    assert (details.text, details.attributes, len(a.all("part"))) == ("a 300 buckets", {}, 300)
+    assert (details.text, details.attributes, len(a.all("part"))) == ("a 300\xa0buckets", {}, 300)
     assert (b.text, empty.text[:10]) == ("b50.8%" + b.all("td")[-1].text, "empty00.0%")
 
 

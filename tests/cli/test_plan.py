@@ -171,3 +171,12 @@ def test_a_state_draws_again_what_was_emptied_and_refilled(tmp_path, name, optio
     assert texts(outcome.lines) == expected
     assert "v3-3000000" in " ".join(expected)
     assert ("with 'b' (emptied, and then refilled)" in outcome.err) == (name[0] == "b")
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["plan", "--batch-size", 1, "--steps", 1024]])
+def test_a_terminal_gets_the_sources_and_not_a_screenful_of_buckets(tmp_path, command):
+    write_index(tmp_path, {"a": {str(n): 1 for n in range(51)}, "b": 5})
+    out = mlindex(command[0], tmp_path, *command[1:]).out
+    assert ["a", "(51", "buckets)", "51"] in [line.split()[:4] for line in out.splitlines()]
+    assert "a / " not in out
+    assert "--json also have each bucket" in out

@@ -1,26 +1,17 @@
 """Tables and charts. Their labels are ordinary text, so they stay legible at any width."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mlindex.cli.pages.page import Content, Element, Page, folded
-from mlindex.cli.text import Table
+from mlindex.cli.pages.page import COLOURS, Content, Element, Page, folded
+from mlindex.cli.text import Row, Table
 from mlindex.wording import counted
 
 _MOST_ROWS = 5000  # Folded rows in one table.
 _UNFOLDED = 12  # Sources that a table shows at first.
 _FEW_PARTS = 12
-_MOST_COLOURED = 8
-
-
-class Row(NamedTuple):
-    """A table's row, with a bar as long as `size`, and the `parts` that are folded under it."""
-
-    label: str
-    size: float
-    cells: Sequence[str]
-    parts: Sequence["Row"] = ()
-    parts_label: str = ""
 
 
 class Column(NamedTuple):
@@ -41,13 +32,13 @@ def table(source: Table) -> Element:
 
 
 def sources_table(page: Page, header: Sequence[str], rows: Sequence[Row]) -> Content:
-    """A bar and some numbers for each source. A click on its name unfolds its parts."""
+    """A bar and the numbers in `header` for each source. A click on its name unfolds its parts."""
     room = max(_FEW_PARTS, _MOST_ROWS // max(1, sum(bool(row.parts) for row in rows)))
     longest = max((row.size for row in rows), default=0)
 
     def line(kind: str, label: Content, row: Row, full: float) -> Element:
         bar = Element("td.barred", _bar(row.size, full))
-        numbers = (Element("td.number", cell) for cell in row.cells)
+        numbers = (Element("td.number", cell) for cell in row.cells[: len(header)])
         return Element(kind, Element("td.label", label), bar, numbers)
 
     def group(row: Row) -> Element:
@@ -57,7 +48,7 @@ def sources_table(page: Page, header: Sequence[str], rows: Sequence[Row]) -> Con
             parts = sorted(parts, key=lambda part: -part.size)[:room]
             count += f" (the largest {room:,} are listed)"
         if parts:
-            label = folded([label, " ", Element("span.quiet", count)])
+            label = folded([label, " ", Element("span.quiet", re.sub(r"(?<=\d) ", "\xa0", count))])
         full = max((part.size for part in parts), default=0)
         inner = (line("tr.part", Element("bdi", part.label), part, full) for part in parts)
         return Element(f"tbody.{page.colour(row.label)}", line("tr", label, row, longest), inner)
@@ -97,17 +88,12 @@ def histogram(columns: Sequence[Column], ticks: Sequence[tuple[float, str]]) -> 
     return Element("div", Element("div.columns", map(drawn, columns)), _axis(places))
 
 
-def shares_over_time(
-    page: Page, spans: Sequence[range], counts: Sequence[Mapping[str, int]]
-) -> Content:
+def shares_over_time(page: Page, spans: Sequence[range], counts: Sequence[Counter[str]]) -> Content:
     """`counts` has each source's steps in each of `spans`."""
-    totals = {name: sum(c.get(name, 0) for c in counts) for column in counts for name in column}
-    ranked = sorted((name for name in totals if totals[name]), key=lambda name: -totals[name])
-    named = ranked[:_MOST_COLOURED]
-    colour: Callable[[str], str] = page.colour
-    if len(set(map(colour, named))) < len(named):  # Sources share the colours when they are many.
-        colour = {name: f"c{number}" for number, name in enumerate(named)}.__getitem__
-    kinds = [(name, colour(name)) for name in named]
+    ranked = [name for name, _ in sum(counts, Counter[str]()).most_common()]
+    named = ranked[:COLOURS]
+    page.tell_apart(ranked)
+    kinds = [(name, page.colour(name)) for name in named]
     if ranked[len(named) :]:
         kinds.append((counted(len(ranked) - len(named), "other source"), "rest"))
 

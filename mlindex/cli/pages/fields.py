@@ -19,6 +19,7 @@ _MOST_BINS = 40
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _MOST_LABELS = 6
 _AXIS_CHARACTERS = 34  # So many fit under a histogram.
+_ROUND = ("1.00", "2.00", "2.50", "5.00")  # How the distance between ticks may begin.
 _HUGE = 1e300  # Differences of larger numbers may overflow.
 
 
@@ -173,7 +174,7 @@ def _distribution(
     last = [column(f"{show(edges[-1])} or more", before[-1], total)] if before[-1] < total else []
     labels = list(map(show, edges[:-1] if is_single else edges))
     room = max(1, _AXIS_CHARACTERS // (max(map(len, labels)) + 3))
-    steps = (n for n in range(1, 101) if f"{n * bins.width:.2e}"[:4] in ("1.00", "2.00", "5.00"))
+    steps = (n for n in range(1, 101) if f"{n * bins.width:.2e}"[:4] in _ROUND)
     every = next(n for n in steps if len(labels) <= n * room)
     marked = [n for n in range(len(labels)) if not (bins.first + n) % every]
     marked = marked if len(marked) > 1 else [0, len(labels) - 1]

@@ -1,6 +1,6 @@
 """A page is a tree of elements. Text is escaped and cleared of credentials in one place."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ from mlindex.wording import printable
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 
-_COLOURS = 8  # The classes c0 to c7 of style.css.
+COLOURS = 8  # The classes c0 to c7 of style.css.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _VOID = ("img", "meta")
 _MOST_CLEARED = 20_000  # Characters. Looking for credentials takes more than linear time.
@@ -44,13 +44,18 @@ class Page:
     def __init__(self, title: str, index: Index, storage_options: Mapping[str, Any]) -> None:
         self._title, self._options = f"{title} {index.folder.name}", storage_options
         self._secrets = {"given": storage_options, "index": index.folder.connection.options}
-        self._colours = {name: f"c{n % _COLOURS}" for n, name in enumerate(index.sources)}
+        self._colours = {name: f"c{n % COLOURS}" for n, name in enumerate(index.sources)}
         where = Element("p.quiet", f"{index.url}, version {index.version}")
         self._parts = [Element("header", Element("h1", self._title), where)]
 
     def colour(self, source: str) -> str:
         """The class that gives an element the colour of `source`."""
         return self._colours.get(source, "")
+
+    def tell_apart(self, sources: Sequence[str]) -> None:
+        """If there are more sources than colours, give the first of these one each."""
+        if len(self._colours) > COLOURS:
+            self._colours = {s: f"c{n}" if n < COLOURS else "rest" for n, s in enumerate(sources)}
 
     def add(self, *content: Content) -> None:
         self._parts.append(Element("section", content))
@@ -95,8 +100,11 @@ def folded(summary: Content, *content: Content, is_open: bool = False) -> Elemen
 
 
 def figures(facts: Mapping[str, str]) -> Element:
-    """A row of large numbers, each over its label."""
-    pairs = ((Element("b", value), Element("span", label)) for label, value in facts.items())
+    """A row of large numbers, each over its label, in which `(s)` marks a plural."""
+    pairs = (
+        (Element("b", value), Element("span", label.replace("(s)", "s" * (value != "1"))))
+        for label, value in facts.items()
+    )
     return Element("div.figures", (Element("div", pair) for pair in pairs))
 
 

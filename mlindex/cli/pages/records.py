@@ -18,7 +18,8 @@ MOST_PAGE_BYTES = 24_000_000
 _MOST_FIELDS = 50
 _MOST_FILES = 8  # Of one record.
 _AT_ONCE = 8
-_SHORT, _LONG = 280, 8000  # The characters of a value that are seen at first, and after a click.
+# The characters of a value that are seen beside a thumbnail, without one, and after a click.
+_CAPTION, _SHORT, _LONG = 140, 400, 16_000
 
 
 class Batch(NamedTuple):
@@ -70,8 +71,8 @@ def add_batches(
     for batch in batches:
         if own_cards := list(itertools.islice(rest, len(batch.records))):
             steps.append((batch, own_cards))
-    facts = {"steps": len(steps), "records": len(made)}
-    facts |= {"thumbnails": thumbnails, **faults} if fetch else {}
+    facts = {"step(s)": len(steps), "record(s)": len(made)}
+    facts |= {"thumbnail(s)": thumbnails, **faults} if fetch else {}
     page.add(figures({label: f"{count:,}" for label, count in facts.items()}))
     if is_cut or len(made) < len(records):
         limits = f"{MOST_RECORDS:,} records or {in_bytes(MOST_PAGE_BYTES)}"
@@ -134,7 +135,7 @@ def _card(
     rows = [
         (
             Element("dt", "bucket" if name == BUCKET else page.shortened(name, 80)),
-            _value(page, value),
+            _value(page, value, _CAPTION if previews else _SHORT),
         )
         for name, value in itertools.islice(fields.items(), _MOST_FIELDS)
     ]
@@ -159,17 +160,17 @@ def _figure(page: Page, label: str, preview: Preview) -> Element:
     )
 
 
-def _value(page: Page, value: Any) -> Element:
+def _value(page: Page, value: Any, short: int) -> Element:
     if value is None or value == "":
         return Element("dd.quiet", "null" if value is None else "empty text")
     text = value if isinstance(value, str) else _as_text(value)
     if isinstance(value, int | float):
         return Element("dd.whole", text)
-    if len(text) <= _SHORT:
+    if len(text) <= short:
         return Element("dd", text)
     noun = "item" if isinstance(value, list) else "character"
     size = counted(len(value if isinstance(value, list) else text), noun)
-    start: Content = Element("span.start", page.shortened(text, _SHORT), " ")
+    start: Content = Element("span.start", page.shortened(text, short), " ")
     return Element(
         "dd", folded([start, Element("span.quiet.whole", size)], page.shortened(text, _LONG))
     )
