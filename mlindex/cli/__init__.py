@@ -6,10 +6,12 @@ Each subcommand is the module of its name. It has `USAGE`, `EXAMPLES`, `add_argu
 """
 
 import argparse
+import contextlib
+import gc as collector  # `gc` is also one of this package's modules.
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from mlindex import __version__
@@ -51,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 if it failed, or 2 if it was called wrongly."""
     words = list(sys.argv[1:] if argv is None else argv)
     name = _command(words[:1])
-    parser = parser_of(name)
+    with _uncollected() if argv is None else contextlib.nullcontext():
+        parser = parser_of(name)
     args = parser.parse_flags(words[1:])
     try:
         with warnings.catch_warnings(), options_as_flags():
@@ -89,6 +92,15 @@ def _command(words: Sequence[str]) -> str:
         commands.add_parser(name, help=summary)
     command: str = parser.parse_args(words).command
     return command
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make is never garbage, so the collector need not walk it, even at exit."""
+    collector.disable()
+    yield
+    collector.freeze()
+    collector.enable()
 
 
 def _say(message: str) -> None:
