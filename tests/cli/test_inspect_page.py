@@ -134,3 +134,8 @@ def test_a_source_that_cannot_be_read_gets_a_note(tmp_path):
     page = page_of(tmp_path, "inspect", tmp_path)
     assert "Its records cannot be read" in page.text
     assert "leaves out the fields of source 'a'" in page.outcome.err
+
+
+def test_an_index_without_records_has_a_page(tmp_path):
+    write_index(tmp_path, {"a": 0})
+    assert page_of(tmp_path, "inspect", tmp_path).all("figures")[0].text.startswith("0records")

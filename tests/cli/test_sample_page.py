@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pytest
 from PIL import Image
 
 from mlindex import Source, build_index
-from mlindex.storage import Location
+from mlindex.storage import Location, RetryPolicy
 from tests.cli.markup import page_of
 from tests.commands import mlindex
 from tests.indexes import write_index
@@ -86,6 +87,24 @@ def test_the_token_of_an_index_goes_to_no_other_host(tmp_path):
     assert (tokens[own.url, "/a.png"], tokens[other.url, "/a.png"]) == ("Bearer t", None)
 
 
+def test_a_host_that_does_not_answer_is_not_asked_for_every_record(tmp_path, monkeypatch):
+    policy = RetryPolicy(retries=0, timeout=0.2, deadline=0.1, silence=0.2)
+    monkeypatch.setattr("mlindex.cli.pages.thumbnails._POLICY", policy)
+    asked, done = [], threading.Event()
+
+    class Silent(FileHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            done.wait(30)
+
+    with http_server(tmp_path, Silent) as server:
+        build_index([{"path": f"{server.url}/{n}.png"} for n in range(50)], tmp_path / "index")
+        page = whole(tmp_path, 50, "--fetch", "path")
+        done.set()
+    assert len(asked) <= 8
+    assert "50 cannot be read" in page.outcome.err
+
+
 def test_a_file_that_cannot_be_shown_gets_a_note_in_its_place(tmp_path, monkeypatch):
     monkeypatch.setattr("mlindex.cli.pages.thumbnails.MOST_BYTES", 50_000)
     monkeypatch.setattr("mlindex.cli.pages.thumbnails.MOST_PIXELS", 500_000)
@@ -93,7 +112,7 @@ def test_a_file_that_cannot_be_shown_gets_a_note_in_its_place(tmp_path, monkeypa
     Image.effect_noise((64, 64), 50).save(noise, "jpeg")
     files = {
         "cut.jpg": (noise.getvalue()[:900], "Damaged picture"),
-        "error.jpg": (b"<html>404</html>", "Not a picture16 B that begin with b'<html>404"),
+        "error.jpg": (b"<html>404</html>", "Not a picture16 B of HTML"),
         "drawing.eps": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "Not a picture"),
         "empty.png": (b"", "Empty"),
         "long.png": (bytes(50_001), "Too large to show"),
@@ -117,7 +136,7 @@ def test_a_file_that_cannot_be_shown_gets_a_note_in_its_place(tmp_path, monkeypa
     for figure, note in zip(page.all("figure"), notes.values(), strict=True):
         assert note in figure.text
     assert len(page.all("img")) == 2
-    assert "7 files could not be shown" in page.outcome.err
+    assert "8 files could not be shown" in page.outcome.err
 
 
 def test_a_member_that_inflates_past_the_limit_is_too_large(tmp_path, monkeypatch):

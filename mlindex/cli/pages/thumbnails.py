@@ -2,13 +2,15 @@
 
 import contextlib
 import io
+import threading
+import time
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mlindex.errors import MissingExtraError, NotFoundError
-from mlindex.manifests import MEDIA, Range, extension
+from mlindex.errors import MissingExtraError, NotFoundError, StorageError
+from mlindex.manifests import Range
 from mlindex.storage import Location, Locator, RetryPolicy, urls
 from mlindex.wording import in_bytes
 
@@ -19,7 +21,7 @@ MOST_BYTES = 32_000_000
 MOST_PIXELS = 40_000_000
 _SIDE = 256
 # Somebody is waiting, and a note is better than minutes of retries.
-_POLICY = RetryPolicy(retries=2, timeout=10, deadline=20)
+_POLICY = RetryPolicy(retries=2, timeout=8, deadline=15, silence=8)
 # Not all that Pillow knows: it would run Ghostscript on EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA")
 
@@ -55,6 +57,8 @@ class Previewer:
         self._web_origin = urls.parse(index.path).origin if store.is_http else None
         own = storage_options if index.on_disk else {store.protocol: store.options}
         self._locator, self._anonymous = Locator(own, _POLICY), Locator(None, _POLICY)
+        self._silent: set[str] = set()
+        self._decoding = threading.Semaphore(2)  # A large picture takes hundreds of megabytes.
 
     @staticmethod
     @contextlib.contextmanager
@@ -71,8 +75,8 @@ class Previewer:
             data = value if isinstance(value, bytes) else self._read(value)
             if len(data) > MOST_BYTES:
                 raise _TooLargeError(f"It has more than {in_bytes(MOST_BYTES)}.")
-            kind = extension(value.partition("?")[0]) if isinstance(value, str) else ""
-            return self._decoded(data, kind)
+            with self._decoding:
+                return self._decoded(data)
         except _TooLargeError as error:
             return Preview("Too large to show", str(error))
         except NotFoundError as error:
@@ -86,10 +90,12 @@ class Previewer:
         """The content, or enough of it to tell that it is too large."""
         part = Range.parse(path)
         if part is None:
-            return self._locate(path).read(MOST_BYTES + 1)
+            with self._located(path) as file:
+                return file.read(MOST_BYTES + 1)
         if part.length > MOST_BYTES:
             raise _TooLargeError(f"It has {in_bytes(part.length)}.")
-        stored = self._locate(part.url).read_range(part.start, part.length, part.intact)
+        with self._located(part.url) as file:
+            stored = file.read_range(part.start, part.length, part.intact)
         if part.deflated:
             with contextlib.suppress(zlib.error):  # `content` explains it.
                 start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, MOST_BYTES + 1)
@@ -97,11 +103,21 @@ class Previewer:
                     return start
         return part.content(stored)
 
-    def _locate(self, url: str) -> Location:
-        is_foreign = self._web_origin not in (None, urls.parse(url).origin)
-        return (self._anonymous if is_foreign else self._locator).locate(url)
+    @contextlib.contextmanager
+    def _located(self, url: str) -> Iterator[Location]:
+        """A store that has let a read time out is not asked again."""
+        origin, began = urls.parse(url).origin, time.monotonic()
+        if origin in self._silent:
+            raise StorageError(f"{origin} did not answer an earlier request in time.")
+        is_foreign = self._web_origin not in (None, origin)
+        try:
+            yield (self._anonymous if is_foreign else self._locator).locate(url)
+        except StorageError:
+            if origin and time.monotonic() - began > _POLICY.deadline:
+                self._silent.add(origin)
+            raise
 
-    def _decoded(self, data: bytes, kind: str) -> Preview:
+    def _decoded(self, data: bytes) -> Preview:
         from PIL import Image, UnidentifiedImageError
 
         size = in_bytes(len(data))
@@ -121,12 +137,13 @@ class Previewer:
             raise
         except Exception as error:  # Decoders raise many kinds.
             return _fault("Damaged picture", f"{size} that cannot be decoded: {error}")
-        start = f"{size} that begin with {data[:24]!r}."
         try:
             found = _recording(data, size)
         except ImportError:
-            return Preview("Not a picture", f"{start} To see video and sound, `pip install av`.")
-        return found or Preview("Not a picture", start, is_fault=kind in MEDIA)
+            return Preview("Not a picture", f"{size}. To see video and sound, `pip install av`.")
+        # Its bytes are not quoted, since a path may name any file on this machine.
+        what = "HTML or XML" if data.lstrip().startswith(b"<") else "an unknown format"
+        return found or _fault("Not a picture", f"{size} of {what}.")
 
 
 def _recording(data: bytes, size: str) -> Preview | None:
