@@ -99,12 +99,14 @@ class ColumnCutter:
         lengths = np.insert(lengths, offsets[1:], length - filled)
         # Record i now has pieces firsts[i] to firsts[i + 1], and `starts` count in their record.
         firsts = (offsets + np.arange(len(offsets))).tolist()
-        starts, places = (lengths.cumsum() - lengths) % length, np.arange(length)
+        narrow = np.min_scalar_type(length)  # It is widened last, so that less memory is touched.
+        starts = ((lengths.cumsum() - lengths) % length).astype(narrow)
+        places = np.arange(length, dtype=narrow)
 
         def cut(start: int, stop: int) -> Any:
             pieces = slice(firsts[start], firsts[stop])
             found = starts[pieces].repeat(lengths[pieces]).reshape(stop - start, length)
-            return wrap(np.subtract(places, found, out=found))
+            return wrap(np.subtract(places, found, out=found).astype(np.int64))
 
         return cut
 

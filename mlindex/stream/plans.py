@@ -12,7 +12,7 @@ from mlindex.stream.runs import RunFinder
 from mlindex.stream.stream import Stream
 
 # A chunk is large enough that its slice of each run is worth the call.
-_CHUNK_RUNS = 24  # As many records as that many runs have.
+_CHUNK_RUNS = 40  # As many records as that many runs have.
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 
 

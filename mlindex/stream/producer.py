@@ -72,6 +72,7 @@ class Producer:
             read_ahead=self._ahead * self._chunk_bytes,
             decode_ahead=self._chunk_bytes,
             largest_run=limits.largest_run,
+            shares=1 if quick else threads,  # On a fast disk they would only fight for the GIL.
         )
         self._runs = runs = RunCache(self._read_ahead, limits.runs)
         self._blocks = BlockCache(self._tree, self._read_ahead, lambda: limits.runs - runs.nbytes)

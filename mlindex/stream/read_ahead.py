@@ -34,7 +34,7 @@ class ReadAhead:
 
     About `read_ahead` bytes' worth have left the queue, or a run for each reader if that is more,
     and `decode_ahead` of those are decoding. So a new pass, which wants a run for every lane at
-    once, comes in bit by bit.
+    once, comes in bit by bit. A bundle's runs are read in at most `shares` threads.
 
     Only the producer thread calls it. Completing `stopped` ends any wait.
     """
@@ -49,8 +49,9 @@ class ReadAhead:
         read_ahead: int,
         decode_ahead: int,
         largest_run: int,
+        shares: int,
     ) -> None:
-        self.largest_run = largest_run
+        self.largest_run, self._shares = largest_run, shares
         self._tree, self._readers, self._decoder, self._stopped = tree, readers, decoder, stopped
         self._read_room, self._decode_room = read_ahead, decode_ahead
         self._runs_out = 0
@@ -114,7 +115,7 @@ class ReadAhead:
         self._read_room -= bundle.nbytes
         self._runs_out += len(bundle.runs)
         partition, row_map = bundle.gather.partition, bundle.gather.row_map
-        each = -(-len(bundle.runs) // self._readers.size)
+        each = -(-len(bundle.runs) // self._shares)
 
         def fetch(runs: Sequence[Run]) -> list[Fetched]:
             return [fetch_run(self._tree, partition, row_map, r, self.largest_run) for r in runs]
