@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 # A lone user is a token over HTTP, but a container in Azure's abfs://container@account.
-_USER_INFO = re.compile(r"(?i)(https?://)[^/\s]*@|(://)[^/\s:@]*:(?!\d*/)[^\s@]*@")
-_QUERY = re.compile(r"(?i)(https?://[^\s?]*)\?[^\s\"]*?(?='?[,)]*(?:[\s\"]|$))")
+# A URL that a prefix has made into a local path has only one slash left.
+_USER_INFO = re.compile(r"(?i)(https?://?)[^/\s]*@|(://?)[^/\s:@]*:(?!\d*/)[^\s@]*@")
+_QUERY = re.compile(r"(?i)(https?:/[^\s?]*)\?[^\s\"]*?(?='?[,)]*(?:[\s\"]|$))")
 _SIGNATURE = re.compile(r"(?i)\?[^\s?]*?(?:sig|signature|token|credential)=[^\s'\"]*")
 _SECRET_KEY = re.compile(r"(?i)key|secret|token|password|credential|auth|cookie|connection_string")
 _SECRET_PART = re.compile(r"(?i)(?:AccountKey=|sig=|Bearer |Basic )([^;&\s]{4,})")

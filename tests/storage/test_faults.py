@@ -238,6 +238,7 @@ def test_keys_reach_no_index_repr_or_error(remote):
         ("sftp://user:pass/word@host/a", "sftp://host/a"),
         ("az://container/a?sv=1&sig=abc", "az://container/a"),
         ("abfs://container@account/a?.csv", "abfs://container@account/a?.csv"),
+        ("/data/http:/me:pw@host/a.jpg?key=1 is gone", "/data/http:/host/a.jpg is gone"),
         ("key k3y= and t0ken, region east", "key *** and ***, region east"),
     ],
 )
