@@ -19,7 +19,7 @@ from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree_writer import DEFAULT_FANOUT
-from mlindex.manifests import Guessing
+from mlindex.manifests import Guessing, InputChangedError
 from mlindex.storage import Location, StorageOptions
 from mlindex.wording import counted, in_bytes, option
 
@@ -92,8 +92,8 @@ def _write(
         guessing = Guessing()
         try:
             return _attempt(builds, sizes, transaction, work, guessing)
-        except DOUBTS:
-            if not guessing.guessed:
+        except DOUBTS as error:
+            if not guessing.guessed or isinstance(error, InputChangedError):
                 raise
         work.journal.abandon()
         work.report.forget()

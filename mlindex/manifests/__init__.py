@@ -10,7 +10,7 @@ from mlindex.manifests.media.survey import is_media
 from mlindex.manifests.options import FORMATS, QUOTINGS, TYPES, ReadingOptions
 from mlindex.manifests.rejects import Fault, Faults, write_rejects
 from mlindex.manifests.scanning import scan
-from mlindex.manifests.tasks import Guessing, Piece, Runner, Scan
+from mlindex.manifests.tasks import Guessing, InputChangedError, Piece, Runner, Scan
 from mlindex.manifests.text import decode_text, first_line
 from mlindex.manifests.types.open_types import retyped
 from mlindex.manifests.types.plain import plain_batches, plain_type
@@ -26,6 +26,7 @@ __all__ = [
     "Faults",
     "Guessing",
     "Input",
+    "InputChangedError",
     "Media",
     "Piece",
     "Range",

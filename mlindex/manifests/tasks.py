@@ -15,6 +15,10 @@ class WrongGuessError(ManifestError):
     """Text is not as its head suggested. Its source must be scanned again, without guessing."""
 
 
+class InputChangedError(ManifestError):
+    """An input is no longer what the first pass read. No guess is to blame for that."""
+
+
 @dataclass
 class Guessing:
     """Lets scans skim text and guess the rest, and notes whether any has.

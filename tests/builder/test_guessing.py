@@ -9,7 +9,7 @@ import warnings
 import pyarrow as pa
 import pytest
 
-from mlindex import Index, MlindexError, Source, build_index, verify_index
+from mlindex import Index, ManifestError, MlindexError, Source, build_index, verify_index
 from mlindex.builder import tasks
 from mlindex.builder.commit import Transaction
 from mlindex.builder.leaves import WriteLeaves
@@ -261,6 +261,19 @@ def test_a_wrong_guess_spares_the_leaves_of_earlier_versions(tmp_path, compare, 
     outcome = compare(write(tmp_path / "b.csv", csv_lines(), late), **{mode: True})
     assert files(tmp_path / "old", "leaves/*").keys() <= outcome["files"].keys()
     assert "again" in seen
+
+
+def test_text_that_changes_after_its_skim_is_refused(tmp_path, out, monkeypatch, seen):
+    path, divide = write(tmp_path / "a.csv", csv_lines()), SourceBuild.divide
+
+    def changing(*args):
+        write(path, csv_lines("a dog {n}"))
+        return divide(*args)
+
+    monkeypatch.setattr(SourceBuild, "divide", changing)
+    with pytest.raises(ManifestError, match="changed during the build"):
+        build_index(path, out)
+    assert "again" not in seen
 
 
 def test_users_code_and_iterators_never_meet_a_guess(tmp_path, out, seen):

@@ -13,9 +13,9 @@ from typing import BinaryIO, NamedTuple, Protocol
 import pyarrow as pa
 import xxhash
 
-from mlindex.errors import ManifestError
 from mlindex.manifests.manifest import Columns, Manifest, Types, digest
 from mlindex.manifests.rejects import Fault, Faults
+from mlindex.manifests.tasks import InputChangedError
 from mlindex.manifests.text import MAX_RECORD_BYTES, TOO_LONG, Text
 from mlindex.storage import Location
 
@@ -145,7 +145,7 @@ class LineChunk:
             for cut in self.cuts:
                 data = stream.read(cut.size)
                 if xxhash.xxh3_64_intdigest(data) != cut.checksum:
-                    raise ManifestError(f"{self.file.text.location} changed during the build.")
+                    raise InputChangedError(f"{self.file.text.location} changed during the build.")
                 if self.guess and not cut.seen:
                     yield from parser.read_unseen(_ended(data), self.guess, types)
                 else:
