@@ -7,7 +7,7 @@ does not find, so it refuses to append.
 
 import base64
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +29,8 @@ from mlindex.wording import option
 
 PartitionKey: TypeAlias = tuple[str, str]  # A split, and a bucket or "".
 
+_DAMAGED = "damaged:"  # Goes before the name of an input that was left out whole.
+
 
 class Update(NamedTuple):
     """The stages of the update that `writer` made."""
@@ -45,7 +47,10 @@ class SeenFiles:
     hashed: bool = False
 
     def unseen(self, inputs: Sequence[Input]) -> list[Input]:
-        """The inputs that are not in the source yet. Data in memory never is."""
+        """The inputs that are not in the source yet. Data in memory never is.
+
+        One that was left out as damaged is among them once it has changed.
+        """
         stamps = [self._stamp_of(one) for one in inputs]
         pairs = list(zip(inputs, stamps, strict=True))
         changed = [one.name for one, old in pairs if old is not None and self._differs(one, old)]
@@ -55,10 +60,19 @@ class SeenFiles:
                 f"{changed[0]}{more} has changed since it was indexed. Put new records in a new "
                 f"file, or build the source again with {option('replace', True)}."
             )
-        return [one for one, old in pairs if old is None]
+        return [one for one, old in pairs if old is None and not self.is_still_damaged(one)]
 
-    def extended(self, inputs: Sequence[Input]) -> "SeenFiles":
-        new = {self._text(one.name): self._text(one.stamp) for one in inputs if one.name}
+    def is_still_damaged(self, one: Input) -> bool:
+        stamp = self.stamps.get(self._text(f"{_DAMAGED}{one.name}"))
+        return stamp is not None and stamp == self._text(one.stamp) and not self._stamp_of(one)
+
+    def extended(self, inputs: Sequence[Input], damaged: Collection[str | None]) -> "SeenFiles":
+        """With `inputs`, of which those named in `damaged` gave nothing."""
+        new = {
+            self._text(_DAMAGED * (one.name in damaged) + one.name): self._text(one.stamp)
+            for one in inputs
+            if one.name
+        }
         return replace(self, stamps={**self.stamps, **new})
 
     def encoded(self) -> bytes:

@@ -61,6 +61,7 @@ class Manifest:
 
     `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
     Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.
+    `damaged` has the names of the inputs that were left out whole.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     blank: set[str] = field(default_factory=set)
     odd_times: dict[str, str] = field(default_factory=dict)
+    damaged: list[str | None] = field(default_factory=list)
 
     @property
     def rows(self) -> int:

@@ -73,7 +73,8 @@ def scan(
     warnings = _merged((m.name, warning) for m in manifests for warning in m.warnings)
     warnings += source.warnings
     rejected = sum(some.count for some in faults)
-    return Scan(source.schema, pieces, notes, rejected, warnings, source.shown)
+    damaged = [name for manifest in manifests for name in manifest.damaged]
+    return Scan(source.schema, pieces, notes, rejected, warnings, source.shown, damaged)
 
 
 def _survey(

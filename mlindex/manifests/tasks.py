@@ -58,7 +58,8 @@ class Scan:
 
     `notes` say what was detected, for the summary. `warnings` say what was skipped or changed.
     Neither ends in a full stop. `shown` is `schema` with the null type wherever no value has shown
-    a type. The scan of an append takes it, and may then settle those types.
+    a type. The scan of an append takes it, and may then settle those types. `damaged` has the
+    names of the inputs that were left out whole.
     """
 
     schema: pa.Schema
@@ -67,3 +68,4 @@ class Scan:
     rejected: int
     warnings: Sequence[str] = ()
     shown: pa.Schema | None = None
+    damaged: Sequence[str | None] = ()

@@ -64,7 +64,8 @@ class SourceBuild:
             self.inputs = self._seen.unseen(found)
             if self._derived and self.inputs:
                 self._derived = self._derived.among(self.inputs)
-            self._skipped = len(found) - len(self.inputs)
+            self._still_damaged = [one for one in found if self._seen.is_still_damaged(one)]
+            self._skipped = len(found) - len(self.inputs) - len(self._still_damaged)
             self.start()
 
     def start(self) -> None:
@@ -73,6 +74,10 @@ class SourceBuild:
         self.notes: list[str] = []
         if self._skipped:
             self.notes.append(f"skipped {counted(self._skipped, 'file')} that it already has")
+        if damaged := self._still_damaged:
+            count, first = counted(len(damaged), "damaged archive"), damaged[0].location
+            self.notes.append(f"left out {count} that had not changed, such as {first}")
+        self._damaged: set[str | None] = set()
         self.rows_read = self.unsplit = 0
         self._shown: pa.Schema | None = None
         self._plan()
@@ -148,7 +153,7 @@ class SourceBuild:
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""
-        seen = self._seen.extended(self.inputs)
+        seen = self._seen.extended(self.inputs, self._damaged)
         files = store_files(self._index, seen) if "source_by" in self.options else seen
         options, schema = self._stages.options | self._tokens.options, self._records.schema
         splitting = self.routing.splitting
@@ -210,7 +215,7 @@ class SourceBuild:
                 shown=self._history.ledger.shown if self._history else None,
                 progress=progress,
             )
-        self._shown = found.shown
+        self._shown, self._damaged = found.shown, set(found.damaged)
         self.notes += found.notes
         for warning in found.warnings:
             work.report.warn(f"Source {self.name!r}: {warning}.")

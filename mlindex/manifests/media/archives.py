@@ -77,7 +77,9 @@ def survey_archive(archive: Input, context: Context) -> tuple[Manifest, Remarks]
         faults.add(Fault(None, f"the archive is damaged or cut off: {error}"))
         faults.check()
         faults.flush()
-        return Manifest(name, manifest.description, faults=[faults]), Remarks()
+        return Manifest(
+            name, manifest.description, faults=[faults], damaged=[archive.name]
+        ), Remarks()
     except sqlite3.Error as error:
         raise StorageError(
             f"Could not list the members of {name} in a temporary file ({error}). Set TMPDIR to a "

@@ -111,7 +111,10 @@ class Records:
     def finish(self) -> None:
         """Warn if the dotted names look like separate files, and not like parts that recur."""
         counts = self._dotted.values()
-        if counts and (len(counts) >= max(self._made, 2) or min(counts) == 1 < self._made):
+        # `_dotted` lacks the names of the main parts, so cat.0.jpg and cat.1.jpg count only once.
+        is_numbered = all(suffix.partition(".")[0].isdigit() for suffix in self._dotted)
+        names = len(counts) + is_numbered
+        if counts and (names >= max(self._made, 2) or min(counts) == 1 < self._made):
             self.remarks.add(Remark.DOTTED, self._dotted_example, option("dotted_names", True))
 
     def _is_left_out(self, members: Sequence[Part]) -> bool:

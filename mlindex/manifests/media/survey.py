@@ -58,6 +58,7 @@ def _survey_archives(
         whole.notes += manifest.notes
         whole.warnings += manifest.warnings
         whole.faults += [faults for faults in manifest.faults if faults.count]
+        whole.damaged += manifest.damaged
         remarks.update(more)
         progress(archive.size)
     whole.notes, whole.warnings = (list(dict.fromkeys(x)) for x in (whole.notes, whole.warnings))

@@ -204,6 +204,13 @@ def test_dotted_names_are_noticed_and_can_be_records(read):
     assert [len(read(path, dotted_names=True).records) for path in (few, many)] == [6, 1002]
     views = tar({f"{a}.{view}.jpg": "" for a in "abc" for view in ("left", "right")})
     assert not read.text(views, "views.tar").scan.warnings
+    assert not read.text(tar({"a.left.jpg": "", "a.right.jpg": ""}), "one.tar").scan.warnings
+
+
+@pytest.mark.parametrize("keys", [["cat"], ["cat", "dog"]])
+def test_two_numbered_names_are_enough_for_a_warning(read, keys):
+    pairs = tar({f"{key}.{n}.jpg": "" for key in keys for n in range(2)})
+    assert "dotted_names=True" in warned(read.text(pairs, "a.tar"))
 
 
 @pytest.mark.parametrize("content", [{"a.csv": "n\n1\n"}, {"a.txt": "x\ny\n"}, {"a.json": "[{}]"}])
@@ -262,6 +269,29 @@ def test_a_damaged_archive_is_refused_by_name_or_skipped_whole(read, name):
     assert [record["key"] for record in result.records] == ["g"]
     assert [bad["file"] for bad in result.rejects] == [str(paths[0])]
     assert len(list(read.folder.glob("copies/*"))) == len(options)
+
+
+@pytest.mark.parametrize("stages", [{}, {"rename": {"key": "name"}}], ids=["inputs", "ledger"])
+def test_an_append_reads_a_skipped_archive_once_it_is_mended(tmp_path, capsys, stages):
+    def built(**options):
+        index = build_index(tmp_path / "*.tar", tmp_path / "index", progress=True, **options)
+        return len(index), capsys.readouterr().err
+
+    (tmp_path / "good.tar").write_bytes(tar({"g.jpg": "G", "g.txt": "g"}))
+    (tmp_path / "cut.tar").write_bytes(WHOLE[:1500])
+    assert built(on_error="skip", **stages)[0] == 1
+    count, said = built(append=True)
+    assert count == 1
+    assert "skipped 1 file that" in said
+    assert "left out 1 damaged archive" in said
+    (tmp_path / "cut.tar").write_bytes(WHOLE)
+    assert built(append=True)[0] == 5
+    count, said = built(append=True)
+    assert count == 5
+    assert "damaged archive" not in said
+    (tmp_path / "cut.tar").write_bytes(WHOLE[:1500])
+    with pytest.raises(ManifestError, match="has changed since it was indexed"):
+        built(append=True)
 
 
 def test_what_cannot_be_read_at_all_says_what_to_do(read):
