@@ -184,7 +184,16 @@ LATE_IN_JSON = {
 }
 
 
-@pytest.mark.parametrize("late", LATE_IN_CSV.values(), ids=LATE_IN_CSV)
+def cases(named):
+    """A few run every day, and the others with the slow tests."""
+    everyday = ("a decimal", "a quoted line break", "a short row", "a new key")
+    return [
+        pytest.param(late, id=name, marks=() if name in everyday else pytest.mark.slow)
+        for name, late in named.items()
+    ]
+
+
+@pytest.mark.parametrize("late", cases(LATE_IN_CSV))
 def test_a_late_surprise_in_csv_ends_as_a_survey_would(tmp_path, compare, seen, late):
     path = write(tmp_path / "a.csv", csv_lines(), late)
     if compare(path)["error"]:
@@ -192,7 +201,7 @@ def test_a_late_surprise_in_csv_ends_as_a_survey_would(tmp_path, compare, seen, 
     assert "again" in seen
 
 
-@pytest.mark.parametrize("late", LATE_IN_JSON.values(), ids=LATE_IN_JSON)
+@pytest.mark.parametrize("late", cases(LATE_IN_JSON))
 def test_a_late_surprise_in_json_ends_as_a_survey_would(tmp_path, compare, seen, late):
     path = write(tmp_path / "a.jsonl", json_lines(), late)
     if compare(path)["error"]:
@@ -209,6 +218,7 @@ def test_a_late_surprise_in_json_ends_as_a_survey_would(tmp_path, compare, seen,
     ],
     ids=["line breaks throughout", "a blank last line", "sorted by kind"],
 )
+@pytest.mark.slow
 def test_text_whose_sampled_parts_are_not_alike_is_surveyed_at_once(tmp_path, compare, seen, rows):
     assert compare(write(tmp_path / "a.csv", rows))["error"] is None
     assert seen == set()
@@ -226,6 +236,7 @@ def test_text_whose_sampled_parts_are_not_alike_is_surveyed_at_once(tmp_path, co
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_stages_end_as_after_a_survey(tmp_path, compare, seen, options, late):
     compare(write(tmp_path / "a.jsonl", json_lines(), late), **options)
     assert seen
@@ -256,6 +267,7 @@ def test_skimmed_files_take_the_wider_types_of_other_files(tmp_path, compare, se
 
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 @pytest.mark.parametrize("late", ["", "x.jpg,1.5,0.5,true,,cat"])
+@pytest.mark.slow
 def test_a_wrong_guess_spares_the_leaves_of_earlier_versions(tmp_path, compare, seen, mode, late):
     build_index(write(tmp_path / "a.csv", csv_lines()), tmp_path / "old")
     outcome = compare(write(tmp_path / "b.csv", csv_lines(), late), **{mode: True})
