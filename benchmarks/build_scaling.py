@@ -11,6 +11,7 @@ import argparse
 import compileall
 import contextlib
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -108,6 +109,7 @@ def main() -> None:
 
     args.work.mkdir(parents=True, exist_ok=True)
     write_csv(args.rows, args.work)
+    os.sync()  # Or the first build would wait for that file to reach the disk.
     csv = args.work.resolve() / CSV_FILE
     compileall.compile_dir(ROOT / "mlindex", quiet=1)  # As installing it does.
     heads = ["Input", "On", "Rows/s", "Speed-up", *PHASES, "Serial"]

@@ -35,6 +35,17 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.ray
+def test_a_cluster_starts_again_after_a_wrong_guess_about_text(cluster, tmp_path, out):
+    rows = [f"{n},{'a caption ' * 10}" for n in range(40_000)]
+    rows[20_000] = "0.5,the first decimal"
+    (tmp_path / "a.csv").write_text("\n".join(["id,caption", *rows]))
+    index = build_index(tmp_path / "a.csv", out, engine="ray", ray_address=cluster)
+    assert (len(index), index[20_000]["id"], repr(index[1]["id"])) == (40_000, 0.5, "1.0")
+    assert len(list((out / "leaves").iterdir())) == 1
+    assert not list((out / "tasks").iterdir())
+
+
+@pytest.mark.ray
 def test_a_cluster_that_loses_workers_builds_the_same_index(
     cluster, minio, tmp_path, small_tasks, monkeypatch
 ):
