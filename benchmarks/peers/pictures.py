@@ -196,7 +196,6 @@ def litdata_loader(url: str, state: Any = None) -> Any:
         storage_options=storage_options(url),
         transform=from_sample,
         batch_decode=0,
-        item_shuffle_window="full",
         force_override_state_dict=True,  # Or a state is tied to the cache that it was saved with.
     )
     return restored(StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS), state)
@@ -241,7 +240,7 @@ FROM_S3 = {
     "litdata": Contender(
         "LitData",
         "The JPEGs' bytes in a chunk for each tar, and an empty cache. `batch_decode=0`, its own "
-        "choice for images, is faster than the default, and lets it shuffle whole chunks",
+        "choice for images, is faster than the default here. Its shuffle is the default one",
         Stored("pictures", "litdata", write_chunks, FILES, "peers-streaming"),
         litdata_loader,
         (*PILLOW, "litdata", "boto3", "obstore"),
