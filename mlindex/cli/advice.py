@@ -197,7 +197,8 @@ class _Job:
             subjects.append(f"{counted(len(whole), 'source')} ({some(whole)})")
         if buckets:
             where = some([f"{count:,} of {name!r}" for name, count in buckets.most_common()])
-            subjects.append(f"{counted(buckets.total(), 'bucket')} ({where})")
+            where = f"({where})" if len(buckets) > 1 else f"of {next(iter(buckets))!r}"
+            subjects.append(f"{counted(buckets.total(), 'bucket')} {where}")
         held = share(sum(one.rows for one in found) / self._rows)
         worst = f"{worst[0].lower()}{worst[1:]}"
         return (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlindex.cli import UsageError, flags
+from mlindex.cli.text import some
 from mlindex.config.building import index_steps_from
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN
@@ -169,6 +170,12 @@ def _from_flags(
     steps = IndexSteps(index, batch_size, ranks, rules, blend, options, read)
     if saved and not (note or _given(args, *_SHARES, *_SIZES)) and saved.is_unchanged(index):
         steps.keep_drawing(saved.tracks)
+    if saved and not _given(args, *_SHARES) and (absent := saved.maybe_new(index)):
+        more = (
+            f"The steps after the state leave out {some(list(map(repr, absent)))}, which the job "
+            "had not drawn. To include a source, give all with --select, or the sampler's shares."
+        )
+        note = " ".join(filter(None, [note, more]))
     return steps, note
 
 

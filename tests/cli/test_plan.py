@@ -6,7 +6,7 @@ from itertools import chain
 
 import pytest
 
-from mlindex import Budget, MultiLevelBatchSamplerMultiSource, build_index
+from mlindex import Budget, Loader, MultiLevelBatchSamplerMultiSource, build_index
 from tests.commands import mlindex
 from tests.indexes import with_rows, without_rows, write_index
 from tests.sampling import on_ranks, take, texts
@@ -101,7 +101,7 @@ def test_many_buckets_keep_their_order_and_share_their_warnings(tmp_path):
     assert list(facts["sources"]["default"]["buckets"]) == list(index.sources["default"].buckets)
     repeated, small = facts["warnings"]
     assert repeated.startswith("Source 'default' is repeated 131 times.")
-    assert small.startswith("9 buckets (9 of 'default') are smaller than a batch")
+    assert small.startswith("9 buckets of 'default' are smaller than a batch")
     assert "57.7% of the records. At worst, bucket '0' of 'default'" in small
 
 
@@ -171,6 +171,38 @@ def test_a_state_draws_again_what_was_emptied_and_refilled(tmp_path, name, optio
     assert texts(outcome.lines) == expected
     assert "v3-3000000" in " ".join(expected)
     assert ("with 'b' (emptied, and then refilled)" in outcome.err) == (name[0] == "b")
+
+
+@pytest.mark.filterwarnings("ignore:The shares differ")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"endless": False}, {"select_sources": ["a", "b"]}, {"probabilities": {"a": 7, "b": 3}}],
+)
+def test_a_state_says_when_it_may_leave_out_a_new_source(tmp_path, options):
+    def loader():
+        sampler = MultiLevelBatchSamplerMultiSource(tmp_path / "index", 4, **options)
+        return Loader(sampler, collate_fn=list)
+
+    def sample(*flags):
+        return mlindex("sample", tmp_path / "index", "--state", tmp_path / "state", *flags)
+
+    sources = {name: [{"id": f"{name}{n}"} for n in range(40)] for name in "abc"}
+    build_index({name: sources[name] for name in "ab"}, tmp_path / "index")
+    before = loader()
+    take(before, 5)
+    (tmp_path / "state").write_text(json.dumps(before.state_dict()))
+    assert not sample().err
+    build_index({"c": sources["c"]}, tmp_path / "index", append=True)
+    assert not sample("--start-step", 0, "--steps", 5).err
+
+    resumed = loader()
+    resumed.load_state_dict(before.state_dict())
+    expected = [record["id"] for batch in take(resumed, 12) for record in batch]
+    takes_all = any(name.startswith("c") for name in expected)
+    assert takes_all == (options.keys() <= {"endless"})
+    assert ("leave out 'c'" in sample("--steps", 12).err) == takes_all
+    advised = [f"--select={name}" for name in "abc"] * takes_all
+    assert [line["id"] for line in sample("--steps", 12, *advised).lines] == expected
 
 
 @pytest.mark.parametrize("command", [["inspect"], ["plan", "--batch-size", 1, "--steps", 1024]])

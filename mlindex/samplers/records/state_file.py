@@ -110,6 +110,18 @@ class SavedJob:
         )
         return Blend([*weights, *back]) if by_size else Blend(probabilities=weights), note
 
+    def maybe_new(self, index: Index) -> list[str]:
+        """The sources that the job has not drawn, but may once it is resumed on today's `index`."""
+        weights = weights_by_source(self.tracks)
+        # A sampler that names its sources takes no others. Only a Loader's state can show that.
+        named = {Blend(list(weights)).digest(), Blend(probabilities={0: weights}).digest()}
+        if index.version == 1 or "live_shares" in self.state:
+            return []
+        if self.state.get("shares_digest") in named:
+            return []
+        known = {track.source for track in (*self.tracks, *self._phase.tracks)}
+        return [one.name for one in index.root.sources if one.rows and one.name not in known]
+
     def batch_size(self, index: Index, world_size: int) -> BatchSize:
         if len({track.batch for track in self.tracks}) == 1:
             return self.tracks[0].batch // world_size
