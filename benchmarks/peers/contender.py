@@ -38,6 +38,7 @@ class Contender:
     open: Callable[..., Any]
     imports: tuple[str, ...] = ()
     repeated: bool = True  # False if no target rests on it, so that one round is enough.
+    reads_in_waves: bool = False  # If so, a short timing would depend on where in a wave it fell.
 
     def load(self) -> None:
         """Import what reading needs, so that no clock or memory figure includes that."""

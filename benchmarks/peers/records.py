@@ -263,7 +263,9 @@ TENSORS = "`Loader` with `record_format='torch'`: numbers as tensors, and text a
 COLLATED = "`Loader` with its defaults, which collates dicts into the same tensors and lists"
 
 FROM_DISK = {
-    "mlindex": ours("mlindex", TENSORS, loader_batches, True, record_format="torch"),
+    "mlindex": replace(
+        ours("mlindex", TENSORS, loader_batches, True, record_format="torch"), reads_in_waves=True
+    ),
     "datasets-arrow": Contender(
         "datasets, streaming Arrow",
         "Local zstd Parquet shards, `shuffle(buffer_size=10_000).with_format('arrow')`, and each "
@@ -271,6 +273,7 @@ FROM_DISK = {
         PARQUET,
         partial(datasets_streaming, form="arrow"),
         ("datasets", "torch.utils.data"),
+        reads_in_waves=True,
     ),
     "datasets-streaming": Contender(
         "datasets, streaming",

@@ -179,9 +179,9 @@ def introduction(results: Results, entries: list[Entry]) -> str:
     return (
         f"Measured {when}: {results['machine']}; {versions}. The data are {sizes['pictures']:,} "
         f"pictures, {sizes['records']:,} records ({sizes['covered']:,} for coverage) and "
-        f"{sizes['packs']:,} packs of tokens. Records and tokens are timed for {seconds} s, and "
-        "remote records for three times that. A figure with a range is the median of its rounds, "
-        "with the lowest and the highest, and a ratio is taken round by round."
+        f"{sizes['packs']:,} packs of tokens. Records and tokens are timed for {seconds} s, or "
+        "three times that if they are read in large waves. A figure with a range is the median of "
+        "its rounds, with the lowest and the highest, and a ratio is taken round by round."
     )
 
 

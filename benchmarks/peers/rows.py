@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,12 +66,13 @@ class Run:
         *arguments: Any,
         **options: Any,
     ) -> Figures:
-        options["limit"] = LIMIT_SECONDS + 2 * self.seconds
+        options["limit"] = LIMIT_SECONDS + 4 * self.seconds
         return self.work.call(contender.data, function, contender, *arguments, **options)
 
     def window(self, workload: Any, contender: Contender, url: str, **options: Any) -> Figures:
         """`workload` is the module `records` or `packs`."""
-        arguments = (workload.BATCH, self.seconds, workload.count, workload.stretches)
+        seconds = self.seconds * (3 if contender.reads_in_waves else 1)
+        arguments = (workload.BATCH, seconds, workload.count, workload.stretches)
         return self.call(measure.window, contender, url, *arguments, **options)
 
 
@@ -104,21 +105,16 @@ def records_from_disk(run: Run, contender: Contender) -> Figures:
     return figures | {"stored_bytes": stored_bytes(folder) / run.sizes["records"]}
 
 
-def longer(run: Run) -> Run:
-    """For remote records, which come more slowly, so that what was read ahead lasts longer."""
-    return replace(run, seconds=3 * run.seconds)
-
-
 def records_over_http(run: Run, contender: Contender) -> Figures:
     with delaying(run.folder(contender)) as server:
-        figures = longer(run).window(records, contender, server.url)
+        figures = run.window(records, contender, server.url)
         figures["requests"] = server.requests.value / figures["drawn"] * 1e6
         return figures | run.call(measure.wait, contender, server.url, records.BATCH, run.seconds)
 
 
 def records_from_s3(run: Run, contender: Contender) -> Figures:
     with run.serving(contender) as (store, url), delaying(store.port) as proxy:
-        figures = longer(run).window(records, contender, url, env=bucket.client_settings(proxy.url))
+        figures = run.window(records, contender, url, env=bucket.client_settings(proxy.url))
         return figures | {"requests": proxy.requests.value / figures["drawn"] * 1e6}
 
 
