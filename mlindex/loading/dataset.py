@@ -225,14 +225,17 @@ class RecordDataset(Dataset[Any]):
         return f"the record {self._fetcher.redact(repr(record)):.300}"
 
 
+_OWN_METHODS = {name: vars(RecordDataset)[name] for name in ("__getitem__", "__getitems__")}
+
+
 def paths_finder(dataset: object) -> Callable[[Any], list[Any]] | None:
     """What gives a batch's paths, if `dataset` fetches files and takes batches that are `Hinted`.
 
-    A subclass with a method of its own expects plain records.
+    A method that a subclass or a wrapper has replaced expects plain records.
     """
-    methods = ("__getitem__", "__getitems__")
     if not isinstance(dataset, RecordDataset) or any(
-        getattr(type(dataset), name) is not getattr(RecordDataset, name) for name in methods
+        getattr(getattr(dataset, name), "__func__", None) is not _OWN_METHODS[name]
+        for name in _OWN_METHODS
     ):
         return None
     return partial(_paths, dataset._fetcher) if dataset._fetcher.fields else None

@@ -48,8 +48,8 @@ class Pipeline:
         in_lists: bool,
     ) -> None:
         are_batches = in_lists or sampler.machine.steps.yields == "columns"
-        paths_of = paths_finder(dataset) if are_batches else None
-        self._keys = _Keys(sampler, grouping, paths_of, options.get("num_workers", 0))
+        workers = options.get("num_workers", 0)
+        self._keys = _Keys(sampler, grouping, dataset if are_batches else None, workers)
         self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
         self._dataset, self._options = dataset, options
         self._starts = 0
@@ -130,18 +130,14 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
 class _Keys:
     """What to ask the dataset for, batch by batch. `afters` has the step that follows each.
 
-    With `paths_of`, each batch has a hint of the files that its worker will need next.
+    If `dataset` fetches files, each batch has a hint of those that its worker will need next.
     """
 
     def __init__(
-        self,
-        sampler: SteppedSampler[Any],
-        grouping: Grouping,
-        paths_of: Callable[[Any], list[Any]] | None,
-        workers: int,
+        self, sampler: SteppedSampler[Any], grouping: Grouping, dataset: Any, workers: int
     ) -> None:
         self.sampler, self._grouping = sampler, grouping
-        self._paths_of, self._workers = paths_of, workers
+        self._dataset, self._workers = dataset, workers
         self.prepare(0, None)
 
     def prepare(self, step: int, most: int | None) -> None:
@@ -150,8 +146,8 @@ class _Keys:
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        keys = self._drawn()
-        return keys if self._paths_of is None else hinted(keys, self._paths_of, self._workers)
+        keys, paths_of = self._drawn(), paths_finder(self._dataset)
+        return keys if paths_of is None else hinted(keys, paths_of, self._workers)
 
     def _drawn(self) -> Iterator[Any]:
         # A copy with a place of its own draws ahead, so the sampler stays where the loop is.

@@ -107,6 +107,13 @@ def test_a_subclass_gets_plain_records(index):
     assert fetched(Loader(in_order(index), Reversed(fetch="path")).peek()) == [1, 0]
 
 
+def test_a_wrapped_method_gets_plain_records(index):
+    dataset = RecordDataset(fetch="path")
+    loader, load = Loader(in_order(index), dataset), dataset.__getitems__
+    dataset.__getitems__ = lambda records: load(records[::-1])
+    assert fetched(loader.peek()) == [1, 0]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_running_loader_can_be_pickled_and_forked(index):
     loader = Loader(in_order(index), RecordDataset(fetch="path"))
