@@ -184,9 +184,13 @@ def trillion(work: Path) -> None:
         print(in_fresh_process(first_batch, url, step))
 
 
-def long_run(work: Path, minutes: int = 30) -> None:
+def long_run(work: Path) -> None:
+    in_fresh_process(one_rank_of_8, uneven(work).url)
+
+
+def one_rank_of_8(url: str, minutes: int = 30) -> None:
     """One rank of 8, with batches of 32 from 200 partitions, at up to 500 steps a second."""
-    sampler = sampler_of(uneven(work), 32, 3, num_replicas=8, temperature=2)
+    sampler = sampler_of(url, 32, 3, num_replicas=8, temperature=2)
     batches, began = iter(sampler), time.monotonic()
     for minute in range(1, minutes + 1):
         while time.monotonic() < began + 60 * minute:

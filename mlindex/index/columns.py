@@ -91,7 +91,7 @@ def _packed(column: Any) -> Any:
     parts = [part for part in column if part is not None]
     if len(set(map(_form, parts))) > 1 or _form(first) is None:
         return column
-    if _is_tensor(first) and first.nbytes >= _SHARED_BYTES:  # Joining would be one more copy.
+    if _is_tensor(first) and parts[0].nbytes >= _SHARED_BYTES:  # Joining would be one more copy.
         return column
     if type(first) is list:
         joined: Any = list(itertools.chain.from_iterable(parts))
