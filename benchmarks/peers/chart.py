@@ -11,7 +11,7 @@ from report import Results, count, median
 PANELS = [
     ("Pictures from S3, per second of the client's CPU", "pictures-s3", "cpu_rate", ()),
     ("Pictures a second from disk", "pictures-disk", "rate", ()),
-    ("Tokens a second", "tokens", "rate", ("mlindex-positions",)),
+    ("Tokens a second", "tokens", "rate", ()),
     (
         "Records a second",
         "records",

@@ -150,18 +150,10 @@ FROM_DISK = {
     "mlindex": Contender(
         "mlindex",
         "Built with `--pack input_ids:2048`. `Loader` with `record_format='torch'` and "
-        "`columns=['input_ids']`",
+        "`columns=['input_ids']`. It also makes `position_ids`, which no peer does",
         INDEX,
         partial(mlindex_batches, columns=["input_ids"]),
         MLINDEX_IMPORTS,
-    ),
-    "mlindex-positions": Contender(
-        "mlindex, with positions",
-        "The same with all columns, so also `position_ids` and `seq_lens`, which no peer gives",
-        INDEX,
-        mlindex_batches,
-        MLINDEX_IMPORTS,
-        repeated=False,
     ),
     "litdata": Contender(
         "LitData",
