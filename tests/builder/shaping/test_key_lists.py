@@ -27,7 +27,7 @@ NAMES = ["a, b", 'say "hi"', "007", "7", "é", "url"]
         ("t.txt", 'a, b\nsay "hi"\n007\n', NAMES[:3]),
         ("t.txt", "\ufeff007 \r\n\r\n  é\r\n007".encode(), ["007", "é"]),
         ("t.txt", "é\n7\n".encode("utf-16"), ["7", "é"]),
-        ("t.txt.gz", gzip.compress(b"7\n"), ["7"]),
+        ("t.txt.gz", gzip.compress(b"7\n", mtime=0), ["7"]),
         ("takedown", "url\n", ["url"]),
         ("t.txt", "name\n007\n", ["007"]),
         ("t.csv", '"a, b"\n7\n', ["a, b", "7"]),
