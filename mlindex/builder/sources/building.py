@@ -33,7 +33,7 @@ from mlindex.index.root import SourceMeta
 from mlindex.manifests import Guessing, Piece, find_inputs, is_media, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.storage import Pool
-from mlindex.wording import counted
+from mlindex.wording import counted, option
 
 K = TypeVar("K")
 _Found = Mapping[PartitionKey, Sequence[Piece]]
@@ -126,8 +126,9 @@ class SourceBuild:
                 self._history.check_lists(
                     self._settings.stages, self._settings.storage_options, work
                 )
-            if (schema := self._stages.schema_after(self._records.schema, work)) is not None:
-                self._labels.check(self._shaping.stored_schema(schema))
+            with self._naming_an_idle_probe():
+                if (schema := self._stages.schema_after(self._records.schema, work)) is not None:
+                    self._labels.check(self._shaping.stored_schema(schema))
 
     def divide(self, work: Work) -> list[Partition]:
         """Run the stages, and return the partitions that get some records."""
@@ -225,6 +226,22 @@ class SourceBuild:
             if not work.report.shown:
                 work.report.warn(f"Source {self.name!r} {note}.")
         return Records(found.schema, [piece for piece in found.pieces if piece.rows])
+
+    @contextmanager
+    def _naming_an_idle_probe(self) -> Iterator[None]:
+        """A stage may miss a field because `probe` was given, but had no media to read."""
+        reading = self._settings.reading
+        try:
+            yield
+        except ArgumentError as error:
+            has_media = reading.media or any(is_media(one, reading) for one in self.inputs)
+            if reading.probe and not has_media:
+                error.args = (
+                    f"{error} Here {option('probe')} added no fields, since it does not follow "
+                    "the paths in a manifest. Build an index of the media's folder with it, and "
+                    f"pass that index to {option('join')}.",
+                )
+            raise
 
     def _shaped(self, work: Work) -> tuple[pa.Schema, Mapping[Place, Sequence[Piece]]]:
         """The stored fields, and each place's pieces."""

@@ -5,7 +5,7 @@ import av
 import pytest
 
 from mlindex import build_index
-from mlindex.errors import ManifestError, MissingExtraError
+from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
 from mlindex.manifests.media.probing import probe
 from tests.manifests.media.files import picture, sound, tar, video, warned
 
@@ -47,6 +47,24 @@ def test_videos_are_bucketed_by_what_probing_finds(read, packed):
     index = build_index(read.folder / "clips", read.folder / "i", probe=True, bucket="duration:1")
     assert [(record["frames"], record["width"]) for record in index] == [(6, 64), (30, 64)]
     assert len({record["__bucket__"] for record in index}) == 2
+
+
+@pytest.mark.parametrize("stage", [{"where": "width > 3"}, {"bucket": "width:3"}])
+def test_a_stage_that_waits_for_a_probe_of_a_manifests_paths_gets_advice_that_works(read, stage):
+    paths = [read.write(f"photos/{width}.png", picture(width)) for width in (2, 5)]
+    manifest = read.write("m.csv", "\n".join(["path", *map(str, paths)]).encode())
+    with pytest.raises(ArgumentError, match=r"'width'.* `probe` added no fields.* `join`"):
+        build_index(manifest, read.folder / "i", probe=True, **stage)
+    build_index(read.folder / "photos", read.folder / "sizes", probe=True)
+    index = build_index(manifest, read.folder / "i", join=read.folder / "sizes", on="path", **stage)
+    assert [record["width"] for record in index] == ([5] if "where" in stage else [2, 5])
+
+
+def test_a_probe_that_read_media_is_not_blamed_for_a_missing_field(read):
+    read.write("photos/a.png", picture())
+    with pytest.raises(ArgumentError, match="Unknown field 'score'") as raised:
+        build_index(read.folder / "photos", read.folder / "i", probe=True, where="score > 3")
+    assert "added no fields" not in str(raised.value)
 
 
 def test_an_unreadable_video_is_a_bad_row_unless_it_strays_among_pictures(read):
