@@ -5,9 +5,9 @@
     python benchmarks/archives.py growth     # From 100,000 small members to --members.
 
 The shards are img2dataset's: a 100 KB JPEG, a JSON object and a caption for each key, written by
-WebDataset. `growth` puts all members in one tar, with each key's two half the archive apart, and
-needs 1.5 kB of disk for a member. All reads come from the page cache. How fast pictures come out of
-the shards is measured by `scripts/benchmark --only pictures`.
+WebDataset. `growth` puts all members in one tar or zip, with each key's two half the archive apart,
+and needs 1.5 kB of disk for a member. All reads come from the page cache. How fast pictures come
+out of the shards is measured by `scripts/benchmark --only pictures`.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -108,7 +109,7 @@ def traffic(folder: Path, _: int) -> None:
         )
 
 
-def write_small_members(path: Path, members: int) -> None:
+def write_small_tar(path: Path, members: int) -> None:
     """One header is patched for each member, as `tarfile` would take longer than the build."""
     with path.open("wb") as file:
         for extension in ("jpg", "txt"):
@@ -123,27 +124,42 @@ def write_small_members(path: Path, members: int) -> None:
         file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
+def write_small_zip(path: Path, members: int) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for extension in ("jpg", "txt"):
+            for number in range(members // 2):
+                archive.writestr(f"{number:09}.{extension}", f"{number:09}")
+
+
 def growth(folder: Path, most: int) -> None:
-    members = 100_000
-    while members <= most:
-        write_small_members(folder / "a.tar", members)
-        # The peak that getrusage gives would be at least this process's, from before the exec.
-        code = (
-            "import mlindex, re, sys\n"
-            "index = mlindex.build_index(*sys.argv[1:], workers=1, overwrite=True)\n"
-            r"print(len(index), re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
-        )
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        command = [sys.executable, "-c", code, folder / "a.tar", folder / "index"]
-        records, peak = map(int, subprocess.check_output(command).split())
-        cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        assert records == members // 2
-        print(
-            f"{members:>12,} members{cpu:>8.1f} s of CPU{cpu / members * 1e6:>6.0f} µs each"
-            f"{peak / 1024:>7.0f} MiB at the peak",
-            flush=True,
-        )
-        members *= 10
+    # A zip's list of members is held in memory, so it stops a step earlier.
+    kinds = (("a.tar", write_small_tar, most), ("a.zip", write_small_zip, most // 10))
+    for name, write, last in kinds:
+        members = 100_000
+        while members <= last:
+            write(folder / name, members)
+            records, cpu, peak = build_alone(folder / name, folder / "index")
+            assert records == members // 2
+            print(
+                f"{name}{members:>12,} members{cpu:>8.1f} s of CPU{cpu / members * 1e6:>6.0f} µs "
+                f"each{peak / 1024:>7.0f} MiB at the peak",
+                flush=True,
+            )
+            members *= 10
+
+
+def build_alone(archive: Path, index: Path) -> tuple[int, float, int]:
+    """The records, CPU seconds and peak KiB of a build in a process of its own."""
+    # The peak that getrusage gives would be at least this process's, from before the exec.
+    code = (
+        "import mlindex, re, sys\n"
+        "index = mlindex.build_index(*sys.argv[1:], workers=1, overwrite=True)\n"
+        r"print(len(index), re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
+    )
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    command = [sys.executable, "-c", code, archive, index]
+    records, peak = map(int, subprocess.check_output(command).split())
+    return records, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, peak
 
 
 def main() -> None:
