@@ -142,24 +142,23 @@ def growth(folder: Path, most: int) -> None:
             assert records == members // 2
             print(
                 f"{name}{members:>12,} members{cpu:>8.1f} s of CPU{cpu / members * 1e6:>6.0f} µs "
-                f"each{peak / 1024:>7.0f} MiB at the peak",
+                f"each{peak:>7.0f} MiB at the peak",
                 flush=True,
             )
             members *= 10
 
 
-def build_alone(archive: Path, index: Path) -> tuple[int, float, int]:
-    """The records, CPU seconds and peak KiB of a build in a process of its own."""
-    # The peak that getrusage gives would be at least this process's, from before the exec.
+def build_alone(archive: Path, index: Path) -> tuple[int, float, float]:
+    """The records, CPU seconds and peak MiB of a build in a process of its own."""
     code = (
-        "import mlindex, re, sys\n"
+        "import memory, mlindex, sys\n"
         "index = mlindex.build_index(*sys.argv[1:], workers=1, overwrite=True)\n"
-        r"print(len(index), re.search(r'VmHWM:\s*(\d+)', open('/proc/self/status').read())[1])"
+        "print(len(index), memory.peak_mb() * 1e6 / 2**20)"
     )
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     command = [sys.executable, "-c", code, archive, index]
-    records, peak = map(int, subprocess.check_output(command).split())
-    return records, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, peak
+    records, peak = subprocess.check_output(command, cwd=Path(__file__).parent).split()
+    return int(records), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, float(peak)
 
 
 def main() -> None:

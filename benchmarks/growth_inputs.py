@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from memory import peak_mb
 
 MOST_GROWTH = 20
 LEAST_SECONDS = 0.1  # A shorter time is mostly noise, and no base for a ratio.
@@ -77,12 +78,6 @@ CASES: dict[str, tuple[Callable[[Path, int], None], dict[str, Any]]] = {
     "json-keys-as-advised": (json_keys, {"records": "*"}),
     "unclosed-quote": (unclosed_quote, {}),
 }
-
-
-def peak_mb() -> float:
-    """This process's own peak: `ru_maxrss` would start from its parent's."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["VmHWM"].split()[0]) * 1024 / 1e6
 
 
 def cpu_seconds() -> float:

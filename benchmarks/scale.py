@@ -22,6 +22,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from memory import peak_mb
 
 from mlindex import Index, ReadOptions, build_index
 
@@ -141,12 +142,6 @@ def timed_build(inputs: list[Path], folder: Path) -> str:
         f"Built {rows:,} records in {seconds:.1f} s ({rows / seconds / 1e6:.2f}M/s), "
         f"{peak_mb():.0f} MB at most, {stored_bytes(folder) / 1e9:.2f} GB"
     )
-
-
-def peak_mb() -> float:
-    """Linux's high-water mark for this program. `getrusage` would include the parent's."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def first_batch(url: str, step: int) -> str:
