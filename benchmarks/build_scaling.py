@@ -68,7 +68,7 @@ def engine_flags(engine: str, count: int, work: Path) -> Iterator[list[str]]:
     if engine == "local":
         yield ["--workers", str(count)]
         return
-    from tests.builder.engines.cluster import ray_cluster
+    from tests.engine.cluster import ray_cluster
 
     (work / "home").mkdir(exist_ok=True)
     with ray_cluster(work / "home", nodes=count) as address:

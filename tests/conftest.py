@@ -95,6 +95,17 @@ def http(tmp_path):
         yield server
 
 
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "index"
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """Makes a few thousand records as much work to divide as many gigabytes."""
+    monkeypatch.setattr("mlindex.builder.tasks.TASK_BYTES", 8_000)
+
+
 @dataclass
 class Store:
     """An empty folder."""

@@ -39,7 +39,7 @@ OFFLINE = {
     "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
 }
-BUILDING = ("builder", "manifests", "index")  # The packages that decide what an index holds.
+BUILDING = ("builder", "engine", "stages", "inputs", "index")  # What decides an index's content.
 
 
 class MeasurementError(Exception):

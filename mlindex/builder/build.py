@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlindex.builder.commit import Mode, Transaction
-from mlindex.builder.guessing import DOUBTS
 from mlindex.builder.partitions import Sizes, write_partitions
 from mlindex.builder.report import Report
 from mlindex.builder.running import Running, Work
@@ -19,7 +18,6 @@ from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree_writer import DEFAULT_FANOUT
-from mlindex.manifests import Guessing, InputChangedError
 from mlindex.storage import Location, StorageOptions
 from mlindex.wording import counted, in_bytes, option
 
@@ -87,33 +85,10 @@ def build_index(
 def _write(
     builds: Sequence[SourceBuild], sizes: Sizes, transaction: Transaction, work: Work
 ) -> None:
-    # In a bucket, leaves could not wait for a guess to be confirmed without being uploaded twice.
-    if transaction.folder.on_disk and all(build.repeatable for build in builds):
-        guessing = Guessing()
-        try:
-            return _attempt(builds, sizes, transaction, work, guessing)
-        except DOUBTS as error:
-            if not guessing.guessed or isinstance(error, InputChangedError):
-                raise
-        work.journal.abandon()
-        work.report.forget()
-        for build in builds:
-            work.rejects(build.name).delete()
-            build.start()
-    return _attempt(builds, sizes, transaction, work, None)
-
-
-def _attempt(
-    builds: Sequence[SourceBuild],
-    sizes: Sizes,
-    transaction: Transaction,
-    work: Work,
-    guessing: Guessing | None,
-) -> None:
     # All sources are read first, so that a fault in the last is found before the long work.
     total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
-        build.read(work, total_bytes, guessing)
+        build.read(work, total_bytes)
     partitions = [partition for build in builds for partition in build.divide(work)]
     if not partitions and not (transaction.base and transaction.mode == "append"):
         reasons = "; ".join(f"source {one.name!r}: {outcome.why_empty(one)}" for one in builds)
@@ -126,8 +101,7 @@ def _attempt(
         copied = {partition for build in builds for partition in build.copy(work)}
         partitions = [partition for partition in partitions if partition not in copied]
     with work.report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
-        waiting = work.scratch if guessing and guessing.guessed else None
-        write_partitions(partitions, sizes, work.journal, progress, waiting)
+        write_partitions(partitions, sizes, work.journal, progress)
 
 
 def _check_names(builds: Sequence[SourceBuild], transaction: Transaction) -> None:

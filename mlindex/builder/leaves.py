@@ -10,11 +10,11 @@ import pyarrow as pa
 from mlindex.builder.fingerprint import Digest
 from mlindex.builder.statistics import statistics_of
 from mlindex.builder.tasks import Output, key_of, read_pieces
+from mlindex.engine.pieces import Piece
 from mlindex.index.arrays import join
 from mlindex.index.leaf import encode_leaf
 from mlindex.index.node import encode_branch
 from mlindex.index.statistics import Statistics, combined, encode_statistics
-from mlindex.manifests import Piece
 from mlindex.storage import Location
 
 # The sampling order depends on these five, through `run_rows`.

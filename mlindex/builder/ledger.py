@@ -17,13 +17,13 @@ import xxhash
 from mlindex.builder import options as stages
 from mlindex.builder.fingerprint import Digest
 from mlindex.builder.options import Options
-from mlindex.builder.shaping.buckets import stored_bucketing
-from mlindex.builder.shaping.key_lists import key_lists_in, read_checked
-from mlindex.builder.shaping.splits import Splitting
 from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError, NotFoundError
 from mlindex.index.node import file_id
 from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
-from mlindex.manifests import Input
+from mlindex.inputs import Input
+from mlindex.stages.buckets import stored_bucketing
+from mlindex.stages.key_lists import key_lists_in, read_checked
+from mlindex.stages.splits import Splitting
 from mlindex.storage import Location
 from mlindex.wording import option
 

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from mlindex.builder.shaping.buckets import parse_bucketing, stored_bucketing
-from mlindex.builder.shaping.filters import NoneOf
-from mlindex.builder.shaping.joins import Join, parse_on
-from mlindex.builder.shaping.key_lists import KeyList, parse_key_lists
-from mlindex.builder.shaping.operands import Operand
-from mlindex.builder.shaping.packing import Packing
-from mlindex.builder.shaping.splits import parse_holdout
-from mlindex.builder.shaping.tables import SideInput, reading_flags, reading_options
-from mlindex.builder.shaping.tokenizing import Tokenizing
-from mlindex.builder.shaping.transforms import Transform
-from mlindex.builder.shaping.where import Condition
 from mlindex.builder.values import Pair, field_name, pairs, quoted, texts
 from mlindex.errors import ArgumentError
+from mlindex.stages.buckets import parse_bucketing, stored_bucketing
+from mlindex.stages.filters import NoneOf
+from mlindex.stages.joins import Join, parse_on
+from mlindex.stages.key_lists import KeyList, parse_key_lists
+from mlindex.stages.operands import Operand
+from mlindex.stages.packing import Packing
+from mlindex.stages.splits import parse_holdout
+from mlindex.stages.tables import SideInput, reading_flags, reading_options
+from mlindex.stages.tokenizing import Tokenizing
+from mlindex.stages.transforms import Transform
+from mlindex.stages.where import Condition
 from mlindex.wording import option
 
 # Each given option's checked value. What can be given several times is a tuple.

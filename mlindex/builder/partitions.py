@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from mlindex.builder import tasks
 from mlindex.builder.fingerprint import Digest
-from mlindex.builder.guessing import confirmed
 from mlindex.builder.leaves import (
     WriteLeaves,
     block_rows_for,
@@ -19,10 +18,10 @@ from mlindex.builder.leaves import (
     run_rows_for,
 )
 from mlindex.builder.tasks import Journal, Output, grouped
+from mlindex.engine.pieces import Piece
 from mlindex.index.root import TRAIN, PartitionMeta
 from mlindex.index.statistics import Statistics, combined, decode_statistics, write_statistics
 from mlindex.index.tree_writer import TreeWriter
-from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 
 _ENOUGH_TASKS = 32
@@ -100,18 +99,14 @@ def write_partitions(
     sizes: Sizes,
     journal: Journal,
     progress: Callable[[int], None],
-    waiting: Location | None = None,
 ) -> None:
-    """If the records rest on a guess, their leaves stay in `waiting` until all are written."""
     folder = journal.index
     means = list(journal.run(partial(record_bytes, p.pieces, p.schema.names) for p in partitions))
     measured = list(zip(partitions, means, strict=True))
     each = _task_bytes(sum(piece.rows * mean for p, mean in measured for piece in p.pieces))
-    plans = [_plan(waiting or folder, p, mean, sizes, each) for p, mean in measured]
+    plans = [_plan(folder, p, mean, sizes, each) for p, mean in measured]
     # One stream of tasks for all partitions, so that small ones do not leave cores idle.
     outputs = _reported(journal.outputs(task for plan in plans for task in plan), progress)
-    if waiting:
-        outputs = iter(confirmed(outputs, waiting, folder))
     with Pool(_TREES_AT_ONCE) as pool:
         finishing = []
         for partition, mean, plan in zip(partitions, means, plans, strict=True):

@@ -13,17 +13,17 @@ from mlindex.builder.fingerprint import Digest
 from mlindex.builder.ledger import Ledger, Update
 from mlindex.builder.options import UPDATE_OPTIONS, Options, parse_options
 from mlindex.builder.running import Needs, Work
-from mlindex.builder.shaping.filters import NoneOf, Sifted
-from mlindex.builder.shaping.records import empty_batch
-from mlindex.builder.shaping.stages import Stages, needs_of
-from mlindex.builder.shaping.tables import records_of
 from mlindex.builder.sources.building import named_errors
 from mlindex.builder.sources.summary import update_recipe
 from mlindex.builder.sources.targets import check_attributes
 from mlindex.builder.stored import StoredSource
+from mlindex.engine.pieces import Piece
 from mlindex.errors import unknown
+from mlindex.index.arrays import empty_batch
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.manifests import Piece
+from mlindex.stages.filters import NoneOf, Sifted
+from mlindex.stages.stages import Stages, needs_of
+from mlindex.stages.tables import records_of
 from mlindex.storage import StorageOptions
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from mlindex.builder.commit import Transaction
-from mlindex.builder.engines.local import local_engine
-from mlindex.builder.engines.ray import ray_engine
 from mlindex.builder.report import Report
 from mlindex.builder.tasks import Journal
+from mlindex.engine.local import local_engine
+from mlindex.engine.pieces import Runner
+from mlindex.engine.ray import ray_engine
 from mlindex.errors import ArgumentError, unknown, whole_number
-from mlindex.manifests import Runner
 from mlindex.storage import Location, remove_files
 from mlindex.wording import option
 

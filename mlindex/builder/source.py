@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlindex.builder.options import OPTIONS, Options, merged, parse_options
-from mlindex.builder.shaping.tables import READING_OPTIONS, Inputs, reading_options
 from mlindex.builder.values import is_name, is_reserved, mapping, switch, texts
 from mlindex.errors import ArgumentError, unknown, whole_number
-from mlindex.manifests import ReadingOptions
+from mlindex.inputs import ReadingOptions
+from mlindex.stages.tables import READING_OPTIONS, Inputs, reading_options
 from mlindex.storage import StorageOptions
 
 DEFAULT_SOURCE = "default"

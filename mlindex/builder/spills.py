@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 from mlindex.builder import tasks
 from mlindex.builder.running import Work
 from mlindex.builder.tasks import Output, grouped, key_of, read_pieces
+from mlindex.engine.pieces import Piece
 from mlindex.index.arrays import int_array, join, take
 from mlindex.index.leaf import decode_blocks, encode_leaf
 from mlindex.index.node import Node, encode_branch
 from mlindex.index.records import ROW
 from mlindex.index.root import TRAIN
 from mlindex.index.tree import TreeReader
-from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool
 
 SORT_KEY = ROW  # A name that no stored field can have.

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mlindex.builder.shaping.buckets import stored_bucketing
-from mlindex.builder.shaping.keys import as_numpy
-from mlindex.builder.shaping.operands import Operand, is_number, lengths_of
 from mlindex.errors import ArgumentError
+from mlindex.index.arrays import as_numpy, is_number, lengths_of
 from mlindex.index.root import SourceMeta
 from mlindex.index.statistics import FieldStatistics, Statistics, read_statistics
+from mlindex.stages.buckets import stored_bucketing
+from mlindex.stages.operands import Operand
 from mlindex.storage import Location
 
 _MANTISSA_BITS = 53

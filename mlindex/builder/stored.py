@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from mlindex.builder import tasks
 from mlindex.builder.tasks import key_of
+from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError, NotFoundError, StorageError, unknown
 from mlindex.index.arrays import join
 from mlindex.index.index import index_folder
@@ -17,7 +18,7 @@ from mlindex.index.node import Node, file_id
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta
 from mlindex.index.root_file import read_root
 from mlindex.index.tree import TreeReader
-from mlindex.manifests import Input, Piece
+from mlindex.inputs import Input
 from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.wording import option
 

@@ -12,9 +12,9 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from mlindex import __version__
+from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ManifestError, NotFoundError
 from mlindex.index.node import Branch, Node, file_id
-from mlindex.manifests import Piece, Runner
 from mlindex.storage import Location
 
 T = TypeVar("T")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from mlindex.builder.shaping.where import Condition
 from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import ArgumentError, RowError
 from mlindex.index.index import Index
@@ -21,6 +20,7 @@ from mlindex.index.root import SourceMeta
 from mlindex.order.draws import Share
 from mlindex.order.locate import Use, locate
 from mlindex.order.phase import PartitionName
+from mlindex.stages.where import Condition
 from mlindex.wording import counted
 
 _MOST_RECORDS = 1000

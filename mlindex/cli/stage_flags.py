@@ -9,7 +9,7 @@ from mlindex.builder.running import ENGINES
 from mlindex.builder.source import Source
 from mlindex.cli import UsageError, flags
 from mlindex.errors import ArgumentError
-from mlindex.manifests import FORMATS, QUOTINGS, TYPES
+from mlindex.inputs import FORMATS, QUOTINGS, TYPES
 
 _REPEATABLE = {"select", "on", *(name for name, one in OPTIONS.items() if one.repeatable)}
 

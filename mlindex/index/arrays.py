@@ -1,17 +1,19 @@
-"""Arrow values, made from buffers or copied from batches.
+"""Arrow values, made from buffers, copied from batches or viewed as NumPy's.
 
 `pa.array` and `pa.scalar` import pandas where it is installed, which can delay the first batch by
 seconds.
 """
 
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
+Scalar = TypeVar("Scalar", bound=np.generic)
 Ints = NDArray[np.integer[Any]]
 
 
@@ -74,6 +76,62 @@ def every(array: pa.Array, start: int, step: int) -> pa.Array:
 def offsets_of(array: pa.Array) -> Ints:
     """Where each of a string or list array's values begins, and where the last one ends."""
     return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+
+def as_numpy(column: pa.Array, dtype: type[Scalar]) -> NDArray[Scalar]:
+    """The values, with anything under a null. Arrow's own `to_numpy` would import pandas."""
+    size = np.dtype(dtype).itemsize
+    return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), size * column.offset)
+
+
+def bool_array(flags: NDArray[np.bool_]) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
+
+
+def true_flags(mask: pa.Array) -> NDArray[np.bool_]:
+    """Where `mask` is true, and not false or null."""
+    mask = pc.and_kleene(mask, mask.is_valid()) if mask.null_count else mask
+    return as_numpy(mask.cast(pa.uint8()), np.bool_)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    )
+
+
+def lengths_of(column: pa.Array) -> pa.Array | None:
+    """Each value's number of characters or items, or None for a type that has no length."""
+    kind = column.type
+    if pa.types.is_string(kind):
+        return pc.binary_length(column) if _is_ascii(column) else pc.utf8_length(column)
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pc.list_value_length(column)
+    if isinstance(kind, pa.JsonType):
+        return pa.array(map(_json_length, column.storage.to_pylist()), pa.int32())
+    return None
+
+
+def _is_ascii(texts: pa.Array) -> bool:
+    if not len(texts):
+        return True
+    start, stop = offsets_of(texts)[[0, -1]]
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    return bool(data[start:stop].max(initial=0) < 128)
+
+
+def _json_length(text: str | None) -> int | None:
+    try:
+        return len(json.loads(text or "null"))
+    except (TypeError, ValueError, RecursionError):  # Null, a number, or not JSON after all.
+        return None
+
+
+def with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    """`batch` with the field `name` replaced, or else added last."""
+    at = batch.schema.get_field_index(name)
+    return batch.append_column(name, column) if at < 0 else batch.set_column(at, name, column)
 
 
 def _over(data: bytes, offsets: Ints) -> pa.Array:

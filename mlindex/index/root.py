@@ -15,6 +15,10 @@ from mlindex.index.node import Node
 CURRENT_ROOT = "index.json"
 MAX_RUN_ROWS = 4096
 TRAIN = "train"
+HELD_OUT_NAMES = ("val", "valid", "validation", "dev", "test")
+FORMAT_VERSION = 3
+# With more training records than either of these, the order in which a source is stored matters.
+LARGE_ROWS, LARGE_BYTES = 16_384, 4_000_000
 # Every folder that mlindex writes in an index.
 FOLDERS = (
     *("tasks", "scratch", "leaves", "branches", "drops"),
@@ -47,8 +51,10 @@ class PartitionMeta:
 class SourceMeta:
     """A named data set. `recipe` tells how it was made, and the other IDs name its `files`.
 
-    What an append needs is in `inputs`, or in `ledger` and `key_lists` if the append must repeat
-    stages that a writer of format 1 may not know.
+    What an append needs is in `ledger` and `key_lists`, or for format 1 in `inputs`. `shuffle` is
+    the user's choice, or None for the default, and `shuffled` is what came of it for the training
+    records. `holdouts` are the splits that a holdout made. `family` is the name of the source that
+    `source_by` divided into this one and others.
     """
 
     name: str
@@ -62,10 +68,28 @@ class SourceMeta:
     statistics: bytes | None = None
     recipe: tuple[str, ...] = ()
     unknown: Unknown = ()
+    shuffle: bool | None = False
+    shuffled: bool = False
+    holdouts: tuple[str, ...] = ()
+    family: str | None = None
 
     @property
     def rows(self) -> int:
         return sum(partition.rows for partition in self.partitions)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has too many training records for a sampler alone to shuffle them well."""
+        training = [p for p in self.partitions if not self.is_held_out(p.split)]
+        size = sum(p.decoded_bytes for p in training)
+        return sum(p.rows for p in training) > LARGE_ROWS or size > LARGE_BYTES
+
+    def is_held_out(self, split: str) -> bool:
+        return split in HELD_OUT_NAMES or split in self.holdouts
+
+    def is_shuffled_by_default(self, split: str) -> bool:
+        """Whether the rows of `split` left the input's order without the user asking for that."""
+        return self.shuffle is None and self.shuffled and not self.is_held_out(split)
 
     def files(self) -> dict[str, bytes]:
         """The path and ID of each file that the source uses outside its trees."""
@@ -108,6 +132,7 @@ class Root:
     lineage: tuple[Change, ...] = ()
     unknown: Unknown = ()
     split: str = TRAIN
+    format_version: int = FORMAT_VERSION
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A root that was pickled before there were splits has only `sources`.
@@ -131,9 +156,9 @@ class Root:
         return rows
 
     @property
-    def format_version(self) -> int:
-        """The lowest that holds this root. A reader of format 1 would train on held-out records."""
-        return 2 if len(self.splits) > 1 else 1
+    def is_held_out(self) -> bool:
+        """Whether `split` is for evaluation."""
+        return any(source.is_held_out(self.split) for source in self.all_sources)
 
     def for_split(self, split: str) -> "Root":
         if not isinstance(split, str) or split not in self.splits:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 from typing import Any
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from mlindex.index.members import (
 from mlindex.index.node import MAX_ROWS, checksum
 from mlindex.index.root import (
     CURRENT_ROOT,
+    FORMAT_VERSION,
     MAX_RUN_ROWS,
     TRAIN,
     Change,
@@ -33,7 +35,6 @@ from mlindex.index.root import (
 )
 from mlindex.storage import Location
 
-FORMAT_VERSION = 2  # The highest that can be read.
 MAX_ROOT_BYTES = 16 << 20
 
 _FORMAT = "mlindex"
@@ -68,7 +69,7 @@ def read_root(folder: Location, version: int | None = None) -> Root:
 def encode_root(root: Root) -> bytes:
     document = {
         "format": _FORMAT,
-        "format_version": root.format_version,
+        "format_version": FORMAT_VERSION,
         "version": root.version,
         "base_version": root.base_version,
         "writer": root.writer,
@@ -131,7 +132,8 @@ def _decode_document(members: Members) -> Root:
     if sum(source.rows for source in sources) > MAX_ROWS:
         raise ValueError("it counts too many records")
     version, base = members.take("version", int), members.take("base_version", int)
-    if members.take("format_version", int) < 1 or not 1 <= base <= version:
+    format_version = members.take("format_version", int)
+    if format_version < 1 or not 1 <= base <= version:
         raise ValueError("a version is out of range")
     lineage = members.take_optional("lineage", list) or ()
     return Root(
@@ -142,6 +144,7 @@ def _decode_document(members: Members) -> Root:
         sources,
         tuple(_decode_change(Members(item)) for item in lineage),
         members.unknown(),
+        format_version=format_version,
     )
 
 
@@ -157,7 +160,10 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
             key_lists=[name.hex() for name in source.key_lists],
             statistics=source.statistics and source.statistics.hex(),
             recipe=source.recipe,
+            holdouts=source.holdouts,
+            family=source.family,
         ),
+        "order": {"shuffle": source.shuffle, "shuffled": source.shuffled},
         "partitions": [_encode_partition(partition) for partition in source.partitions],
         **dict(source.unknown),
     }
@@ -169,6 +175,15 @@ def _decode_source(members: Members) -> SourceMeta:
     encoded = base64.b64decode(members.take("schema", str), validate=True)
     schema = pa.ipc.read_schema(pa.py_buffer(encoded))
     check_distinct(schema.names, "fields")
+    recipe, holdouts = members.take_texts("recipe"), members.take_texts("holdouts")
+    family = members.take_optional("family", str)
+    if stored := members.take_optional("order", dict):
+        order = Members(stored)
+        shuffle, shuffled = order.take_nullable("shuffle", bool), order.take("shuffled", bool)
+    else:  # Before format 3, only the recipe told of a shuffle or a holdout.
+        shuffle = shuffled = any(line.startswith("--shuffle ") for line in recipe)
+        flags = (shlex.split(line) for line in recipe if line.startswith("--holdout "))
+        holdouts = tuple(share.rpartition("=")[0] for _, share in flags)
     return SourceMeta(
         members.take("name", str),
         schema,
@@ -179,8 +194,12 @@ def _decode_source(members: Members) -> SourceMeta:
         members.take_id("ledger"),
         tuple(map(decode_id, members.take_texts("key_lists"))),
         members.take_id("statistics"),
-        members.take_texts("recipe"),
+        recipe,
         members.unknown(),
+        shuffle,
+        shuffled,
+        holdouts,
+        family,
     )
 
 

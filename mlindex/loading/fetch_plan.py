@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from mlindex.errors import ArgumentError
-from mlindex.manifests import MARK, Range
 from mlindex.storage import Read
+from mlindex.storage.ranges import MARK, Range
 
 Content: TypeAlias = Callable[[], Any]  # Waits for a record's files, and gives them or raises.
 

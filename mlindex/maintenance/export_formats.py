@@ -13,7 +13,7 @@ import pyarrow.parquet
 from mlindex.errors import ArgumentError
 from mlindex.index.jsonlines import json_line
 from mlindex.index.selection import Selection
-from mlindex.manifests import usable_names
+from mlindex.inputs import usable_names
 from mlindex.wording import option
 
 _ROW_GROUP_BYTES = 32 << 20

@@ -22,9 +22,10 @@ from mlindex.errors import (
 from mlindex.index.index import Index
 from mlindex.index.lookup import Lookup
 from mlindex.index.root import SourceMeta
+from mlindex.inputs import MEDIA, Media, as_input, extension
 from mlindex.maintenance.verify import Verification
-from mlindex.manifests import MARK, MEDIA, Media, Range, as_input, extension
 from mlindex.storage import FileInfo, FileReader, Pool, Read, StorageOptions
+from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.redact import redact
 from mlindex.wording import option
 

@@ -22,6 +22,7 @@ from mlindex.builder.statistics import statistics_of
 from mlindex.builder.stored import stored_pieces
 from mlindex.builder.tasks import read_pieces
 from mlindex.builder.values import switch
+from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError, ConflictError, CorruptIndexError
 from mlindex.index.drops import DropsWriter
 from mlindex.index.index import Index, index_folder
@@ -30,7 +31,6 @@ from mlindex.index.root_file import read_root
 from mlindex.index.selection import chosen
 from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
 from mlindex.index.tree_writer import DEFAULT_FANOUT
-from mlindex.manifests import Piece
 from mlindex.storage import Location, Pool, StorageOptions
 from mlindex.wording import counted, option
 

@@ -14,9 +14,10 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import text_scalar
-from mlindex.manifests import Input, Piece, ReadingOptions, Runner, Scan, scan
+from mlindex.inputs import Input, ReadingOptions, Scan, scan
 from mlindex.scepter.lists import Entry, ScepterIndex
 from mlindex.scepter.records import DATA_KEY
 from mlindex.storage import Location, Pool, StorageOptions

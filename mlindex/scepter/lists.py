@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError, NotFoundError
-from mlindex.manifests import (
+from mlindex.inputs import (
     Input,
     ReadingOptions,
     decode_text,

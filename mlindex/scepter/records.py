@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.records import BUCKET, SOURCE, Record
-from mlindex.manifests import ReadingOptions
+from mlindex.inputs import ReadingOptions
 from mlindex.scepter.lists import size_pair, under
 
 DATA_KEY = "data_key"

@@ -23,7 +23,7 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.builder.engines.local import local_engine
+from mlindex.engine.local import local_engine
 from tests.builder.helpers import files, records, write_parts
 
 
@@ -212,7 +212,7 @@ def test_outputs_that_cannot_hold_an_index_are_refused(tmp_path, http):
 def test_pure_python_tasks_get_processes_even_in_an_unguarded_script(tmp_path):
     script = """
         import os
-        from mlindex.builder.engines.local import local_engine
+        from mlindex.engine.local import local_engine
 
         print("started")
         with local_engine(2, processes=True) as run:

@@ -60,7 +60,7 @@ def test_damaged_statistics_get_a_warning(url):
 def test_it_covers_every_split(tmp_path):
     build_index([{"part": part} for part in ("train", "val", "val")], tmp_path, split_field="part")
     facts = mlindex("inspect", tmp_path, "--json").json
-    assert (facts["format_version"], facts["records"]) == (2, 3)
+    assert (facts["format_version"], facts["records"]) == (3, 3)
     assert facts["splits"] == facts["sources"]["default"]["splits"] == {"train": 1, "val": 2}
     lines = [line.split()[:5] for line in mlindex("inspect", tmp_path).out.splitlines()]
     assert ["default", "/", "val", "2", "66.7%"] in lines

@@ -16,7 +16,7 @@ from mlindex.storage import Location, RetryPolicy
 from tests.cli.markup import page_of
 from tests.commands import mlindex
 from tests.indexes import write_index
-from tests.manifests.media.files import picture, sound, tar, video, zipped
+from tests.inputs.formats.media.files import picture, sound, tar, video, zipped
 from tests.sampling import on_ranks
 from tests.servers import FileHandler, http_server
 

@@ -157,6 +157,6 @@ def test_a_malformed_root_is_refused(tmp_path, edit):
 def test_unknown_members_are_ignored_but_a_newer_format_is_refused(tmp_path, url):
     edit_root(tmp_path, lambda root: root["sources"][0].update(later=1))
     assert len(Index.open(url)) == 40
-    edit_root(tmp_path, lambda root: root.update(format_version=3))
+    edit_root(tmp_path, lambda root: root.update(format_version=4))
     with pytest.raises(FormatVersionError, match="Upgrade mlindex"):
         Index.open(url)

@@ -16,9 +16,9 @@ from mlindex import (
     build_index,
 )
 from mlindex.loading import fetch_skipping
-from mlindex.manifests.media import ranges
+from mlindex.storage import ranges
 from tests import servers
-from tests.manifests.media.files import tar, zipped
+from tests.inputs.formats.media.files import tar, zipped
 
 DATA = bytes(range(256)) * 200
 

@@ -4,21 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
 
 from mlindex.builder.commit import Transaction
-from mlindex.builder.guessing import REPEATABLE_STAGES
 from mlindex.builder.ledger import Ledger, PartitionKey, SeenFiles, store_files
 from mlindex.builder.options import OPTIONS
 from mlindex.builder.partitions import Partition
 from mlindex.builder.running import Needs, Work
-from mlindex.builder.shaping.pipeline import Shaping, reshape
-from mlindex.builder.shaping.records import Records
-from mlindex.builder.shaping.stages import Stages, needs_of
-from mlindex.builder.shaping.token_stages import TokenStages
 from mlindex.builder.source import part_name
 from mlindex.builder.sources import summary
 from mlindex.builder.sources.appending import History, family_of, updates_of
@@ -28,10 +22,15 @@ from mlindex.builder.sources.expanding import Given
 from mlindex.builder.sources.routing import Routing
 from mlindex.builder.sources.targets import Labels, Target, unchanged
 from mlindex.builder.spills import Place
+from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
-from mlindex.manifests import Guessing, Piece, find_inputs, is_media, scan
+from mlindex.inputs import find_inputs, is_media, scan
 from mlindex.scepter.importing import ScepterLists
+from mlindex.stages.pipeline import Shaping, reshape
+from mlindex.stages.records import Records
+from mlindex.stages.stages import Stages, needs_of
+from mlindex.stages.token_stages import TokenStages
 from mlindex.storage import Pool
 from mlindex.wording import counted, option
 
@@ -83,17 +82,6 @@ class SourceBuild:
         self._plan()
 
     @property
-    def repeatable(self) -> bool:
-        """Whether a second attempt would cost little, and do nothing twice that can be noticed."""
-        reading, updates = self._settings.reading, self._history.updates if self._history else ()
-        stages = {*self.options, *(name for update in updates for name in update.options)}
-        return (
-            not (self._derived or self._lists or reading.probe or reading.copy_media)
-            and all(one.location and not is_media(one, reading) for one in self.inputs)
-            and stages <= REPEATABLE_STAGES
-        )
-
-    @property
     def appends(self) -> bool:
         return bool(self._olds)
 
@@ -110,7 +98,7 @@ class SourceBuild:
         needs = needs_of(self._settings.stages, self._settings.storage_options)
         return needs._replace(places=[*needs.places, *(one.location for one in self.inputs)])
 
-    def read(self, work: Work, total_bytes: int, guessing: Guessing | None) -> None:
+    def read(self, work: Work, total_bytes: int) -> None:
         """Make the first pass over the inputs, and check the options against their fields."""
         with named_errors(self.name):
             if self._derived:
@@ -119,7 +107,7 @@ class SourceBuild:
                 if self._history:
                     self._records = self._records.fitted(self._history.ledger.schema)
             else:
-                self._records = self._scan(work, total_bytes, guessing)
+                self._records = self._scan(work, total_bytes)
                 self._origins = [Place()] * len(self._records.pieces)
             self.rows_read = self._records.rows
             if self._history:
@@ -203,10 +191,10 @@ class SourceBuild:
             by_bucket = {n: {**carried.get(n, {}), **by_bucket.get(n, {})} for n in names}
         self._labels = Labels(routing.bucketing, attributes, by_bucket)
 
-    def _scan(self, work: Work, total_bytes: int, guessing: Guessing | None) -> Records:
+    def _scan(self, work: Work, total_bytes: int) -> Records:
         rejects = work.rejects(self.name)
         with work.report.stage(f"Reading {self.name}", self.input_bytes, "B") as progress:
-            found = (self._lists.scan if self._lists else partial(scan, guessing=guessing))(
+            found = (self._lists.scan if self._lists else scan)(
                 self.inputs,
                 self._settings.reading,
                 run=work.reader(total_bytes),

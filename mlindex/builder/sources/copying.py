@@ -7,11 +7,11 @@ from functools import partial
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.partitions import Partition
 from mlindex.builder.running import Work
-from mlindex.builder.shaping.key_lists import read_checked
 from mlindex.builder.stored import StoredSource
 from mlindex.index.node import Node
 from mlindex.index.statistics import read_statistics
 from mlindex.index.tree import TreeReader
+from mlindex.stages.key_lists import read_checked
 from mlindex.storage import Location
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.options import Options
-from mlindex.builder.shaping.records import Records, concatenated
-from mlindex.builder.shaping.splits import Splitting
-from mlindex.builder.shaping.tables import records_of
 from mlindex.builder.spills import Place
 from mlindex.builder.stored import StoredSource
 from mlindex.errors import ArgumentError
 from mlindex.index.root import TRAIN
-from mlindex.manifests import Input
+from mlindex.inputs import Input
+from mlindex.stages.records import Records, concatenated
+from mlindex.stages.splits import Splitting
+from mlindex.stages.tables import records_of
 from mlindex.wording import option
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mlindex.builder.options import parse_options
-from mlindex.builder.shaping.tables import READING_OPTIONS
 from mlindex.builder.source import DEFAULT_SOURCE, Settings, Source, part_name
 from mlindex.builder.sources.deriving import Derived
 from mlindex.builder.stored import StoredSource, stored_sources
 from mlindex.errors import ArgumentError
 from mlindex.scepter.importing import imported_sources, scepter_index_in
 from mlindex.scepter.lists import ScepterIndex
+from mlindex.stages.tables import READING_OPTIONS
 from mlindex.wording import option
 
 

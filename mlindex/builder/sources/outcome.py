@@ -8,13 +8,13 @@ from typing import Any
 from mlindex.builder.commit import Transaction
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.options import flags
-from mlindex.builder.shaping.key_lists import KeyList
-from mlindex.builder.shaping.operands import Operand
-from mlindex.builder.shaping.splits import NULL_SOURCE
 from mlindex.builder.source import part_name
 from mlindex.builder.sources.building import SourceBuild
 from mlindex.builder.sources.summary import counts_line, fields_line
 from mlindex.index.root import TRAIN, Root, SourceMeta
+from mlindex.stages.key_lists import KeyList
+from mlindex.stages.operands import Operand
+from mlindex.stages.splits import NULL_SOURCE
 from mlindex.storage import Pool
 from mlindex.wording import counted, in_bytes, option
 

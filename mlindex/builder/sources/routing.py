@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlindex.builder.options import Options
-from mlindex.builder.shaping.buckets import Bucketing, stored_bucketing
-from mlindex.builder.shaping.splits import Splitting
 from mlindex.builder.sources.appending import History
 from mlindex.builder.sources.deriving import Derived
 from mlindex.builder.spills import Place
 from mlindex.errors import ArgumentError
 from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.stages.buckets import Bucketing, stored_bucketing
+from mlindex.stages.splits import Splitting
 from mlindex.wording import option
 
 

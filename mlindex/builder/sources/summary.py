@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from mlindex.builder.options import Options, flags
 from mlindex.builder.partitions import Partition
-from mlindex.builder.shaping.tables import described, reading_flags
 from mlindex.builder.sources.deriving import Derived
 from mlindex.builder.sources.expanding import Given
 from mlindex.builder.values import quoted
+from mlindex.stages.tables import described, reading_flags
 from mlindex.wording import counted
 
 _MOST_LISTED = 12

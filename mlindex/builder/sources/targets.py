@@ -10,13 +10,13 @@ import pyarrow as pa
 from mlindex.builder.fingerprint import Digest
 from mlindex.builder.ledger import Ledger, PartitionKey, Update
 from mlindex.builder.partitions import Partition, store_statistics
-from mlindex.builder.shaping.buckets import NULL_BUCKET, Bucketing
-from mlindex.builder.shaping.records import Mapped, Retype
 from mlindex.builder.stored import stored_pieces
+from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError
 from mlindex.index.root import TRAIN, PartitionMeta, SourceMeta
 from mlindex.index.statistics import read_statistics
-from mlindex.manifests import Piece
+from mlindex.stages.buckets import NULL_BUCKET, Bucketing
+from mlindex.stages.records import Mapped, Retype
 from mlindex.storage import Location
 from mlindex.wording import option
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mlindex.builder.shaping.operands import Operand
 from mlindex.cli.pages.charts import Column, bars, histogram
 from mlindex.cli.pages.page import Content, Element, Page
 from mlindex.cli.pages.profiles import FieldProfile, Floats, Profile
 from mlindex.cli.text import number, share, type_name
 from mlindex.index.statistics import FieldStatistics, Statistics
+from mlindex.stages.operands import Operand
 from mlindex.wording import counted, in_bytes
 
 _MOST_BINS = 40

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mlindex.builder.shaping.operands import is_number, lengths_of
-from mlindex.index.arrays import take
+from mlindex.index.arrays import is_number, lengths_of, take
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node
 from mlindex.index.root import PartitionMeta, SourceMeta

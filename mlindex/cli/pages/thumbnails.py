@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlindex.errors import MissingExtraError, NotFoundError, StorageError
-from mlindex.manifests import Range
 from mlindex.storage import Location, Locator, RetryPolicy, urls
+from mlindex.storage.ranges import Range
 from mlindex.wording import in_bytes
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from mlindex.errors import ArgumentError, NotFoundError
 from mlindex.index.index import Index, SourceView, index_folder
 from mlindex.index.root import CURRENT_ROOT
 from mlindex.index.root_file import ForeignRootError, read_root
-from mlindex.manifests import Input, extension, find_inputs
+from mlindex.inputs import Input, extension, find_inputs
 from mlindex.scepter.lists import LineFormat, ScepterIndex, bucket_prefix, list_or_manifest
 from mlindex.scepter.records import ScepterOptions
 from mlindex.storage import Location, RetryPolicy, StorageOptions

@@ -82,7 +82,7 @@ def test_only_what_the_first_release_can_repeat_has_its_list_of_inputs(out, opti
     root = json.loads((out / "index.json").read_text())
     (source,) = root["sources"]
     assert (source["inputs"] is not None, "ledger" not in source) == (is_plain, is_plain)
-    assert root["format_version"] == 1
+    assert root["format_version"] == 3
 
 
 @pytest.mark.parametrize(

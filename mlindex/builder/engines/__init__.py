@@ -1,1 +1,0 @@
-"""Where a build's tasks run."""

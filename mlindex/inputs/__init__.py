@@ -1,0 +1,44 @@
+"""Users' files in, Arrow batches out. Other packages import from here, never from the modules."""
+
+from mlindex.inputs.base.input import Input, Media, as_input
+from mlindex.inputs.base.kinds import MEDIA, extension
+from mlindex.inputs.base.options import FORMATS, QUOTINGS, TYPES, ReadingOptions
+from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
+from mlindex.inputs.base.scan import Guessing, InputChangedError, Scan
+from mlindex.inputs.base.text import decode_text, first_line
+from mlindex.inputs.detect import Detected, detect_options
+from mlindex.inputs.finding import find_inputs
+from mlindex.inputs.formats.media.survey import is_media
+from mlindex.inputs.scanning import scan
+from mlindex.inputs.types.names import usable_names
+from mlindex.inputs.types.open_types import retyped
+from mlindex.inputs.types.plain import plain_batches, plain_type
+
+__all__ = [
+    "FORMATS",
+    "MEDIA",
+    "QUOTINGS",
+    "TYPES",
+    "Detected",
+    "Fault",
+    "Faults",
+    "Guessing",
+    "Input",
+    "InputChangedError",
+    "Media",
+    "ReadingOptions",
+    "Scan",
+    "as_input",
+    "decode_text",
+    "detect_options",
+    "extension",
+    "find_inputs",
+    "first_line",
+    "is_media",
+    "plain_batches",
+    "plain_type",
+    "retyped",
+    "scan",
+    "usable_names",
+    "write_rejects",
+]

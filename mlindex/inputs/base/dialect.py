@@ -1,0 +1,152 @@
+"""The rules of delimited text, record by record. Every faster path must agree with these."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mlindex.inputs.base.text import MAX_RECORD_BYTES
+
+SCEPTER_DELIMITER = "#;#"
+
+_INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
+_PATH_AND_LABEL = re.compile(rb"(.*\.[A-Za-z][A-Za-z0-9]{1,4}) +([^ ]+)")
+
+
+class Row(NamedTuple):
+    """`data[start:end]` as cells: none for a blank line, and None if a quote is left open.
+
+    `quoted` counts the quoted cells. `sign` is what the row says of CSV quoting: "needed",
+    "needless" (its quotes could as well be text), "against" (no CSV writer would write it) or
+    "doubtful" (it may be several rows of plain text).
+    """
+
+    start: int
+    end: int
+    cells: list[bytes] | None
+    quoted: int = 0
+    sign: str = ""
+
+    def vote(self, tally: Counter[str]) -> None:
+        """Add what the row says of quoting to a file's tally."""
+        tally["quoted"] += self.quoted
+        tally["quoted rows"] += bool(self.quoted)
+        tally[self.sign] += bool(self.sign)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How lines become cells. An empty `delimiter` makes one column.
+
+    Spaces round a `padded` delimiter belong to it. Surplus delimiters stay in the "last" cell, or
+    in the "path" of `path label`, as `overflow` says; it needs `width`, and no quoting.
+    """
+
+    delimiter: str
+    quoting: bool
+    padded: bool = False
+    overflow: Literal["last", "path"] | None = None
+    width: int = 0
+
+    def rows(self, data: bytes, limit: int, final: bool) -> Iterator[Row]:
+        """The rows that begin before `limit`, up to one that needs more data, unless `final`."""
+        start, limit, delimiter = 0, min(limit, len(data)), self.delimiter.encode()
+        simple = bool(delimiter) and not (self.padded or self.overflow or delimiter == b" ")
+        while start < limit:
+            end = data.index(b"\n", start) + 1
+            line = data[start:end].rstrip(b"\r\n")
+            if not line.strip(b" " if delimiter == b"\t" else b" \t"):
+                row = Row(start, end, [])
+            elif not (self.quoting and b'"' in line):
+                row = Row(start, end, line.split(delimiter) if simple else self._split(line))
+            elif found := self._quoted(data, start, final):
+                row = found
+            else:
+                return
+            yield row
+            start = row.end
+
+    def fitted(self, row: Row, data: bytes) -> list[bytes]:
+        """A row's cells made `width`: missing ones are empty, and the last takes any surplus."""
+        assert row.cells is not None
+        cells, last = row.cells, self.width - 1
+        if len(cells) <= self.width:
+            return cells + [b""] * (self.width - len(cells))
+        if row.quoted:
+            return [*cells[:last], self.delimiter.encode().join(cells[last:])]
+        return self._split(data[row.start : row.end].rstrip(b"\r\n"), overflow=True)
+
+    def _split(self, line: bytes, *, overflow: bool = False) -> list[bytes]:
+        if not self.delimiter:
+            return [line]
+        separator = _patterns(self.delimiter, self.padded)[0]
+        overflow = overflow or self.overflow == "last"
+        if self.delimiter == " ":
+            line = line.lstrip(b" ") if overflow else line.strip(b" ")
+        if overflow:
+            return separator.split(line, self.width - 1) if self.width > 1 else [line]
+        cells = separator.split(line)
+        if self.overflow == "path" and len(cells) > 2 and (m := _PATH_AND_LABEL.fullmatch(line)):
+            return [m[1], m[2]]
+        return cells
+
+    def _quoted(self, data: bytes, start: int, final: bool) -> Row | None:
+        _, cell, unclosed = _patterns(self.delimiter, self.padded)
+        cells, inside, bare, position = [], [], False, start
+        horizon = min(len(data), start + MAX_RECORD_BYTES + 1)
+        while match := cell.match(data, position, horizon):
+            quoted, plain, more = match.groups()
+            if quoted is None:
+                cells.append(plain)
+                bare = bare or b'"' in plain
+            else:
+                cells.append(quoted.replace(b'""', b'"'))
+                inside.append(quoted)
+            position = match.end()
+            if more is None:
+                sign = "against" if bare else self._sign(b"\0".join(inside), len(cells))
+                return Row(start, position, cells, len(inside), sign)
+        if not final and horizon == len(data) and unclosed.match(data, position):
+            return None
+        return Row(start, data.index(b"\n", start) + 1, None, sign="against")
+
+    def _sign(self, inside: bytes, width: int) -> str:
+        breaks = inside.count(b"\n")
+        delimiters = inside.count(self.delimiter.encode()) if self.delimiter else 0
+        if b'"' in inside or delimiters != breaks * (width - 1):
+            return "needed"
+        return "doubtful" if breaks else "needless" if inside.strip(b"\0") else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file's dialect, names and kinds of row.
+
+    `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
+    Unless `settled`, the dialect's quoting is a guess that the whole file may overturn. Unless
+    `literal`, rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a
+    row that begins with "Total" instead of a path is bad. In a `ragged` table a row of any width is
+    good. Otherwise such a row is bad, and its error suggests `advised_fields`, if there are any.
+    """
+
+    dialect: Dialect
+    names: tuple[str, ...]
+    header: bytes | None = None
+    unnamed: tuple[str, ...] = ()
+    settled: bool = True
+    literal: bool = False
+    paths_first: bool = False
+    ragged: bool = False
+    advised_fields: tuple[str, ...] = ()
+
+
+@functools.cache
+def _patterns(delimiter: str, padded: bool) -> tuple[re.Pattern[bytes], ...]:
+    """Patterns for a separator, for a cell with what ends it, and for a quote that never ends."""
+    pad = b" *+" if padded else b""
+    separator = pad + re.escape(delimiter.encode()) + pad if delimiter else b"(?!)"
+    separator = b" ++" if delimiter == " " else separator
+    cell = rb'(?:"(%b)"|(?!")([^\n]*?))(?:(%b)|%b\r*\n)' % (_INSIDE_QUOTES, separator, pad)
+    return re.compile(separator), re.compile(cell), re.compile(rb'"%b\Z' % _INSIDE_QUOTES)

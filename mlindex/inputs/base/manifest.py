@@ -1,0 +1,87 @@
+"""What the first pass learns of one input, in the same terms for every format."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.inputs.base.rejects import Faults
+from mlindex.inputs.types.cells import Cells
+from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
+
+Types = Mapping[str, pa.DataType]
+
+
+@dataclass(frozen=True)
+class Values:
+    """What is known of a field of JSON or Python values.
+
+    `count` is how many records have a field, on average over the fields that were surveyed with it.
+    """
+
+    shape: Shape
+    count: float = field(default=0, compare=False)
+
+    def __or__(self, other: "Values") -> "Values":
+        return Values(widen(self.shape, other.shape), self.count + other.count)
+
+    @property
+    def type(self) -> pa.DataType:
+        return type_of(self.shape)
+
+
+Columns = Mapping[str, Cells | Values]
+
+
+def values_in(shapes: Shapes) -> dict[str, Values]:
+    count = shapes.values / max(len(shapes.fields), 1)
+    return {name: Values(shape, count) for name, shape in shapes.fields.items()}
+
+
+class Chunk(Protocol):
+    """Consecutive records of one input, before the source's schema is known."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        """Text is parsed as `types`. A format with types of its own ignores them."""
+
+
+@dataclass
+class Manifest:
+    """One input. Each of its `columns` is Cells, Values or an Arrow type.
+
+    `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
+    Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.
+    `damaged` has the names of the inputs that were left out whole.
+    """
+
+    name: str
+    description: str
+    columns: dict[str, Any] = field(default_factory=dict)
+    chunks: list[Chunk] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    faults: list[Faults] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    blank: set[str] = field(default_factory=set)
+    odd_times: dict[str, str] = field(default_factory=dict)
+    damaged: list[str | None] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
+
+    def learn(self, columns: Columns) -> None:
+        for name, column in columns.items():
+            self.columns[name] = self.columns[name] | column if name in self.columns else column
+
+
+def digest(*parts: object) -> str:
+    """A key made of values whose `repr` is the same in every process."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())

@@ -1,0 +1,276 @@
+"""Telling the dialect of delimited text from its first lines."""
+
+import re
+from dataclasses import replace
+
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.dialect import SCEPTER_DELIMITER, Dialect
+from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.detect import looks
+from mlindex.inputs.detect.looks import share
+from mlindex.inputs.detect.quoting import quoting_in_doubt, quoting_wins
+from mlindex.inputs.detect.sample import Sample, Trial
+from mlindex.wording import option
+
+_RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
+_CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
+_OPEN_BRACKET = re.compile(r"[(\[{][^)\]}]*$")
+
+
+def sniff(sample: Sample, options: ReadingOptions) -> Trial:
+    """Choose the dialect. Its `width` is set only where overflow needs it."""
+    if options.delimiter == " ":
+        return _spaced(sample, options)
+    if options.delimiter is not None:
+        return _trial(sample, "" if options.delimiter == "none" else options.delimiter, options)
+    trials = [_trial(sample, d, options) for d in _CANDIDATES if d.encode() in sample.data]
+    trials = [trial for trial in trials if _delimits(trial, sample)]
+    trials = [trial for trial in trials if not any(_is_part(trial, other) for other in trials)]
+    if len(trials) > 1:
+        trials.sort(key=_merit, reverse=True)
+    best = trials[0] if trials else None
+    if _keys_then_spaces(sample, best):
+        return _spaced(sample, options)
+    if best is None:
+        return _trial(sample, "", options)
+    if len(trials) > 1 and _merit(best) == _merit(trials[1]):
+        first, second = (trial.dialect.delimiter for trial in trials[:2])
+        doubt = f"both {first!r} and {second!r} could be the delimiter"
+        raise _ambiguous(sample, doubt, first, second)
+    return best
+
+
+def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
+    """The best reading with one delimiter: with or without quoting, padded or not."""
+    trial = _quoting(sample, Dialect(delimiter, quoting=True), options)
+    spaced = f"{delimiter} "
+    if delimiter.strip() in ("", SCEPTER_DELIMITER) or spaced.encode() not in sample.data:
+        return trial
+    if is_plain_list(options) or is_literal(options):
+        return trial
+    begins_so = any(cell.startswith(" ") for line in trial.split[:1] for cell in line.cells[1:])
+    if not begins_so and not re.search(re.escape(spaced.encode()) + b' *"', sample.data):
+        return trial
+    padded = _quoting(sample, Dialect(delimiter, quoting=True, padded=True), options)
+    quotes_after_spaces = (
+        padded.dialect.quoting
+        and padded.tally["quoted"] > trial.tally["quoted"]
+        and not padded.tally["against"]
+        and padded.tally["bad"] <= trial.tally["bad"]
+    )
+    tight = [sum(cell[:1] not in " " for cell in line.cells[1:]) for line in trial.split]
+    always = begins_so and sum(tight) <= trial.tally["quoted"]
+    return padded if quotes_after_spaces or always else trial
+
+
+def is_plain_list(options: ReadingOptions) -> bool:
+    """Whether the last field takes the rest of the line."""
+    return options.quoting == "none" and options.fields is not None
+
+
+def is_literal(options: ReadingOptions) -> bool:
+    """Whether the user has left nothing to detect, so that every row is a record."""
+    return None not in (options.delimiter, options.header, options.quoting)
+
+
+def _quoting(sample: Sample, dialect: Dialect, options: ReadingOptions) -> Trial:
+    if options.quoting:
+        return Trial(sample, replace(dialect, quoting=options.quoting == "csv"))
+    quoted = Trial(sample, dialect)
+    if not dialect.delimiter and not sample.tabular and not quoted.tally["needed"]:
+        return Trial(sample, replace(dialect, quoting=False))  # A list has nothing to quote.
+    if quoted.lines and not quoting_in_doubt(dialect, quoted.tally):
+        return quoted
+    plain = Trial(sample, replace(dialect, quoting=False))
+    if quoted.lines and (quoted.width > 1 or plain.width == 1 or quoted.tally["needed"]):
+        return plain if quoting_wins(dialect, quoted.tally, plain.tally) is False else quoted
+    return plain
+
+
+def _delimits(trial: Trial, sample: Sample) -> bool:
+    """Whether a character separates fields, rather than occurring in them."""
+    delimiter, split = trial.dialect.delimiter, trial.split
+    if not split:
+        return False
+    if delimiter == "|||" and "|" in trial.body[0].text.replace(delimiter, ""):
+        return False  # Empty cells between bars.
+    if trial.named and (split[0] is trial.body[0] or trial.width > 1):
+        return True
+    after_path = share(looks.has_extension(line.cells[0]) for line in split) > 0.9
+    if 2 * len(split) < len(trial.body):
+        return after_path and delimiter in _RARE_IN_TEXT
+    if delimiter in _RARE_IN_TEXT or after_path:
+        return True
+    if share(_OPEN_BRACKET.search(line.cells[0]) for line in split) > 0.9:
+        return False  # As in the prompt `a {red|blue} car`.
+    if not any(cell.strip() for line in split for cell in line.cells[1:]):
+        return sample.tabular  # Kaldi's commands end with a bar.
+    if all(looks.URL.fullmatch(line.text) for line in split):
+        return _delimits_urls(trial, sample)
+    regular = len(split) > 0.9 * len(trial.body) and trial.regularity > 0.9
+    if trial.tally["needed"] or share(looks.is_key(line.cells[0]) for line in split) > 0.9:
+        whole_paths = all(looks.has_extension(line.text) for line in trial.body[1:])
+        return regular or not whole_paths or len(split) == len(trial.body)
+    if delimiter != "|" and share(f"{delimiter} " in line.text for line in split) > 0.9:
+        # Punctuation, unless it is too regular or some column is not made of words.
+        typed = share(any(map(looks.is_key, line.cells[1:])) for line in split) > 0.9
+        phrases = share(" " in line.cells[0] for line in split) > 0.5
+        return typed or (regular and (sample.tabular or not phrases))
+    return delimiter != "::" or regular
+
+
+def _is_part(short: Trial, long: Trial) -> bool:
+    """Whether a delimiter is only seen as part of another: `;` of `#;#`, or `|` of `|||`."""
+    part, whole = short.dialect.delimiter, long.dialect.delimiter
+    if part == whole or part not in whole:
+        return False
+    return share(part not in line.cells[0] for line in long.split) > 0.5 and not short.named
+
+
+def _delimits_urls(trial: Trial, sample: Sample) -> bool:
+    """Lines that are each one valid URL, and whose first cell is not a whole file name."""
+    later = [cell for line in trial.split for cell in line.cells[1:]]
+    if share(any(map(looks.URL.fullmatch, line.cells[1:])) for line in trial.split) == 1:
+        return trial.regularity > 0.9
+    goes_on = any(re.search(r"[/&=]", cell) or looks.has_extension(cell) for cell in later)
+    if goes_on or len(trial.split) < len(trial.body) or trial.regularity < 0.9:
+        return False
+    if not sample.tabular:
+        delimiter = trial.dialect.delimiter
+        raise _ambiguous(sample, f"{delimiter!r} could be a delimiter or part of a URL", delimiter)
+    return True
+
+
+def _merit(trial: Trial) -> tuple[object, ...]:
+    """The signs that a delimiter is the right one, the strongest first."""
+    delimiter, split = trial.dialect.delimiter, trial.split
+    others = "".join(set("|;,\t") - set(delimiter))
+    firsts = [line.cells[0] for line in split]
+    return (
+        trial.named,
+        bool(trial.tally["quoted"]) and not trial.tally["against"] and trial.regularity == 1,
+        delimiter in _RARE_IN_TEXT and trial.regularity > 0.9 and len(split) > 2,
+        round(len(split) / len(trial.body) + trial.regularity, 2),
+        -trial.tally["against"],
+        round(share(looks.is_key(c) and not set(c) & set(others) for c in firsts), 1),
+        round(share(looks.is_key(line.cells[-1]) for line in split), 1),
+        not any(f"{delimiter} " in line.text for line in split),
+        delimiter in _RARE_IN_TEXT,
+    )
+
+
+def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
+    """Whether lines are a path or an id, a space and more."""
+    if rival and (rival.named or rival.dialect.delimiter in _RARE_IN_TEXT):
+        return False
+    trial = Trial(sample, Dialect(" ", quoting=False))
+    if trial.body and all(line.text.startswith('"') or line.cells[1:] for line in trial.body):
+        quoted = Trial(sample, Dialect(" ", quoting=True))
+        trial = quoted if not quoted.tally["against"] and quoted.regularity == 1 else trial
+    header, rows = _under_header(trial)
+    split = [row for row in rows if len(row) > 1]
+    if not split or 2 * len(split) < len(rows) or len(header) == 1:
+        return False
+    if rival:
+        delimiter = rival.dialect.delimiter
+        if any(row[0].endswith(delimiter) or row[1].startswith(delimiter) for row in split):
+            return False
+        if share(delimiter in row[0] for row in split) > 0.5:
+            return False
+    if share(looks.look(row[0]) == "file" for row in split) > 0.9:
+        return True
+    if rival and rival.regularity > 0.9 and (sample.tabular or not rival.dialect.padded):
+        return False
+    if _paths_and_labels(split):
+        return True
+    if share(looks.is_key(row[0]) for row in rows) <= 0.9:
+        return False
+    if share(looks.has_extension(row[-1]) for row in rows) <= 0.9:
+        if _counts_and_words(rows):
+            raise _ambiguous(sample, "each line's number could be a field or part of it", "space")
+        return not (rival and rival.regularity > 0.9 and _paths_first(rival))
+    # Either `id path`, or paths with spaces in them.
+    if any("/" in row[0] or "\\" in row[0] for row in rows) or len(split) < len(rows):
+        return False
+    if all("/" in row[1] or looks.look(row[0]) == "number" for row in split):
+        return True
+    if any(len(row) > 2 for row in split) and trial.regularity < 1:
+        return False
+    raise _ambiguous(sample, "a space could be the delimiter or part of a file's name", "space")
+
+
+def _under_header(trial: Trial) -> tuple[list[str], list[list[str]]]:
+    """A row of names near the top, if there is one, and the rows after it."""
+    rows = [line.cells for line in trial.body]
+    for index, row in enumerate(rows[:-1][:3]):
+        if row and all(map(looks.is_field_name, row)):
+            return row, rows[index + 1 :]
+        if names := names_over_numbers(row, rows[index + 1 :]):
+            return names, rows[index + 1 :]
+    return [], rows
+
+
+def names_over_numbers(row: list[str], below: list[list[str]]) -> list[str]:
+    """`row` as the header of rows of a path and numbers, or []. The path may have no name."""
+    if len(row) < 2 or not below or not {"number", "file"}.isdisjoint(map(looks.look, row)):
+        return []
+    names = ["", *row] if len(below[0]) == len(row) + 1 else row
+    expected = ["file", *["number"] * (len(names) - 1)]
+    fits = share(list(map(looks.look, cells)) == expected for cells in below[:20])
+    return names if fits > 0.9 else []
+
+
+def _counts_and_words(rows: list[list[str]]) -> bool:
+    """Whether rows are like `3 dogs on a beach`: small numbers, not in order, before phrases."""
+    if not all(re.fullmatch(r"[1-9]\d?", row[0]) for row in rows):
+        return False
+    numbers = [int(row[0]) for row in rows]
+    phrases = share(len(row) > 2 and not any(map(looks.is_key, row[1:])) for row in rows)
+    return phrases > 0.9 and numbers != sorted(set(numbers))
+
+
+def _paths_first(trial: Trial) -> bool:
+    return share(looks.has_extension(line.cells[0]) for line in trial.split) > 0.9
+
+
+def _paths_and_labels(rows: list[list[str]]) -> bool:
+    """Whether rows of words are `path label`, where a path may have spaces."""
+
+    def fits(row: list[str]) -> bool:
+        paths = [looks.has_extension(word) for word in row[:-1]]
+        return paths[-1:] == [True] and sum(paths) == 1
+
+    whole_numbers = share(re.fullmatch(r"-?\d+", row[-1]) for row in rows) > 0.9
+    spaced_paths = any(len(row) > 2 and fits(row) and row[-1].isalnum() for row in rows)
+    leading_ids = all(len(row) > 2 and looks.is_key(row[0]) and "/" not in row[0] for row in rows)
+    return share(map(fits, rows)) > 0.9 and (whole_numbers or spaced_paths) and not leading_ids
+
+
+def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
+    """Lines split at spaces: a table, `path label` or `key the rest of the line`."""
+    trial = _quoting(sample, Dialect(" ", quoting=True), options)
+    tally = trial.tally
+    consistent = tally["quoted"] and not tally["against"] and trial.regularity == 1
+    if options.quoting == "csv" or (trial.dialect.quoting and consistent):
+        return trial
+    plain = Dialect(" ", quoting=False)
+    trial = Trial(sample, plain)
+    header, rows = _under_header(trial)
+    width = len(options.fields or header) or None
+    if width in (None, 2) and not is_plain_list(options) and _paths_and_labels(rows):
+        return Trial(sample, replace(plain, overflow="path", width=2))
+    regular = [row for row in rows if len(row) == trial.width]
+    regularity = len(regular) / max(len(rows), 1)
+    wordy = [share(map(looks.is_key, column)) < 0.9 for column in zip(*regular, strict=True)]
+    tabular = regularity > 0.9 and trial.width > 2 and 2 * sum(wordy[1:]) < trial.width
+    if tabular and width in (None, trial.width) and not is_plain_list(options):
+        return trial
+    return Trial(sample, replace(plain, overflow="last", width=width or 2))
+
+
+def _ambiguous(sample: Sample, doubt: str, *delimiters: str) -> ManifestError:
+    choices = " or ".join(option("delimiter", "tab" if d == "\t" else d) for d in delimiters)
+    return ManifestError(
+        f"{sample.name}: {doubt}. Pass {choices}, or {option('delimiter', 'none')} to read each "
+        "line as one value."
+    )

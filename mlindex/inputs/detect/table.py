@@ -1,0 +1,160 @@
+"""The dialect, header and names of delimited text, put together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.dialect import SCEPTER_DELIMITER, Table
+from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.text import is_utf8, undecodable
+from mlindex.inputs.detect.advice import mark_after_paths, ragged_width, shared_separator
+from mlindex.inputs.detect.detected import Detected
+from mlindex.inputs.detect.header import find_header
+from mlindex.inputs.detect.looks import look
+from mlindex.inputs.detect.sample import Line, Sample, Trial
+from mlindex.inputs.detect.sniffing import is_literal, is_plain_list, sniff
+from mlindex.inputs.types.names import renaming, usable_names
+from mlindex.wording import counted, option, spelled
+
+_EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
+_MOST_ADVISED_FIELDS = 20
+
+
+def detect_table(
+    found: Detected, sample: Sample, options: ReadingOptions, expected: Sequence[str]
+) -> Detected:
+    """Complete `found`, at whose start `sample` begins. The source has the `expected` fields."""
+    start, lines_before = found.start, 0
+    if hint := _EXCEL_HINT.match(sample.data):
+        options = replace(options, delimiter=options.delimiter or chr(hint[1][0]))
+        sample = replace(sample, data=sample.data[hint.end() :])
+        start, lines_before = start + hint.end(), 1
+    trial, fields, literal = sniff(sample, options), options.fields, is_literal(options)
+    if fields and trial.dialect.delimiter and (is_plain_list(options) or _is_scepter(trial)):
+        overflowing = replace(trial.dialect, quoting=False, overflow="last", width=len(fields))
+        trial = Trial(sample, overflowing)
+    titles, header = find_header(trial, sample, options, expected)
+    if header and not is_utf8(sample.data[header.start : header.end]):
+        line = lines_before + sample.data.count(b"\n", 0, header.start) + 1
+        raise ManifestError(f"{sample.name}, line {line}: {undecodable(found.encoding)}.")
+
+    warnings = []
+    end = header.end if header else titles[-1].end if titles else 0
+    if titles:
+        skipped = counted(len(titles), "line")
+        warnings.append(f"skipped {skipped} above the records, from {titles[0].text[:60]!r}")
+    if header and not literal and (units := _units_row(trial, end)):
+        warnings.append(f"skipped a row of units under the header, {units.text[:60]!r}")
+        end = units.end
+    records = [line for line in trial.lines if line.start >= end]
+    if options.delimiter is None and (doubt := _missed_separator(trial, records)):
+        warnings.append(doubt)
+
+    given = [cell.strip() for cell in header.cells] if header else None
+    if given and fields and sorted(given) != sorted(fields) and not options.header:
+        warnings.append(
+            f"took {', '.join(given):.100} for a header, which {option('fields')} replaces. Pass "
+            f"{option('header', True)} if it is one, or {option('header', False)} if it is a record"
+        )
+    wanted = _names(sample.name, given, options, trial)
+    names = usable_names(wanted)[0]
+    changes = [(old, new, i) for i, (old, new) in enumerate(zip(wanted, names, strict=True))]
+    warnings += [renaming(old, new, i) for old, new, i in changes if old not in ("", new)]
+
+    dialect = replace(trial.dialect, width=len(names))
+    listed = not dialect.delimiter and not sample.tabular
+    advised = 0 if header or fields else ragged_width(records, len(names))
+    table = Table(
+        dialect,
+        tuple(names),
+        header=header.text.encode() if header else None,
+        unnamed=tuple(new for old, new, _ in changes if not old),
+        settled=bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
+        literal=literal,
+        paths_first=_has_paths_first(trial) and not literal,
+        ragged=bool(options.ragged),
+        advised_fields=_numbered(advised) if advised <= _MOST_ADVISED_FIELDS else (),
+    )
+    lines_before += sample.data.count(b"\n", 0, end)
+    return replace(
+        found, start=start + end, lines_before=lines_before, table=table, warnings=tuple(warnings)
+    )
+
+
+def _is_scepter(trial: Trial) -> bool:
+    return trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+
+
+def _units_row(trial: Trial, header_end: int) -> Line | None:
+    """The row under a header, if it has a short word over each column of numbers and no more."""
+    lines = [line for line in trial.lines if line.start >= header_end][:60]
+    if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
+        return None
+    has_paths = False
+    for unit, *column in zip(*(line.cells for line in lines), strict=True):
+        below = set(map(look, column))
+        has_paths |= below == {"file"}
+        is_unit = 0 < len(unit) <= 8 and look(unit) != "number"
+        if not (is_unit if below == {"number"} else not unit):
+            return None
+    return lines[0] if has_paths else None
+
+
+def _has_paths_first(trial: Trial) -> bool:
+    records = [line for line in trial.split[1:] if line.cells[0] and look(line.cells[0]) != "text"]
+    return 2 * len(records) > len(trial.split) and all(look(x.cells[0]) == "file" for x in records)
+
+
+def _missed_separator(trial: Trial, records: Sequence[Line]) -> str | None:
+    """A warning if lines that are left whole, or split once at a space, seem to hold more."""
+    delimiter, texts = trial.dialect.delimiter, [line.text for line in records]
+    if delimiter and (delimiter, trial.dialect.overflow) != (" ", "last"):
+        return None
+    if mark := shared_separator(texts, whole=not delimiter):
+        what = "columns between spaces" if mark == "space" else repr(mark)
+        sign, other = f"the lines have {what} in common", option("delimiter", mark)
+    elif not delimiter and (mark := mark_after_paths(texts)):
+        sign = "some have more after the file's name"
+        other = spelled(delimiter=mark, ragged=True, fields=list(_numbered(2)))
+    else:
+        return None
+    how, same = ("split at a space", "space") if delimiter else ("read as one value", "none")
+    return (
+        f"each line is {how}, though {sign}. Pass {other} to split there, or "
+        f"{option('delimiter', same)} if this is right"
+    )
+
+
+def _numbered(width: int) -> tuple[str, ...]:
+    return tuple(f"f{index}" for index in range(width))
+
+
+def _names(
+    file: str, header: list[str] | None, options: ReadingOptions, trial: Trial
+) -> Sequence[str]:
+    fields, row_width = options.fields, trial.dialect.width or trial.width
+    if not fields:
+        return header or _numbered(row_width)
+    if header and sorted(header) == sorted(fields):
+        return header
+    width = len(header) if header else row_width
+    delimiter = trial.dialect.delimiter
+    fits_rows = (options.ragged and delimiter) or (options.header and len(fields) == row_width)
+    if len(fields) == width or fits_rows:
+        return fields
+    if header and set(fields) < set(header):
+        raise ManifestError(
+            f"{file} has the fields {', '.join(header)}, and {option('fields')} must name every "
+            f"column in order. To keep only some, pass {option('columns', list(fields))} instead."
+        )
+    if not header and any(len(line.cells) == len(fields) for line in trial.lines):
+        return fields
+    how, advice = "with no delimiter found", f"Name the delimiter with {option('delimiter')}"
+    if delimiter:
+        how = f"split at {delimiter!r}"
+        advice = f"If that is the delimiter, fit the rows to them with {option('ragged', True)}"
+    raise ManifestError(
+        f"{file} has {counted(width, 'field')} ({how}), but {option('fields')} names "
+        f"{len(fields)}. {advice}."
+    )

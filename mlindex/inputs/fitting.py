@@ -1,0 +1,96 @@
+"""Pieces: the chunks of an input, made to fit the schema of its source."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from mlindex.errors import ManifestError, MlindexError
+from mlindex.inputs.base.manifest import Chunk, Types, digest
+from mlindex.inputs.formats.columnar import ColumnarChunk
+from mlindex.inputs.types import cells
+from mlindex.inputs.types.cells import ARROW_TYPES
+from mlindex.inputs.types.shapes import to_json
+from mlindex.inputs.types.tensors import flattened, is_stored_flat
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """How an input's columns become the source's fields.
+
+    `columns` is the input's name for each field of `schema`, and `types` what its text is parsed
+    as. Typed columns in `forced` are converted as the option `types` asks.
+    """
+
+    name: str
+    schema: pa.Schema
+    columns: tuple[str, ...]
+    types: Types
+    forced: frozenset[str]
+
+
+@dataclass(frozen=True)
+class FittedPiece:
+    chunk: Chunk
+    fitting: Fitting
+
+    @property
+    def rows(self) -> int:
+        return self.chunk.rows
+
+    @property
+    def key(self) -> str:
+        fitting = self.fitting
+        fields = [(field.name, str(field.type)) for field in fitting.schema]
+        return digest(self.chunk.key, fields, fitting.columns, sorted(fitting.forced))
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        fitting, rows = self.fitting, 0
+        for batch in self.chunk.read(fitting.types):
+            if (rows := rows + batch.num_rows) > self.rows:
+                break
+            if batch.num_rows:
+                named = zip(fitting.columns, fitting.schema, strict=True)
+                arrays = [self._fit(batch, column, field.type) for column, field in named]
+                yield pa.record_batch(arrays, schema=fitting.schema)
+        if rows != self.rows:
+            raise ManifestError(f"{fitting.name} changed during the build.")
+
+    def only(self, names: Sequence[str]) -> "FittedPiece":
+        """The same records with just these fields, which spares reading the others from Parquet."""
+        fitting, chunk = self.fitting, self.chunk
+        places = [index for index, name in enumerate(fitting.schema.names) if name in names]
+        if not places or not isinstance(chunk, ColumnarChunk):
+            return self
+        schema = pa.schema(map(fitting.schema.field, places))
+        columns = tuple(fitting.columns[index] for index in places)
+        return FittedPiece(chunk.only(columns), replace(fitting, schema=schema, columns=columns))
+
+    def check(self) -> None:
+        """Raise now if some value does not fit."""
+        for _ in self.read():
+            pass
+
+    def _fit(self, batch: pa.RecordBatch, column: str, to: pa.DataType) -> pa.Array:
+        index = batch.schema.get_field_index(column)
+        array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows)
+        if array.type == to:
+            return array
+        if array.null_count == len(array):
+            return pa.nulls(len(array), to)
+        try:
+            if is_stored_flat(array.type, to):
+                array = flattened(array)
+            if array.type == pa.date32() and to == pa.int64():
+                array = array.view(pa.int32())
+            if column in self.fitting.forced and array.type == pa.string():
+                kind = next(kind for kind, known in ARROW_TYPES.items() if known == to)
+                values = [cells.parse(cell or "", kind) for cell in array.to_pylist()]
+                return to_json(column, values) if kind == "json" else pa.array(values, to)
+            return to_json(column, array.to_pylist()) if to == pa.json_() else array.cast(to)
+        except MlindexError:
+            raise
+        except (pa.ArrowException, ValueError) as error:
+            raise ManifestError(
+                f"{self.fitting.name}: the field {column!r} does not fit the type {to}: {error}"
+            ) from None

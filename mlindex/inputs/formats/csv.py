@@ -1,0 +1,257 @@
+"""Surveying and reading blocks of delimited text."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mlindex.errors import ManifestError
+from mlindex.index.arrays import strings
+from mlindex.inputs.base.dialect import Dialect, Row, Table
+from mlindex.inputs.base.manifest import Manifest, Types
+from mlindex.inputs.base.rejects import Fault
+from mlindex.inputs.base.scan import WrongGuessError
+from mlindex.inputs.base.text import is_utf8, undecodable
+from mlindex.inputs.detect.quoting import quotes_alike
+from mlindex.inputs.formats.csv_grid import Grid, find_grid
+from mlindex.inputs.formats.lines import Block, Guess
+from mlindex.inputs.types import cells
+from mlindex.inputs.types.cells import Cells, Seen
+from mlindex.inputs.types.names import renaming
+from mlindex.wording import counted, option, spelled
+
+_BOM = b"\xef\xbb\xbf"
+_TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
+_DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """A parser of delimited text. `types` are those that the user set for its fields."""
+
+    table: Table
+    types: Mapping[str, str]
+    encoding: str = "utf-8"
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.table.dialect
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.table.names
+
+    @property
+    def holds_gil(self) -> bool:
+        return self.dialect.padded or self.table.ragged
+
+    def surveyor(self) -> "_Surveyor":
+        return _Surveyor(self)
+
+    def first_record(self, data: bytes) -> int:
+        """The offset after any bad rows at the start, since those may be the inside of a cell."""
+        start = 0
+        if self.dialect.quoting and b'"' in data:
+            for _, row in zip(range(64), self.dialect.rows(data, len(data), False), strict=False):
+                if row.cells is None or (row.cells and len(row.cells) != self.dialect.width):
+                    start = row.end
+                elif start:
+                    break
+        return start
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        if clean:
+            batches = [batch.columns for batch in self._arrow_table(data).to_batches()]
+        elif (grid := self.grid(data)) and not grid.clean:
+            batches = [[grid.column(index) for index in range(len(self.names))]]
+        else:
+            batches = [self.parse(data, len(data), final=True)[1]]
+        for columns in batches:
+            named = zip(self.names, columns, strict=True)
+            yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+
+    def foretells(self, tally: Counter[str]) -> bool:
+        return quotes_alike(tally, tally)
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        grid = self.grid(data)
+        whole = grid and Block(grid.size, grid.tally).is_whole_lines(data)
+        if not (grid and whole and quotes_alike(guess.tally, grid.tally)):
+            raise WrongGuessError
+        columns = {}
+        for index, name in enumerate(self.names):
+            column, known = grid.column(index), guess.columns[name]
+            assert isinstance(known, Cells)
+            if self.is_open(name, known) and not known.covers(
+                cells.classify(column), types.get(name)
+            ):
+                raise WrongGuessError
+            if name in types:
+                columns[name] = cells.convert(column, types[name])
+        yield pa.record_batch(columns)
+
+    def is_open(self, name: str, known: Cells) -> bool:
+        """Whether more cells could change the type of a column."""
+        return Seen.TEXT not in known.seen and name not in self.types
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        dialect = self.dialect
+        delimiter = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
+        traits = [f"text delimited by {delimiter}" if dialect.delimiter else "one column of text"]
+        traits += ["the last field takes the rest of the line"] * (dialect.overflow == "last")
+        traits.append("no header" if self.table.header is None else "a header")
+        if tally["quoted"] or not dialect.quoting:
+            traits.append("CSV quoting" if dialect.quoting else "quotes are text")
+        manifest.description = ", ".join(traits)
+        if tally["short"] or tally["long"]:
+            short, long = counted(tally["short"], "short row"), counted(tally["long"], "long row")
+            manifest.notes.append(f"fitted {short} and {long} to {counted(dialect.width, 'field')}")
+        if dialect.padded:
+            manifest.warnings.append("dropped the spaces round its delimiters")
+        if tally["bare"]:
+            manifest.warnings.append(f"skipped {counted(tally['bare'], 'row')} of bare delimiters")
+        if tally["header"]:
+            manifest.warnings.append(f"skipped {counted(tally['header'], 'repeat')} of the header")
+        self._check_thousands(manifest)
+        for name in self.table.unnamed:
+            if manifest.columns[name].seen or name in self.types:
+                manifest.warnings.append(renaming("", name, self.names.index(name)))
+            else:
+                del manifest.columns[name]
+        if dropped := len(self.names) - len(manifest.columns):
+            manifest.notes.append(f"dropped {counted(dropped, 'column')} without a name or a value")
+
+    def _check_thousands(self, manifest: Manifest) -> None:
+        for name, column in manifest.columns.items():
+            if column.seen == Seen.INT | Seen.GROUPED:
+                doubt = f"in the field {name!r}, {column.example} may be a decimal or thousands"
+                choices = (option("types", {**self.types, name: kind}) for kind in ("float", "str"))
+                advice = f"Pass {' or '.join(choices)}"
+                if self.dialect.delimiter == ";":  # It is used where 1024 is written 1.024.
+                    raise ManifestError(f"{manifest.name}: {doubt}. {advice}.")
+                manifest.warnings.append(f"{doubt}, and is read as a decimal. {advice} to choose")
+
+    def grid(self, data: bytes) -> Grid | None:
+        """The block's cells, if every row is regular and good."""
+        grid = find_grid(data, self.dialect) if is_utf8(data) else None
+        if grid and (header := self._repeatable_header):
+            surplus = grid.row_lengths - len(header)
+            if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
+                return None
+        if grid and self.table.paths_first and ord("T") in grid.initials():
+            words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
+            grid = None if words.true_count else grid
+        forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
+        if grid and all(t == "str" or cells.surely_fit(grid.column(i), t) for i, t in forced):
+            return grid
+        return None
+
+    def parse(self, data: bytes, limit: int, final: bool) -> tuple[Block, list[pa.Array]]:
+        """Take a block row by row, and return its good rows as columns of text."""
+        block, good = Block(0, Counter()), list[list[bytes]]()
+        tally, header, width = block.tally, self._repeatable_header, self.dialect.width
+        suspect = bool(self.types) or not is_utf8(data)
+        line, counted_to = 1, 0
+        for row in self.dialect.rows(data, limit, final):
+            start, block.size, found, quoted, sign = row
+            if quoted or sign:
+                row.vote(tally)
+            if found == []:
+                continue
+            if found and not any(found) and not quoted and not self.table.literal:
+                tally["bare"] += 1
+                continue
+            if header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
+                tally["header"] += 1
+                continue
+            if found and len(found) != width and self.table.ragged:
+                # It still counts against this way of reading quotes.
+                tally.update(["bad", "short" if len(found) < width else "long"])
+                row = row._replace(cells=(found := self.dialect.fitted(row, data)))
+            if found and len(found) == width and not suspect and found[0] not in _TOTALS:
+                good.append(found)
+            elif reason := self._fault(data, row):
+                line, counted_to = line + data.count(b"\n", counted_to, start), start
+                text = data[start : row.end].rstrip(b"\r\n").decode(errors="backslashreplace")
+                block.faults.append(Fault(line, reason, text))
+            elif found:
+                good.append(found)
+        tally.update(rows=len(good), lines=data.count(b"\n", 0, block.size))
+        columns = zip(*good, strict=True) if good else [()] * width
+        return block, [strings(column) for column in columns]
+
+    @property
+    def _repeatable_header(self) -> bytes | None:
+        """Files joined by `cat` repeat their header. In one column, that could be a value."""
+        return self.table.header if self.dialect.width > 1 and not self.table.literal else None
+
+    def _fault(self, data: bytes, row: Row) -> str | None:
+        try:
+            data[row.start : row.end].decode()
+        except UnicodeDecodeError:
+            return undecodable(self.encoding)
+        if row.cells is None:
+            # Without quoting, a quoted header would look like a record, and some rows too long.
+            header = {"header": True} if b'"' in (self.table.header or b"") else {}
+            advice = spelled(quoting="none", **header, ragged=True)
+            return (
+                "a quote opens a value and does not close it at a delimiter. Double the quotes "
+                f"inside a value, or if quotes are text, pass {advice}"
+            )
+        if len(row.cells) != self.dialect.width:
+            return self._wrong_width(len(row.cells))
+        if self.table.paths_first and row.cells[0] in _TOTALS:
+            return "this is a spreadsheet's row of totals, not a record"
+        for name, cell in zip(self.names, row.cells, strict=True):
+            try:
+                cells.parse(cell.decode(), self.types.get(name, "str"))
+            except ValueError as error:
+                return f"in the field {name!r}, {error}"
+        return None
+
+    def _wrong_width(self, width: int) -> str:
+        fields = list(self.table.advised_fields)
+        advice = spelled(ragged=True, fields=fields) if fields else spelled(ragged=True)
+        if width > len(fields or self.names):
+            remedy = "Quote the value, or let the last field take the rest of the line"
+        else:
+            remedy = "Check the row, or give short rows empty values"
+        return f"{counted(width, 'field')}, expected {self.dialect.width}. {remedy} with {advice}"
+
+    def _arrow_table(self, data: bytes) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=self.names
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char='"' if self.dialect.quoting else False,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+            ),
+        )
+
+
+class _Surveyor:
+    def __init__(self, parser: Delimited) -> None:
+        self._parser = parser
+        self.columns = dict.fromkeys(parser.names, Cells())
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
+        if grid := self._parser.grid(data) if all_ours else None:
+            block, column = Block(grid.size, grid.tally, grid.clean, regular=True), grid.column
+        else:
+            block, columns = self._parser.parse(data, limit, final)
+            column = columns.__getitem__
+        for index, (name, known) in enumerate(self.columns.items()):
+            if self._parser.is_open(name, known):
+                ints = grid and grid.surely_ints(index)
+                found = Cells(Seen.INT) if ints else cells.classify(column(index))
+                self.columns[name] = known | found
+        return block

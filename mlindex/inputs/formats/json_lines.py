@@ -1,0 +1,179 @@
+"""JSON Lines.
+
+Arrow's parser guesses dates, rounds long numbers and cannot tell a missing key from a null. So
+types are learnt from Python's values, and Arrow gets a block only to confirm what is known.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from mlindex.inputs.base.manifest import Manifest, Types, Values, values_in
+from mlindex.inputs.base.rejects import Fault
+from mlindex.inputs.base.scan import WrongGuessError
+from mlindex.inputs.base.text import positions, undecodable
+from mlindex.inputs.formats.lines import Block, Guess
+from mlindex.inputs.types.cells import EXACT_IN_FLOAT
+from mlindex.inputs.types.shapes import (
+    TOO_DEEP,
+    Record,
+    Shape,
+    Shapes,
+    by_position,
+    to_batches,
+    type_of,
+)
+
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = re.compile(rb"[:,\[ ]-?0{19}")
+_LEARNING_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    """A parser of JSON Lines. The lines of a `positional` file are arrays or strings.
+
+    `holds_gil` says that Python, and not Arrow, is likely to parse most of it.
+    """
+
+    types: Mapping[str, str]
+    encoding: str
+    positional: bool
+    holds_gil: bool = False
+
+    def surveyor(self) -> "_Surveyor":
+        return _Surveyor(self)
+
+    def needs_python(self, head: bytes) -> bool:
+        """Whether a file that begins with `head` has values that Arrow's parser cannot read."""
+        shapes = Shapes(self.types)
+        self.parse(head, shapes)
+        return self.positional or "json" in shapes.fields.values()
+
+    def first_record(self, data: bytes) -> int:
+        return 0
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        if clean and types and pa.json_() not in types.values():
+            yield from _arrow_table(data, types).to_batches()
+        else:
+            yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
+
+    def foretells(self, tally: Counter[str]) -> bool:
+        return True
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        shapes = {name: one.shape for name, one in guess.columns.items() if isinstance(one, Values)}
+        if not (table := _confirmed(data, shapes)):
+            raise WrongGuessError
+        # Another span or file may have widened a type.
+        as_wanted = all(types[field.name] == field.type for field in table.schema)
+        yield from table.to_batches() if as_wanted else self.read(data, True, types)
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        manifest.description = "JSON Lines"
+
+    def parse(self, data: bytes, shapes: Shapes) -> tuple[list[Record], list[Fault]]:
+        records, faults = [], []
+        # orjson turns whole numbers beyond 64 bits into floats.
+        zeros = data.translate(_DIGITS_TO_ZERO)
+        load = _load_exactly if b"0" * 19 in zeros and _LONG_NUMBER.search(zeros) else _load
+        for number, line in enumerate(data.split(b"\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                value = load(line)
+                records.append(shapes.admit(by_position(value) if self.positional else value))
+            except (ValueError, RecursionError) as error:
+                text = line.rstrip(b"\r").decode(errors="backslashreplace")
+                faults.append(Fault(number, self._reason(error), text))
+        return records, faults
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, json.JSONDecodeError):
+            return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+        if isinstance(error, UnicodeDecodeError):
+            return undecodable(self.encoding)
+        return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+class _Surveyor:
+    def __init__(self, parser: JsonLines) -> None:
+        self._parser, self._shapes = parser, Shapes(parser.types)
+
+    @property
+    def columns(self) -> dict[str, Values]:
+        return values_in(self._shapes)
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
+        if not self._shapes.fields:
+            self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
+            self._shapes.values = 0  # These records are counted below.
+        if table := _confirmed(data, self._shapes.fields):
+            rows = table.num_rows
+            self._shapes.values += sum(rows - column.null_count for column in table.columns)
+            return Block(len(data), Counter(rows=rows, lines=rows), clean=True, regular=True)
+        records, faults = self._parser.parse(data, self._shapes)
+        return Block(len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults)
+
+
+def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
+    """The records, if each line is one and has the known shapes."""
+    if not fields or "json" in fields.values():
+        return None
+    text = np.frombuffer(data, np.uint8)
+    ends = positions(text, b"\n")
+    if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
+        return None
+    if len(ends) * len(fields) > 2 * len(data):
+        return None  # Most keys are missing from most records, and Arrow would hold all the nulls.
+    try:
+        table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
+        if text.max() > 127 or b"\\" in data:  # Only then can a string be invalid.
+            table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    exact = all(_is_exact(part, s) for name, s in fields.items() for part in table[name].chunks)
+    return table if exact and table.num_rows == len(ends) else None
+
+
+def _is_exact(array: pa.Array, shape: Shape) -> bool:
+    if shape in ("int", "float"):
+        extremes = pc.min_max(array).as_py().values()
+        return all(abs(extreme or 0) < EXACT_IN_FLOAT for extreme in extremes)
+    if isinstance(shape, str):
+        return True
+    if shape[0] == "list":
+        return _is_exact(array.flatten(), shape[1])
+    members = zip(array.flatten(), shape[1], strict=True)
+    return all(m.null_count == array.null_count and _is_exact(m, s) for m, (_, s) in members)
+
+
+def _arrow_table(data: bytes, types: Types) -> pa.Table:
+    return pyarrow.json.read_json(
+        pa.BufferReader(data),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        pyarrow.json.ParseOptions(pa.schema(types.items()), unexpected_field_behavior="error"),
+    )
+
+
+def _load(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return _load_exactly(line)
+
+
+def _load_exactly(line: bytes) -> Any:
+    """Python's parser also takes the NaN that it writes. Joined files leave byte-order marks."""
+    return json.loads(line.decode().removeprefix("\ufeff"))

@@ -1,0 +1,231 @@
+"""Files of lines, surveyed and read in blocks, and split between tasks at any byte.
+
+A span owns the records that begin in it. Its task has to guess where the first one does, as a line
+break may lie inside quotes, so the caller checks the guess against the end of the span before.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.inputs.base.manifest import Columns, Manifest, Types, digest
+from mlindex.inputs.base.rejects import Fault, Faults
+from mlindex.inputs.base.scan import InputChangedError
+from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG, Text
+from mlindex.storage import Location
+
+BLOCK_BYTES = 1 << 20
+_ARROW_BYTES = 7 << 20
+_ENOUGH_FAULTS = 1000
+_USUAL_COLUMNS = 256
+
+
+@dataclass
+class Block:
+    """What a parser found in the first `size` bytes. Arrow can read a `clean` block as it is.
+
+    `tally` counts "rows" and "lines", and whatever else the parser wants summed over the file.
+    A `regular` block needed no loop over its rows. Of one that was not `seen`, only the lines were
+    counted.
+    """
+
+    size: int
+    tally: Counter[str]
+    clean: bool = False
+    faults: list[Fault] = field(default_factory=list)
+    regular: bool = False
+    seen: bool = True
+
+    def is_whole_lines(self, data: bytes) -> bool:
+        """Whether each line of `data` is one good record."""
+        return self.size == len(data) and self.tally["rows"] == self.tally["lines"]
+
+
+class Guess(NamedTuple):
+    """What unseen blocks are taken to be like: their span's head, and the file's surveyed rows."""
+
+    columns: Columns
+    tally: Counter[str]
+
+
+class Surveyor(Protocol):
+    """Surveys one span, block after block."""
+
+    @property
+    def columns(self) -> Columns: ...
+
+    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+        """Take the whole records that begin before `limit`. Unless `final`, more may follow."""
+
+
+class Parser(Protocol):
+    """A format of lines. Its `repr` says all that decides how it reads."""
+
+    @property
+    def holds_gil(self) -> bool: ...
+
+    def surveyor(self) -> Surveyor: ...
+
+    def first_record(self, data: bytes) -> int:
+        """The likeliest offset of a record in lines from the middle of a file."""
+
+    def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        """The good records of a surveyed block."""
+
+    def foretells(self, tally: Counter[str]) -> bool:
+        """Whether rows with this tally are a fair guide to the rest of their file."""
+
+    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
+        """A record for each line, or WrongGuessError if a survey would find more than `guess`."""
+
+    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+        """Complete the manifest of a surveyed file."""
+
+
+class _Cut(NamedTuple):
+    size: int
+    clean: bool
+    checksum: int
+    seen: bool
+
+
+class _Cuts:
+    """Where the second pass cuts a span. Clean blocks are joined, as Arrow is slow to start."""
+
+    def __init__(self) -> None:
+        self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
+
+    def add(self, data: bytes, clean: bool, seen: bool) -> None:
+        size = len(data)
+        if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
+            last = self.all.pop()
+            size, seen = size + last.size, seen and last.seen
+        else:
+            self._hash.reset()
+        self._hash.update(data)
+        self.all.append(_Cut(size, clean, self._hash.intdigest(), seen))
+
+
+@dataclass(frozen=True)
+class LineFile:
+    """A file whose records begin at `start`, after `lines_before` lines of titles and header."""
+
+    text: Text
+    parser: Parser
+    start: int
+    lines_before: int = 0
+    warnings: tuple[str, ...] = ()
+
+    def spans(self, piece_bytes: int) -> list[tuple[int, int]]:
+        starts = range(self.start, self.text.size, piece_bytes) if self.text.splittable else ()
+        inner = list(starts[1:])
+        return list(zip([self.start, *inner], [*inner, sys.maxsize], strict=True))
+
+
+@dataclass(frozen=True)
+class LineChunk:
+    file: LineFile
+    start: int
+    cuts: tuple[_Cut, ...]
+    rows: int
+    guess: Guess | None = None
+
+    @property
+    def key(self) -> str:
+        return digest(self.file.parser, self.cuts, self.guess)
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        parser = self.file.parser
+        with self.file.text.open(self.start) as stream:
+            for cut in self.cuts:
+                data = stream.read(cut.size)
+                if xxhash.xxh3_64_intdigest(data) != cut.checksum:
+                    raise InputChangedError(f"{self.file.text.location} changed during the build.")
+                if self.guess and not cut.seen:
+                    yield from parser.read_unseen(_ended(data), self.guess, types)
+                else:
+                    yield from parser.read(_ended(data), cut.clean, types)
+
+
+@dataclass
+class Survey:
+    """A span's findings. `end` is None if its faults made the task give up."""
+
+    chunk: LineChunk
+    end: int | None
+    tally: Counter[str]
+    columns: Columns
+    faults: Faults
+
+
+def survey_span(
+    file: LineFile,
+    start: int,
+    stop: int,
+    exact: bool,
+    scratch: Location | None,
+    surveyor: Surveyor | None = None,
+) -> Survey:
+    """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
+    surveyor, faults = surveyor or file.parser.surveyor(), Faults(scratch, str(file.text.location))
+    tally, cuts, pending = Counter[str](), _Cuts(), b""
+    with file.text.open(start if exact else start - 1) as stream:
+        if not exact:
+            start += len(stream.readline(MAX_RECORD_BYTES)) - 1
+            pending = _lines(stream, min(stop - start, 16 << 10))
+            skipped = file.parser.first_record(_ended(pending)) if pending else 0
+            start, pending = start + skipped, pending[skipped:]
+        position, unfinished = start, 0  # So many bytes were too few for the next record.
+        while position < stop:
+            # Each column of a block has a cost of its own, so wide rows get larger blocks.
+            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 15)
+            wanted = 2 * unfinished or min(usual, stop - position)
+            pending += _lines(stream, wanted - len(pending))
+            if not pending:
+                break
+            data = _without_long_line(pending[: pending.find(b"\n", wanted - 1) + 1 or None])
+            if not data:
+                faults.add(Fault(tally["lines"] + 1, TOO_LONG, fatal=True))
+                break
+            # A record that needed a longer look is taken alone: its quote may never close, and
+            # then all that was read ahead is ordinary rows.
+            final = bool(unfinished) and not unfinished < len(data) <= MAX_RECORD_BYTES
+            block = surveyor.survey(_ended(data), 1 if unfinished else stop - position, final)
+            used, pending = data[: block.size], pending[block.size :]
+            unfinished = 0 if block.size else len(data)
+            for fault in block.faults:
+                faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
+            if used:
+                cuts.add(used, block.clean, block.seen)
+            tally.update(block.tally)
+            position += len(used)
+            if faults.blocking and faults.count >= _ENOUGH_FAULTS:
+                break
+    faults.flush()
+    tally["bad"] += faults.count
+    gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
+    chunk = LineChunk(file, start, tuple(cuts.all), tally["rows"])
+    return Survey(chunk, None if gave_up else position, tally, surveyor.columns, faults)
+
+
+def _lines(stream: BinaryIO, size: int) -> bytes:
+    """At least `size` bytes and the rest of their last line, as far as the file and limit allow."""
+    data = stream.read(max(size, 0))
+    if data and not data.endswith(b"\n"):
+        data += stream.readline(MAX_RECORD_BYTES + 1)
+    return data
+
+
+def _without_long_line(data: bytes) -> bytes:
+    """`data` without its last line, if that is over the limit."""
+    last = data.rfind(b"\n", 0, -1) + 1
+    return data[:last] if len(data) - data.endswith(b"\n") - last > MAX_RECORD_BYTES else data
+
+
+def _ended(data: bytes) -> bytes:
+    return data if data.endswith(b"\n") else data + b"\n"

@@ -1,0 +1,283 @@
+"""`media`: fields that hold the media itself, as the Hub's Parquet does, become range paths."""
+
+import contextlib
+import io
+import itertools
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.engine.pieces import Runner
+from mlindex.errors import ArgumentError, ManifestError, unknown
+from mlindex.inputs.base.kinds import MEDIA, extension
+from mlindex.inputs.base.manifest import Chunk, Manifest, Types, Values
+from mlindex.inputs.base.rejects import Fault, Faults
+from mlindex.inputs.formats.columnar import ColumnarChunk
+from mlindex.inputs.formats.media.context import Context, MediaManifest
+from mlindex.inputs.formats.media.copying import Shards, copying, ready_to_copy
+from mlindex.inputs.formats.media.finding import Finder, Trail, trail_of
+from mlindex.inputs.formats.media.probing import FIELDS, Probed, probe
+from mlindex.inputs.formats.memory import SpilledChunk
+from mlindex.inputs.types.shapes import type_of
+from mlindex.storage import Location
+from mlindex.storage.ranges import Range
+from mlindex.wording import option
+
+_SPILL_BYTES = 8 << 20
+_MAGIC = re.compile(
+    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+    rb"|(?P<tif>II\*\0|MM\0\*)|(?P<avif>....ftypavi[fs])|(?P<wav>RIFF....WAVE)|(?P<flac>fLaC)"
+    rb"|(?P<mp3>ID3[\2-\4])|(?P<ogv>OggS)|(?P<mp4>....ftyp)|(?P<mkv>\x1aE\xdf\xa3)",
+    re.S,
+)
+
+
+def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -> list[Manifest]:
+    """The manifests, with paths in place of the media that their fields hold."""
+    chosen = [_chosen(manifest, context) for manifest in manifests]
+    _remark(manifests, chosen, context)
+    if not any(chosen):
+        return list(manifests)
+    context = ready_to_copy(context)
+    work = list(zip(manifests, chosen, strict=True))
+    tasks = (
+        partial(_locate, chunk, first_row, manifest.name, fields, context)
+        for manifest, fields in work
+        if fields
+        for chunk, first_row in zip(manifest.chunks, _first_rows(manifest), strict=False)
+    )
+    results, located, probed = run(tasks, holds_gil=context.options.probe), [], set[str]()
+    for manifest, fields in work:
+        if fields:
+            columns = manifest.columns | {name: _paths_type(t) for name, t in fields.items()}
+            new = replace(manifest, columns=columns, chunks=[], faults=list(manifest.faults))
+            for _ in manifest.chunks:
+                chunks, found, faults = next(results)
+                new.chunks += chunks
+                new.faults.append(faults)
+                probed |= found
+        located.append(new if fields else manifest)
+    for manifest, fields in zip(located, chosen, strict=True):
+        if fields:
+            manifest.columns |= {name: _probed_type(name) for name in FIELDS if name in probed}
+            manifest.blank = manifest.blank - probed
+    return located
+
+
+def _first_rows(manifest: Manifest) -> Iterator[int]:
+    return itertools.accumulate((chunk.rows for chunk in manifest.chunks), initial=0)
+
+
+def _chosen(manifest: Manifest, context: Context) -> dict[str, pa.DataType]:
+    """The fields to turn into paths, with their types. An append repeats its source's choice."""
+    holding = _holding_bytes(manifest)
+    if (named := context.options.media) is None:
+        own = context.schema or pa.schema([])
+        same = [name for name in holding if name in own.names]
+        return {n: holding[n] for n in same if own.field(n).type == _paths_type(holding[n])}
+    # Without any bytes, it is a source that the option was not meant for.
+    for name in named if holding else ():
+        if name not in manifest.columns:
+            raise unknown("field of media", name, holding)
+        if name not in holding and _type(manifest.columns[name]) not in (pa.string(), pa.null()):
+            raise ArgumentError(
+                f"The field {name!r} of {manifest.name} holds no media. {option('media')} takes "
+                f"fields of bytes: {', '.join(holding)}."
+            )
+    return {name: holding[name] for name in named if name in holding}
+
+
+def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Context) -> None:
+    """Say which options had no effect, and which media is about to be stored in the index."""
+    options = context.options
+    if manifests and not any(chosen) and not any(isinstance(m, MediaManifest) for m in manifests):
+        for name in ("media", "copy_media", "probe"):
+            if getattr(options, name):
+                # The option may be meant for another source. But a copy may be relied on.
+                (manifests[0].warnings if name == "copy_media" else manifests[0].notes).append(
+                    f"{option(name)} was not used: it applies to folders of media, to archives, "
+                    f"and to fields of bytes that {option('media')} names"
+                )
+    for manifest, fields in zip(manifests, chosen, strict=True):
+        left = [name for name in _holding_bytes(manifest) if name not in fields]
+        if left and manifest.chunks and _stored_file(manifest.chunks[0], context):
+            first = next(manifest.chunks[0].read({}), pa.record_batch({}))[:16]
+            if media := [n for n in left if len(first) and _has_media(first[n].to_pylist())]:
+                manifest.warnings.append(
+                    f"the media in {', '.join(map(repr, media))} is copied into the index. To "
+                    f"leave it where it lies, pass {option('media', [*fields, *media])}"
+                )
+            return
+
+
+def _holding_bytes(manifest: Manifest) -> dict[str, pa.DataType]:
+    types = {name: _type(column) for name, column in manifest.columns.items()}
+    return {name: kind for name, kind in types.items() if _paths_type(kind) is not None}
+
+
+def _type(column: Any) -> pa.DataType:
+    if isinstance(column, Values):
+        return type_of(column.shape)
+    return column if isinstance(column, pa.DataType) else pa.string()
+
+
+def _paths_type(kind: pa.DataType) -> pa.DataType | None:
+    """What bytes, the Hub's `struct<bytes, path>`, or lists of those become."""
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        items = _paths_type(kind.value_type)
+        return None if items is None else pa.list_(items)
+    if pa.types.is_struct(kind) and {field.name for field in kind} in (
+        {"bytes", "path"},
+        {"bytes"},
+    ):
+        return pa.string()
+    return pa.string() if pa.types.is_binary(kind) else None
+
+
+def _probed_type(name: str) -> pa.DataType:
+    return pa.int64() if FIELDS[name] is int else pa.float64()
+
+
+def _has_media(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_media, value))
+    if isinstance(value, dict):
+        return bool(value["bytes"])
+    return value is not None and _MAGIC.match(value) is not None
+
+
+def _stored_file(chunk: Chunk, context: Context) -> ColumnarChunk | None:
+    """The chunk, if it is part of a file of the user's."""
+    if isinstance(chunk, ColumnarChunk) and chunk.location.parent != context.scratch:
+        return chunk
+    return None
+
+
+def _locate(
+    chunk: Chunk, first_row: int, name: str, fields: Types, context: Context
+) -> tuple[list[Chunk], set[str], Faults]:
+    """A chunk's records with paths, spilled; the fields that probing added; and its bad rows."""
+    stored, options = _stored_file(chunk, context), context.options
+    faults = Faults(context.scratch if options.on_error == "skip" else None, name)
+    probing = faults if options.probe else None
+    chunks, held, size = list[Chunk](), list[pa.RecordBatch](), 0
+    with contextlib.ExitStack() as stack:
+        shards = stack.enter_context(copying(options, chunk.key, list(fields)))
+        if shards is None and stored is not None:
+            trail = stack.enter_context(trail_of(stored.location, stored.size))
+            batches = stored.read_from(trail.file)
+        else:
+            trail, batches = None, chunk.read({})
+        locator = _Locator(name, first_row, fields, trail, shards, probing)
+        for batch in map(locator.with_paths, batches):
+            if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
+                chunks.append(_spill(held, context.scratch))
+                held, size = [], 0
+            held.append(batch)
+            size += batch.nbytes
+    chunks += [_spill(held, context.scratch)] if held else []
+    faults.flush()
+    return chunks, locator.probed, faults
+
+
+class _Locator:
+    """Gives each value a range: in `shards` if it is copied, or else in the file of `trail`.
+
+    With `faults`, it probes the first field, and leaves out the rows for which that fails.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        first_row: int,
+        fields: Types,
+        trail: Trail | None,
+        shards: Shards | None,
+        faults: Faults | None,
+    ) -> None:
+        self._name, self._fields, self._shards, self._faults = name, fields, shards, faults
+        self._finders = {field: Finder(trail) for field in fields} if trail else {}
+        self._row, self._copied = first_row - 1, 0
+        self.probed: set[str] = set()
+
+    def with_paths(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        values = {name: columns[name].to_pylist() for name in self._fields if name in columns}
+        paths: dict[str, list[Any]] = {name: [] for name in values}
+        kept, probed = [], []
+        for row in range(len(batch)):
+            self._row += 1
+            found = self._probe(next((column[row] for column in values.values()), None))
+            kept.append(found is not None)
+            probed.append(found or {})
+            for name, column in values.items():
+                path = _mapped(partial(self._path, name), column[row]) if kept[-1] else None
+                paths[name].append(path)
+        for name, texts in paths.items():
+            columns[name] = pa.array(texts, _paths_type(self._fields[name]))
+        for name in (name for name in FIELDS if any(name in found for found in probed)):
+            columns[name] = pa.array([found.get(name) for found in probed], _probed_type(name))
+            self.probed.add(name)
+        return pa.record_batch(columns).filter(kept)
+
+    def _probe(self, value: Any) -> Probed | None:
+        while isinstance(value, list):
+            value = value[0] if value else None
+        data, name = _content(value)
+        if self._faults is None or data is None:
+            return {}
+        try:
+            return probe(io.BytesIO(data), _kind(data, name))
+        except ValueError as error:
+            self._faults.add(Fault(None, str(error), file=f"{self._name}, row {self._row}"))
+            self._faults.check()
+            return None
+
+    def _path(self, field: str, value: Any) -> str | None:
+        data, name = _content(value)
+        if data is None:  # The Hub's way to refer to a file.
+            return name
+        if self._shards is not None:
+            self._copied += 1
+            key, kind = f"{self._row:09}", _kind(data, name) or "bin"
+            member = f"{key}.{self._copied}.{kind}"
+            return str(self._shards.add(key, member, len(data), io.BytesIO(data)))
+        start = self._finders[field].find(data) if self._finders else None
+        if start is None:
+            why = "is compressed" if self._finders else "is in no file"
+            raise ManifestError(
+                f"The field {field!r} of {self._name} {why}, so it cannot be read by a range. To "
+                f"copy the media into plain tars, pass {option('copy_media', 'FOLDER')}."
+            )
+        return str(Range(self._name, start, len(data), xxhash.xxh3_64_intdigest(data)))
+
+
+def _content(value: Any) -> tuple[bytes | None, str | None]:
+    """A value's bytes, and its file's name."""
+    return (value["bytes"], value.get("path")) if isinstance(value, dict) else (value, None)
+
+
+def _kind(data: bytes, name: str | None) -> str:
+    if name and extension(name) in MEDIA:
+        return extension(name)
+    found = _MAGIC.match(data)
+    return found.lastgroup or "" if found else ""
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    return [_mapped(function, v) for v in value] if isinstance(value, list) else function(value)
+
+
+def _spill(batches: list[pa.RecordBatch], scratch: Location) -> Chunk:
+    table, sink = pa.Table.from_batches(batches).combine_chunks(), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    data, location = sink.getvalue(), scratch / f"located-{uuid.uuid4().hex}.arrows"
+    location.write(memoryview(data))
+    return SpilledChunk(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))

@@ -1,0 +1,89 @@
+"""What the readers of tars and zips have in common."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+from mlindex.inputs.base.text import MAX_RECORD_BYTES
+from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
+
+IN_MEMORY_BYTES = MAX_RECORD_BYTES
+TOO_LARGE = f"it inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB"
+
+Wanted = Callable[[str], bool]  # Whether the content of a large member of this name is needed.
+
+_STEP_BYTES = 1 << 20
+
+
+class DamageError(Exception):
+    """An archive that cannot be read to its end. The message is the reason."""
+
+
+class Member(NamedTuple):
+    """A file in an archive, whose `content` is open until the next one is asked for.
+
+    It has no `place` if it cannot be read by a range, and no `content` if it is a link or has a
+    `problem`.
+    """
+
+    name: str
+    size: int = 0
+    content: IO[bytes] | None = None
+    place: Range | None = None
+    problem: str | None = None
+
+
+class Watched(io.RawIOBase):
+    """A file that shows `seen` each run of bytes that is read from it, with its offset."""
+
+    def __init__(self, file: IO[bytes], seen: Callable[[int, bytes], None]) -> None:
+        self._file, self.seen = file, seen
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        offset, data = self._file.tell(), self._file.read(size)
+        self.seen(offset, data)
+        return data
+
+
+@contextlib.contextmanager
+def held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iterator[IO[bytes]]:
+    """The next `size` bytes of `source`, as a file, which is empty if they are many and not wanted.
+
+    A large member waits in a temporary file that has no name. `digest` is updated with the bytes.
+    """
+    small = size <= IN_MEMORY_BYTES
+    with tempfile.TemporaryFile() if wanted and not small else io.BytesIO() as file:
+        while size:
+            data = source.read(min(size, _STEP_BYTES))
+            if not data:
+                raise DamageError("it ends in the middle of a member")
+            size -= len(data)
+            if digest is not None:
+                digest.update(data)
+            if small or wanted:
+                file.write(data)
+        file.seek(0)
+        yield file
+
+
+def name_as_text(name: str) -> str:
+    """A member's name with `/` between its folders, and escapes for bytes that are not text."""
+    name = name.replace("\\", "/")
+    if name.isascii():
+        return name
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

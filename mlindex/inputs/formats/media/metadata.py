@@ -1,0 +1,144 @@
+"""Files such as `metadata.csv`, whose rows describe the media files beside and below them."""
+
+import json
+import pickle
+import posixpath
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from mlindex.engine.pieces import Runner
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.input import Input
+from mlindex.inputs.base.manifest import Manifest
+from mlindex.inputs.base.rejects import Fault
+from mlindex.inputs.base.scan import Scan
+from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.types.shapes import Record
+from mlindex.wording import counted
+
+T = TypeVar("T")
+
+_FILE_FIELDS = ("file_name", "filename", "file", "path", "image", "audio", "video")
+
+
+class NoFileFieldError(ManifestError):
+    """A table that does not say which file each row describes."""
+
+
+def in_turn(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
+    """The runner for work that is already in a task."""
+    return (task() for task in tasks)
+
+
+class Metadata:
+    """The tables' rows by the path that they name, in a temporary database on disk.
+
+    What there is to say about the tables goes to `manifest`.
+    """
+
+    def __init__(self, manifest: Manifest, context: Context) -> None:
+        self._manifest, self._context = manifest, context
+        self.folders: set[str] = set()
+        self.described = self.lacking = 0
+
+    @cached_property
+    def _rows(self) -> Any:
+        import sqlite3  # Only here, since some Pythons are built without it.
+
+        rows = sqlite3.connect("")
+        rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
+        rows.execute("CREATE INDEX by_path ON rows (path)")
+        return rows
+
+    def close(self) -> None:
+        if self.folders:
+            self._rows.close()
+
+    def add(self, table: Input, name: str, folder: str, run: Runner = in_turn) -> None:
+        """Read a table whose paths start at `folder`. Messages call it `name`."""
+        try:
+            scan = self._scan(table, name, run)
+        except ManifestError as error:
+            raise ManifestError(str(error).replace(str(table.location), name)) from None
+        key = next((field for field in _FILE_FIELDS if field in scan.schema.names), None)
+        if key is None:
+            raise NoFileFieldError(
+                f"{name} needs a field called file_name, with each file's path from its folder. "
+                f"Its fields are {', '.join(scan.schema.names)}"
+            )
+        assert table.location is not None
+        own, short = table.location.name, name.rpartition("/")[2]
+        self._manifest.notes += [note.replace(own, short) for note in scan.notes]
+        self._manifest.warnings += [warning.replace(own, short) for warning in scan.warnings]
+        self.folders.add(folder)
+        rows = ((_key(path), pickle.dumps(row)) for path, row in _rows(scan, key, folder))
+        self._rows.executemany("INSERT INTO rows (path, row) VALUES (?, ?)", rows)
+
+    def take(self, path: str) -> list[Record]:
+        """The rows that describe a file, in their order."""
+        if not self.folders:
+            return []
+        key = (_key(path),)
+        found = self._rows.execute("SELECT row FROM rows WHERE path = ? ORDER BY rowid", key)
+        rows = [pickle.loads(row) for (row,) in found]
+        self._rows.execute("UPDATE rows SET used = 1 WHERE path = ?", key)
+        self.described += bool(rows)
+        self.lacking += not rows
+        return rows
+
+    def covers(self, path: str) -> bool:
+        """Whether a table lies beside or above a file."""
+        while self.folders and path:
+            path = path.rpartition("/")[0]
+            if path in self.folders:
+                return True
+        return False
+
+    def remarks(self) -> Iterator[str]:
+        """Once all files are taken, where they and the tables do not match."""
+        if not self.folders:
+            return
+        if self.lacking:
+            yield f"no metadata for {counted(self.lacking, 'file')}"
+        unused = "SELECT count(DISTINCT path), min(path) FROM rows WHERE NOT used"
+        count, first = self._rows.execute(unused).fetchone()
+        if count:
+            yield (
+                f"the metadata names {counted(count, 'file')} not among those read, "
+                f"such as {first.decode(errors='replace')}"
+            )
+
+    def _scan(self, table: Input, name: str, run: Runner) -> Scan:
+        context, scratch = self._context, self._context.scratch
+        given, rejects = context.options, scratch / f"rejects-{uuid.uuid4().hex}"
+        format = None if given.format in ("tar", "zip") else given.format
+        reading = replace(given, format=format, types=None, probe=False, dotted_names=False)
+        reading = replace(reading, media=None, copy_media=None)
+        scan = context.scan([table], reading, run=run, scratch=scratch, rejects=rejects)
+        # Types must be forced on the text, before `007` has been taken for anything.
+        if types := {k: t for k, t in (given.types or {}).items() if k in scan.schema.names}:
+            reading = replace(reading, types=types)
+            scan = context.scan([table], reading, run=run, scratch=scratch, rejects=rejects)
+        for line in rejects.read().splitlines() if scan.rejected else ():
+            bad = json.loads(line)
+            self._manifest.faults[-1].add(Fault(bad["line"], bad["reason"], bad["text"], file=name))
+        return scan
+
+
+def _rows(scan: Scan, key: str, folder: str) -> Iterator[tuple[str, Record]]:
+    encoded = [field.name for field in scan.schema if field.type == pa.json_()]
+    for piece in scan.pieces:
+        for batch in piece.read():
+            for row in batch.to_pylist():
+                row.update({name: json.loads(row[name] or "null") for name in encoded})
+                relative = str(row.pop(key)).replace("\\", "/")
+                yield posixpath.join(folder, posixpath.normpath(relative)), row
+
+
+def _key(path: str) -> bytes:
+    return path.encode("utf-8", "surrogatepass")

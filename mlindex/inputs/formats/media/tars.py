@@ -1,0 +1,160 @@
+"""The members of a tar, read once from start to end.
+
+`tarfile` takes a damaged or cut-off header for the end of the archive, and stops at the first of
+several tars that were joined. Either would lose records without a word.
+"""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Self
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.inputs.formats.media.members import (
+    IN_MEMORY_BYTES,
+    TOO_LARGE,
+    DamageError,
+    Member,
+    Wanted,
+    held,
+    name_as_text,
+)
+from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
+
+_INFLATERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+_PASSED_OVER = (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError)  # type: ignore[attr-defined]
+_MOST_ZEROS = 4 << 20  # More than any tar pads with. Downloaders leave zeros where they stopped.
+
+# A header of a file, or of PAX records, with all of its name in one field: that name, the size,
+# the checksum and the type. `_TIMES` are PAX records that change nothing which is used here.
+_SIMPLE = re.compile(
+    rb"(?=([^\0]{1,99})\0).{124}([0-7]{11})[\0 ].{12}(([0-7]{6})\0 )([0x]).{100}ustar.{83}\0.{166}",
+    re.S,
+)
+_TIMES = re.compile(rb"(?:[0-9]{2} [amc]time=[0-9.]+\n)+\0+")
+_ADLER_MODULUS = 65521
+
+
+class _BadHeaderError(tarfile.ReadError):
+    pass
+
+
+class _StrictInfo(tarfile.TarInfo):
+    __slots__ = ()
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except _PASSED_OVER as error:
+            raise _BadHeaderError(f"{error} at byte {tar.offset:,}") from None
+
+
+def tar_members(
+    file: IO[bytes], head: bytes, url: str, encoding: str, wanted: Wanted
+) -> Iterator[Member]:
+    """The files and links of the tar `file`, which begins with `head`."""
+    inflate = next((f for magic, f in _INFLATERS.items() if re.match(magic, head)), None)
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(inflate(file)) if inflate else file
+        options: dict[str, Any] = {"tarinfo": _StrictInfo, "ignore_zeros": True}
+        options |= {"mode": "r|" if inflate else "r:", "encoding": encoding}
+        tar = stack.enter_context(tarfile.open(fileobj=source, **options))
+        for info in _headers(tar, seekable=not inflate):
+            name, size = name_as_text(info.name), info.size
+            if info.islnk() or info.issym():
+                yield Member(name)
+            elif not info.isreg():
+                continue
+            elif (inflate or info.issparse()) and size > MAX_INFLATED_BYTES:
+                yield Member(name, problem=TOO_LARGE)
+            elif inflate or info.issparse():
+                inflated = tar.extractfile(info)
+                assert inflated is not None
+                with held(inflated, size, wanted=True) as content:
+                    yield Member(name, size, content)
+            elif size <= IN_MEMORY_BYTES:  # The usual case, so it takes the fewest steps.
+                if len(data := file.read(size)) < size:
+                    raise DamageError("it ends in the middle of a member")
+                place = Range(url, info.offset_data, size, xxhash.xxh3_64_intdigest(data))
+                yield Member(name, size, io.BytesIO(data), place)
+            else:
+                digest = xxhash.xxh3_64()
+                with held(file, size, wanted(name), digest) as content:
+                    place = Range(url, info.offset_data, size, digest.intdigest())
+                    yield Member(name, size, content, place)
+
+
+def _headers(tar: Any, *, seekable: bool) -> Iterator[tarfile.TarInfo]:
+    """Each header, with the file at its member's data. The tar must end as tars do."""
+    end = 0  # Of the last member.
+    # Each miss of the short cut seeks back, which may cost a request. So it must earn its tries.
+    tries = 100 if seekable else 0
+    while True:
+        if end and tries and not tar.pax_headers:
+            if simple := _simple_header(tar):
+                end, tries = tar.offset, tries + 1
+                yield simple
+                continue
+            tar.fileobj.seek(tar.offset)
+            tries -= 1
+        try:
+            info = tar.next()
+        except _BadHeaderError:
+            if tar.offset - end < 2 * tarfile.BLOCKSIZE or not _is_filler(tar.fileobj):
+                raise
+            info = None
+        zeros = (tar.offset if info is None else info.offset) - end
+        if zeros > _MOST_ZEROS:
+            raise DamageError(f"it has {zeros:,} bytes of zeros, as an unfinished download does")
+        if info is None:
+            if not zeros:
+                raise DamageError("it stops without the blocks that end a tar")
+            return
+        if info.size < 0:
+            raise DamageError(f"the header at byte {info.offset:,} gives a negative size")
+        end = tar.offset
+        tar.members.clear()  # It would keep every header.
+        yield info
+
+
+def _simple_header(tar: Any) -> tarfile.TarInfo | None:
+    """The next header if it is of the simplest kind. `tarfile` spends half of a build on those."""
+    tar.fileobj.seek(start := tar.offset)
+    for _ in range(2):
+        block, start = tar.fileobj.read(tarfile.BLOCKSIZE), start + tarfile.BLOCKSIZE
+        if (found := _SIMPLE.fullmatch(block)) is None:
+            return None
+        name, size, checksum_field, checksum, kind = found.groups()
+        # The checksum is the sum of the bytes, with spaces for its own. So is Adler's low half.
+        total = (zlib.adler32(block, 0) & 0xFFFF) - sum(checksum_field) + sum(b" " * 8)
+        if (total - int(checksum, 8)) % _ADLER_MODULUS:
+            return None
+        if kind == tarfile.REGTYPE:
+            info = tarfile.TarInfo(name.decode(tar.encoding, tar.errors))
+            info.size, info.offset_data = int(size, 8), start
+            tar.offset = start + info.size + -info.size % tarfile.BLOCKSIZE
+            return info
+        records, start = tar.fileobj.read(tarfile.BLOCKSIZE), start + tarfile.BLOCKSIZE
+        if int(size, 8) >= tarfile.BLOCKSIZE or not _TIMES.fullmatch(records):
+            return None
+    return None
+
+
+def _is_filler(rest: IO[bytes]) -> bool:
+    """Some programs fill the last record, after the tar's end, with whatever was in memory."""
+    data = rest.read(tarfile.RECORDSIZE)
+    return len(data) < tarfile.RECORDSIZE and b"ustar" not in data

@@ -1,0 +1,157 @@
+"""Data in memory: tables stay where they are, and what can be read only once is spilled."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.manifest import Manifest, Types, values_in
+from mlindex.inputs.base.rejects import Fault, Faults
+from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG
+from mlindex.inputs.formats.columnar import ColumnarChunk
+from mlindex.inputs.formats.typed import look_at, typed_manifest
+from mlindex.inputs.types.plain import plain_batches, plain_size
+from mlindex.inputs.types.shapes import BATCH_CELLS, Record, Shapes, builtin, to_batch, type_of
+from mlindex.storage import Location
+
+NAME = "the data in memory"
+_SPILL_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _TableChunk:
+    table: pa.Table
+    rows: int
+    key: str
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        for batch in self.table.to_batches():
+            yield from plain_batches(batch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling a slice would copy the whole table behind it.
+        return _restore, (_serialise(self.table), self.rows, self.key)
+
+
+@dataclass(frozen=True)
+class SpilledChunk:
+    """Spilled records, with the types that they had among themselves."""
+
+    location: Location
+    rows: int
+    key: str
+
+    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+        yield from pa.ipc.open_stream(self.location.read())
+
+
+def survey_memory(
+    data: Any, types: Mapping[str, str], scratch: Location, faults: Faults, piece_bytes: int
+) -> Manifest:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
+        manifest = typed_manifest(NAME, "an Arrow table", table.schema)
+        for batch in table.to_batches():
+            look_at(manifest, batch)
+        step = max(piece_bytes * table.num_rows // max(plain_size(table), 1), 1)
+        for start in range(0, table.num_rows, step):
+            part = table.slice(start, step)
+            key = xxhash.xxh3_128_hexdigest(_serialise(part))
+            manifest.chunks.append(_TableChunk(part, part.num_rows, key))
+        return manifest
+    if hasattr(data, "__arrow_c_stream__"):
+        reader = data if isinstance(data, pa.RecordBatchReader) else None
+        return _spill_batches(
+            reader or pa.RecordBatchReader.from_stream(data), scratch, piece_bytes
+        )
+    manifest = Manifest(NAME, "Python dicts", faults=[faults])
+    spill_records(manifest, data, types, scratch, piece_bytes)
+    return manifest
+
+
+def spill_records(
+    manifest: Manifest,
+    records: Iterable[Any],
+    types: Mapping[str, str],
+    scratch: Location,
+    piece_bytes: int,
+) -> None:
+    """Add `records` to a manifest, and the bad ones to its last Faults."""
+    faults, shapes, held, size = manifest.faults[-1], Shapes(types), list[Record](), 0
+
+    def flush() -> None:
+        try:
+            batch = to_batch(held, {name: type_of(s) for name, s in shapes.fields.items()})
+        except (ValueError, pa.ArrowException) as error:
+            raise ManifestError(f"{manifest.name}: {error}.") from None
+        location, _, key = _spill(pa.Table.from_batches([batch]), scratch)
+        manifest.chunks.append(SpilledChunk(location, len(held), key))
+        manifest.learn(values_in(shapes))
+
+    for number, record in enumerate(records, 1):
+        try:
+            plain = builtin(record)  # Also a copy, since a generator may reuse its dict.
+            if (length := _size(plain)) > MAX_RECORD_BYTES:
+                raise ValueError(TOO_LONG)
+            held.append(shapes.admit(plain))
+        except (ValueError, RecursionError) as error:
+            faults.add(Fault(None, f"record {number}: {error}", f"{record!r:.10000}"))
+            faults.check()
+            continue
+        size += length
+        if size >= min(piece_bytes, _SPILL_BYTES) or len(held) * len(shapes.fields) >= BATCH_CELLS:
+            flush()
+            shapes, held, size = Shapes(types), [], 0
+    if held:
+        flush()
+    faults.flush()
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value) + 8
+    if isinstance(value, dict | list):
+        return 8 + sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 8
+
+
+def _spill_batches(reader: pa.RecordBatchReader, scratch: Location, piece_bytes: int) -> Manifest:
+    manifest = typed_manifest(NAME, "an Arrow stream", reader.schema)
+    held, size = list[pa.RecordBatch](), 0
+
+    def flush() -> None:
+        table = pa.Table.from_batches(held).combine_chunks()
+        location, length, key = _spill(table, scratch)
+        manifest.chunks.append(ColumnarChunk(location, length, "arrow", range(0), len(table), key))
+
+    for batch in reader:
+        for part in plain_batches(batch):
+            look_at(manifest, part)
+            held.append(part)
+            if (size := size + part.nbytes) >= min(piece_bytes, 4 * _SPILL_BYTES):
+                flush()
+                held, size = [], 0
+    if held:
+        flush()
+    return manifest
+
+
+def _spill(table: pa.Table, scratch: Location) -> tuple[Location, int, str]:
+    data, location = _serialise(table), scratch / f"records-{uuid.uuid4().hex}.arrows"
+    location.write(memoryview(data))
+    return location, data.size, xxhash.xxh3_128_hexdigest(data)
+
+
+def _serialise(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def _restore(data: pa.Buffer, rows: int, key: str) -> _TableChunk:
+    return _TableChunk(pa.ipc.open_stream(data).read_all(), rows, key)

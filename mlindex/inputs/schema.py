@@ -1,0 +1,234 @@
+"""One schema for all of a source's inputs."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from mlindex.errors import ManifestError, unknown
+from mlindex.inputs.base.manifest import Manifest, Values
+from mlindex.inputs.fitting import FittedPiece, Fitting
+from mlindex.inputs.types.cells import ARROW_TYPES, Cells, Seen
+from mlindex.inputs.types.names import usable_names
+from mlindex.inputs.types.open_types import as_stored, completed, reopened
+from mlindex.inputs.types.shapes import keys_as_data
+from mlindex.inputs.types.tensors import is_stored_flat
+from mlindex.wording import counted, option
+
+_NUMBERS = Seen.INT | Seen.DECIMAL | Seen.GROUPED | Seen.LOCAL
+# An index stores every field of every record, so keys that are ids make it grow with the square of
+# the file. Fields that are merely rare are used more often than this, and are no reason to refuse.
+_SPARSE_FIELDS, _SPARSE_CELLS, _USES_OF_AN_ID = 1000, 4_000_000, 3
+
+
+class _TypesDifferError(ManifestError):
+    """Two inputs, or an input and its source, that no one type of a field suits."""
+
+
+class SourceSchema:
+    """The fields of `manifests` together, or their fit to the `existing` schema of an append.
+
+    `shown` is as in `Scan`, and `forced` are the types that the user set.
+    """
+
+    def __init__(
+        self,
+        manifests: Sequence[Manifest],
+        forced: Mapping[str, str],
+        existing: pa.Schema | None,
+        shown: pa.Schema | None = None,
+    ) -> None:
+        self._forced, self.notes = forced, list[str]()
+        found = list(dict.fromkeys(name for manifest in manifests for name in manifest.columns))
+        names, self.warnings = usable_names(found)
+        columns = dict(zip(names, found, strict=True))
+        for name in forced:
+            if name not in found and (existing is None or name not in existing.names):
+                raise unknown(f"field in {option('types')}", name, found)
+        _check_names(manifests, columns, existing)
+        if existing is None:
+            _check_density(manifests, len(found))
+        self._merged = dict[tuple[str, type], Any]()
+        old = {field.name: field for field in existing or ()}
+        open_types = {field.name: field.type for field in shown or existing or ()}
+        fields = []
+        for name in old or names:
+            column = columns.setdefault(name, name)
+            having = [manifest for manifest in manifests if column in manifest.columns]
+            self._merge(column, having)
+            before = open_types.get(name, old[name].type) if old else pa.null()
+            if old:
+                kind = self._appended(column, having, old[name].type, before)
+                fields.append(old[name].with_type(kind))
+            else:
+                fields.append(pa.field(name, self._first_type(column, having)))
+            kinds = (self._own_type(column, m) for m in self._with_values(column, having))
+            open_types[name] = reopened(fields[-1].type, functools.reduce(completed, kinds, before))
+            self._warn_of_times(column, having)
+        self.schema = pa.schema(fields, existing.metadata if existing else None)
+        self.shown = pa.schema([(field.name, open_types[field.name]) for field in fields])
+        self._columns = tuple(columns[field.name] for field in fields)
+
+    def pieces(self, manifest: Manifest) -> tuple[list[FittedPiece], bool]:
+        """A manifest's pieces, and whether only reading them can show that their values fit."""
+        types, forced, unsure = {}, set(), False
+        for column, field in zip(self._columns, self.schema, strict=True):
+            known = manifest.columns.get(column)
+            if isinstance(known, Cells | Values):
+                own = self._own_type(column, manifest)
+                as_is = pa.string() if isinstance(known, Cells) else pa.json_()
+                types[column] = own = as_is if field.type == as_is else own
+                unsure |= completed(own, field.type) != field.type
+            elif known is not None and column not in manifest.blank:
+                unsure |= known not in (field.type, pa.null())
+                forced |= {column} & self._forced.keys()
+        fitting = Fitting(manifest.name, self.schema, self._columns, types, frozenset(forced))
+        return [FittedPiece(chunk, fitting) for chunk in manifest.chunks], unsure
+
+    def _merge(self, column: str, having: list[Manifest]) -> None:
+        for sort in (Cells, Values):
+            if same := [m.columns[column] for m in having if isinstance(m.columns[column], sort)]:
+                self._merged[column, sort] = functools.reduce(operator.or_, same)
+
+    def _own_type(self, column: str, manifest: Manifest) -> pa.DataType:
+        """A column's type in one input. All delimited text shares one, and so does all JSON."""
+        known = manifest.columns[column]
+        if column in self._forced:
+            return ARROW_TYPES[self._forced[column]]
+        if isinstance(known, pa.DataType):
+            return known
+        return self._merged[column, type(known)].type
+
+    def _with_values(self, column: str, having: list[Manifest]) -> list[Manifest]:
+        """Without inputs where the column is all null: pandas calls that a float, for one."""
+        return [m for m in having if column in self._forced or column not in m.blank]
+
+    def _first_type(self, column: str, having: list[Manifest]) -> pa.DataType:
+        try:
+            kind = self._unified(column, having, None)
+        except _TypesDifferError:
+            kind = self._unified(column, self._with_values(column, having), None)
+        text = self._merged.get((column, Cells), Cells())
+        if text.seen & _NUMBERS and text.example and text.type == pa.string():
+            self.notes.append(
+                f"{column!r} has numbers, but stays text because of {text.example[:60]!r}; "
+                f"{option('types')} sets a field's type"
+            )
+        untyped = all(isinstance(m.columns[column], Cells | Values) for m in having)
+        return as_stored(kind) if untyped else kind
+
+    def _appended(
+        self, column: str, having: list[Manifest], kind: pa.DataType, shown: pa.DataType
+    ) -> pa.DataType:
+        """The source's type for a field, with what was open in it settled by the new values."""
+        having = self._with_values(column, having)
+        if as_stored(shown) != shown:
+            new = self._unified(column, having, None)
+            if _common(kind, new) != kind:
+                kind = completed(completed(shown, new), kind)
+        return self._unified(column, having, kind)
+
+    def _unified(
+        self, column: str, having: list[Manifest], fixed: pa.DataType | None
+    ) -> pa.DataType:
+        """The type that holds the column in all of `having`. It must be `fixed`, if that is set."""
+        result, owner = (pa.null(), "") if fixed is None else (fixed, "the source")
+        # Text goes last, as it can be read as numbers or left as it is.
+        for manifest in sorted(having, key=lambda m: isinstance(m.columns[column], Cells)):
+            is_text = isinstance(manifest.columns[column], Cells)
+            own, free = self._own_type(column, manifest), column not in self._forced
+            if own == result or (free and is_text and result == pa.string()):
+                continue
+            wider = _common(result, own)
+            if pa.json_() in (result, own) and free and not is_text:
+                wider = pa.json_()
+            if fixed is not None and (_both_integers(own, fixed) or is_stored_flat(own, fixed)):
+                wider = fixed
+            if wider is None or (fixed is not None and wider != fixed):
+                example = is_text and manifest.columns[column].example
+                why = f" (it holds {example!r:.60})" if example else ""
+                raise _TypesDifferError(
+                    f"The field {column!r} is {own} in {manifest.name}{why}, but {result} in "
+                    f"{owner}. {self._advice(column, having, fixed)}"
+                )
+            result, owner = wider, owner if wider == result else manifest.name
+        return result
+
+    def _advice(self, column: str, having: list[Manifest], fixed: pa.DataType | None) -> str:
+        nested = any(self._own_type(column, manifest).num_fields for manifest in having)
+        of_text = any(isinstance(manifest.columns[column], Cells) for manifest in having)
+        kind = "json" if nested and not of_text else "str"
+        types = option("types", {**self._forced, column: kind})
+        if fixed is None:
+            return f"To store both, pass {types}."
+        if fixed == ARROW_TYPES[kind]:
+            return f"To convert it, pass {types}."
+        return "An append cannot change it. Make it a source of its own, or build the source again."
+
+    def _warn_of_times(self, column: str, having: list[Manifest]) -> None:
+        oddities = dict.fromkeys(m.odd_times[column] for m in having if column in m.odd_times)
+        for oddity in () if column in self._forced else oddities:
+            numbers = option("types", {**self._forced, column: "int"})
+            nested = any(self._own_type(column, manifest).num_fields for manifest in having)
+            self.warnings.append(
+                f"the field {column!r} has {oddity}. Arrow batches keep them"
+                + ("" if nested else f", and {numbers} stores them as numbers")
+            )
+
+
+def _both_integers(a: pa.DataType, b: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(a) and pa.types.is_integer(b))
+
+
+def _check_density(manifests: Sequence[Manifest], fields: int) -> None:
+    rows = sum(manifest.rows for manifest in manifests)
+    if fields <= _SPARSE_FIELDS or rows * fields <= _SPARSE_CELLS:
+        return
+    values = 0
+    for manifest in manifests:
+        own_rows = manifest.rows
+        values += sum(getattr(column, "count", own_rows) for column in manifest.columns.values())
+    if values < _USES_OF_AN_ID * fields:
+        raise ManifestError(
+            f"{manifests[0].name}: {counted(rows, 'record')} have {fields:,} different keys, each "
+            f"used {values / fields:.3g} times on average. Past {_SPARSE_FIELDS:,} keys that are "
+            f"used so rarely, the index would be nearly all nulls. {keys_as_data()}."
+        )
+
+
+def _check_names(
+    manifests: Sequence[Manifest], columns: Mapping[str, str], existing: pa.Schema | None
+) -> None:
+    """Keys of JSON may come and go, but a table that lacks a column is probably another table."""
+    tables = [m for m in manifests if not any(isinstance(c, Values) for c in m.columns.values())]
+    tables = [table for table in tables if table.columns]
+    if existing is not None:
+        owner, wanted = "the source", [columns.get(name, name) for name in existing.names]
+    elif tables:
+        owner, wanted = tables[0].name, list(tables[0].columns)
+    else:
+        return
+    strangers = [m for m in manifests if existing is not None and m.columns.keys() - wanted]
+    for manifest in (*strangers, *(t for t in tables if t.columns.keys() != set(wanted))):
+        names = list(manifest.columns)
+        advice = "Make it a source of its own."
+        if len(names) == len(wanted) and "f0" in (*names, *wanted):
+            named = wanted if "f0" in names else names
+            if existing is None or named is wanted:
+                advice = f"If they are the same fields, pass {option('fields', named)}."
+        raise ManifestError(
+            f"{manifest.name} has the fields {', '.join(names):.300}, but {owner} has "
+            f"{', '.join(wanted):.300}. {advice}"
+        )
+
+
+def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    if pa.null() in (a, b):
+        return b if a == pa.null() else a
+    try:
+        schemas = [pa.schema([("", kind)]) for kind in (a, b)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None

@@ -1,1 +1,0 @@
-"""CSV, TSV and other delimited text, once its dialect and names are known."""

@@ -1,0 +1,203 @@
+import gzip
+import io
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from mlindex.errors import ArgumentError, ManifestError, NotFoundError
+from mlindex.inputs import ReadingOptions, find_inputs
+from mlindex.storage import Location
+
+TABLE = pa.table({"n": range(100), "tags": [["a"]] * 100})
+
+
+def png(width, height):
+    data = io.BytesIO()
+    Image.new("L", (width, height)).save(data, "png")
+    return data.getvalue()
+
+
+def parquet(table=TABLE):
+    data = io.BytesIO()
+    pq.write_table(table, data, row_group_size=10)
+    return data.getvalue()
+
+
+def test_a_literal_name_wins_over_a_glob(read):
+    read.write("a1.csv", "n\n1\n")
+    assert read(read.folder / "a[1].csv").rows == [(1,)]
+    assert read(read.write("a[1].csv", "n\n2\n")).rows == [(2,)]
+
+
+def test_what_names_no_records_is_an_error(read):
+    path = read.write("a.csv", "n\n1\n")
+    for source, error, cause in [
+        (read.folder / "b.csv", NotFoundError, "does not exist"),
+        (read.folder / "*.tsv", NotFoundError, "No file matches"),
+        ([], ManifestError, "empty"),
+        (iter([]), ManifestError, "empty"),
+        (pa.table({}), ManifestError, "no records"),
+        ([{}], ManifestError, "no records"),
+        ([path, read.folder / "*.csv"], ArgumentError, "named twice"),
+        ({"n": [1]}, ArgumentError, "not dict"),
+        ([1], ArgumentError, "not 1"),
+    ]:
+        with pytest.raises(error, match=cause):
+            read(source)
+
+
+def test_an_empty_table_gives_its_fields_and_no_pieces(read):
+    result = read(TABLE[:0]).scan
+    assert (result.schema, result.pieces) == (read(TABLE).scan.schema, [])
+    assert read(TABLE[:0], schema=result.schema).scan.schema == result.schema
+
+
+def test_metadata_without_file_names_is_refused_with_a_way_out(read):
+    read.write("lj/wavs/a1.wav", "x")
+    metadata = read.write("lj/metadata.csv", "a1|Go on.\n")
+    with pytest.raises(ManifestError, match="name that file instead of the folder"):
+        read(read.folder / "lj")
+    assert read(metadata).rows == [("a1", "Go on.")]
+
+
+def test_a_folder_of_shards_is_read_without_its_bookkeeping(read):
+    for name in ("part-1.parquet", "part-0.parquet"):
+        read.write(f"out/{name}", parquet())
+    for name in ("_SUCCESS", ".part-0.parquet.crc", "README.md", "0_stats.json"):
+        read.write(f"out/{name}", "x")
+    result = read(read.folder / "out", piece_bytes=300)
+    assert result.records == TABLE.to_pylist() * 2
+    assert len(result.scan.pieces) > 4
+    assert result.scan.notes == ["part-0.parquet and 1 other: Parquet"]
+    read.write("out/more.csv", "n\n1\n")
+    with pytest.raises(ManifestError, match="several kinds"):
+        read(read.folder / "out")
+
+
+def test_a_cut_off_parquet_file_is_named(read):
+    with pytest.raises(ManifestError, match=r"a\.bin cannot be read as Parquet"):
+        read.text(parquet()[:-50], "a.bin")
+
+
+def test_every_format_is_read_from_every_store(read, store):
+    folder, stream = Location.of(store.url, store.options), io.BytesIO()
+    with pa.ipc.new_stream(stream, TABLE.schema) as writer:
+        writer.write_table(TABLE, max_chunksize=7)
+    files = {
+        "a": parquet(),
+        "b": stream.getvalue(),
+        "c": "".join(f'{{"n": {n}, "tags": ["a"]}}\n' for n in range(100)).encode(),
+    }
+    for name, data in files.items():
+        (folder / name).write(data)
+    result = read(f"{store.url}/*", storage=store.options, piece_bytes=1000)
+    assert result.records == TABLE.to_pylist() * 3
+
+
+def test_a_folder_of_media_is_read_from_every_store(read, store):
+    folder = Location.of(store.url, store.options)
+    (folder / "cat/a.png").write(png(3, 2))
+    (folder / "cat/a.txt").write(b"a cat")
+    result = read(store.url, storage=store.options, probe=True)
+    assert result.rows == [(str(folder / "cat/a.png"), "a cat", "cat", 3, 2)]
+
+
+def test_compressed_text_is_read_over_http(read, http):
+    read.write("a.csv.gz", gzip.compress(b"path,n\na.jpg,1\n"))
+    assert read(f"{http.url}/a.csv.gz").rows == [("a.jpg", 1)]
+
+
+def test_a_generator_may_reuse_its_dict(read):
+    def records():
+        record = {}
+        for record["n"] in range(3):
+            yield record
+
+    assert read(records()).rows == [(0,), (1,), (2,)]
+
+
+def test_a_key_follows_the_content_and_the_options(read):
+    def keys(source, **options):
+        return [piece.key for piece in read(source, **options).scan.pieces]
+
+    for make in (
+        lambda n: read.write("a.csv", f"n\n{n}\n"),
+        lambda n: [{"n": n}],
+        lambda n: pa.table({"n": [n]}),
+    ):
+        assert keys(make(1)) == keys(make(1)) != keys(make(2))
+        assert keys(make(1)) != keys(make(1), types="n=str")
+
+
+def test_a_folder_of_media_gives_paths_captions_labels_and_sizes(read, monkeypatch):
+    cat, dog = read.write("pets/cat/a.PNG", png(3, 2)), read.write("pets/dog/b.png", png(4, 5))
+    sound = read.write("pets/dog/c.wav", "RIFF")
+    read.write("pets/cat/a.txt", "\ufeffa cat,\nasleep\r\n")
+    read.write("pets/cat/._a.png", "junk")
+    monkeypatch.chdir(read.folder)
+    assert read("pets", probe=True).records == [
+        {"path": str(cat), "caption": "a cat,\nasleep", "label": "cat", "width": 3, "height": 2},
+        {"path": str(dog), "caption": None, "label": "dog", "width": 4, "height": 5},
+        {"path": str(sound), "caption": None, "label": "dog", "width": None, "height": None},
+    ]
+    assert read("pets/dog/*.png").records == [{"path": str(dog)}]
+
+
+def test_a_media_file_is_stamped_with_its_caption(read):
+    read.write("a.png", png(1, 1))
+    (before,) = find_inputs(read.folder)
+    read.write("a.txt", "a dot")
+    (after,) = find_inputs(read.folder)
+    assert (before.name == after.name, before.stamp == after.stamp) == (True, False)
+
+
+def test_an_image_that_cannot_be_probed_is_a_bad_row(read):
+    read.write("a.png", png(1, 1))
+    bad = read.write("b.png", "not an image")
+    with pytest.raises(ManifestError, match=r"b\.png: its size cannot be read"):
+        read(read.folder, probe=True)
+    result = read(read.folder, probe=True, on_error="skip")
+    assert (len(result.records), result.rejects[0]["file"]) == (1, str(bad))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", "file_name,n\n./x/b.png,2\nx/b.png,3\ngone.png,4\n"),
+        (
+            "metadata.jsonl",
+            '{"file_name": "x/b.png", "n": 2}\n{"file_name": "x/b.png", "n": 3}\n'
+            '{"file_name": "gone.png", "n": 4}\n',
+        ),
+    ],
+)
+def test_metadata_gives_its_columns_and_what_it_misses_is_said(read, name, content):
+    a, b = (str(read.write(f"set/{file}", png(1, 1))) for file in ("a.png", "x/b.png"))
+    read.write(f"set/{name}", content)
+    result = read(read.folder / "set")
+    assert result.rows == [(a, None), (b, 2), (b, 3)]
+    lacking, unused = result.scan.warnings
+    assert "no metadata for 1 file" in lacking
+    assert "gone.png" in unused
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"format": "parqet"}, "Did you mean 'parquet'"),
+        ({"fields": ["a", "a"]}, "'a' twice"),
+        ({"fields": "a,,b"}, "needs a name"),
+        ({"delimiter": ""}, "delimiter cannot be"),
+        ({"header": "yes"}, "True or False"),
+        ({"encoding": "rot13"}, "Unknown encoding"),
+        ({"quoting": "all"}, "Unknown quoting"),
+        ({"types": {"a": "date"}}, "Unknown type"),
+        ({"types": "int"}, "a=int"),
+        ({"on_error": "ignore"}, "Unknown on_error"),
+    ],
+)
+def test_options_check_themselves(options, cause):
+    with pytest.raises(ArgumentError, match=cause):
+        ReadingOptions(**options)

@@ -1,3 +1,0 @@
-from tests.builder.conftest import out, small_tasks
-
-__all__ = ["out", "small_tasks"]
