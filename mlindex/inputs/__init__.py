@@ -2,9 +2,9 @@
 
 from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import MEDIA, extension
-from mlindex.inputs.base.options import FORMATS, QUOTINGS, TYPES, ReadingOptions
+from mlindex.inputs.base.options import FORMATS, QUOTINGS, TYPES, InputOptions, ReadingOptions
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
-from mlindex.inputs.base.scan import Guessing, InputChangedError, Scan
+from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.detect import Detected, detect_options
 from mlindex.inputs.finding import find_inputs
@@ -22,10 +22,10 @@ __all__ = [
     "Detected",
     "Fault",
     "Faults",
-    "Guessing",
     "Input",
-    "InputChangedError",
+    "InputOptions",
     "Media",
+    "Origin",
     "ReadingOptions",
     "Scan",
     "as_input",

@@ -1,13 +1,12 @@
-"""Pieces: the chunks of an input, made to fit the schema of its source."""
+"""The pieces of an input, made to fit the schema of its source."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from mlindex.engine.pieces import Columns, Piece, key_of
 from mlindex.errors import ManifestError, MlindexError
-from mlindex.inputs.base.manifest import Chunk, Types, digest
-from mlindex.inputs.formats.columnar import ColumnarChunk
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import ARROW_TYPES
 from mlindex.inputs.types.shapes import to_json
@@ -18,53 +17,50 @@ from mlindex.inputs.types.tensors import flattened, is_stored_flat
 class Fitting:
     """How an input's columns become the source's fields.
 
-    `columns` is the input's name for each field of `schema`, and `types` what its text is parsed
-    as. Typed columns in `forced` are converted as the option `types` asks.
+    `columns` is the input's name for each field of `schema`. Typed columns in `forced` are
+    converted as the option `types` asks. `name` is the input's, for errors.
     """
 
-    name: str
+    name: str = field(compare=False)
     schema: pa.Schema
     columns: tuple[str, ...]
-    types: Types
     forced: frozenset[str]
+
+    def only(self, names: Sequence[str]) -> "Fitting":
+        places = [index for index, name in enumerate(self.schema.names) if name in names]
+        if not places:
+            return self
+        schema = pa.schema(map(self.schema.field, places))
+        return replace(self, schema=schema, columns=tuple(self.columns[i] for i in places))
 
 
 @dataclass(frozen=True)
 class FittedPiece:
-    chunk: Chunk
+    piece: Piece
     fitting: Fitting
 
     @property
     def rows(self) -> int:
-        return self.chunk.rows
+        return self.piece.rows
 
     @property
     def key(self) -> str:
-        fitting = self.fitting
-        fields = [(field.name, str(field.type)) for field in fitting.schema]
-        return digest(self.chunk.key, fields, fitting.columns, sorted(fitting.forced))
+        return key_of(self)
 
-    def read(self) -> Iterator[pa.RecordBatch]:
-        fitting, rows = self.fitting, 0
-        for batch in self.chunk.read(fitting.types):
+    def only(self, names: Sequence[str]) -> "FittedPiece":
+        return replace(self, fitting=self.fitting.only(names))
+
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        fitting, rows = self.fitting.only(columns) if columns else self.fitting, 0
+        for batch in self.piece.read(fitting.columns):
             if (rows := rows + batch.num_rows) > self.rows:
                 break
             if batch.num_rows:
-                named = zip(fitting.columns, fitting.schema, strict=True)
-                arrays = [self._fit(batch, column, field.type) for column, field in named]
+                named = zip(fitting.columns, fitting.schema.types, strict=True)
+                arrays = [self._fit(batch, column, kind) for column, kind in named]
                 yield pa.record_batch(arrays, schema=fitting.schema)
         if rows != self.rows:
             raise ManifestError(f"{fitting.name} changed during the build.")
-
-    def only(self, names: Sequence[str]) -> "FittedPiece":
-        """The same records with just these fields, which spares reading the others from Parquet."""
-        fitting, chunk = self.fitting, self.chunk
-        places = [index for index, name in enumerate(fitting.schema.names) if name in names]
-        if not places or not isinstance(chunk, ColumnarChunk):
-            return self
-        schema = pa.schema(map(fitting.schema.field, places))
-        columns = tuple(fitting.columns[index] for index in places)
-        return FittedPiece(chunk.only(columns), replace(fitting, schema=schema, columns=columns))
 
     def check(self) -> None:
         """Raise now if some value does not fit."""

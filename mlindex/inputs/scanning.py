@@ -13,14 +13,13 @@ from mlindex.inputs.base.kinds import extension
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.options import ReadingOptions
 from mlindex.inputs.base.rejects import Faults, write_rejects
-from mlindex.inputs.base.scan import Guessing, Scan
+from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.detect import Detected
 from mlindex.inputs.files import Opened, open_file
 from mlindex.inputs.formats import memory
 from mlindex.inputs.formats.lines import LineFile
 from mlindex.inputs.formats.media.context import Context
 from mlindex.inputs.formats.media.survey import is_media, locate_media, survey_media
-from mlindex.inputs.formats.skimming import skim_files
 from mlindex.inputs.formats.spans import survey_files
 from mlindex.inputs.schema import SourceSchema
 from mlindex.storage import Location
@@ -40,7 +39,6 @@ def scan(
     shown: pa.Schema | None = None,
     piece_bytes: int = 32 << 20,
     progress: Callable[[int], None] = lambda _: None,
-    guessing: Guessing | None = None,
 ) -> Scan:
     """Read all of `inputs` once, and return pieces that give their records under one schema.
 
@@ -48,10 +46,10 @@ def scan(
     may need files under `scratch`, which the caller deletes. On an append, `schema` and `shown` are
     those of the source's last scan. The result has that schema, but for open types that the new
     values settle: the old records must then be `retyped`. `progress` is told input bytes as they
-    are done. With `guessing`, clean text is only skimmed.
+    are done.
     """
     context = Context(options, scratch, piece_bytes, schema, scan)
-    surveyed, detected = _survey(inputs, context, run, progress, guessing)
+    surveyed, detected = _survey(inputs, context, run, progress)
     manifests = locate_media(surveyed, context, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
@@ -61,10 +59,12 @@ def scan(
         raise _nothing_in(manifests, faults, detected)
 
     source = SourceSchema(filled, options.types or {}, schema, shown)
-    pieces, unsure = [], []
+    pieces, unsure, origins = [], [], []
     for manifest in filled:
         fitted, needs_check = source.pieces(manifest)
         pieces += fitted
+        name = None if manifest.name == memory.NAME else manifest.name
+        origins += [Origin(name, manifest.path_field)] * len(fitted)
         unsure += fitted if needs_check else []
     for _ in run(piece.check for piece in unsure):
         pass
@@ -76,7 +76,7 @@ def scan(
     warnings += source.warnings
     rejected = sum(some.count for some in faults)
     damaged = [name for manifest in manifests for name in manifest.damaged]
-    return Scan(source.schema, pieces, notes, rejected, warnings, source.shown, damaged)
+    return Scan(source.schema, pieces, notes, rejected, warnings, source.shown, damaged, origins)
 
 
 def _survey(
@@ -84,7 +84,6 @@ def _survey(
     context: Context,
     run: Runner,
     progress: Callable[[int], None],
-    guessing: Guessing | None,
 ) -> tuple[list[Manifest], list[Detected]]:
     """The inputs' surveys in order, and what was detected of those that are manifest files."""
     options, scratch, piece_bytes = context.options, context.scratch, context.piece_bytes
@@ -92,14 +91,8 @@ def _survey(
     files = [one for one in inputs if one.location and not is_media(one, options)]
     opened = _open_files(files, context, skipped, run, progress)
     of_lines = [one.file for one in opened if isinstance(one.file, LineFile)]
-    skimmed: list[Manifest | None] = [None] * len(of_lines)
-    if guessing:
-        skimmed = skim_files(of_lines, run, piece_bytes, progress)
-        guessing.guessed |= any(skimmed)
-    others = [file for file, skim in zip(of_lines, skimmed, strict=True) if not skim]
-    surveyed = iter(survey_files(others, run, skipped, piece_bytes, progress))
-    of_text = (skim or next(surveyed) for skim in skimmed)
-    of_files = (next(of_text) if isinstance(file, LineFile) else file for _, file in opened)
+    surveyed = iter(survey_files(of_lines, run, skipped, piece_bytes, progress))
+    of_files = (next(surveyed) if isinstance(file, LineFile) else file for _, file in opened)
 
     manifests = []
     for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):

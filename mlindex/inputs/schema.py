@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from mlindex.errors import ManifestError, unknown
-from mlindex.inputs.base.manifest import Manifest, Values
+from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
 from mlindex.inputs.fitting import FittedPiece, Fitting
 from mlindex.inputs.types.cells import ARROW_TYPES, Cells, Seen
 from mlindex.inputs.types.names import usable_names
@@ -84,8 +85,11 @@ class SourceSchema:
             elif known is not None and column not in manifest.blank:
                 unsure |= known not in (field.type, pa.null())
                 forced |= {column} & self._forced.keys()
-        fitting = Fitting(manifest.name, self.schema, self._columns, types, frozenset(forced))
-        return [FittedPiece(chunk, fitting) for chunk in manifest.chunks], unsure
+        fitting = Fitting(manifest.name, self.schema, self._columns, frozenset(forced))
+        typed = (
+            replace(p, types=types) if isinstance(p, TextPiece) else p for p in manifest.pieces
+        )
+        return [FittedPiece(piece, fitting) for piece in typed], unsure
 
     def _merge(self, column: str, having: list[Manifest]) -> None:
         for sort in (Cells, Values):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from mlindex.engine.pieces import key_of
 from mlindex.inputs import ReadingOptions, Scan, find_inputs, scan
 from mlindex.storage import Location
 
@@ -73,8 +74,10 @@ class Reader:
             progress=done.append,
         )
         assert sum(done) == sum(one.size for one in found)
+        assert len(result.origins) == len(result.pieces)
         records = []
         for piece in result.pieces:
+            assert key_of(copied(piece)) == key_of(piece)
             batches = list(copied(piece).read())
             assert sum(map(len, batches)) == piece.rows
             for batch in batches:

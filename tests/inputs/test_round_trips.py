@@ -8,8 +8,9 @@ import random
 
 import pytest
 
+from mlindex.inputs.base import json_cursor
 from mlindex.inputs.base.dialect import Dialect, Table
-from mlindex.inputs.formats import json_cursor, lines
+from mlindex.inputs.formats import lines
 from mlindex.inputs.formats.csv import Delimited
 
 WORDS = ["cat", "a dog", "naïve", "猫", "🙂", "\u2028", "\x85", "#", "NA", "007", "\\", "'", " "]

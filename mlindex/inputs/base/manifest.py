@@ -1,12 +1,13 @@
 """What the first pass learns of one input, in the same terms for every format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 import xxhash
 
+from mlindex.engine.pieces import Piece
 from mlindex.inputs.base.rejects import Faults
 from mlindex.inputs.types.cells import Cells
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
@@ -32,7 +33,7 @@ class Values:
         return type_of(self.shape)
 
 
-Columns = Mapping[str, Cells | Values]
+Evidence = Mapping[str, Cells | Values]
 
 
 def values_in(shapes: Shapes) -> dict[str, Values]:
@@ -40,17 +41,14 @@ def values_in(shapes: Shapes) -> dict[str, Values]:
     return {name: Values(shape, count) for name, shape in shapes.fields.items()}
 
 
-class Chunk(Protocol):
-    """Consecutive records of one input, before the source's schema is known."""
+@dataclass(frozen=True)
+class TextPiece:
+    """A piece of text, whose fields are parsed as `types` once the source's schema is known."""
 
-    @property
-    def rows(self) -> int: ...
+    types: Types = field(default_factory=dict, kw_only=True)
 
-    @property
-    def key(self) -> str: ...
 
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
-        """Text is parsed as `types`. A format with types of its own ignores them."""
+Chunk = Piece
 
 
 @dataclass
@@ -59,25 +57,35 @@ class Manifest:
 
     `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
     Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.
-    `damaged` has the names of the inputs that were left out whole.
+    `damaged` has the names of the inputs that were left out whole. For media, `path_field` is the
+    field that holds each record's path.
     """
 
     name: str
     description: str
     columns: dict[str, Any] = field(default_factory=dict)
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[Piece] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Faults] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     blank: set[str] = field(default_factory=set)
     odd_times: dict[str, str] = field(default_factory=dict)
     damaged: list[str | None] = field(default_factory=list)
+    path_field: str | None = None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self.chunks
+
+    @pieces.setter
+    def pieces(self, pieces: list[Piece]) -> None:
+        self.chunks = pieces
 
     @property
     def rows(self) -> int:
-        return sum(chunk.rows for chunk in self.chunks)
+        return sum(piece.rows for piece in self.pieces)
 
-    def learn(self, columns: Columns) -> None:
+    def learn(self, columns: Evidence) -> None:
         for name, column in columns.items():
             self.columns[name] = self.columns[name] | column if name in self.columns else column
 

@@ -18,7 +18,7 @@ _DELIMITER_ALIASES = {"\\t": "\t", "tab": "\t", "space": " "}
 
 
 @dataclass(frozen=True)
-class ReadingOptions:
+class InputOptions:
     """How to read one source's inputs. None means "detect"; docs/manifests.md has the rules.
 
     `fields`, `media` and `types` may also be given as on the command line: "a,b" and
@@ -65,6 +65,9 @@ class ReadingOptions:
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(value))
+
+
+ReadingOptions = InputOptions
 
 
 def _format(name: str) -> str:

@@ -1,30 +1,23 @@
-"""What a scan needs from a build, and what it hands back."""
+"""What a scan hands back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from mlindex.engine.pieces import Piece
-from mlindex.errors import ManifestError
 
 
-class WrongGuessError(ManifestError):
-    """Text is not as its head suggested. Its source must be scanned again, without guessing."""
+class Origin(NamedTuple):
+    """Where a piece's records are from.
 
-
-class InputChangedError(ManifestError):
-    """An input is no longer what the first pass read. No guess is to blame for that."""
-
-
-@dataclass
-class Guessing:
-    """Lets scans skim text and guess the rest, and notes whether any has.
-
-    Once one has `guessed`, its findings and any error hold only if all its pieces can be read.
+    `name` is the input's path or URL, and None for data in memory. For media, `field` holds the
+    rest of each record's path.
     """
 
-    guessed: bool = False
+    name: str | None
+    field: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,7 @@ class Scan:
     `notes` say what was detected, for the summary. `warnings` say what was skipped or changed.
     Neither ends in a full stop. `shown` is `schema` with the null type wherever no value has shown
     a type. The scan of an append takes it, and may then settle those types. `damaged` has the
-    names of the inputs that were left out whole.
+    names of the inputs that were left out whole. `origins` has one entry for each piece.
     """
 
     schema: pa.Schema
@@ -44,3 +37,4 @@ class Scan:
     warnings: Sequence[str] = ()
     shown: pa.Schema | None = None
     damaged: Sequence[str | None] = ()
+    origins: Sequence[Origin] = ()

@@ -33,15 +33,6 @@ def quotes_may_be_text(tally: Counter[str]) -> bool:
     return bool(tally["needless"]) and not needed and not _always_quoted(tally)
 
 
-def quotes_alike(sample: Counter[str], more: Counter[str]) -> bool:
-    """Whether `more` rows leave what `sample` says of quoting settled, however many they are."""
-    if any(tally["against"] or tally["doubtful"] for tally in (sample, more)):
-        return False
-    if not sample["quoted"]:
-        return not more["quoted"]
-    return bool(sample["needed"]) or (_always_quoted(sample) and _always_quoted(more))
-
-
 def _always_quoted(tally: Counter[str]) -> bool:
     """Whether the writer quotes by habit, as R does with all text."""
     quoted, rows = tally["quoted"] - tally["doubtful"], tally["rows"]

@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
+from mlindex.engine.pieces import Columns, key_of
 from mlindex.errors import ManifestError, MlindexError
-from mlindex.inputs.base.manifest import Manifest, Types, digest
+from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.formats.parquet import parquet_batches, survey_parquet
 from mlindex.inputs.formats.typed import look_at, typed_manifest
 from mlindex.inputs.types.plain import plain_batches, plain_size
@@ -17,36 +18,37 @@ from mlindex.storage import Location
 
 
 @dataclass(frozen=True)
-class ColumnarChunk:
+class ColumnarPiece:
     """Some row groups of a Parquet file or batches of an Arrow file, or a whole Arrow stream.
 
-    Only Parquet can be read in part: `selectable` says that its columns can be picked by their
-    names, and `columns` are those that have been.
+    Only Parquet can be read in part: `selectable` are the columns that can be picked by name.
     """
 
     location: Location
     size: int
+    stamp: str
     format: str
     groups: range
     rows: int
-    key: str
     int96_unit: str = "us"
-    selectable: bool = False
-    columns: tuple[str, ...] | None = None
+    selectable: frozenset[str] = field(default=frozenset(), compare=False)
 
-    def only(self, columns: Sequence[str]) -> "ColumnarChunk":
-        return replace(self, columns=tuple(columns)) if self.selectable and columns else self
+    @property
+    def key(self) -> str:
+        return key_of(self)
 
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         with _file(self.location, self.size) as file:
-            yield from self.read_from(file)
+            yield from self.read_from(file, columns)
 
-    def read_from(self, file: Any) -> Iterator[pa.RecordBatch]:
-        """The records, from an open binary file that has this chunk's file's content."""
+    def read_from(self, file: Any, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        """The records, from an open binary file that has this piece's file's content."""
         with _explained(self.location, self.format):
             batches: Iterable[pa.RecordBatch]
             if self.format == "parquet":
-                batches = parquet_batches(file, self.groups, self.int96_unit, self.columns)
+                wanted = self.selectable.intersection(columns or ())
+                picked = sorted(wanted) if wanted and wanted != self.selectable else None
+                batches = parquet_batches(file, self.groups, self.int96_unit, picked)
             else:
                 batches = _arrow_batches(_open_arrow(file), self.groups)
             for batch in batches:
@@ -54,15 +56,20 @@ class ColumnarChunk:
                 yield from plain_batches(batch)
 
 
+ColumnarChunk = ColumnarPiece
+
+
 def survey_columnar(
     location: Location, size: int, stamp: str, format: str, piece_bytes: int
 ) -> Manifest:
     name, splittable = str(location), True
-    whole = ColumnarChunk(location, size, format, range(0), 0, "")
+    whole = ColumnarPiece(location, size, stamp, format, range(0), 0)
     with _file(location, size) as file, _explained(location, format):
         if format == "parquet":
             manifest, sizes, unit, selectable = survey_parquet(file, name)
-            whole = replace(whole, int96_unit=unit, selectable=selectable)
+            whole = replace(
+                whole, int96_unit=unit, selectable=frozenset(manifest.columns if selectable else ())
+            )
         else:
             reader = _open_arrow(file)
             splittable = not isinstance(reader, pa.RecordBatchReader)
@@ -75,8 +82,7 @@ def survey_columnar(
     for end, (group_rows, group_bytes) in enumerate(sizes, 1):
         rows, held = rows + group_rows, held + group_bytes
         if end == len(sizes) or (splittable and held >= piece_bytes):
-            key = digest(name, stamp, start, end)
-            manifest.chunks.append(replace(whole, groups=range(start, end), rows=rows, key=key))
+            manifest.pieces.append(replace(whole, groups=range(start, end), rows=rows))
             start, rows, held = end, 0, 0
     keys = re.findall(r"/(\w+)=[^/]*(?=/)", location.path)
     manifest.warnings += [

@@ -13,11 +13,9 @@ from mlindex.index.arrays import strings
 from mlindex.inputs.base.dialect import Dialect, Row, Table
 from mlindex.inputs.base.manifest import Manifest, Types
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.base.scan import WrongGuessError
 from mlindex.inputs.base.text import is_utf8, undecodable
-from mlindex.inputs.detect.quoting import quotes_alike
 from mlindex.inputs.formats.csv_grid import Grid, find_grid
-from mlindex.inputs.formats.lines import Block, Guess
+from mlindex.inputs.formats.lines import Block
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import Cells, Seen
 from mlindex.inputs.types.names import renaming
@@ -72,26 +70,6 @@ class Delimited:
         for columns in batches:
             named = zip(self.names, columns, strict=True)
             yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
-
-    def foretells(self, tally: Counter[str]) -> bool:
-        return quotes_alike(tally, tally)
-
-    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
-        grid = self.grid(data)
-        whole = grid and Block(grid.size, grid.tally).is_whole_lines(data)
-        if not (grid and whole and quotes_alike(guess.tally, grid.tally)):
-            raise WrongGuessError
-        columns = {}
-        for index, name in enumerate(self.names):
-            column, known = grid.column(index), guess.columns[name]
-            assert isinstance(known, Cells)
-            if self.is_open(name, known) and not known.covers(
-                cells.classify(column), types.get(name)
-            ):
-                raise WrongGuessError
-            if name in types:
-                columns[name] = cells.convert(column, types[name])
-        yield pa.record_batch(columns)
 
     def is_open(self, name: str, known: Cells) -> bool:
         """Whether more cells could change the type of a column."""
@@ -245,7 +223,7 @@ class _Surveyor:
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
         if grid := self._parser.grid(data) if all_ours else None:
-            block, column = Block(grid.size, grid.tally, grid.clean, regular=True), grid.column
+            block, column = Block(grid.size, grid.tally, grid.clean), grid.column
         else:
             block, columns = self._parser.parse(data, limit, final)
             column = columns.__getitem__

@@ -1,8 +1,7 @@
 """Blocks of regular delimited text, checked and cut into cells without a loop over rows.
 
 Arrow's CSV parser forgives broken quoting and takes a lone CR for a line end, so it only sees
-blocks that have passed here. A survey needs no more than the cells that are found here, and a block
-that was only skimmed is read from them.
+blocks that have passed here. A survey needs no more than the cells that are found here.
 """
 
 from collections import Counter

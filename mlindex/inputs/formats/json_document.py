@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from mlindex.engine.pieces import Columns
 from mlindex.inputs.base.json_cursor import Cursor
-from mlindex.inputs.base.manifest import Manifest, Types, digest, values_in
+from mlindex.inputs.base.manifest import Manifest, TextPiece, values_in
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import Text
 from mlindex.inputs.types.shapes import Record, Shapes, to_batches
@@ -15,27 +16,23 @@ _BATCH_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
-class JsonChunk:
+class JsonPiece(TextPiece):
     """A whole document. `path` leads to its records; None means the top-level values."""
 
     text: Text
     stamp: str
     path: str | None
-    types: Mapping[str, str]
+    forced: Mapping[str, str]
     rows: int = 0
 
-    @property
-    def key(self) -> str:
-        return digest(self)
-
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         batch, size = [], 0
-        for record, length in self.records(Shapes(self.types), Faults(None)):
+        for record, length in self.records(Shapes(self.forced), Faults(None)):
             batch.append(record)
             if (size := size + length) > _BATCH_CHARACTERS:
-                yield from to_batches(batch, types)
+                yield from to_batches(batch, self.types)
                 batch, size = [], 0
-        yield from to_batches(batch, types)
+        yield from to_batches(batch, self.types)
 
     def records(self, shapes: Shapes, faults: Faults) -> Iterator[tuple[Record, int]]:
         """Each good record, and its length."""
@@ -54,10 +51,10 @@ def survey_document(
     text: Text, stamp: str, path: str | None, types: Mapping[str, str], faults: Faults
 ) -> Manifest:
     """Survey a document whose records are under `path`, or else are its top-level values."""
-    chunk, shapes = JsonChunk(text, stamp, path, types), Shapes(types)
-    rows = sum(1 for _ in chunk.records(shapes, faults))
+    piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
+    rows = sum(1 for _ in piece.records(shapes, faults))
     faults.flush()
     description = f"JSON with its records under {path!r}" if path else "a JSON document"
     description = ", ".join([description, *text.traits])
-    chunk = replace(chunk, rows=rows)
-    return Manifest(faults.file, description, values_in(shapes), [chunk], faults=[faults])
+    piece = replace(piece, rows=rows)
+    return Manifest(faults.file, description, values_in(shapes), [piece], faults=[faults])

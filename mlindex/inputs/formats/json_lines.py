@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,8 @@ import pyarrow.json
 
 from mlindex.inputs.base.manifest import Manifest, Types, Values, values_in
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.base.scan import WrongGuessError
 from mlindex.inputs.base.text import positions, undecodable
-from mlindex.inputs.formats.lines import Block, Guess
+from mlindex.inputs.formats.lines import Block
 from mlindex.inputs.types.cells import EXACT_IN_FLOAT
 from mlindex.inputs.types.shapes import (
     TOO_DEEP,
@@ -48,7 +47,7 @@ class JsonLines:
     types: Mapping[str, str]
     encoding: str
     positional: bool
-    holds_gil: bool = False
+    holds_gil: bool = field(default=False, compare=False)
 
     def surveyor(self) -> "_Surveyor":
         return _Surveyor(self)
@@ -67,17 +66,6 @@ class JsonLines:
             yield from _arrow_table(data, types).to_batches()
         else:
             yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
-
-    def foretells(self, tally: Counter[str]) -> bool:
-        return True
-
-    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
-        shapes = {name: one.shape for name, one in guess.columns.items() if isinstance(one, Values)}
-        if not (table := _confirmed(data, shapes)):
-            raise WrongGuessError
-        # Another span or file may have widened a type.
-        as_wanted = all(types[field.name] == field.type for field in table.schema)
-        yield from table.to_batches() if as_wanted else self.read(data, True, types)
 
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         manifest.description = "JSON Lines"
@@ -122,7 +110,7 @@ class _Surveyor:
         if table := _confirmed(data, self._shapes.fields):
             rows = table.num_rows
             self._shapes.values += sum(rows - column.null_count for column in table.columns)
-            return Block(len(data), Counter(rows=rows, lines=rows), clean=True, regular=True)
+            return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
         records, faults = self._parser.parse(data, self._shapes)
         return Block(len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults)
 

@@ -13,9 +13,10 @@ from typing import BinaryIO, NamedTuple, Protocol
 import pyarrow as pa
 import xxhash
 
-from mlindex.inputs.base.manifest import Columns, Manifest, Types, digest
+from mlindex.engine.pieces import Columns
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.manifest import Evidence, Manifest, TextPiece, Types
 from mlindex.inputs.base.rejects import Fault, Faults
-from mlindex.inputs.base.scan import InputChangedError
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG, Text
 from mlindex.storage import Location
 
@@ -30,41 +31,26 @@ class Block:
     """What a parser found in the first `size` bytes. Arrow can read a `clean` block as it is.
 
     `tally` counts "rows" and "lines", and whatever else the parser wants summed over the file.
-    A `regular` block needed no loop over its rows. Of one that was not `seen`, only the lines were
-    counted.
     """
 
     size: int
     tally: Counter[str]
     clean: bool = False
     faults: list[Fault] = field(default_factory=list)
-    regular: bool = False
-    seen: bool = True
-
-    def is_whole_lines(self, data: bytes) -> bool:
-        """Whether each line of `data` is one good record."""
-        return self.size == len(data) and self.tally["rows"] == self.tally["lines"]
-
-
-class Guess(NamedTuple):
-    """What unseen blocks are taken to be like: their span's head, and the file's surveyed rows."""
-
-    columns: Columns
-    tally: Counter[str]
 
 
 class Surveyor(Protocol):
     """Surveys one span, block after block."""
 
     @property
-    def columns(self) -> Columns: ...
+    def columns(self) -> Evidence: ...
 
     def survey(self, data: bytes, limit: int, final: bool) -> Block:
         """Take the whole records that begin before `limit`. Unless `final`, more may follow."""
 
 
 class Parser(Protocol):
-    """A format of lines. Its `repr` says all that decides how it reads."""
+    """A format of lines. It is a frozen dataclass, as it is part of its pieces' keys."""
 
     @property
     def holds_gil(self) -> bool: ...
@@ -77,12 +63,6 @@ class Parser(Protocol):
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         """The good records of a surveyed block."""
 
-    def foretells(self, tally: Counter[str]) -> bool:
-        """Whether rows with this tally are a fair guide to the rest of their file."""
-
-    def read_unseen(self, data: bytes, guess: Guess, types: Types) -> Iterator[pa.RecordBatch]:
-        """A record for each line, or WrongGuessError if a survey would find more than `guess`."""
-
     def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         """Complete the manifest of a surveyed file."""
 
@@ -91,7 +71,6 @@ class _Cut(NamedTuple):
     size: int
     clean: bool
     checksum: int
-    seen: bool
 
 
 class _Cuts:
@@ -100,15 +79,14 @@ class _Cuts:
     def __init__(self) -> None:
         self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
 
-    def add(self, data: bytes, clean: bool, seen: bool) -> None:
+    def add(self, data: bytes, clean: bool) -> None:
         size = len(data)
         if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
-            last = self.all.pop()
-            size, seen = size + last.size, seen and last.seen
+            size += self.all.pop().size
         else:
             self._hash.reset()
         self._hash.update(data)
-        self.all.append(_Cut(size, clean, self._hash.intdigest(), seen))
+        self.all.append(_Cut(size, clean, self._hash.intdigest()))
 
 
 @dataclass(frozen=True)
@@ -128,38 +106,32 @@ class LineFile:
 
 
 @dataclass(frozen=True)
-class LineChunk:
-    file: LineFile
-    start: int
+class LinePiece(TextPiece):
+    """The records of a span. The checksums of its `cuts` stand for the file."""
+
+    text: Text = field(compare=False)
+    start: int = field(compare=False)
+    parser: Parser
     cuts: tuple[_Cut, ...]
     rows: int
-    guess: Guess | None = None
 
-    @property
-    def key(self) -> str:
-        return digest(self.file.parser, self.cuts, self.guess)
-
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
-        parser = self.file.parser
-        with self.file.text.open(self.start) as stream:
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        with self.text.open(self.start) as stream:
             for cut in self.cuts:
                 data = stream.read(cut.size)
                 if xxhash.xxh3_64_intdigest(data) != cut.checksum:
-                    raise InputChangedError(f"{self.file.text.location} changed during the build.")
-                if self.guess and not cut.seen:
-                    yield from parser.read_unseen(_ended(data), self.guess, types)
-                else:
-                    yield from parser.read(_ended(data), cut.clean, types)
+                    raise ManifestError(f"{self.text.location} changed during the build.")
+                yield from self.parser.read(_ended(data), cut.clean, self.types)
 
 
 @dataclass
 class Survey:
     """A span's findings. `end` is None if its faults made the task give up."""
 
-    chunk: LineChunk
+    piece: LinePiece
     end: int | None
     tally: Counter[str]
-    columns: Columns
+    columns: Evidence
     faults: Faults
 
 
@@ -169,10 +141,9 @@ def survey_span(
     stop: int,
     exact: bool,
     scratch: Location | None,
-    surveyor: Surveyor | None = None,
 ) -> Survey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
-    surveyor, faults = surveyor or file.parser.surveyor(), Faults(scratch, str(file.text.location))
+    surveyor, faults = file.parser.surveyor(), Faults(scratch, str(file.text.location))
     tally, cuts, pending = Counter[str](), _Cuts(), b""
     with file.text.open(start if exact else start - 1) as stream:
         if not exact:
@@ -201,7 +172,7 @@ def survey_span(
             for fault in block.faults:
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
-                cuts.add(used, block.clean, block.seen)
+                cuts.add(used, block.clean)
             tally.update(block.tally)
             position += len(used)
             if faults.blocking and faults.count >= _ENOUGH_FAULTS:
@@ -209,8 +180,8 @@ def survey_span(
     faults.flush()
     tally["bad"] += faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
-    chunk = LineChunk(file, start, tuple(cuts.all), tally["rows"])
-    return Survey(chunk, None if gave_up else position, tally, surveyor.columns, faults)
+    piece = LinePiece(file.text, start, file.parser, tuple(cuts.all), tally["rows"])
+    return Survey(piece, None if gave_up else position, tally, surveyor.columns, faults)
 
 
 def _lines(stream: BinaryIO, size: int) -> bytes:

@@ -2,17 +2,17 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import xxhash
 
+from mlindex.engine.pieces import Columns
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.manifest import Manifest, Types, values_in
+from mlindex.inputs.base.manifest import Manifest, values_in
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG
-from mlindex.inputs.formats.columnar import ColumnarChunk
 from mlindex.inputs.formats.typed import look_at, typed_manifest
 from mlindex.inputs.types.plain import plain_batches, plain_size
 from mlindex.inputs.types.shapes import BATCH_CELLS, Record, Shapes, builtin, to_batch, type_of
@@ -23,30 +23,41 @@ _SPILL_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class _TableChunk:
-    table: pa.Table
+class _TablePiece:
+    table: pa.Table = field(compare=False)
     rows: int
-    key: str
+    digest: str
 
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         for batch in self.table.to_batches():
             yield from plain_batches(batch)
 
+    @property
+    def key(self) -> str:
+        return self.digest
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a slice would copy the whole table behind it.
-        return _restore, (_serialise(self.table), self.rows, self.key)
+        return _restore, (_serialise(self.table), self.rows, self.digest)
 
 
 @dataclass(frozen=True)
-class SpilledChunk:
+class SpilledPiece:
     """Spilled records, with the types that they had among themselves."""
 
-    location: Location
+    location: Location = field(compare=False)
     rows: int
-    key: str
+    digest: str
 
-    def read(self, types: Types) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         yield from pa.ipc.open_stream(self.location.read())
+
+    @property
+    def key(self) -> str:
+        return self.digest
+
+
+SpilledChunk = SpilledPiece
 
 
 def survey_memory(
@@ -60,8 +71,8 @@ def survey_memory(
         step = max(piece_bytes * table.num_rows // max(plain_size(table), 1), 1)
         for start in range(0, table.num_rows, step):
             part = table.slice(start, step)
-            key = xxhash.xxh3_128_hexdigest(_serialise(part))
-            manifest.chunks.append(_TableChunk(part, part.num_rows, key))
+            digest = xxhash.xxh3_128_hexdigest(_serialise(part))
+            manifest.pieces.append(_TablePiece(part, part.num_rows, digest))
         return manifest
     if hasattr(data, "__arrow_c_stream__"):
         reader = data if isinstance(data, pa.RecordBatchReader) else None
@@ -88,8 +99,7 @@ def spill_records(
             batch = to_batch(held, {name: type_of(s) for name, s in shapes.fields.items()})
         except (ValueError, pa.ArrowException) as error:
             raise ManifestError(f"{manifest.name}: {error}.") from None
-        location, _, key = _spill(pa.Table.from_batches([batch]), scratch)
-        manifest.chunks.append(SpilledChunk(location, len(held), key))
+        manifest.pieces.append(spill([batch], scratch))
         manifest.learn(values_in(shapes))
 
     for number, record in enumerate(records, 1):
@@ -124,9 +134,7 @@ def _spill_batches(reader: pa.RecordBatchReader, scratch: Location, piece_bytes:
     held, size = list[pa.RecordBatch](), 0
 
     def flush() -> None:
-        table = pa.Table.from_batches(held).combine_chunks()
-        location, length, key = _spill(table, scratch)
-        manifest.chunks.append(ColumnarChunk(location, length, "arrow", range(0), len(table), key))
+        manifest.pieces.append(spill(list(plain_batches(pa.concat_batches(held))), scratch))
 
     for batch in reader:
         for part in plain_batches(batch):
@@ -140,10 +148,12 @@ def _spill_batches(reader: pa.RecordBatchReader, scratch: Location, piece_bytes:
     return manifest
 
 
-def _spill(table: pa.Table, scratch: Location) -> tuple[Location, int, str]:
+def spill(batches: list[pa.RecordBatch], scratch: Location) -> SpilledPiece:
+    """Batches of one schema as a piece, whose file is under `scratch`."""
+    table = pa.Table.from_batches(batches)
     data, location = _serialise(table), scratch / f"records-{uuid.uuid4().hex}.arrows"
     location.write(memoryview(data))
-    return location, data.size, xxhash.xxh3_128_hexdigest(data)
+    return SpilledPiece(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))
 
 
 def _serialise(table: pa.Table) -> pa.Buffer:
@@ -153,5 +163,5 @@ def _serialise(table: pa.Table) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _restore(data: pa.Buffer, rows: int, key: str) -> _TableChunk:
-    return _TableChunk(pa.ipc.open_stream(data).read_all(), rows, key)
+def _restore(data: pa.Buffer, rows: int, digest: str) -> _TablePiece:
+    return _TablePiece(pa.ipc.open_stream(data).read_all(), rows, digest)

@@ -41,7 +41,7 @@ class _Reading:
             end = self.surveys[index - 1].end
             if end is None and index == self.sound:
                 return
-            if end is not None and end != self.surveys[index].chunk.start:
+            if end is not None and end != self.surveys[index].piece.start:
                 yield index, end, True
 
     def accept(self, index: int, survey: Survey) -> None:
@@ -49,7 +49,7 @@ class _Reading:
             return  # The first guess proved right after all.
         self.surveys[index] = survey
         while following := self.surveys.get(self.sound):
-            if self.sound and self.surveys[self.sound - 1].end != following.chunk.start:
+            if self.sound and self.surveys[self.sound - 1].end != following.piece.start:
                 return
             following.faults.lines_before = self.file.lines_before + self.tally["lines"]
             self.tally.update(following.tally)
@@ -77,7 +77,7 @@ def manifest_of(file: LineFile, surveys: Sequence[Survey], tally: Counter[str]) 
     manifest = Manifest(str(file.text.location), "", warnings=list(file.warnings))
     for survey in surveys:
         survey.faults.check()
-        manifest.chunks.append(survey.chunk)
+        manifest.pieces.append(survey.piece)
         manifest.faults.append(survey.faults)
         manifest.learn(survey.columns)
     parser = file.parser

@@ -71,12 +71,6 @@ class Cells:
         odder, plainer = sorted((self, other), key=lambda c: c.seen.value, reverse=True)
         return Cells(self.seen | other.seen, odder.example or plainer.example)
 
-    def covers(self, more: "Cells", to: pa.DataType | None) -> bool:
-        """Whether `more` cells would change neither the column's type `to` nor any remark on it."""
-        both = self | more
-        beyond_doubt = self.type == pa.int64() or Seen.DECIMAL in self.seen
-        return both == self or (beyond_doubt and both.type == self.type == to != pa.string())
-
     @property
     def type(self) -> pa.DataType:
         """The null type stands for a column of empty cells."""

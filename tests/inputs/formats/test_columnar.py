@@ -149,6 +149,6 @@ def test_arrow_data_that_swells_is_written_out_in_small_batches(tmp_path, form):
 
 def test_a_piece_of_parquet_reads_only_the_fields_that_are_asked_for(parquet, tmp_path):
     (piece,) = pieces_of(parquet({"a": [1], "b": [{"c": 2}], "d": [3]}), tmp_path)
-    assert next(piece.only(["d", "b"]).chunk.read({})).to_pylist() == [{"b": {"c": 2}, "d": 3}]
+    assert next(piece.piece.read(["d", "b"])).to_pylist() == [{"b": {"c": 2}, "d": 3}]
     (piece,) = pieces_of(parquet({"": [1], "b.c": [2], "d": [3]}), tmp_path)
     assert next(piece.only(["f0", "b.c"]).read()).to_pylist() == [{"f0": 1, "b.c": 2}]
