@@ -130,3 +130,54 @@ def drawn(sampler, count):
         sampler.seek(sampler.step)
         items += (item for _, item in zip(range(count - len(items)), sampler, strict=False))
     return items
+
+
+def global_steps(ranks, count):
+    """Each of the next steps' records over all `ranks`, as "SOURCE-ROW" and without padding."""
+    steps = zip(*(drawn(one, count) for one in ranks), strict=True)
+    return [
+        [f"{r['__source__']}-{r['__row__']}" for own in step for r in own if "__padding__" not in r]
+        for step in steps
+    ]
+
+
+# What the second release added. Each is (the saved step, the options, {step: shares set live}).
+CURRICULUM = {0: {"a": 1, "b": 3}, 10: {"a": 5, "b": 1}, 40: {"a": 1, "b": 1}}
+PLAIN = {"select_sources": ["a", "b"]}
+JOBS = {
+    "default": (21, {}, {}),
+    "record": (21, {"mix": "record", **PLAIN}, {}),
+    "record, at step 0": (0, {"mix": "record", **PLAIN}, {}),
+    "record, at a window's end": (32, {"mix": "record", "window": 16, **PLAIN}, {}),
+    "record, curriculum": (21, {"mix": "record", "window": 16, "probabilities": CURRICULUM}, {}),
+    "record, live": (21, {"mix": "record", "window": 32, **PLAIN}, {19: {"a": 1, "b": 4}}),
+    "rank, curriculum": (21, {"mix": "rank", "window": 16, "probabilities": CURRICULUM}, {}),
+    "curriculum": (21, {"probabilities": CURRICULUM}, {}),
+    "live": (21, {}, {7: {"a": 1, "c": 2}, 15: {"b": 1, "c": 1}}),
+    "max_passes, running": (9, {"max_passes": {"c": 2}, "weights": {"c": 9}}, {}),
+    "max_passes, spent": (70, {"max_passes": {"c": 2}, "weights": {"c": 9}}, {}),
+    "min_bucket": (21, {"min_bucket": 10}, {}),
+    "share_by": (21, {"share_by": "id", "probabilities": {"a": 1, "c": 1}}, {}),
+    "budget": (21, {"batch_size": m.Budget("id", 1000, max_records=4), "temperature": 2}, {}),
+    "held out": (3, {"split": "val"}, {}),
+    "held out, epochs": (3, {"split": "val", "endless": False}, {}),
+    "epochs in row order": (9, {"endless": False, "shuffle": False}, {}),
+}
+
+
+def job(index, name, **changed):
+    """Both ranks of one of JOBS, before it has begun."""
+    options = {"batch_size": 3, **JOBS[name][1], **changed}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", m.MlindexWarning)
+        return [
+            m.MultiLevelBatchSamplerMultiSource(
+                index, rank=rank, num_replicas=2, with_ids=True, **options
+            )
+            for rank in range(2)
+        ]
+
+
+def large_manifest(folder):
+    """A manifest that a build would shuffle by default."""
+    return write(folder / "large.csv", ["id,label", *(f"{n},{n // 100}" for n in range(17_000))])
