@@ -13,10 +13,10 @@ import fsspec.utils
 
 from mlindex.errors import CorruptIndexError, MlindexError, NotFoundError, StorageError
 from mlindex.storage.clients import CLIENTS, StorageOptions
-from mlindex.storage.faults import Fault, asked_pause, classify, error_code
+from mlindex.storage.faults import FaultKind, asked_pause, classify, error_code
 from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.stores import Store, store_class
+from mlindex.storage.store import Store, store_class
 
 T = TypeVar("T")
 
@@ -108,22 +108,22 @@ class Connection:
             if pause is None or self.closing.wait(pause):
                 # Raised outside `except`, so it is not chained to an error that holds a signed URL.
                 raise self._failure(error, fault, verb, str(name), attempts)
-            if fault in (Fault.EXPIRED, Fault.DENIED) and not self.is_http:
+            if fault in (FaultKind.EXPIRED, FaultKind.DENIED) and not self.is_http:
                 CLIENTS.renew(self.key)
             self.traffic.retries += 1
             error = None
 
     def _pause(
-        self, error: Exception, fault: Fault, verb: str, attempts: int, began: float
+        self, error: Exception, fault: FaultKind, verb: str, attempts: int, began: float
     ) -> float | None:
         # Any answer proves an address, but credentials may allow one kind of request only.
-        has_worked = bool(self.proven) if fault is Fault.UNREACHABLE else verb in self.proven
+        has_worked = bool(self.proven) if fault is FaultKind.UNREACHABLE else verb in self.proven
         if attempts > self.policy.retries_after(fault, local=self.is_local, has_worked=has_worked):
             return None
         return self.policy.pause(attempts, began, fault, asked_pause(error))
 
     def _failure(
-        self, error: Exception, fault: Fault, verb: str, name: str, attempts: int
+        self, error: Exception, fault: FaultKind, verb: str, name: str, attempts: int
     ) -> MlindexError:
         if isinstance(error, CorruptIndexError):
             return CorruptIndexError(f"{name} is damaged: {error}")

@@ -62,7 +62,7 @@ _LASTING_NAMES = {
 }
 
 
-class Fault(enum.Enum):
+class FaultKind(enum.Enum):
     """What a failed request says about the next one."""
 
     LASTING = enum.auto()
@@ -145,26 +145,26 @@ def asked_pause(error: BaseException) -> float | None:
     return None
 
 
-def classify(error: Exception) -> Fault:
+def classify(error: Exception) -> FaultKind:
     """The kind of fault that `error` is."""
     if isinstance(error, MlindexError):
         # One flipped bit makes a root's format version look newer.
         doubtful = isinstance(error, CorruptIndexError | FormatVersionError)
-        return Fault.BAD_BYTES if doubtful else Fault.LASTING
+        return FaultKind.BAD_BYTES if doubtful else FaultKind.LASTING
     status, code = http_status(error), error_code(error)
     if code in _EXPIRY_CODES:
-        return Fault.EXPIRED
+        return FaultKind.EXPIRED
     # The answer to a HEAD has no body, so S3's ExpiredToken arrives as a bare 400.
     if status == 401 or code in _CREDENTIAL_CODES or code == "400":
-        return Fault.DENIED
+        return FaultKind.DENIED
     if status == 403 or str(error).startswith("Forbidden: "):  # gcsfs drops the status.
-        return Fault.FORBIDDEN
+        return FaultKind.FORBIDDEN
     if status is not None and status >= 400:
         busy = status in (408, 429) or (status >= 500 and status != 501)
-        return Fault.PASSING if busy or code in _PASSING_CODES else Fault.LASTING
+        return FaultKind.PASSING if busy or code in _PASSING_CODES else FaultKind.LASTING
     chain = list(causes(error))
     if any(isinstance(cause, ConnectionRefusedError | socket.gaierror) for cause in chain):
-        return Fault.UNREACHABLE
+        return FaultKind.UNREACHABLE
     # A network fault is an OSError, or of a client's own class. A KeyError or the like is a bug.
     is_bug = type(error).__module__ == "builtins" and not isinstance(error, OSError | EOFError)
     lasting = (
@@ -173,4 +173,4 @@ def classify(error: Exception) -> Fault:
         or any(type(cause).__name__ in _LASTING_NAMES for cause in chain)
         or getattr(error, "errno", None) in _LASTING_ERRNOS
     )
-    return Fault.LASTING if lasting else Fault.PASSING
+    return FaultKind.LASTING if lasting else FaultKind.PASSING

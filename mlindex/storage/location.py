@@ -14,12 +14,12 @@ from typing import Any, BinaryIO, TypeVar
 from fsspec.spec import AbstractBufferedFile
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError
-from mlindex.storage import urls
+from mlindex.storage import disk, urls
 from mlindex.storage.clients import StorageOptions, filesystem_class
 from mlindex.storage.connection import Connection, Traffic
 from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.stores import Details, Store, disk
+from mlindex.storage.store import Details, Store
 
 T = TypeVar("T")
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 import fsspec.asyn
 
+from mlindex.storage import disk
 from mlindex.storage.clients import StorageOptions
 from mlindex.storage.connection import Connection, Failed
 from mlindex.storage.disk_cache import DiskCache
@@ -26,7 +27,7 @@ from mlindex.storage.location import Location, checked
 from mlindex.storage.locator import Locator
 from mlindex.storage.pool import Pool
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.stores import AsyncStore, disk
+from mlindex.storage.store import AsyncStore
 
 # A disk is slow if two reads in a row take this many seconds. One may just have lost the processor.
 _SLOW_READ = 0.0005

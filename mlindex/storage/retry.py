@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from mlindex.storage.faults import Fault
+from mlindex.storage.faults import FaultKind
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 10.0
@@ -33,22 +33,26 @@ class RetryPolicy:
         """The time that one attempt has to move `size` bytes."""
         return self.timeout * max(1.0, size / _BYTES_PER_TIMEOUT)
 
-    def retries_after(self, fault: Fault, *, local: bool, has_worked: bool) -> int:
+    def retries_after(self, fault: FaultKind, *, local: bool, has_worked: bool) -> int:
         """Passing faults get all the retries. What is more likely a mistake is reported sooner."""
-        if fault is Fault.LASTING:
+        if fault is FaultKind.LASTING:
             return 0
         if (
             (local and not self.on_disks)
-            or fault is Fault.FORBIDDEN
-            or (fault is Fault.DENIED and not has_worked)
+            or fault is FaultKind.FORBIDDEN
+            or (fault is FaultKind.DENIED and not has_worked)
         ):
             return min(_FEW_RETRIES, self.retries)
-        if fault is Fault.UNREACHABLE and not has_worked:
+        if fault is FaultKind.UNREACHABLE and not has_worked:
             return (self.retries + 1) // 2
         return self.retries
 
     def pause(
-        self, attempts: int, began: float, fault: Fault = Fault.PASSING, asked: float | None = None
+        self,
+        attempts: int,
+        began: float,
+        fault: FaultKind = FaultKind.PASSING,
+        asked: float | None = None,
     ) -> float | None:
         """The seconds to wait after `attempts` failures since `began`, or None to give up.
 
@@ -56,7 +60,7 @@ class RetryPolicy:
         that covers the five minutes over which the Hugging Face Hub counts requests.
         """
         # After bad bytes there is nothing to wait for, as the server is answering.
-        longest = _BRIEF_PAUSE if fault is Fault.BAD_BYTES else _LONGEST_PAUSE
+        longest = _BRIEF_PAUSE if fault is FaultKind.BAD_BYTES else _LONGEST_PAUSE
         ceiling = min(_FIRST_PAUSE * 2.0 ** min(attempts - 1, 32), longest)
         pause = _JITTER.uniform(ceiling / 2, ceiling) + (asked or 0)
         late = time.monotonic() + pause > began + self.deadline * (2 if asked else 1)

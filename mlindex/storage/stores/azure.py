@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlindex.storage.faults import http_status
-from mlindex.storage.stores.base import PAST_THE_END, TimeLimit
+from mlindex.storage.store import PAST_THE_END, TimeLimit
 from mlindex.storage.stores.encoded import EncodingStore
 
 _FIRST_ANSWER_BYTES = 32 << 20  # What the SDK reads of a file before it tells its size.

@@ -11,7 +11,7 @@ from fsspec.utils import glob_translate
 
 from mlindex.errors import ArgumentError, NotFoundError, StorageError
 from mlindex.storage.pool import Pool
-from mlindex.storage.stores.base import AsyncStore, Details
+from mlindex.storage.store import AsyncStore, Details
 
 PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
@@ -19,7 +19,7 @@ _UPLOAD_THREADS = 4
 _WILDCARD = re.compile(r"[*?[]")
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     """Part of a listing, by path. `token` asks for the next part, if there is one."""
 
     entries: Mapping[str, Details]
@@ -32,7 +32,7 @@ class PagedStore(AsyncStore):
     Clients start a whole listing again after a fault, or leave out the folder that failed.
     """
 
-    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         """What is in `folder`, or with `deep` anywhere below it.
 
         It may leave out the names that do not begin with `prefix`.

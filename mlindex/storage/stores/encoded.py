@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.errors import CorruptIndexError
-from mlindex.storage.stores.base import AsyncStore
+from mlindex.storage.store import AsyncStore
 
 _STEP = 8 << 20
 

@@ -7,8 +7,8 @@ from gcsfs.core import GCSFileSystem
 from yarl import URL
 
 from mlindex.storage.faults import HttpError
+from mlindex.storage.store import TimeLimit
 from mlindex.storage.stores import web
-from mlindex.storage.stores.base import TimeLimit
 from mlindex.storage.stores.encoded import EncodingStore
 
 

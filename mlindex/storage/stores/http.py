@@ -12,8 +12,8 @@ from urllib.parse import quote, urljoin
 
 from yarl import URL
 
+from mlindex.storage.store import PAST_THE_END, AsyncStore, Details, wait
 from mlindex.storage.stores import web
-from mlindex.storage.stores.base import PAST_THE_END, AsyncStore, Details, wait
 
 _ORIGIN = re.compile(r"\w+://[^/?]*")
 _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")

@@ -20,8 +20,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from mlindex.errors import ArgumentError, MissingExtraError, StorageError
 from mlindex.storage.faults import HttpError, http_status
 from mlindex.storage.pool import in_thread
-from mlindex.storage.stores.base import Details, Store
-from mlindex.storage.stores.buckets import Page, PagedStore
+from mlindex.storage.store import Details, Store
+from mlindex.storage.stores.buckets import ListingPage, PagedStore
 
 try:
     from yarl import URL
@@ -44,7 +44,7 @@ _LINK_FAILURES = (400, 401, 403, 404, 405, 410, 501)  # Such as a link that has 
 _LISTING_TIMEOUTS = 128  # The client retries each page of a listing by itself.
 
 
-class _File(NamedTuple):
+class _HubPath(NamedTuple):
     """A path in a repository. `root` is the repository and revision, as the user spelled them."""
 
     root: str
@@ -54,7 +54,7 @@ class _File(NamedTuple):
     path: str
 
     @classmethod
-    def of(cls, path: str) -> "_File":
+    def of(cls, path: str) -> "_HubPath":
         found = _PATH.fullmatch(path)
         if found is None or (not found["kind"] and path.startswith(("datasets/", "spaces/"))):
             raise ArgumentError(
@@ -66,7 +66,7 @@ class _File(NamedTuple):
         return cls(found["root"], kind, found["name"], revision, found["file"] or "")
 
 
-class _Client:
+class _HubClient:
     def __init__(self, fs: Any) -> None:
         self.fs, self.api = fs, hub.HfApi(endpoint=fs.endpoint, token=fs.token)
         self.sessions, self.lock = web.sessions(), threading.Lock()
@@ -85,13 +85,13 @@ class Hub(PagedStore):
     def fs(self) -> Any:
         return self.client.fs
 
-    def connect(self, **options: Any) -> _Client:
-        return _Client(super().connect(**options))
+    def connect(self, **options: Any) -> _HubClient:
+        return _HubClient(super().connect(**options))
 
     async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
         if _is_bucket(path):
             return await _off_the_loop(lambda: Store.read(self, path, start, end))
-        file = _File.of(path)
+        file = _HubPath.of(path)
         commit = self.connection.learned.get(file.root)
         commit = commit or await _off_the_loop(lambda: self._commit(file))
         text = hub.hf_hub_url(
@@ -120,7 +120,7 @@ class Hub(PagedStore):
         if _is_bucket(path):
             self.fs.invalidate_cache()
             return super().details(path)
-        file, client = _File.of(path), self.client
+        file, client = _HubPath.of(path), self.client
         where = {"repo_type": file.kind, "revision": self._commit(file)}
         if not file.path:
             return {"type": "directory", "size": 0}
@@ -147,15 +147,15 @@ class Hub(PagedStore):
             return Store.glob(self, pattern, name)
         return super().glob(pattern, name)
 
-    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
-        file = _File.of(folder)
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
+        file = _HubPath.of(folder)
         where = {"repo_type": file.kind, "revision": self._commit(file), "recursive": deep}
 
         def request() -> list[Any]:
             return list(self.client.api.list_repo_tree(file.repository, file.path, **where))
 
         found = self._ask(file, request, _LISTING_TIMEOUTS)
-        return Page({f"{file.root}/{entry.path}": _details(entry) for entry in found})
+        return ListingPage({f"{file.root}/{entry.path}": _details(entry) for entry in found})
 
     def check_commits(self, path: str, name: object) -> None:
         if not _is_bucket(path):
@@ -164,12 +164,12 @@ class Hub(PagedStore):
                 "commit. Write it to a disk, and upload that folder with `hf upload`."
             )
 
-    def _headers(self, client: _Client) -> dict[str, str]:
+    def _headers(self, client: _HubClient) -> dict[str, str]:
         """Made for each connection, so that a login takes effect in a running process."""
         self._sent = self._sent or build_hf_headers(token=client.fs.token, library_name="mlindex")
         return self._sent
 
-    def _commit(self, file: _File) -> str:
+    def _commit(self, file: _HubPath) -> str:
         """The commit that this connection reads of `file`'s branch."""
         learned, client = self.connection.learned, self.client
         if _COMMIT.fullmatch(file.revision):
@@ -181,7 +181,7 @@ class Hub(PagedStore):
                 learned[file.root] = found.sha
         return str(learned[file.root])
 
-    def _ask(self, file: _File, request: Callable[[], T], timeouts: int = 1) -> T:
+    def _ask(self, file: _HubPath, request: Callable[[], T], timeouts: int = 1) -> T:
         """Run a request of the Hub's client, most of which have no time-out of their own."""
         seconds = self.policy.timeout * timeouts
         with _explained(file):
@@ -190,7 +190,7 @@ class Hub(PagedStore):
             except TimeoutError:
                 raise TimeoutError(f"no whole answer came in {seconds:g} s") from None
 
-    async def _link(self, client: _Client, url: URL) -> URL:
+    async def _link(self, client: _HubClient, url: URL) -> URL:
         """Where the Hub sends a reader of `url`."""
         options = {
             "headers": self._headers(client),
@@ -201,7 +201,7 @@ class Hub(PagedStore):
         async with web.answer(session, url, self.policy, method="HEAD", **options) as response:
             return url.join(URL(response.headers.get("Location", ""), encoded=True))
 
-    async def _read(self, client: _Client, url: URL, start: int, end: int | None) -> bytes:
+    async def _read(self, client: _HubClient, url: URL, start: int, end: int | None) -> bytes:
         # The token goes to the Hub alone. aiohttp also drops it at a redirect to another host.
         headers = self._headers(client) if url.origin() == client.endpoint.origin() else {}
         session = await client.sessions.set_session()
@@ -223,7 +223,7 @@ def _details(entry: Any) -> Details:
 
 
 @contextlib.contextmanager
-def _explained(file: _File) -> Iterator[None]:
+def _explained(file: _HubPath) -> Iterator[None]:
     """Raise what the Hub refuses for good as an error that says what to do."""
     try:
         yield

@@ -14,9 +14,9 @@ from yarl import URL
 from mlindex.errors import ArgumentError
 from mlindex.storage.faults import http_status
 from mlindex.storage.pool import in_thread
+from mlindex.storage.store import PAST_THE_END, Details
 from mlindex.storage.stores import web
-from mlindex.storage.stores.base import PAST_THE_END, Details
-from mlindex.storage.stores.buckets import BucketStore, Page
+from mlindex.storage.stores.buckets import BucketStore, ListingPage
 
 _URL_SECONDS = 900
 _PAGE_KEYS = 1000
@@ -24,7 +24,7 @@ _PAGE_KEYS = 1000
 _STANDARD_RANGES = {"x-oss-range-behavior": "standard"}
 
 
-class _Client(NamedTuple):
+class _OssClient(NamedTuple):
     fs: Any
     sessions: Any
     shortcut: web.Shortcut
@@ -36,7 +36,7 @@ class Oss(BucketStore):
     def fs(self) -> Any:
         return self.client.fs
 
-    def connect(self, **options: Any) -> _Client:
+    def connect(self, **options: Any) -> _OssClient:
         fs = super().connect(**options)
         if not fs._endpoint:
             raise ArgumentError(
@@ -44,7 +44,7 @@ class Oss(BucketStore):
                 "https://oss-cn-hangzhou.aliyuncs.com. Set OSS_ENDPOINT, or give the storage "
                 "option `endpoint`."
             )
-        return _Client(fs, web.sessions(), web.Shortcut(), {})
+        return _OssClient(fs, web.sessions(), web.Shortcut(), {})
 
     async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
         bucket, key = self._split(path, client.fs)
@@ -88,7 +88,7 @@ class Oss(BucketStore):
             raise FileNotFoundError(path)
         return {"type": "directory", "size": 0}
 
-    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         bucket, key = self._split(folder)
         above = f"{key}/" if key else ""
         found = bucket.list_objects(above + prefix, "" if deep else "/", token or "", _PAGE_KEYS)
@@ -96,7 +96,7 @@ class Oss(BucketStore):
         for file in found.object_list:
             if not file.key.endswith("/"):  # A console's marker of a folder.
                 entries[file.key] = _file(file.size, file.etag, file.last_modified)
-        return Page(
+        return ListingPage(
             {f"{folder}/{name[len(above) :]}": details for name, details in entries.items()},
             found.next_marker if found.is_truncated else None,
         )

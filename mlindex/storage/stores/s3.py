@@ -19,11 +19,11 @@ from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
 from yarl import URL
 
-from mlindex.storage.faults import Fault, http_status
+from mlindex.storage.faults import FaultKind, http_status
 from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.store import PAST_THE_END, Store, TimeLimit
 from mlindex.storage.stores import web
-from mlindex.storage.stores.base import PAST_THE_END, Store, TimeLimit
-from mlindex.storage.stores.buckets import BucketStore, Page
+from mlindex.storage.stores.buckets import BucketStore, ListingPage
 from mlindex.storage.stores.signing import signed
 
 _CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
@@ -46,7 +46,7 @@ class _Route:
     shortcut: web.Shortcut = field(default_factory=web.Shortcut)
 
 
-class _Client:
+class _S3Client:
     """s3fs, and the routes that it has taken. All of it runs on one event loop, without locks."""
 
     def __init__(self, fs: Any) -> None:
@@ -181,7 +181,7 @@ class _Client:
 class S3(BucketStore):
     advice: ClassVar = {
         **Store.advice,
-        Fault.FORBIDDEN: "Check the credentials, and what they are allowed to do. Without "
+        FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do. Without "
         "s3:ListBucket, this is also the answer for a file that does not exist.",
     }
 
@@ -189,7 +189,7 @@ class S3(BucketStore):
     def fs(self) -> Any:
         return self.client.fs
 
-    def connect(self, **options: Any) -> _Client:
+    def connect(self, **options: Any) -> _S3Client:
         # The client's retries are off because they would multiply with ours.
         options["config_kwargs"] = {
             "max_pool_connections": _CONNECTIONS,
@@ -198,13 +198,13 @@ class S3(BucketStore):
         }
         fs = S3FileSystem(**options)
         fs.retries = 1
-        return _Client(fs)
+        return _S3Client(fs)
 
     async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
         body: bytes = await client.read(path, start, end, self.policy)
         return body
 
-    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         key = self.fs.split_path(folder)[1]
         above = f"{key}/" if key else ""
         options = {"Prefix": above + prefix}
@@ -217,7 +217,7 @@ class S3(BucketStore):
         for file in found.get("Contents", []):
             if not file["Key"].endswith("/"):  # A console's marker of a folder.
                 entries[file["Key"]] = {**file, "type": "file", "size": file["Size"]}
-        return Page(
+        return ListingPage(
             {f"{folder}/{name[len(above) :]}": details for name, details in entries.items()},
             found["NextContinuationToken"] if found.get("IsTruncated") else None,
         )

@@ -18,7 +18,7 @@ from yarl import URL
 from mlindex.errors import CorruptIndexError
 from mlindex.storage.faults import HttpError
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.stores.base import PAST_THE_END, TimeLimit
+from mlindex.storage.store import PAST_THE_END, TimeLimit
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)")
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")

@@ -5,19 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import pkgutil
 import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeAlias, TypeVar
+from typing import Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar
 
 import fsspec.asyn
 
 from mlindex.errors import NotFoundError
-from mlindex.storage.clients import CLIENTS, filesystem_class
-from mlindex.storage.faults import Fault, causes, error_code, http_status
-
-if TYPE_CHECKING:
-    from mlindex.storage.connection import Connection
+from mlindex.storage.clients import CLIENTS, StorageOptions, filesystem_class
+from mlindex.storage.faults import FaultKind, causes, error_code, http_status
+from mlindex.storage.retry import RetryPolicy
 
 T = TypeVar("T")
 
@@ -26,6 +25,31 @@ Details: TypeAlias = Mapping[str, Any]  # As fsspec's `info` gives them.
 PAST_THE_END = 416
 _LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
 _CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
+# By the module of fsspec's class, so that a class which the user has registered is left alone.
+_STORES = {
+    "fsspec.implementations.local": "disk:Disk",
+    "fsspec.implementations.http": "stores.http:Http",
+    "s3fs.core": "stores.s3:S3",
+    "gcsfs.core": "stores.gcs:Gcs",
+    "gcsfs.extended_gcsfs": "stores.gcs:Gcs",
+    "adlfs.spec": "stores.azure:Azure",
+    "ossfs.core": "stores.oss:Oss",
+    "huggingface_hub.hf_file_system": "stores.hub:Hub",
+}
+
+
+class Requester(Protocol):
+    """What a store needs of its connection."""
+
+    protocol: str
+    options: StorageOptions
+    policy: RetryPolicy
+    learned: dict[str, Any]
+
+    @property
+    def key(self) -> str: ...
+
+    def attempt(self, request: Callable[[], T], verb: str, name: object) -> T: ...
 
 
 class Store:
@@ -35,14 +59,14 @@ class Store:
     make one attempt, and raise the client's own errors.
     """
 
-    advice: ClassVar[Mapping[Fault, str]] = {
-        Fault.DENIED: "Check the credentials, and what they are allowed to do.",
-        Fault.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
-        Fault.EXPIRED: "The credentials have expired.",
-        Fault.UNREACHABLE: "Check the address and the network.",
+    advice: ClassVar[Mapping[FaultKind, str]] = {
+        FaultKind.DENIED: "Check the credentials, and what they are allowed to do.",
+        FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
+        FaultKind.EXPIRED: "The credentials have expired.",
+        FaultKind.UNREACHABLE: "Check the address and the network.",
     }
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Requester) -> None:
         self.connection, self.policy = connection, connection.policy
 
     @property
@@ -208,6 +232,17 @@ class TimeLimit:
             await self._timeout.__aexit__(*exception)
         except TimeoutError:
             raise TimeoutError(f"no whole answer came in {self._seconds:g} s") from None
+
+
+def store_class(protocol: str) -> type[Store]:
+    """The class for `protocol`. It is imported only now, as its client is optional."""
+    client = "fsspec.implementations.local"
+    if protocol != "file":
+        client = filesystem_class(protocol).__module__
+    if client not in _STORES:
+        return Store
+    found: type[Store] = pkgutil.resolve_name(f"mlindex.storage.{_STORES[client]}")
+    return found
 
 
 def wait(request: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:

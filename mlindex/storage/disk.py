@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from mlindex.storage.stores.base import Store
+from mlindex.storage.store import Store
 
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _SMALL_BYTES = 16 << 20
