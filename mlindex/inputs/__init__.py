@@ -2,12 +2,20 @@
 
 from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import MEDIA, extension
-from mlindex.inputs.base.options import FORMATS, QUOTINGS, TYPES, InputOptions, ReadingOptions
+from mlindex.inputs.base.options import (
+    FORMATS,
+    QUOTINGS,
+    TYPES,
+    InputFlag,
+    InputOptions,
+    ReadingOptions,
+)
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
 from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.detect import Detected, detect_options
 from mlindex.inputs.finding import find_inputs
+from mlindex.inputs.flags import INPUT_FLAGS
 from mlindex.inputs.formats.media.survey import is_media
 from mlindex.inputs.scanning import scan
 from mlindex.inputs.types.names import usable_names
@@ -16,6 +24,7 @@ from mlindex.inputs.types.plain import plain_batches, plain_type
 
 __all__ = [
     "FORMATS",
+    "INPUT_FLAGS",
     "MEDIA",
     "QUOTINGS",
     "TYPES",
@@ -23,6 +32,7 @@ __all__ = [
     "Fault",
     "Faults",
     "Input",
+    "InputFlag",
     "InputOptions",
     "Media",
     "Origin",

@@ -4,7 +4,7 @@ import codecs
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlindex.errors import ArgumentError, unknown
 from mlindex.storage import StorageOptions
@@ -17,6 +17,23 @@ _FORMAT_ALIASES = {"tsv": "csv", "text": "csv", "txt": "csv", "ndjson": "jsonl",
 _DELIMITER_ALIASES = {"\\t": "\t", "tab": "\t", "space": " "}
 
 
+class InputFlag(NamedTuple):
+    """How a command line gives an option. One without a `metavar` or `choices` is a switch.
+
+    `negation` is the help of its --no- form, if it has one.
+    """
+
+    help: str
+    metavar: str | None = None
+    choices: tuple[str, ...] | None = None
+    type: Callable[[str], object] = str
+    negation: str | None = None
+
+
+def _flag(help: str, metavar: str | None = None, *, default: Any = None, **more: Any) -> Any:
+    return field(default=default, metadata={"flag": InputFlag(help, metavar, **more)})
+
+
 @dataclass(frozen=True)
 class InputOptions:
     """How to read one source's inputs. None means "detect"; docs/manifests.md has the rules.
@@ -25,20 +42,31 @@ class InputOptions:
     "a=int,b=str". `storage_options` are for `copy_media`.
     """
 
-    format: str | None = None
-    fields: Sequence[str] | None = None
-    delimiter: str | None = None
-    header: bool | None = None
-    encoding: str | None = None
-    quoting: str | None = None
-    types: Mapping[str, str] | None = None
-    records: str | None = None
-    probe: bool = False
-    on_error: str = "fail"
-    media: Sequence[str] | None = None
-    copy_media: str | os.PathLike[str] | None = None
-    dotted_names: bool = False
-    ragged: bool = False
+    format: str | None = _flag("one of {formats}", "FORMAT")
+    fields: Sequence[str] | None = _flag("the names of a delimited file's columns", "A,B")
+    delimiter: str | None = _flag("any text, or tab, space or none", "D")
+    header: bool | None = _flag(
+        "the first row names the columns", negation="the first row is a record"
+    )
+    encoding: str | None = _flag("the text's encoding, such as cp1252", "E")
+    quoting: str | None = _flag("whether quotes are CSV's, or text", choices=QUOTINGS)
+    ragged: bool = _flag("fill short rows; a long row's last field takes the rest", default=False)
+    types: Mapping[str, str] | None = _flag(
+        f"fields' types, among {', '.join(TYPES)}", "A=int,B=str"
+    )
+    records: str | None = _flag("the key of a JSON object's array of records", "KEY")
+    eos: int | None = _flag("in a flat file of tokens, the id that ends a document", "ID", type=int)
+    probe: bool = _flag("add media's width, height, frames and duration", default=False)
+    media: Sequence[str] | None = _flag(
+        "the fields that hold media, or the extensions of the files that are media", "A,B"
+    )
+    copy_media: str | os.PathLike[str] | None = _flag(
+        "copy the media into plain tars in this folder", "URL"
+    )
+    dotted_names: bool = _flag("a.1.jpg and a.2.jpg are two records", default=False)
+    on_error: str = _flag(
+        "stop at a bad row, or list it and go on", choices=("fail", "skip"), default="fail"
+    )
     storage_options: StorageOptions | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -50,6 +78,8 @@ class InputOptions:
                 raise ArgumentError(f"{name} must be True or False, not {value!r}.")
         if not isinstance(self.copy_media, str | os.PathLike | None) or self.copy_media == "":
             raise ArgumentError(f"copy_media must be a path or URL, not {self.copy_media!r}.")
+        if self.eos is not None and (type(self.eos) is not int or self.eos < 0):
+            raise ArgumentError(f"eos must be a token's id, not {self.eos!r}.")
         if self.quoting not in (None, *QUOTINGS):
             raise unknown("quoting", self.quoting, QUOTINGS)
         if self.on_error not in ("fail", "skip"):
