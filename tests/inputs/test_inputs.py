@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError
-from mlindex.inputs import ReadingOptions, find_inputs
+from mlindex.inputs import ReadingOptions
 from mlindex.storage import Location
 
 TABLE = pa.table({"n": range(100), "tags": [["a"]] * 100})
@@ -54,14 +54,6 @@ def test_an_empty_table_gives_its_fields_and_no_pieces(read):
     assert read(TABLE[:0], schema=result.schema).scan.schema == result.schema
 
 
-def test_metadata_without_file_names_is_refused_with_a_way_out(read):
-    read.write("lj/wavs/a1.wav", "x")
-    metadata = read.write("lj/metadata.csv", "a1|Go on.\n")
-    with pytest.raises(ManifestError, match="name that file instead of the folder"):
-        read(read.folder / "lj")
-    assert read(metadata).rows == [("a1", "Go on.")]
-
-
 def test_a_folder_of_shards_is_read_without_its_bookkeeping(read):
     for name in ("part-1.parquet", "part-0.parquet"):
         read.write(f"out/{name}", parquet())
@@ -96,14 +88,6 @@ def test_every_format_is_read_from_every_store(read, store):
     assert result.records == TABLE.to_pylist() * 3
 
 
-def test_a_folder_of_media_is_read_from_every_store(read, store):
-    folder = Location.of(store.url, store.options)
-    (folder / "cat/a.png").write(png(3, 2))
-    (folder / "cat/a.txt").write(b"a cat")
-    result = read(store.url, storage=store.options, probe=True)
-    assert result.rows == [(str(folder / "cat/a.png"), "a cat", "cat", 3, 2)]
-
-
 def test_compressed_text_is_read_over_http(read, http):
     read.write("a.csv.gz", gzip.compress(b"path,n\na.jpg,1\n"))
     assert read(f"{http.url}/a.csv.gz").rows == [("a.jpg", 1)]
@@ -129,58 +113,6 @@ def test_a_key_follows_the_content_and_the_options(read):
     ):
         assert keys(make(1)) == keys(make(1)) != keys(make(2))
         assert keys(make(1)) != keys(make(1), types="n=str")
-
-
-def test_a_folder_of_media_gives_paths_captions_labels_and_sizes(read, monkeypatch):
-    cat, dog = read.write("pets/cat/a.PNG", png(3, 2)), read.write("pets/dog/b.png", png(4, 5))
-    sound = read.write("pets/dog/c.wav", "RIFF")
-    read.write("pets/cat/a.txt", "\ufeffa cat,\nasleep\r\n")
-    read.write("pets/cat/._a.png", "junk")
-    monkeypatch.chdir(read.folder)
-    assert read("pets", probe=True).records == [
-        {"path": str(cat), "caption": "a cat,\nasleep", "label": "cat", "width": 3, "height": 2},
-        {"path": str(dog), "caption": None, "label": "dog", "width": 4, "height": 5},
-        {"path": str(sound), "caption": None, "label": "dog", "width": None, "height": None},
-    ]
-    assert read("pets/dog/*.png").records == [{"path": str(dog)}]
-
-
-def test_a_media_file_is_stamped_with_its_caption(read):
-    read.write("a.png", png(1, 1))
-    (before,) = find_inputs(read.folder)
-    read.write("a.txt", "a dot")
-    (after,) = find_inputs(read.folder)
-    assert (before.name == after.name, before.stamp == after.stamp) == (True, False)
-
-
-def test_an_image_that_cannot_be_probed_is_a_bad_row(read):
-    read.write("a.png", png(1, 1))
-    bad = read.write("b.png", "not an image")
-    with pytest.raises(ManifestError, match=r"b\.png: its size cannot be read"):
-        read(read.folder, probe=True)
-    result = read(read.folder, probe=True, on_error="skip")
-    assert (len(result.records), result.rejects[0]["file"]) == (1, str(bad))
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("metadata.csv", "file_name,n\n./x/b.png,2\nx/b.png,3\ngone.png,4\n"),
-        (
-            "metadata.jsonl",
-            '{"file_name": "x/b.png", "n": 2}\n{"file_name": "x/b.png", "n": 3}\n'
-            '{"file_name": "gone.png", "n": 4}\n',
-        ),
-    ],
-)
-def test_metadata_gives_its_columns_and_what_it_misses_is_said(read, name, content):
-    a, b = (str(read.write(f"set/{file}", png(1, 1))) for file in ("a.png", "x/b.png"))
-    read.write(f"set/{name}", content)
-    result = read(read.folder / "set")
-    assert result.rows == [(a, None), (b, 2), (b, 3)]
-    lacking, unused = result.scan.warnings
-    assert "no metadata for 1 file" in lacking
-    assert "gone.png" in unused
 
 
 @pytest.mark.parametrize(

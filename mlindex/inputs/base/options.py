@@ -39,7 +39,8 @@ class InputOptions:
     """How to read one source's inputs. None means "detect"; docs/manifests.md has the rules.
 
     `fields`, `media` and `types` may also be given as on the command line: "a,b" and
-    "a=int,b=str". `storage_options` are for `copy_media`.
+    "a=int,b=str". `storage_options` are for `copy_media`. `earlier_rules` is not for users: it
+    says that an append's source was built before format 3, and groups media files as then.
     """
 
     format: str | None = _flag("one of {formats}", "FORMAT")
@@ -63,10 +64,13 @@ class InputOptions:
     copy_media: str | os.PathLike[str] | None = _flag(
         "copy the media into plain tars in this folder", "URL"
     )
-    dotted_names: bool = _flag("a.1.jpg and a.2.jpg are two records", default=False)
+    dotted_names: bool | None = _flag(
+        "a.1.jpg and a.2.jpg are two records", negation="they are two parts of one record"
+    )
     on_error: str = _flag(
         "stop at a bad row, or list it and go on", choices=("fail", "skip"), default="fail"
     )
+    earlier_rules: bool = False
     storage_options: StorageOptions | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
