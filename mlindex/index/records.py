@@ -13,6 +13,11 @@ from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, int_array, text_scalar
+from mlindex.index.packs import ATTENTION_MASK, PackFields, piece_lengths
+from mlindex.index.packs import PACKED as PACKED
+from mlindex.index.packs import ROLE as ROLE
+from mlindex.index.packs import SEQ_LENS as SEQ_LENS
+from mlindex.index.packs import TOKENS as TOKENS
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.wording import option
 
@@ -25,17 +30,14 @@ PADDING = "__padding__"
 SEED = "__seed__"
 POSITION_IDS = "position_ids"
 
-# A field's metadata gives its role: token ids, a packed list, or the lengths of a pack's pieces.
-ROLE = b"mlindex.role"
-TOKENS, PACKED, SEQ_LENS = b"tokens", b"packed", b"seq_lens"
-
 
 class RecordMaker:
     """Makes the records of one partition.
 
     `columns` picks among fields and attributes, and `prefixes` puts text before some of them.
-    For `record_format="torch"`, packs get `position_ids`, which holds their `seq_lens` until a
-    batch is cut. `pack_length` is then their length, and otherwise 0.
+    A sampler gives its `record_format`. Packs then have their fields in `packs`, lose their
+    `attention_mask`, and get `position_ids`, which holds their `seq_lens` until a batch is cut.
+    Without one, packs are as they are stored.
     """
 
     def __init__(
@@ -48,18 +50,26 @@ class RecordMaker:
         with_source: bool = False,
         with_row: bool = False,
         with_seed: bool = False,
-        record_format: str = "dict",
+        record_format: str | None = None,
     ) -> None:
         attributes = {**source.attributes, **partition.attributes}
         names = [*source.schema.names, *attributes]
         names = names if columns is None else [name for name in columns if name in names]
         self.roles = {f.name: f.metadata.get(ROLE) for f in source.schema if f.metadata}
-        packed = [name for name in names if self.roles.get(name) == PACKED]
-        self._seq_lens = next((n for n, role in self.roles.items() if role == SEQ_LENS), None)
-        self.pack_length = 0
-        if record_format == "torch" and packed and self._seq_lens:
-            self.pack_length = source.schema.field(packed[0]).type.list_size
-            names = [name for name in names if name != POSITION_IDS]
+        if with_seed and SEED in names:
+            raise ArgumentError(
+                f"Source {source.name!r} stores a field called {SEED}, which "
+                f"{option('with_seeds', True)} would overwrite. Leave it out with "
+                f"{option('columns')}, or run `mlindex update INDEX --rename {SEED}=seed`."
+            )
+        self._source_name, self.packs, self._drops_mask = source.name, None, False
+        packs = PackFields.of(source.schema) if record_format else None
+        if packs and not set(packs.lists).isdisjoint(names):
+            self.packs = packs
+            # Given a mask, a model lets the documents of a pack see each other.
+            self._drops_mask = columns is None and ATTENTION_MASK in packs.lists
+            dropped = [POSITION_IDS, ATTENTION_MASK] if self._drops_mask else [POSITION_IDS]
+            names = [name for name in names if name not in dropped]
         self.fields = [name for name in names if name not in attributes]
         self.constants = {name: attributes[name] for name in names if name in attributes}
         self._prefixes = {}
@@ -73,7 +83,7 @@ class RecordMaker:
         if with_source:
             self.constants[SOURCE] = source.name
         self._with_row, self.with_seed, self.record_format = with_row, with_seed, record_format
-        added = {POSITION_IDS: self.pack_length, ROW: with_row, SEED: with_seed}
+        added = {POSITION_IDS: self.packs, ROW: with_row, SEED: with_seed}
         keys = [*names, *self.constants, *(key for key, wanted in added.items() if wanted)]
         self._template = {key: self.constants.get(key) for key in keys}
         self._mutable = {
@@ -90,14 +100,18 @@ class RecordMaker:
         for name, prefix in self._prefixes.items():
             joined = pc.binary_join_element_wise(prefix, batch[name], text_scalar(""))
             batch = batch.set_column(self.fields.index(name), name, joined)
-        if self.pack_length:
-            batch = batch.append_column(POSITION_IDS, stored[self._seq_lens])
+        if self.packs:
+            batch = batch.append_column(POSITION_IDS, stored[self.packs.seq_lens])
+        if self._drops_mask:
+            self._check_mask(stored[ATTENTION_MASK], batch[POSITION_IDS])
         return batch.append_column(ROW, int_array(rows)) if self._with_row else batch
 
     def arrow_schema(self, stored: pa.Schema) -> pa.Schema:
         """The schema of what `arrow` gives."""
         shaped = self.shape(empty_batch(stored), [])
-        return self.arrow(shaped.append_column(SEED, int_array([]))).schema
+        if self.with_seed:
+            shaped = shaped.append_column(SEED, int_array([]))
+        return self.arrow(shaped).schema
 
     def dicts(self, shaped: pa.RecordBatch) -> list[Record]:
         """Fresh dicts, which share nothing that a caller could change."""
@@ -119,6 +133,14 @@ class RecordMaker:
             for key in self._template
         ]
         return pa.RecordBatch.from_arrays(columns, self.keys)
+
+    def _check_mask(self, mask: pa.Array, seq_lens: pa.Array) -> None:
+        if mask.flatten().cast(pa.bool_()).true_count < piece_lengths(seq_lens).sum():
+            raise ArgumentError(
+                f"The documents of {self._source_name!r} were padded before they were packed: "
+                f"their {ATTENTION_MASK} has zeros. Build the source again, which takes that "
+                f"padding out, or name {ATTENTION_MASK} in {option('columns')} to get the mask."
+            )
 
     def _repeated(self, value: Any, rows: int) -> pa.Array:
         if value is None and self.record_format in ("numpy", "torch"):

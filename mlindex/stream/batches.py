@@ -1,17 +1,19 @@
 """The caller's side of the stream: batches, one a step."""
 
 import _thread
+import itertools
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mlindex.errors import warn
 from mlindex.storage import Traffic
 from mlindex.stream.chunk import Chunk
+from mlindex.stream.packs import WHOLE_PACKS, SeqLens
 from mlindex.stream.producer import Producer
 from mlindex.stream.stream import Stream
 
@@ -51,11 +53,14 @@ def batches(
     usage: Usage,
     *,
     record_format: str = "dict",
+    seq_lens: SeqLens = WHOLE_PACKS,
+    skip_padding: bool = False,
 ) -> Generator[Any, None, None]:
     """The batches from `step` up to `stop`. Threads run from the first until this is dropped.
 
     If it is dropped before `stop`, `usage` keeps what was cached for the next call. So all streams
-    that share a `usage` must have the same index, seed and records.
+    that share a `usage` must have the same index, seed and records. With `skip_padding`, a step
+    that is only padding gives None.
     """
     mixed = stream.timeline.rules.mix == "record"
     usage.may_pad = may_pad = usage.may_pad or stream.may_pad(step)
@@ -69,9 +74,11 @@ def batches(
             while step != stop and producer.process == os.getpid():
                 chunk = _next_chunk(producer, usage, stream.options.memory_bytes)
                 sources = [partition.source.name for partition in chunk.partitions]
-                made = chunk.batches(record_format, mixed=mixed, may_pad=may_pad)
-                for (size, origin, _), batch in zip(chunk.steps, made, strict=True):
-                    if isinstance(origin, int):
+                made = _batches_of(chunk, step, seq_lens, record_format, mixed, may_pad)
+                for (size, origin, padded), batch in zip(chunk.steps, made, strict=True):
+                    if padded and skip_padding:
+                        batch = None
+                    elif isinstance(origin, int):
                         usage.records[sources[origin]] += size
                     else:
                         usage.records.update(map(sources.__getitem__, origin))
@@ -91,6 +98,22 @@ def batches(
                     raise
                 # Python ignores what a dropped generator raises, so Ctrl-C is sent again after it.
                 threading.Timer(_INTERRUPT_DELAY, _thread.interrupt_main).start()
+
+
+def _batches_of(
+    chunk: Chunk, first: int, seq_lens: SeqLens, record_format: str, mixed: bool, may_pad: bool
+) -> Iterator[Any]:
+    """The batches of a chunk that begins at step `first`. Each length cuts it anew."""
+    stop = first + len(chunk.steps)
+    changes = [step for step in seq_lens.starts if first < step < stop]
+    return itertools.chain.from_iterable(
+        itertools.islice(
+            chunk.batches(record_format, seq_lens.at(start), mixed=mixed, may_pad=may_pad),
+            start - first,
+            end - first,
+        )
+        for start, end in itertools.pairwise([first, *changes, stop])
+    )
 
 
 def _next_chunk(producer: Producer, usage: Usage, memory_bytes: int) -> Chunk:

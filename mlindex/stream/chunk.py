@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ import pyarrow as pa
 from mlindex.index.arrays import inverse, join, take
 from mlindex.index.records import PADDING, Record
 from mlindex.order.hashing import Ints
-from mlindex.stream.formats import ColumnCutter, tensor_schema
+from mlindex.stream.formats import ColumnCutter, Lent, tensor_schema
+from mlindex.stream.packs import as_rows, with_positions
 from mlindex.stream.partition import Partition
 
 # Dicts are made this many at a time: enough to spread the cost of a call, and still well under a
 # millisecond of waiting.
 _DICTS_AT_ONCE = 512
+_TOKENS_AT_ONCE = 1 << 14
 
 
 class Step(NamedTuple):
@@ -33,65 +35,111 @@ class Step(NamedTuple):
 class Chunk:
     """Records in parts: `parts[i]` holds some of `partitions[i]`, in the order of their use.
 
-    Counted through all `steps`, record j is the next one of `parts[origins[j]]`.
+    Counted through all `steps`, record j is the next one of `parts[origins[j]]`. The tokens of some
+    parts are `lent`.
     """
 
     steps: Sequence[Step]
     origins: Ints
     partitions: Sequence[Partition]
     parts: Sequence[pa.RecordBatch]
+    lent: Mapping[int, Lent] = field(default_factory=dict)
+    seq_len: int | None = None  # The length of the rows that packs have been cut into.
 
-    def batches(self, record_format: str, *, mixed: bool, may_pad: bool) -> Iterator[Any]:
+    def batches(
+        self, record_format: str, seq_len: int | None, *, mixed: bool, may_pad: bool
+    ) -> Iterator[Any]:
         """One batch for each step. With `mixed`, a step may draw on several partitions."""
+        rows = self._in_rows(seq_len)
         if record_format == "dict":
-            return self._dicts()
-        return self._columns(record_format, mixed, may_pad)
+            return rows._dicts()
+        return rows._columns(record_format, mixed, may_pad)
+
+    def _in_rows(self, seq_len: int | None) -> "Chunk":
+        """This chunk with a record for each row of a pack."""
+        fields = [partition.maker.packs for partition in self.partitions]
+        parts = [
+            as_rows(part, packs, seq_len or packs.length) if packs else part
+            for part, packs in zip(self.parts, fields, strict=True)
+        ]
+        if seq_len is None:
+            return replace(self, parts=parts)
+        by_part = np.array([packs.length // seq_len if packs else 1 for packs in fields])
+        rows_each = by_part[self.origins]
+        sizes = np.add.reduceat(rows_each, np.cumsum([0, *(s.size for s in self.steps[:-1])]))
+        origins = self.origins.repeat(rows_each)
+        steps = steps_of(sizes.tolist(), origins, {n for n, s in enumerate(self.steps) if s.padded})
+        return Chunk(steps, origins, self.partitions, parts, self.lent, seq_len)
+
+    def _length(self, number: int) -> int:
+        """The tokens in a row of that part, or 0 if it does not hold packs."""
+        packs = self.partitions[number].maker.packs
+        return (self.seq_len or packs.length) if packs else 0
 
     def _dicts(self) -> Iterator[list[Record]]:
-        streams = [
-            itertools.chain.from_iterable(_slabs(part, partition.maker.dicts))
-            for partition, part in zip(self.partitions, self.parts, strict=True)
-        ]
+        streams = [itertools.chain.from_iterable(self._slabs(n)) for n in range(len(self.parts))]
         for size, origin, padded in self.steps:
             if isinstance(origin, int):
                 records = list(itertools.islice(streams[origin], size))
             else:
                 records = [next(streams[part]) for part in origin]
-            if padded:
-                records[0][PADDING] = True
+            for record in records if padded else ():
+                record[PADDING] = True
             yield records
+
+    def _slabs(self, number: int) -> Iterator[list[Record]]:
+        part, maker, length = (
+            self.parts[number],
+            self.partitions[number].maker,
+            self._length(number),
+        )
+        count = max(1, _TOKENS_AT_ONCE // length) if length else _DICTS_AT_ONCE
+        for start in range(0, part.num_rows, count):
+            yield maker.dicts(with_positions(part.slice(start, count), length))
 
     def _columns(self, record_format: str, mixed: bool, may_pad: bool) -> Iterator[Any]:
         # Parts that can share a step are put in order together, so that each step is a slice.
-        keys = [None if mixed else partition for partition in self.partitions]
-        groups = defaultdict[Partition | None, list[int]](list)
+        keys: list[object] = [
+            partition.meta.bucket if mixed else partition for partition in self.partitions
+        ]
+        groups = defaultdict[object, list[int]](list)
         for number, key in enumerate(keys):
             groups[key].append(number)
-        cutters: dict[Partition | None, Callable[[int, int, bool], Any]] = {}
+        cutters: dict[object, Callable[[int, int, bool], Any]] = {}
         for key, numbers in groups.items():
-            maker, records = self.partitions[numbers[0]].maker, self._in_order(numbers)
+            maker, length = self.partitions[numbers[0]].maker, self._length(numbers[0])
+            records, lent = self._in_order(numbers)
             if record_format == "arrow":
-                cutters[key] = partial(_cut_arrow, records)
+                cutters[key] = partial(_cut_arrow, records, length)
             else:
                 tensors = record_format == "torch"
-                cutters[key] = ColumnCutter(maker, records, tensors=tensors, may_pad=may_pad).cut
+                cutter = ColumnCutter(
+                    maker, records, length, lent, tensors=tensors, may_pad=may_pad
+                )
+                cutters[key] = cutter.cut
         used = dict.fromkeys(groups, 0)
         for size, origin, padded in self.steps:
             key = keys[origin if isinstance(origin, int) else origin[0]]
             used[key] += size
             yield cutters[key](used[key] - size, used[key], padded)
 
-    def _in_order(self, numbers: Sequence[int]) -> pa.RecordBatch:
-        """The records of those parts, in the order of their use."""
-        parts = [self.partitions[n].maker.arrow(self.parts[n]) for n in numbers]
+    def _in_order(self, numbers: Sequence[int]) -> tuple[pa.RecordBatch, Lent | None]:
+        """The records of those parts, in the order of their use, and any tokens still lent."""
+        parts = []
+        for number in numbers:
+            part = self.parts[number]
+            if lent := self.lent.get(number):
+                tokens = pa.nulls(len(part)) if len(numbers) == 1 else lent.column(self.seq_len)
+                part = part.append_column(lent.field, tokens)
+            parts.append(self.partitions[number].maker.arrow(part))
         if len(parts) == 1:
-            return parts[0]
+            return parts[0], lent
         parts = [part.select(parts[0].schema.names) for part in parts]
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
             parts = [part.cast(schema) for part in parts]
         origins = self.origins[np.isin(self.origins, numbers)]
-        return take(join(parts), inverse(origins.argsort(kind="stable")))
+        return take(join(parts), inverse(origins.argsort(kind="stable"))), None
 
 
 def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[Step]:
@@ -106,14 +154,9 @@ def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[Step
     ]
 
 
-def _cut_arrow(records: pa.RecordBatch, start: int, stop: int, padded: bool) -> pa.RecordBatch:
+def _cut_arrow(
+    records: pa.RecordBatch, length: int, start: int, stop: int, padded: bool
+) -> pa.RecordBatch:
     # A copy, as a slice would take all of the chunk along when it is pickled or kept.
-    batch = pa.concat_batches([records.slice(start, stop - start)])
-    return batch.append_column(PADDING, pa.array([True])) if padded else batch
-
-
-def _slabs(
-    batch: pa.RecordBatch, convert: Callable[[pa.RecordBatch], list[Record]]
-) -> Iterator[list[Record]]:
-    for start in range(0, batch.num_rows, _DICTS_AT_ONCE):
-        yield convert(batch.slice(start, _DICTS_AT_ONCE))
+    batch = with_positions(pa.concat_batches([records.slice(start, stop - start)]), length)
+    return batch.append_column(PADDING, pa.array([True] * len(batch))) if padded else batch

@@ -4,8 +4,8 @@ A column is prepared once for a whole chunk. Each batch then copies its own part
 writable and keeps nothing else alive.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import offsets_of
 from mlindex.index.columns import Columns, split
-from mlindex.index.records import PACKED, PADDING, POSITION_IDS, TOKENS, RecordMaker, field_values
+from mlindex.index.packs import PACKED, TOKENS
+from mlindex.index.records import PADDING, POSITION_IDS, RecordMaker, field_values
+from mlindex.stream.packs import positions
 
 RECORD_FORMATS = ("dict", "arrow", "numpy", "torch")
 
@@ -22,11 +24,48 @@ _Cut: TypeAlias = Callable[[int, int], Any]  # From a start and a stop to those 
 _Mask: TypeAlias = NDArray[np.bool_]
 
 
+class Lent(NamedTuple):
+    """The tokens of some packs, as views of the blocks that they were decoded into.
+
+    Each batch copies its own straight from there. Until then the packs lack `field`.
+    """
+
+    field: str
+    packs: Sequence[Any]  # An array for each pack.
+
+    def cutter(self, length: int, *, wide: bool) -> _Cut:
+        rows_each = len(self.packs[0]) // length
+        dtype = np.dtype(np.int64) if wide else self.packs[0].dtype
+
+        def cut(start: int, stop: int) -> NDArray[Any]:
+            # NumPy would give up the GIL for every pack, and wait to get it back.
+            joined = b"".join(self.packs[start // rows_each : stop // rows_each])
+            return np.frombuffer(joined, self.packs[0].dtype).reshape(-1, length).astype(dtype)
+
+        return cut
+
+    def column(self, length: int | None = None) -> pa.Array:
+        values = np.concatenate(self.packs)
+        kind = pa.from_numpy_dtype(values.dtype)
+        flat = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+        return pa.FixedSizeListArray.from_arrays(flat, length or len(self.packs[0]))
+
+
 class ColumnCutter:
-    """Cuts `records`, as `maker.arrow` gives them, into `Columns`."""
+    """Cuts `records`, as `maker.arrow` gives them, into `Columns`.
+
+    Packs have rows of `length` tokens, which may be `lent`.
+    """
 
     def __init__(
-        self, maker: RecordMaker, records: pa.RecordBatch, *, tensors: bool, may_pad: bool
+        self,
+        maker: RecordMaker,
+        records: pa.RecordBatch,
+        length: int,
+        lent: Lent | None,
+        *,
+        tensors: bool,
+        may_pad: bool,
     ) -> None:
         self._may_pad = may_pad
         self._wrap: Callable[[Any], Any] = np.asarray
@@ -35,18 +74,24 @@ class ColumnCutter:
 
             self._wrap = torch.from_numpy
         kinds = (tensor_schema(maker, records.schema) if tensors else records.schema).types
-        self._cuts = {
-            name: self._positions(column, maker.pack_length)
-            if name == POSITION_IDS and maker.pack_length
-            else self._values(name, column, kind)
-            for name, column, kind in zip(records.schema.names, records.columns, kinds, strict=True)
-        }
+        self._cuts: dict[str, _Cut] = {}
+        for name, column, kind in zip(records.schema.names, records.columns, kinds, strict=True):
+            if name == POSITION_IDS and length:
+                self._cuts[name] = self._wrapped(positions(column, length))
+            elif lent and name == lent.field:
+                self._cuts[name] = self._wrapped(lent.cutter(length, wide=tensors))
+            else:
+                self._cuts[name] = self._values(name, column, kind)
 
     def cut(self, start: int, stop: int, padded: bool) -> Columns:
         batch = Columns({name: cut(start, stop) for name, cut in self._cuts.items()})
         if self._may_pad:
             batch[PADDING] = self._wrap(np.full(stop - start, padded))
         return batch
+
+    def _wrapped(self, cut: _Cut) -> _Cut:
+        wrap = self._wrap
+        return lambda start, stop: wrap(cut(start, stop))
 
     def _values(self, name: str, column: pa.Array, kind: pa.DataType) -> _Cut:
         """`kind` is the type that the values get."""
@@ -57,7 +102,7 @@ class ColumnCutter:
         )
 
     def _arrays(self, name: str, column: pa.Array, kind: pa.DataType) -> _Cut:
-        values, nulls = _dense(column)
+        values, nulls = dense(column)
         dtype, wrap = _dtype(_innermost(kind)), self._wrap
 
         def cut(start: int, stop: int) -> Any:
@@ -90,26 +135,6 @@ class ColumnCutter:
 
         return cut
 
-    def _positions(self, seq_lens: pa.Array, length: int) -> _Cut:
-        """Each token's position in its piece of a pack. The padding is one more piece."""
-        offsets, wrap = offsets_of(seq_lens), self._wrap
-        lengths = _dense(seq_lens.values)[0][offsets[0] : offsets[-1]].astype(np.int64)
-        offsets = offsets - offsets[0]
-        filled = np.diff(np.concatenate([[0], lengths.cumsum()])[offsets])
-        lengths = np.insert(lengths, offsets[1:], length - filled)
-        # Record i now has pieces firsts[i] to firsts[i + 1], and `starts` count in their record.
-        firsts = (offsets + np.arange(len(offsets))).tolist()
-        narrow = np.min_scalar_type(length)  # It is widened last, so that less memory is touched.
-        starts = ((lengths.cumsum() - lengths) % length).astype(narrow)
-        places = np.arange(length, dtype=narrow)
-
-        def cut(start: int, stop: int) -> Any:
-            pieces = slice(firsts[start], firsts[stop])
-            found = starts[pieces].repeat(lengths[pieces]).reshape(stop - start, length)
-            return wrap(np.subtract(places, found, out=found).astype(np.int64))
-
-        return cut
-
 
 def tensor_schema(maker: RecordMaker, schema: pa.Schema) -> pa.Schema:
     """`schema` with int64 for token ids, and for uint16 and uint32, which torch cannot add."""
@@ -126,7 +151,7 @@ def tensor_schema(maker: RecordMaker, schema: pa.Schema) -> pa.Schema:
     )
 
 
-def _dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
+def dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
     """A view of numbers or of fixed-size lists of them, and which of its elements are null.
 
     `to_numpy` would import pandas, which can delay the first batch by seconds.
@@ -137,7 +162,7 @@ def _dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
     if not _is_list(kind):
         data = column.buffers()[1] or b""
         return np.frombuffer(data, _dtype(kind), rows, start * kind.byte_width), nulls
-    items, inner = _dense(column.values.slice(start * kind.list_size, rows * kind.list_size))
+    items, inner = dense(column.values.slice(start * kind.list_size, rows * kind.list_size))
     values = items.reshape(rows, kind.list_size, *items.shape[1:])
     if nulls is None and inner is None:
         return values, None

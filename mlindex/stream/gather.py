@@ -12,8 +12,9 @@ from mlindex.index.lineage import RowMap
 from mlindex.order.draws import TrackDraws
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
+from mlindex.stream.formats import Lent, dense
 from mlindex.stream.partition import Partition
-from mlindex.stream.runs import PRESENT, HeldRun, Run, RunFinder
+from mlindex.stream.runs import PRESENT, HeldPacks, HeldRun, Run, RunFinder
 from mlindex.stream.stored import Fetched, holes_of
 
 # Runs are decoded, and copied from, this many at a time: enough for all that a chunk opens.
@@ -24,13 +25,15 @@ _BYTES_AT_ONCE = 8 << 20
 class Pieces(NamedTuple):
     """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined.
 
-    They fill the slots that `holes` marks as present, or all slots if it is None.
+    They fill the slots that `holes` marks as present, or all slots if it is None. If the tokens
+    of packs are `lent`, `batches` lack them.
     """
 
     source: str
     batches: Sequence[pa.RecordBatch]
     rows: Ints | None = None  # None for all.
     holes: Ints | None = None
+    lent: Lent | None = None
 
     def at(self, slots: Ints) -> "Pieces":
         """Only `slots`, in that order. These pieces must have all rows of their batches."""
@@ -50,12 +53,19 @@ class Pieces(NamedTuple):
                 "in a batch may take 2 GiB at most, so lower batch_size."
             ) from error
 
+    def whole(self) -> pa.RecordBatch:
+        """Like `copied`, with any lent tokens copied too."""
+        if self.lent is None:
+            return self.copied()
+        return self.copied().append_column(self.lent.field, self.lent.column())
+
 
 class Gather:
     """Where the records of `drawn` lie. `row_map` is given if some of its rows have been removed.
 
     A run is permuted once, when it arrives. A lane then wants consecutive rows of it, which is a
-    slice and costs no copy, and one `take` interleaves all the lanes.
+    slice and costs no copy, and one `take` interleaves all the lanes. Packs are too large for that,
+    so they stay where they are, and lend their tokens to the chunk.
     """
 
     def __init__(
@@ -67,6 +77,7 @@ class Gather:
         run_bytes = order.run_rows * partition.row_bytes
         self.runs_at_once = max(1, min(_RUNS_AT_ONCE, int(_BYTES_AT_ONCE / run_bytes)))
         fingerprint = order.numbering.fingerprint if row_map else None
+        self._field_to_lend = _field_to_lend(partition)
         self._restore: Ints | None = None
         if order.is_whole:
             self.runs = [Run(0, order.rows, None, fingerprint)]
@@ -114,26 +125,47 @@ class Gather:
         # Where each slot is among the joined slices. Rows in between belong to other ranks.
         joined = self._within + np.repeat(starts - lows, np.diff(self._bounds))
 
-        def slices(part: slice) -> Pieces:
-            cuts = load(self.runs[part]), lows[part].tolist(), lengths[part].tolist()
-            complete = all(run.holes is None for run in cuts[0])
-            holes = None if complete else np.concatenate([*map(HeldRun.holes_in, *cuts)])
-            return Pieces(source, [*map(HeldRun.records_in, *cuts)], holes=holes)
+        def slices(runs: Sequence[HeldRun], part: slice) -> Pieces:
+            cuts = list(zip(runs, lows[part].tolist(), lengths[part].tolist(), strict=True))
+            holes = None
+            if any(run.holes is not None for run in runs):
+                holes = np.concatenate([run.holes_in(low, length) for run, low, length in cuts])
+            batches = [run.records_in(low, length) for run, low, length in cuts]
+            return Pieces(source, batches, holes=holes)
 
         if in_bulk and lengths.sum() <= 2 * self.slots:
-            return slices(slice(None)).at(joined[self._restore])
+            runs = load(self.runs)
+            packs = [run for run in runs if isinstance(run, HeldPacks)]
+            if len(packs) == len(runs):
+                return self._lent(packs)
+            return slices(runs, slice(None)).at(joined[self._restore])
         # A few runs at a time, so that the copies stay small and runs can be dropped.
         parts, holes = [], None
         for first in range(0, len(self.runs), self.runs_at_once):
             stop = min(first + self.runs_at_once, len(self.runs))
             slots = slice(self._bounds[first], self._bounds[stop])
-            part = slices(slice(first, stop)).at(joined[slots] - starts[first])
+            part = slices(load(self.runs[first:stop]), slice(first, stop))
+            part = part.at(joined[slots] - starts[first])
             parts.append(part.copied())
             if part.holes is not None:
                 holes = np.full(self.slots, PRESENT) if holes is None else holes
                 holes[slots] = part.holes
             del part
         return Pieces(source, parts, holes=holes).at(self._restore)
+
+    def _lent(self, runs: Sequence[HeldPacks]) -> Pieces:
+        orders = [run.order for run in runs]
+        starts = np.cumsum([0, *map(len, orders)])
+        # For each slot, its run's number and its row among the run's stored packs.
+        numbers = np.repeat(np.arange(len(runs)), np.diff(self._bounds))[self._restore]
+        rows = np.concatenate(orders)[starts[numbers] + self._within[self._restore]]
+        views = [
+            runs[n].tokens[row] for n, row in zip(numbers.tolist(), rows.tolist(), strict=True)
+        ]
+        others = [run.others for run in runs]
+        return Pieces(
+            self.track.source, others, starts[numbers] + rows, None, Lent(runs[0].field, views)
+        )
 
     def _arranged(
         self, fetched: Fetched, stored: pa.RecordBatch | None, order: Ints | None
@@ -145,5 +177,19 @@ class Gather:
         records = self.partition.shape(stored, rows)
         if order is None:
             return HeldRun(records, holes)
+        if self._field_to_lend and holes is None and self.row_map is None:
+            tokens, nulls = dense(records[self._field_to_lend])
+            if nulls is None:
+                return HeldPacks(records, order, self._field_to_lend, tokens)
         permuted = Pieces(self.track.source, [records], holes=holes).at(order)
         return HeldRun(permuted.copied(), permuted.holes)
+
+
+def _field_to_lend(partition: Partition) -> str | None:
+    """The tokens, if they are the only packed list that is wanted, and are wanted as arrays."""
+    maker, packs = partition.maker, partition.maker.packs
+    if packs is None or maker.record_format not in ("numpy", "torch"):
+        return None
+    is_alone = [name for name in maker.fields if name in packs.lists] == [packs.tokens]
+    kind = partition.source.schema.field(packs.tokens).type.value_type
+    return packs.tokens if is_alone and pa.types.is_integer(kind) else None

@@ -1,11 +1,13 @@
 """Runs: which one lies at each place of a pass, and how one is held."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from mlindex.index.arrays import take
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
@@ -52,6 +54,25 @@ class HeldRun:
 
     def holes_in(self, first: int, slots: int) -> Ints:
         return np.full(slots, PRESENT) if self.holes is None else self.holes[first : first + slots]
+
+
+class HeldPacks(HeldRun):
+    """A complete run of packs, which stay as they are stored and are used in `order`.
+
+    `tokens` is a view of their one packed `field`, and `others` are the records without it.
+    """
+
+    __slots__ = ("field", "order", "others", "tokens")
+
+    def __init__(
+        self, records: pa.RecordBatch, order: Ints, field: str, tokens: NDArray[Any]
+    ) -> None:
+        super().__init__(records)
+        self.order, self.field, self.tokens = order, field, tokens
+        self.others = records.remove_column(records.schema.get_field_index(field))
+
+    def records_in(self, first: int, slots: int) -> pa.RecordBatch:
+        return take(self.records, self.order[first : first + slots])
 
 
 class RunFinder:

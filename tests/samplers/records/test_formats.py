@@ -184,7 +184,7 @@ def test_packs_give_int64_ids_and_positions_that_start_again_at_each_document(tm
         iter(MultiLevelBatchSamplerMultiSource(index, 3, select_sources="a", record_format="numpy"))
     )
     assert (list(batch), batch["input_ids"].dtype) == (
-        ["input_ids", "seq_lens", "__source__"],
+        ["input_ids", "seq_lens", "__source__", "position_ids"],
         "uint8",
     )
 

@@ -1,0 +1,140 @@
+"""What a source's fields say about its tokens: which are packed, how, and by which tokenizer."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mlindex.errors import ArgumentError
+from mlindex.index.arrays import Ints, as_numpy, bool_array, int_array, offsets_of, true_flags
+from mlindex.index.leaf import decode_blocks
+from mlindex.index.root import PartitionMeta, SourceMeta
+from mlindex.index.statistics import read_statistics
+from mlindex.index.tree import TreeReader
+from mlindex.storage import Location, Pool
+from mlindex.wording import option
+
+INPUT_IDS, LABELS, ATTENTION_MASK = "input_ids", "labels", "attention_mask"
+IGNORED = -100  # The label that a loss leaves out.
+
+# A field's metadata gives its role: token ids, a packed list, the lengths of a pack's pieces, or a
+# value for each piece.
+ROLE = b"mlindex.role"
+TOKENS, PACKED, SEQ_LENS, KEPT = b"tokens", b"packed", b"seq_lens", b"kept"
+# Token ids also have a digest of their vocabulary, a space, and the tokenizer's name.
+TOKENIZER = b"mlindex.tokenizer"
+# The list that `--pack` named has the text of that option.
+PACKING = b"mlindex.packing"
+
+_TOKEN_COUNTS = "sum(seq_lens)"
+_SAMPLED_BLOCKS = 32
+
+
+class PackFields(NamedTuple):
+    """The fields of packs. `tokens` is one of the `lists`, which all have `length` values."""
+
+    length: int
+    tokens: str
+    lists: Sequence[str]
+    seq_lens: str
+    kept: Sequence[str]
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> "PackFields | None":
+        """None if the records are not packs."""
+        lists, seq_lens = _with_role(schema, PACKED), _with_role(schema, SEQ_LENS)
+        if not (lists and seq_lens):
+            return None
+        named = [name for name in lists if PACKING in schema.field(name).metadata]
+        tokens = named[0] if named else INPUT_IDS if INPUT_IDS in lists else lists[0]
+        length = schema.field(tokens).type.list_size
+        return cls(length, tokens, lists, seq_lens[0], kept_fields(schema))
+
+
+def kept_fields(schema: pa.Schema) -> list[str]:
+    """The lists that have a value for each piece of a pack."""
+    return _with_role(schema, KEPT)
+
+
+def packing_of(source: SourceMeta) -> str:
+    """The text of `--pack`, or else nothing. Packs of format 2 have it only in their recipe."""
+    stored = [f.metadata[PACKING].decode() for f in source.schema if PACKING in (f.metadata or ())]
+    told = [line.removeprefix("--pack ") for line in source.recipe if line.startswith("--pack ")]
+    return next(iter([*stored, *told]), "")
+
+
+def sums(lists: pa.Array, values: Ints) -> Ints:
+    """For each of `lists`, the sum of its part of `values`, which match the flattened lists."""
+    offsets = offsets_of(lists)
+    before: Ints = np.concatenate([[0], values.cumsum()])[offsets - offsets[0]]
+    return np.diff(before)
+
+
+def piece_lengths(seq_lens: pa.Array) -> Ints:
+    return as_numpy(seq_lens.flatten().cast(pa.int64()), np.int64)
+
+
+def any_piece(kept: pa.Array, matches: pa.Array) -> pa.Array:
+    """Which packs have a piece that `matches`, which is a mask of `kept.flatten()`."""
+    return bool_array(sums(kept, true_flags(matches).astype(np.int64)) > 0)
+
+
+def token_counts(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    """For the statistics of packs, each one's tokens without the padding."""
+    if (packs := PackFields.of(batch.schema)) is None:
+        return {}
+    seq_lens = batch[packs.seq_lens]
+    return {_TOKEN_COUNTS: int_array(sums(seq_lens, piece_lengths(seq_lens)))}
+
+
+def real_tokens(folder: Location, source: SourceMeta, field: str) -> dict[str | None, int] | None:
+    """Each bucket's tokens without the padding, if `field` is `len(NAME)` of a packed list."""
+    packs = PackFields.of(source.schema)
+    if packs is None or field.replace(" ", "") not in [f"len({name})" for name in packs.lists]:
+        return None
+    statistics, found = read_statistics(folder, source), {}
+    for partition in source.partitions:
+        if counts := statistics.get(partition.fingerprint, {}).get(_TOKEN_COUNTS):
+            found[partition.bucket] = int(counts.total)
+        else:
+            found[partition.bucket] = _estimated_tokens(folder, source.schema, partition, packs)
+    return found
+
+
+def check_tokenizers(sources: Iterable[SourceMeta], columns: Sequence[str] | None) -> None:
+    """Refuse to draw one field's token ids from two vocabularies."""
+    firsts: dict[str, tuple[str, str, str]] = {}
+    for source in sources:
+        for field in source.schema:
+            stored = (field.metadata or {}).get(TOKENIZER)
+            if stored is None or (columns is not None and field.name not in columns):
+                continue
+            digest, _, name = stored.decode().partition(" ")
+            first = firsts.setdefault(field.name, (digest, name, source.name))
+            if first[0] != digest:
+                raise ArgumentError(
+                    f"The {field.name} of {first[2]!r} were made by {first[1]}, and those of "
+                    f"{source.name!r} by {name}, whose ids mean other tokens. Draw only one of "
+                    f"them with {option('select_sources')}, or build both with one tokenizer."
+                )
+
+
+def _estimated_tokens(
+    folder: Location, schema: pa.Schema, partition: PartitionMeta, packs: PackFields
+) -> int:
+    """For packs of format 2, whose statistics lack the count. Up to 32 blocks, it is exact."""
+    tree = TreeReader(folder)
+    rows = (2 * np.arange(_SAMPLED_BLOCKS) + 1) * partition.rows // (2 * _SAMPLED_BLOCKS)
+    if partition.rows <= _SAMPLED_BLOCKS * partition.run_rows:
+        rows = np.arange(partition.rows)
+    nodes = [found.node for found in tree.find(partition.top, rows)]
+    with Pool(_SAMPLED_BLOCKS) as pool:
+        data = pool.in_order(tree.read, [[node] for node in nodes])
+        blocks = decode_blocks(schema, nodes, data, [packs.seq_lens])
+    tokens = sum(int(piece_lengths(block[packs.seq_lens]).sum()) for block in blocks)
+    return tokens * partition.rows // sum(node.rows for node in nodes)
+
+
+def _with_role(schema: pa.Schema, role: bytes) -> list[str]:
+    return [field.name for field in schema if (field.metadata or {}).get(ROLE) == role]
