@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import os
-import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError, StorageError, warn
-from mlindex.inputs.base.input import Input, as_input
-from mlindex.inputs.base.kinds import splits_in
+from mlindex.inputs.base.input import Input
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats.media.listing import Listing, of_folder, of_matches, visible
 from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.storage.redact import redact
@@ -24,8 +23,13 @@ MAX_BRACE_NAMES = 1_000_000
 _BRACES = re.compile(r"\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{},]*(?:,[^{},]*)+))\}")
 
 
-def find_inputs(inputs: Any, storage_options: StorageOptions | None = None) -> list[Input]:
-    """Expand a path, glob, URL, folder, table, stream of batches or dicts, or a list of them."""
+def find_inputs(
+    inputs: Any, storage_options: StorageOptions | None = None, options: InputOptions | None = None
+) -> list[Input]:
+    """Expand a path, glob, URL, folder, table, stream of batches or dicts, or a list of them.
+
+    `options` say which of a folder's files are media, and which are records.
+    """
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
     elif _is_arrow(inputs):
@@ -39,24 +43,23 @@ def find_inputs(inputs: Any, storage_options: StorageOptions | None = None) -> l
 
     locator = Locator(storage_options)
 
-    def expand(item: Any) -> tuple[list[Input], list[str]]:
-        if not isinstance(item, str | os.PathLike):
-            if not _is_arrow(item):
-                raise ArgumentError(f"Expected a path, a URL or a dict, not {item!r:.80}.")
-            return [_in_memory(item)], []
-        listings = _listings(item, locator)
-        files = [as_input(*file) for listing in listings for file in listing.files]
-        return files, [warning for listing in listings for warning in listing.warnings]
+    def expand(item: Any) -> list[Listing]:
+        if isinstance(item, str | os.PathLike):
+            return _listings(item, locator, options or InputOptions())
+        if not _is_arrow(item):
+            raise ArgumentError(f"Expected a path, a URL or a dict, not {item!r:.80}.")
+        return [Listing([_in_memory(item)])]
 
     with Pool(16) as pool:
-        expanded = list(pool.map(expand, inputs))
-    found, seen = [one for some, _ in expanded for one in some], set()
+        listings = [listing for some in pool.map(expand, inputs) for listing in some]
+    found, seen = [one for listing in listings for one in listing.inputs], set()
     for one in found:
         if one.location is not None and one.location in seen:
             raise ArgumentError(f"{one.name} is named twice, which would repeat its records.")
         seen.add(one.location)
-    for warning in (*(w for _, warnings in expanded for w in warnings), *_merged_splits(found)):
-        warn(warning)
+    for listing in listings:
+        if listing.warning:
+            warn(listing.warning)
     return found
 
 
@@ -85,17 +88,19 @@ def _in_memory(data: Any) -> Input:
     return Input(None, 0, "", data=data)
 
 
-def _listings(path: str | os.PathLike[str], locator: Locator) -> list[Listing]:
+def _listings(
+    path: str | os.PathLike[str], locator: Locator, options: InputOptions
+) -> list[Listing]:
     """What one path stands for. If it exists as it is written, its braces are literal."""
     location = locator.locate(path)
     if not _BRACES.search(location.path):
-        return [_listing(location)]
+        return [_listing(location, options)]
     names = _without_braces(os.fspath(path))
     # A store that may not be listed refuses a name that does not exist.
     with contextlib.suppress(StorageError):
-        return [_listing(location)]
+        return [_listing(location, options)]
     with Pool(16) as pool:
-        return list(pool.in_order(lambda name: _listing(locator.locate(name)), names))
+        return list(pool.in_order(lambda name: _listing(locator.locate(name), options), names))
 
 
 def _without_braces(pattern: str) -> Iterable[str]:
@@ -122,35 +127,15 @@ def _without_braces(pattern: str) -> Iterable[str]:
     return map(name, itertools.product(*choices))
 
 
-def _listing(location: Location) -> Listing:
+def _listing(location: Location, options: InputOptions) -> Listing:
     if location.is_folder():
-        return of_folder(location)
+        return of_folder(location, options)
     with contextlib.suppress(NotFoundError):
-        return of_matches([location.info()], location.parent)
+        return of_matches([location.info()], location.parent, options)
     if not set(location.path) & set("*?["):
         raise NotFoundError(f"{location} does not exist.")
     matches = location.glob()
     if not matches:
         raise NotFoundError(f"No file matches {location}.")
     fixed = replace(location, path=re.split(r"[*?[]", location.path)[0] + "x").parent
-    return of_matches(visible(matches, fixed) or matches, fixed)
-
-
-def _merged_splits(inputs: Sequence[Input]) -> Iterable[str]:
-    """A warning if the files' names, or the folders of media, say that they are several splits."""
-    paths = {
-        (posixpath.dirname(one.location.path) + "/" if one.media else one.location.path): one.name
-        for one in inputs
-        if one.location
-    }
-    shared = posixpath.commonprefix(list(paths)).rfind("/") + 1
-    examples: dict[frozenset[str], str | None] = {}
-    for path, name in paths.items():
-        if splits := frozenset(splits_in(path[shared:])):
-            examples.setdefault(splits, name)
-    if len(examples) > 1:
-        first, second, *_ = examples.values()
-        yield (
-            f"{first} and {second} look like different splits, but are read as one source. To "
-            "keep them apart, name one split's files, as with a glob that ends in 'train*'."
-        )
+    return of_matches(visible(matches, fixed) or matches, fixed, options)

@@ -8,11 +8,16 @@ from mlindex.storage import FileInfo, Location
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """What a media file's folder says about it. `details` is the JSON file of the same name."""
+    """What a media file's folder says about it.
 
+    `parts` are the other files of its record, by their suffixes, and `suffix` is its own. `caption`
+    is the one of them that is stamped with it.
+    """
+
+    suffix: str = ""
+    parts: tuple[tuple[str, FileInfo], ...] = ()
     label: str | None = None
     caption: FileInfo | None = None
-    details: Location | None = None
     metadata: FileInfo | None = None
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.base.rejects import Faults
 from mlindex.inputs.base.scan import Scan
 from mlindex.storage import Location
 
@@ -18,12 +18,12 @@ class Context:
     `schema` is the source's own on an append. `scan` is the scan itself, for metadata files.
     """
 
-    options: ReadingOptions
+    options: InputOptions
     scratch: Location
     piece_bytes: int
     schema: pa.Schema | None
     scan: Callable[..., Scan]
 
-
-class MediaManifest(Manifest):
-    """The records of media files or archives, whose paths were made by the scan."""
+    def faults(self, name: str) -> Faults:
+        """A place for the bad rows of the input `name`."""
+        return Faults(self.scratch if self.options.on_error == "skip" else None, name)

@@ -4,32 +4,38 @@ import contextlib
 import io
 import itertools
 import re
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 
-from mlindex.engine.pieces import Runner
-from mlindex.errors import ArgumentError, ManifestError, unknown
+from mlindex.engine.pieces import Piece, Runner
+from mlindex.errors import ArgumentError, unknown
 from mlindex.inputs.base.kinds import MEDIA, extension
-from mlindex.inputs.base.manifest import Chunk, Manifest, Types, Values
+from mlindex.inputs.base.manifest import Manifest, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
-from mlindex.inputs.formats.columnar import ColumnarChunk
-from mlindex.inputs.formats.media.context import Context, MediaManifest
-from mlindex.inputs.formats.media.copying import Shards, copying, ready_to_copy
-from mlindex.inputs.formats.media.finding import Finder, Trail, trail_of
+from mlindex.inputs.formats.columnar import ColumnarPiece
+from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.copying import (
+    Shards,
+    check_address,
+    copying,
+    needs_copy,
+    ready_to_copy,
+)
+from mlindex.inputs.formats.media.offsets import Finder, Trail, trail_of
 from mlindex.inputs.formats.media.probing import FIELDS, Probed, probe
-from mlindex.inputs.formats.memory import SpilledChunk
+from mlindex.inputs.formats.memory import spill
 from mlindex.inputs.types.shapes import type_of
-from mlindex.storage import Location
 from mlindex.storage.ranges import Range
-from mlindex.wording import option
+from mlindex.wording import option, spelled
 
 _SPILL_BYTES = 8 << 20
+_LOOKED_AT = 16  # Rows.
 _MAGIC = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
     rb"|(?P<tif>II\*\0|MM\0\*)|(?P<avif>....ftypavi[fs])|(?P<wav>RIFF....WAVE)|(?P<flac>fLaC)"
@@ -47,19 +53,20 @@ def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -
     context = ready_to_copy(context)
     work = list(zip(manifests, chosen, strict=True))
     tasks = (
-        partial(_locate, chunk, first_row, manifest.name, fields, context)
+        partial(_locate, piece, first_row, manifest.name, fields, context)
         for manifest, fields in work
         if fields
-        for chunk, first_row in zip(manifest.chunks, _first_rows(manifest), strict=False)
+        for piece, first_row in zip(manifest.pieces, _first_rows(manifest), strict=False)
     )
     results, located, probed = run(tasks, holds_gil=context.options.probe), [], set[str]()
     for manifest, fields in work:
         if fields:
             columns = manifest.columns | {name: _paths_type(t) for name, t in fields.items()}
-            new = replace(manifest, columns=columns, chunks=[], faults=list(manifest.faults))
-            for _ in manifest.chunks:
-                chunks, found, faults = next(results)
-                new.chunks += chunks
+            new = replace(manifest, columns=columns, faults=list(manifest.faults))
+            new.pieces = []
+            for _ in manifest.pieces:
+                pieces, found, faults = next(results)
+                new.pieces += pieces
                 new.faults.append(faults)
                 probed |= found
         located.append(new if fields else manifest)
@@ -71,7 +78,7 @@ def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -
 
 
 def _first_rows(manifest: Manifest) -> Iterator[int]:
-    return itertools.accumulate((chunk.rows for chunk in manifest.chunks), initial=0)
+    return itertools.accumulate((piece.rows for piece in manifest.pieces), initial=0)
 
 
 def _chosen(manifest: Manifest, context: Context) -> dict[str, pa.DataType]:
@@ -96,7 +103,7 @@ def _chosen(manifest: Manifest, context: Context) -> dict[str, pa.DataType]:
 def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Context) -> None:
     """Say which options had no effect, and which media is about to be stored in the index."""
     options = context.options
-    if manifests and not any(chosen) and not any(isinstance(m, MediaManifest) for m in manifests):
+    if manifests and not any(chosen) and not any(m.path_field for m in manifests):
         for name in ("media", "copy_media", "probe"):
             if getattr(options, name):
                 # The option may be meant for another source. But a copy may be relied on.
@@ -106,12 +113,15 @@ def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Conte
                 )
     for manifest, fields in zip(manifests, chosen, strict=True):
         left = [name for name in _holding_bytes(manifest) if name not in fields]
-        if left and manifest.chunks and _stored_file(manifest.chunks[0], context):
-            first = next(manifest.chunks[0].read({}), pa.record_batch({}))[:16]
+        if left and manifest.pieces and isinstance(piece := manifest.pieces[0], ColumnarPiece):
+            first = next(piece.read(), pa.record_batch({}))[:_LOOKED_AT]
             if media := [n for n in left if len(first) and _has_media(first[n].to_pylist())]:
+                advice: dict[str, Any] = {"media": [*fields, *media]}
+                if options.copy_media is None and _is_compressed(piece, media):
+                    advice["copy_media"] = "FOLDER"
                 manifest.warnings.append(
                     f"the media in {', '.join(map(repr, media))} is copied into the index. To "
-                    f"leave it where it lies, pass {option('media', [*fields, *media])}"
+                    f"keep it out, pass {spelled(**advice)}"
                 )
             return
 
@@ -152,38 +162,46 @@ def _has_media(value: Any) -> bool:
     return value is not None and _MAGIC.match(value) is not None
 
 
-def _stored_file(chunk: Chunk, context: Context) -> ColumnarChunk | None:
-    """The chunk, if it is part of a file of the user's."""
-    if isinstance(chunk, ColumnarChunk) and chunk.location.parent != context.scratch:
-        return chunk
-    return None
+def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
+    """Whether the values of some of `fields` are not in their file as they are."""
+    with trail_of(piece.location, piece.size) as trail:
+        if piece.format == "parquet":
+            group = pq.read_metadata(trail.file).row_group(piece.groups[0])
+            return any(
+                column.compression != "UNCOMPRESSED"
+                for column in map(group.column, range(group.num_columns))
+                if column.path_in_schema.startswith(tuple(fields))
+            )
+        first = next(piece.read_from(trail.file))[:_LOOKED_AT]
+        values = (_first(value) for name in fields for value in first[name].to_pylist())
+        return any(data and Finder(trail).find(data) is None for data, _ in map(_content, values))
 
 
 def _locate(
-    chunk: Chunk, first_row: int, name: str, fields: Types, context: Context
-) -> tuple[list[Chunk], set[str], Faults]:
-    """A chunk's records with paths, spilled; the fields that probing added; and its bad rows."""
-    stored, options = _stored_file(chunk, context), context.options
-    faults = Faults(context.scratch if options.on_error == "skip" else None, name)
+    piece: Piece, first_row: int, name: str, fields: Types, context: Context
+) -> tuple[list[Piece], set[str], Faults]:
+    """A piece's records with paths, spilled; the fields that probing added; and its bad rows."""
+    options, faults = context.options, context.faults(name)
     probing = faults if options.probe else None
-    chunks, held, size = list[Chunk](), list[pa.RecordBatch](), 0
+    pieces, held, size = list[Piece](), list[pa.RecordBatch](), 0
     with contextlib.ExitStack() as stack:
-        shards = stack.enter_context(copying(options, chunk.key, list(fields)))
-        if shards is None and stored is not None:
-            trail = stack.enter_context(trail_of(stored.location, stored.size))
-            batches = stored.read_from(trail.file)
+        shards = stack.enter_context(copying(options, piece, list(fields)))
+        if shards is None and isinstance(piece, ColumnarPiece):
+            check_address(piece.location, options)
+            trail = stack.enter_context(trail_of(piece.location, piece.size))
+            batches = piece.read_from(trail.file)
         else:
-            trail, batches = None, chunk.read({})
+            trail, batches = None, piece.read()
         locator = _Locator(name, first_row, fields, trail, shards, probing)
         for batch in map(locator.with_paths, batches):
             if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
-                chunks.append(_spill(held, context.scratch))
+                pieces.append(spill(held, context.scratch))
                 held, size = [], 0
             held.append(batch)
             size += batch.nbytes
-    chunks += [_spill(held, context.scratch)] if held else []
+    pieces += [spill(held, context.scratch)] if held else []
     faults.flush()
-    return chunks, locator.probed, faults
+    return pieces, locator.probed, faults
 
 
 class _Locator:
@@ -227,9 +245,7 @@ class _Locator:
         return pa.record_batch(columns).filter(kept)
 
     def _probe(self, value: Any) -> Probed | None:
-        while isinstance(value, list):
-            value = value[0] if value else None
-        data, name = _content(value)
+        data, name = _content(_first(value))
         if self._faults is None or data is None:
             return {}
         try:
@@ -251,11 +267,14 @@ class _Locator:
         start = self._finders[field].find(data) if self._finders else None
         if start is None:
             why = "is compressed" if self._finders else "is in no file"
-            raise ManifestError(
-                f"The field {field!r} of {self._name} {why}, so it cannot be read by a range. To "
-                f"copy the media into plain tars, pass {option('copy_media', 'FOLDER')}."
-            )
+            raise needs_copy(f"The field {field!r} of {self._name} {why}")
         return str(Range(self._name, start, len(data), xxhash.xxh3_64_intdigest(data)))
+
+
+def _first(value: Any) -> Any:
+    while isinstance(value, list):
+        value = value[0] if value else None
+    return value
 
 
 def _content(value: Any) -> tuple[bytes | None, str | None]:
@@ -272,12 +291,3 @@ def _kind(data: bytes, name: str | None) -> str:
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return [_mapped(function, v) for v in value] if isinstance(value, list) else function(value)
-
-
-def _spill(batches: list[pa.RecordBatch], scratch: Location) -> Chunk:
-    table, sink = pa.Table.from_batches(batches).combine_chunks(), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    data, location = sink.getvalue(), scratch / f"located-{uuid.uuid4().hex}.arrows"
-    location.write(memoryview(data))
-    return SpilledChunk(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))

@@ -1,15 +1,16 @@
 """Which of the files of a folder or a glob are read, and as what."""
 
-import posixpath
+import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import NamedTuple
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.input import Media
+from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import (
     MANIFESTS,
-    MEDIA,
     METADATA,
     TABLES,
     archive_suffix,
@@ -17,123 +18,144 @@ from mlindex.inputs.base.kinds import (
     is_bookkeeping,
     is_hidden,
 )
+from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.formats.media.copying import is_copy
+from mlindex.inputs.formats.media.grouping import SIDECARS, Grouping, is_medium, split_kind
+from mlindex.inputs.formats.media.members import name_as_text
 from mlindex.storage import FileInfo, Location
-from mlindex.wording import counted
+from mlindex.wording import option
 
-COPY_NAME = "copy-{digest}-{number:05}.tar"
-_COPY = re.compile(r"copy-[0-9a-f]{32}-\d{5,}\.tar")
+_TOKEN_KINDS = {"idx", "bin", "npy"}
 
 
-@dataclass
-class Listing:
-    """The files to read, each with its `Media` if it is media, and warnings about the others."""
+class Listing(NamedTuple):
+    """The files to read, and a warning about the others."""
 
-    files: list[tuple[FileInfo, Media | None]]
-    warnings: list[str] = field(default_factory=list)
+    inputs: list[Input]
+    warning: str | None = None
 
 
 def visible(files: Sequence[FileInfo], root: Location) -> list[FileInfo]:
     return [file for file in files if not is_hidden(_relative(file, root))]
 
 
-def of_folder(folder: Location) -> Listing:
+def of_folder(folder: Location, options: InputOptions) -> Listing:
     """Its media, or else its manifests, or else its archives."""
-    files = visible(folder.files(), folder)
-    if any(_kind(file) in MEDIA for file in files):
-        return _media(files, folder)
+    files = _without_copies(visible(folder.files(), folder))
+    if listing := _of_media(files, folder, options):
+        return listing
     files = [file for file in files if not is_bookkeeping(file.location.name)]
     kinds = sorted(set(map(_kind, files)).intersection(MANIFESTS))
-    archives = _archives(files)
-    if len(kinds) > 1:
-        advice = f", or {_glob(archives, folder)!r} for its archives" if archives else ""
-        raise ManifestError(
-            f"{folder} holds several kinds of file ({', '.join(kinds)}). "
-            f"Say which by a glob, such as '{folder}/*.{kinds[0]}'{advice}."
-        )
-    if kinds:
-        manifests = [file for file in files if _kind(file) == kinds[0]]
-        return Listing([(file, None) for file in manifests], _unread(archives, "archive", folder))
-    if not archives:
-        raise ManifestError(f"{folder} holds no media and no manifests. Name its files by a glob.")
-    return _without_copies(archives)
+    manifests, archives = [file for file in files if _kind(file) in kinds], _archives(files)
+    if files and set(map(_kind, files)) <= _TOKEN_KINDS:
+        return Listing(list(map(as_input, files)))
+    if not options.earlier_rules or not (manifests or archives):
+        _check_rest(files, manifests + archives, folder)
+    if len(kinds) > 1 or (manifests and archives and not options.earlier_rules):
+        some = [[file for file in manifests if _kind(file) == kind] for kind in kinds]
+        globs = " or ".join(repr(_glob(same, folder)) for same in (*some, archives) if same)
+        raise ManifestError(f"{folder} holds several kinds of file. Say which to read: {globs}.")
+    return Listing(list(map(as_input, manifests or archives)))
 
 
-def of_matches(files: Sequence[FileInfo], root: Location) -> Listing:
+def of_matches(files: Sequence[FileInfo], root: Location, options: InputOptions) -> Listing:
     """Files that were named, or that a glob below `root` matched."""
-    if any(_kind(file) in MEDIA for file in files):
-        return _media(files, root)
+    files = _without_copies(files)
+    if listing := _of_media(files, root, options):
+        return listing
     archives = _archives(files)
     if archives and len(archives) < len(files):
         raise ManifestError(
             f"The glob matches both archives and other files in {root}. Say which to read, as in "
             f"{_glob(archives, root)!r}."
         )
-    return _without_copies(archives) if archives else Listing([(file, None) for file in files])
+    return Listing(list(map(as_input, files)))
 
 
-def _without_copies(archives: Sequence[FileInfo]) -> Listing:
+def _without_copies(files: Sequence[FileInfo]) -> Sequence[FileInfo]:
     """Copies of media may have been put beside their originals, whose records they would repeat."""
-    originals = [file for file in archives if not _COPY.fullmatch(file.location.name)] or archives
-    listing = Listing([(file, None) for file in originals])
-    if copies := len(archives) - len(originals):
-        listing.warnings.append(
-            f"Left out {counted(copies, 'tar')} of copied media (copy-*.tar) that an earlier "
-            "build put among the inputs."
-        )
-    return listing
+    return [file for file in files if not is_copy(file.location.name)] or files
 
 
-def _media(files: Sequence[FileInfo], root: Location) -> Listing:
-    media = [file for file in files if _kind(file) in MEDIA]
-    unread = list(_other_manifests(files, media))
-    tables = [f for f in files if _kind(f) in TABLES and f.location.name not in METADATA]
-    rivals = [file for file in unread if _kind(file) != "txt"]
-    # A picture or two beside the manifests is a preview.
-    if len(tables) > len(media) or len(media) <= min(len(rivals), 2):
+def _check_rest(files: Sequence[FileInfo], read: Sequence[FileInfo], folder: Location) -> None:
+    """Refuse a folder whose data is in files of other kinds than those that would be `read`."""
+    names = {file.location.path for file in read}
+    rest = [file for file in files if file.location.path not in names and _kind(file)]
+    if any(_kind(file) == "mds" for file in rest):
         raise ManifestError(
-            f"{root} holds both manifests and media. Say which to read by a glob, such as "
-            f"{_glob(rivals or tables, root)!r} or {_glob(media, root)!r}."
+            f"{folder} holds MDS shards of MosaicML Streaming, which are not read. Write their "
+            "samples to Parquet or tars, or pass them to build_index() as dicts."
         )
-    by_path = {file.location.path: file for file in files}
-    metadata = {file.location.parent.path: file for file in files if file.location.name in METADATA}
-    listing = Listing([], _unread(unread, "manifest", root))
-    listing.warnings += _unread(_archives(files), "archive", root)
-    for file in media:
-        path, folder = file.location.path, file.location.parent.path
-        stem, above = path.rpartition(".")[0], folder
-        while above not in metadata and len(above) > len(root.path):
+    captioned = {split_kind(f.location.path)[0] for f in read if _kind(f) in SIDECARS}
+    with_captions = [file for file in rest if split_kind(file.location.path)[0] in captioned]
+    if len(rest) > len(read) or len(with_captions) > len(read) / 3:
+        kinds = Counter(split_kind(file.location.name)[1] for file in with_captions or rest)
+        ((kind, _),) = kinds.most_common(1)
+        same = [file for file in rest if split_kind(file.location.name)[1] == kind]
+        raise ManifestError(
+            f"Most of the data in {folder} would be left out, such as {same[0].location.name}. If "
+            f"each such file is a record's medium, pass {option('media', [kind])}. Otherwise name "
+            f"the files to read, as in {_glob(read or same, folder)!r}."
+        )
+    if not read:
+        raise ManifestError(f"{folder} holds no media and no manifests. Name its files by a glob.")
+
+
+def _of_media(files: Sequence[FileInfo], root: Location, options: InputOptions) -> Listing | None:
+    """An input for each record's medium, or None if there are no media."""
+    media = [file for file in files if is_medium(file.location.name, options.media)]
+    if not media:  # The option may be meant for another source, or name a field.
+        return _of_media(files, root, replace(options, media=None)) if options.media else None
+    if options.media is None and not options.earlier_rules:
+        _check_rivals(files, media, root)
+    with contextlib.closing(Grouping(str(root), options, is_folder=True)) as grouping:
+        grouping.add(
+            (name_as_text(_relative(file, root)), number)
+            for number, file in enumerate(files)
+            if file.location.name not in METADATA
+        )
+        inputs = sorted(_inputs(grouping, files, root, options), key=lambda one: str(one.name))
+    is_told = grouping.left_out.suffixes and options.media is None
+    return Listing(inputs, f"In {root}, {grouping.left_out}." if is_told else None)
+
+
+def _inputs(
+    grouping: Grouping, files: Sequence[FileInfo], root: Location, options: InputOptions
+) -> Iterator[Input]:
+    tables = {file.location.parent.path: file for file in files if file.location.name in METADATA}
+    for _, main, group, label in grouping.groups():
+        assert main is not None
+        file = files[main.payload]
+        parts = [(other.suffix, files[other.payload]) for other in group if other is not main]
+        if options.earlier_rules:
+            parts = [part for part in parts if part[0] in ("txt", f"{main.suffix}.txt", "json")]
+        above = path = file.location.path
+        while tables and above not in tables and len(above) > len(root.path):
             above = above.rpartition("/")[0]
-        details = by_path.get(f"{stem}.json")
-        found = Media(
-            folder.rpartition("/")[2] if folder != root.path else None,
-            by_path.get(f"{stem}.txt") or by_path.get(f"{path}.txt"),
-            details.location if details else None,
-            metadata.get(above),
-        )
-        listing.files.append((file, found))
-    return listing
+        by_path = {info.location.path: info for _, info in parts}
+        caption = by_path.get(f"{path.rpartition('.')[0]}.txt") or by_path.get(f"{path}.txt")
+        yield as_input(file, Media(main.suffix, tuple(parts), label, caption, tables.get(above)))
 
 
-def _other_manifests(files: Sequence[FileInfo], media: Sequence[FileInfo]) -> Iterator[FileInfo]:
-    """Manifests that do not just describe one media file, or one of img2dataset's folders."""
-    described = {file.location.name.partition(".")[0] for file in media}
-    folders = {posixpath.dirname(file.location.path) for file in media}
-    for file in files:
-        name, stem = file.location.name, file.location.path.rpartition(".")[0]
-        if _kind(file) not in MANIFESTS or name in METADATA or is_bookkeeping(name):
-            continue
-        key = name.partition(".")[0]
-        if key not in described and not (key.isdecimal() and stem in folders):
-            yield file
-
-
-def _unread(files: Sequence[FileInfo], noun: str, root: Location) -> list[str]:
-    if not files:
-        return []
-    return [
-        f"Left out {counted(len(files), noun)} in {root}, such as {_relative(files[0], root)}. "
-        f"To read {'it' if len(files) == 1 else 'them'} instead, name {_glob(files, root)!r}."
+def _check_rivals(files: Sequence[FileInfo], media: Sequence[FileInfo], root: Location) -> None:
+    """Refuse media that may only be a preview of the manifests or archives beside it."""
+    keys = {file.location.name.partition(".")[0] for file in media}
+    others = [
+        file
+        for file in files
+        if (name := file.location.name) not in METADATA
+        and name.partition(".")[0] not in keys
+        and not is_bookkeeping(name)
     ]
+    tables = [file for file in others if _kind(file) in (*TABLES, "json")]
+    is_preview = len(media) <= min(len(tables), 2) or len(media) < len(tables)
+    if rivals := _archives(others) or (tables if is_preview else []):
+        kinds = sorted({_kind(file) for file in media})
+        raise ManifestError(
+            f"{root} holds both media and files such as {_relative(rivals[0], root)}. To read "
+            f"those, name {_glob(rivals, root)!r}. To read the media, pass "
+            f"{option('media', kinds)}."
+        )
 
 
 def _glob(files: Sequence[FileInfo], root: Location) -> str:

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import os
+import posixpath
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
@@ -16,6 +18,8 @@ TOO_LARGE = f"it inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} G
 Wanted = Callable[[str], bool]  # Whether the content of a large member of this name is needed.
 
 _STEP_BYTES = 1 << 20
+# In Shift-JIS and its like, the second byte of a character may be that of a backslash.
+_BACKSLASH = re.compile(r"(?<![\udc80-\udcff])\\")
 
 
 class DamageError(Exception):
@@ -25,8 +29,8 @@ class DamageError(Exception):
 class Member(NamedTuple):
     """A file in an archive, whose `content` is open until the next one is asked for.
 
-    It has no `place` if it cannot be read by a range, and no `content` if it is a link or has a
-    `problem`.
+    It has no `place` if it cannot be read by a range. It has no `content` if it has a `problem`,
+    or is a `link` to the member of that name.
     """
 
     name: str
@@ -34,6 +38,7 @@ class Member(NamedTuple):
     content: IO[bytes] | None = None
     place: Range | None = None
     problem: str | None = None
+    link: str | None = None
 
 
 class Watched(io.RawIOBase):
@@ -81,9 +86,13 @@ def held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iter
         yield file
 
 
+def symbolic_link(name: str, target: str) -> Member:
+    return Member(name, link=posixpath.join(posixpath.dirname(name), name_as_text(target)) or ".")
+
+
 def name_as_text(name: str) -> str:
     """A member's name with `/` between its folders, and escapes for bytes that are not text."""
-    name = name.replace("\\", "/")
     if name.isascii():
-        return name
+        return name.replace("\\", "/")
+    name = _BACKSLASH.sub("/", name)
     return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

@@ -3,11 +3,11 @@
 import json
 import pickle
 import posixpath
+import sqlite3
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -19,15 +19,11 @@ from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.scan import Scan
 from mlindex.inputs.formats.media.context import Context
 from mlindex.inputs.types.shapes import Record
-from mlindex.wording import counted
+from mlindex.wording import counted, option
 
 T = TypeVar("T")
 
 _FILE_FIELDS = ("file_name", "filename", "file", "path", "image", "audio", "video")
-
-
-class NoFileFieldError(ManifestError):
-    """A table that does not say which file each row describes."""
 
 
 def in_turn(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
@@ -43,21 +39,15 @@ class Metadata:
 
     def __init__(self, manifest: Manifest, context: Context) -> None:
         self._manifest, self._context = manifest, context
-        self.folders: set[str] = set()
-        self.described = self.lacking = 0
-
-    @cached_property
-    def _rows(self) -> Any:
-        import sqlite3  # Only here, since some Pythons are built without it.
-
-        rows = sqlite3.connect("")
-        rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
-        rows.execute("CREATE INDEX by_path ON rows (path)")
-        return rows
+        self._folders: set[bytes] = set()
+        self._described = self._lacking = 0
+        self._first = ""
+        self._rows = sqlite3.connect("")
+        self._rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
+        self._rows.execute("CREATE INDEX by_path ON rows (path)")
 
     def close(self) -> None:
-        if self.folders:
-            self._rows.close()
+        self._rows.close()
 
     def add(self, table: Input, name: str, folder: str, run: Runner = in_turn) -> None:
         """Read a table whose paths start at `folder`. Messages call it `name`."""
@@ -66,49 +56,58 @@ class Metadata:
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(table.location), name)) from None
         key = next((field for field in _FILE_FIELDS if field in scan.schema.names), None)
-        if key is None:
-            raise NoFileFieldError(
-                f"{name} needs a field called file_name, with each file's path from its folder. "
-                f"Its fields are {', '.join(scan.schema.names)}"
-            )
         assert table.location is not None
         own, short = table.location.name, name.rpartition("/")[2]
+        if key is None:
+            self._manifest.warnings.append(
+                f"left out {short}, which has no field called file_name. To add its fields to the "
+                f"records, put them in a table with each record's path or key, and pass that to "
+                f"{option('join')}"
+            )
+            return
         self._manifest.notes += [note.replace(own, short) for note in scan.notes]
         self._manifest.warnings += [warning.replace(own, short) for warning in scan.warnings]
-        self.folders.add(folder)
+        self._folders.add(_key(folder))
+        self._first = self._first or name
         rows = ((_key(path), pickle.dumps(row)) for path, row in _rows(scan, key, folder))
         self._rows.executemany("INSERT INTO rows (path, row) VALUES (?, ?)", rows)
 
     def take(self, path: str) -> list[Record]:
         """The rows that describe a file, in their order."""
-        if not self.folders:
+        if not self._folders:
             return []
         key = (_key(path),)
         found = self._rows.execute("SELECT row FROM rows WHERE path = ? ORDER BY rowid", key)
         rows = [pickle.loads(row) for (row,) in found]
         self._rows.execute("UPDATE rows SET used = 1 WHERE path = ?", key)
-        self.described += bool(rows)
-        self.lacking += not rows
+        self._described += bool(rows)
+        self._lacking += not rows
         return rows
 
     def covers(self, path: str) -> bool:
         """Whether a table lies beside or above a file."""
-        while self.folders and path:
-            path = path.rpartition("/")[0]
-            if path in self.folders:
+        above = _key(path) if self._folders else b""
+        while above:
+            above = above.rpartition(b"/")[0]
+            if above in self._folders:
                 return True
         return False
 
-    def remarks(self) -> Iterator[str]:
-        """Once all files are taken, where they and the tables do not match."""
-        if not self.folders:
-            return
-        if self.lacking:
-            yield f"no metadata for {counted(self.lacking, 'file')}"
+    def finish(self) -> None:
+        """Once all files are taken, say where they and the tables do not match."""
+        options, warnings = self._context.options, self._manifest.warnings
         unused = "SELECT count(DISTINCT path), min(path) FROM rows WHERE NOT used"
         count, first = self._rows.execute(unused).fetchone()
+        if count and not (self._described or options.media or options.earlier_rules):
+            raise ManifestError(
+                f"{self._first} names none of the media files, but files such as "
+                f"{first.decode(errors='replace')}. Correct it, or name the media's extensions "
+                f"with {option('media')} to read them without it."
+            )
+        if self._lacking:
+            warnings.append(f"no metadata for {counted(self._lacking, 'file')}")
         if count:
-            yield (
+            warnings.append(
                 f"the metadata names {counted(count, 'file')} not among those read, "
                 f"such as {first.decode(errors='replace')}"
             )
@@ -117,7 +116,7 @@ class Metadata:
         context, scratch = self._context, self._context.scratch
         given, rejects = context.options, scratch / f"rejects-{uuid.uuid4().hex}"
         format = None if given.format in ("tar", "zip") else given.format
-        reading = replace(given, format=format, types=None, probe=False, dotted_names=False)
+        reading = replace(given, format=format, types=None, probe=False, dotted_names=None)
         reading = replace(reading, media=None, copy_media=None)
         scan = context.scan([table], reading, run=run, scratch=scratch, rejects=rejects)
         # Types must be forced on the text, before `007` has been taken for anything.
@@ -137,8 +136,9 @@ def _rows(scan: Scan, key: str, folder: str) -> Iterator[tuple[str, Record]]:
             for row in batch.to_pylist():
                 row.update({name: json.loads(row[name] or "null") for name in encoded})
                 relative = str(row.pop(key)).replace("\\", "/")
-                yield posixpath.join(folder, posixpath.normpath(relative)), row
+                yield posixpath.join(folder, relative), row
 
 
 def _key(path: str) -> bytes:
-    return path.encode("utf-8", "surrogatepass")
+    """The same for `a/b`, `./a/b` and `/a/b`, and empty for the top."""
+    return posixpath.normpath(f"/{path}").lstrip("/").encode("utf-8", "surrogatepass")

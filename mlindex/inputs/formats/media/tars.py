@@ -26,6 +26,7 @@ from mlindex.inputs.formats.media.members import (
     Wanted,
     held,
     name_as_text,
+    symbolic_link,
 )
 from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
 
@@ -36,7 +37,8 @@ _INFLATERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
 _PASSED_OVER = (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError)  # type: ignore[attr-defined]
-_MOST_ZEROS = 4 << 20  # More than any tar pads with. Downloaders leave zeros where they stopped.
+_MOST_ZEROS = 4 << 20  # More than tars usually pad with. Downloaders leave zeros where they stop.
+_MOST_HEADER_BYTES = 1 << 20
 
 # A header of a file, or of PAX records, with all of its name in one field: that name, the size,
 # the checksum and the type. `_TIMES` are PAX records that change nothing which is used here.
@@ -52,15 +54,34 @@ class _BadHeaderError(tarfile.ReadError):
     pass
 
 
+class _HeaderFile:
+    """A tar's file while one member's headers are read, which `tarfile` would do at any size."""
+
+    def __init__(self, file: Any, used: int) -> None:
+        self._file, self._left, self.tell = file, _MOST_HEADER_BYTES - used, file.tell
+
+    def read(self, size: int) -> Any:
+        self._left -= size
+        if size < 0 or self._left < 0:
+            limit = f"{_MOST_HEADER_BYTES >> 20} MiB"
+            raise DamageError(f"a member's headers take more than the limit of {limit}")
+        return self._file.read(size)
+
+
 class _StrictInfo(tarfile.TarInfo):
     __slots__ = ()
 
     @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+    def fromtarfile(cls, tar: Any) -> Self:
+        file, shared = tar.fileobj, tar.pax_headers  # Those hold for all later members.
+        if not isinstance(file, _HeaderFile):  # One header may lead to another.
+            tar.fileobj = _HeaderFile(file, sum(len(key) + len(shared[key]) for key in shared))
         try:
             return super().fromtarfile(tar)
         except _PASSED_OVER as error:
             raise _BadHeaderError(f"{error} at byte {tar.offset:,}") from None
+        finally:
+            tar.fileobj = file
 
 
 def tar_members(
@@ -75,8 +96,10 @@ def tar_members(
         tar = stack.enter_context(tarfile.open(fileobj=source, **options))
         for info in _headers(tar, seekable=not inflate):
             name, size = name_as_text(info.name), info.size
-            if info.islnk() or info.issym():
-                yield Member(name)
+            if info.islnk():
+                yield Member(name, link=name_as_text(info.linkname) or ".")
+            elif info.issym():
+                yield symbolic_link(name, info.linkname)
             elif not info.isreg():
                 continue
             elif (inflate or info.issparse()) and size > MAX_INFLATED_BYTES:
@@ -118,7 +141,7 @@ def _headers(tar: Any, *, seekable: bool) -> Iterator[tarfile.TarInfo]:
                 raise
             info = None
         zeros = (tar.offset if info is None else info.offset) - end
-        if zeros > _MOST_ZEROS:
+        if zeros > _MOST_ZEROS and (info or (seekable and not _is_padded(tar, end))):
             raise DamageError(f"it has {zeros:,} bytes of zeros, as an unfinished download does")
         if info is None:
             if not zeros:
@@ -152,6 +175,17 @@ def _simple_header(tar: Any) -> tarfile.TarInfo | None:
         if int(size, 8) >= tarfile.BLOCKSIZE or not _TIMES.fullmatch(records):
             return None
     return None
+
+
+def _is_padded(tar: Any, end: int) -> bool:
+    """Whether the many zeros after `end` only fill a last record, as those of `tar -b 20000` do.
+
+    That size is a round number, and a download nearly always stops inside a member.
+    """
+    blocks = tar.offset // tarfile.BLOCKSIZE
+    tar.fileobj.seek(max(0, end - tarfile.BLOCKSIZE))
+    is_round = blocks % 1000 == 0 or blocks % 1024 == 0
+    return is_round and any(tar.fileobj.read(tarfile.BLOCKSIZE))
 
 
 def _is_filler(rest: IO[bytes]) -> bool:

@@ -1,7 +1,9 @@
 """The members of a zip, in the order in which they lie."""
 
 import stat
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
@@ -15,10 +17,13 @@ from mlindex.inputs.formats.media.members import (
     Watched,
     held,
     name_as_text,
+    symbolic_link,
 )
 from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Among a member's flags.
+_UNICODE_PATH = 0x7075  # Among its extra fields.
+_LONGEST_PATH = 4096
 _RANGED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
@@ -35,11 +40,13 @@ def zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Ite
                 raise DamageError(f"its member {name} overlaps another")
             if name.endswith("/"):
                 continue
-            if stat.S_ISLNK(info.external_attr >> 16):
-                yield Member(name)
-                continue
             if info.flag_bits & _ENCRYPTED:
                 raise NotImplementedError("it is encrypted")
+            if stat.S_ISLNK(info.external_attr >> 16):
+                with archive.open(info) as link:
+                    target = link.read(_LONGEST_PATH).decode(encoding, "surrogateescape")
+                yield symbolic_link(name, target)
+                continue
             if info.compress_type != zipfile.ZIP_STORED and size > MAX_INFLATED_BYTES:
                 yield Member(name, problem=TOO_LARGE)
                 continue
@@ -59,6 +66,14 @@ def zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Ite
 
 def _name(info: zipfile.ZipInfo, encoding: str) -> str:
     """macOS and Linux write UTF-8 without saying so, and `zipfile` then reads it as cp437."""
-    if info.flag_bits & _UTF8_NAME or info.filename.isascii():
+    if info.flag_bits & _UTF8_NAME:
         return name_as_text(info.filename)
-    return name_as_text(info.orig_filename.encode("cp437").decode(encoding, "surrogateescape"))
+    stored, extra = info.orig_filename.encode("cp437"), info.extra
+    while len(extra) >= 4:
+        field, size = struct.unpack_from("<HH", extra)
+        data, extra = extra[4 : 4 + size], extra[4 + size :]
+        # Info-ZIP's true name holds only while the stored one has the checksum that it gives.
+        head = struct.pack("<BL", 1, zlib.crc32(stored))
+        if field == _UNICODE_PATH and data.startswith(head) and data != head:
+            return name_as_text(data.removeprefix(head).decode("utf-8", "surrogateescape"))
+    return name_as_text(stored.decode(encoding, "surrogateescape"))

@@ -68,7 +68,7 @@ def zipped(members, compression=zipfile.ZIP_DEFLATED, **options):
 
 
 def fetched(records, storage_options=None):
-    """The records, with what each range path gives in its place."""
+    """The records, with what each range path gives in its place, and without `archive`."""
 
     def content(value):
         if isinstance(value, list):
@@ -78,7 +78,7 @@ def fetched(records, storage_options=None):
         with Fetcher("path", storage_options, ReadOptions()).reading([{"path": value}]) as [read]:
             return read()
 
-    return [{name: content(value) for name, value in record.items()} for record in records]
+    return [{name: content(r[name]) for name in r if name != "archive"} for r in records]
 
 
 def warned(result):

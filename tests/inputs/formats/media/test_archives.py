@@ -3,8 +3,10 @@
 import gzip
 import json
 import random
+import struct
 import tarfile
 import zipfile
+import zlib
 
 import pyarrow as pa
 import pytest
@@ -13,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mlindex import Index, RecordDataset, build_index
-from mlindex.errors import ArgumentError, ManifestError, MlindexWarning, StorageError
+from mlindex.errors import ArgumentError, ManifestError, StorageError
 from mlindex.inputs.formats.media import copying, members, survey, tars, zips
 from mlindex.storage import Location
 from tests.inputs.formats.media.files import fetched, picture, tar, warned, zipped
@@ -71,19 +73,21 @@ def test_keys_and_parts_are_those_that_webdataset_yields(read, format):
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.dictionaries(
-        st.tuples(st.text("ab_é #&", min_size=1, max_size=3), st.sampled_from(["png", "x.npy"])),
+        st.tuples(st.text("ab_é #&", min_size=1, max_size=3), st.sampled_from(["png", "npy"])),
         st.binary(max_size=600) | st.just(bytes(512)),
         min_size=1,
     ),
     st.sampled_from([tar, zipped]),
 )
 def test_every_member_comes_back_as_it_was(read, parts, pack):
+    parts = {(f"{key}0", suffix): data for (key, suffix), data in parts.items()}
+    parts |= {(key, "png"): b"" for key, _ in parts if (key, "png") not in parts}
     content = {f"{key}.{suffix}": data for (key, suffix), data in parts.items()}
     records = fetched(read.text(pack(content), "a#b.tar" if pack is tar else "a.zip").records)
     assert [record["key"] for record in records] == list(dict.fromkeys(key for key, _ in parts))
     for record in records:
-        own = [parts[name] for s in ("png", "x.npy") if (name := (record["key"], s)) in parts]
-        assert [record[f] for f in ("path", "x.npy") if record.get(f) is not None] == own
+        own = [parts[name] for s in ("png", "npy") if (name := (record["key"], s)) in parts]
+        assert [record[f] for f in ("path", "npy") if record.get(f) is not None] == own
 
 
 @pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
@@ -103,8 +107,8 @@ def test_the_path_is_the_main_medium_unless_another_is_named(read):
     assert [r["path"] for r in fetched(read(path).records)] == [b"v", b"k"]
     result = read(path, media="depth.png")
     assert fetched(result.records) == [{"path": b"d", "key": "a", "jpg": b"j", "mp4": b"v"}]
-    assert "left out 1 key without such a part, such as b.jpg" in result.notes
-    with pytest.raises(ManifestError, match=r"matches no member .* end in depth\.png, jpg, mp4"):
+    assert "left out 1 file without media of the same name, such as b.jpg" in result.notes
+    with pytest.raises(ManifestError, match=r"matches no member.* end in jpg, mp4, png"):
         read(path, media="image")
 
 
@@ -132,8 +136,8 @@ def test_it_is_read_as_a_folder_is(read, pack, name):
     }
     result = read.text(pack(content), name, probe=True)
     assert [row[1:] for row in result.rows] == [
-        ("pets/cat/a", "a cat", "cat", 3, 2),
-        ("pets/dog/my", "a dog", "dog", 4, 5),
+        ("pets/cat/a", "a cat", "cat", 3, 2, name),
+        ("pets/dog/my.dog", "a dog", "dog", 4, 5, name),
     ]
     assert not result.scan.warnings
 
@@ -152,12 +156,6 @@ def test_its_metadata_gives_fields_and_bad_rows(read, pack, name):
     assert [(bad["file"], bad["line"]) for bad in result.rejects] == [(f"{path}/s/metadata.csv", 5)]
     assert "no metadata for 1 file" in warned(result)
     assert "such as s/gone.wav" in warned(result)
-
-
-def test_metadata_that_names_no_files_does_not_stop_an_archive(read):
-    result = read.text(tar({"lj/metadata.csv": "a|Go on.\n", "lj/a.wav": "A"}), "a.tar")
-    assert len(result.records) == 1
-    assert "its metadata was not used" in warned(result)
 
 
 def test_zips_as_other_programs_write_them(read):
@@ -185,32 +183,80 @@ def test_joined_tars_and_filler_after_the_end_lose_nothing(read):
     assert [record["path"] for record in fetched(result.records)] == [b"A", b"B"]
 
 
-def test_what_is_left_out_or_odd_is_said_and_the_advice_works(read):
-    link = tarfile.TarInfo("b.jpg")
-    link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
-    content = [("train/a.jpg", "A"), (link, ""), ("Makefile", ""), ("boxes/a.xml", "<a/>")]
-    path = read.write("a.tar", tar(content))
-    for part in ("1 link, such as b.jpg", "Makefile", "'train' may not be", "media=['jpg']"):
-        assert part in warned(read(path))
-    assert [record["key"] for record in read(path, media=["jpg"]).records] == ["train/a"]
+def link(name, target, kind=tarfile.LNKTYPE):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info, ""
 
 
-def test_dotted_names_are_noticed_and_can_be_records(read):
-    few = read.write("few.zip", zipped({f"{a}.{n}.jpg": "" for a in "ab" for n in range(3)}))
-    many = read.write("many.zip", zipped({f"cat.{n}.jpg": "" for n in range(1002)}))
-    assert "dotted_names=True" in warned(read(few))
-    with pytest.raises(ManifestError, match="dotted_names=True"):
-        read(many)
-    assert [len(read(path, dotted_names=True).records) for path in (few, many)] == [6, 1002]
-    views = tar({f"{a}.{view}.jpg": "" for a in "abc" for view in ("left", "right")})
-    assert not read.text(views, "views.tar").scan.warnings
-    assert not read.text(tar({"a.left.jpg": "", "a.right.jpg": ""}), "one.tar").scan.warnings
+def test_a_link_is_the_member_that_it_leads_to(read):
+    content = [
+        link("x/c.jpg", "../b.jpg", tarfile.SYMTYPE),
+        *[
+            ("./a.jpg", "A"),
+            ("./a.txt", "a kite"),
+            link("b.jpg", "./a.jpg"),
+            link("b.txt", "a.txt"),
+        ],
+    ]
+    for mode, options in (("w", {}), ("w:gz", {"copy_media": read.folder / "copies"})):
+        records = fetched(read.text(tar(content, mode), "a.tar", **options).records)
+        assert [(r["path"], r["caption"]) for r in records] == [
+            (b"A", None),
+            *[(b"A", "a kite")] * 2,
+        ]
 
 
-@pytest.mark.parametrize("keys", [["cat"], ["cat", "dog"]])
-def test_two_numbered_names_are_enough_for_a_warning(read, keys):
-    pairs = tar({f"{key}.{n}.jpg": "" for key in keys for n in range(2)})
-    assert "dotted_names=True" in warned(read.text(pairs, "a.tar"))
+@pytest.mark.parametrize("target", ["/etc/hostname", "b.jpg"])
+def test_a_link_that_leads_to_no_member_is_a_bad_row(read, target):
+    content = [("a.jpg", "A"), link("b.jpg", target, tarfile.SYMTYPE)]
+    with pytest.raises(ManifestError, match=r"member b\.jpg: it is a link to"):
+        read.text(tar(content), "a.tar")
+
+
+def test_each_archive_gives_its_name_and_pieces_of_its_own(read):
+    paths = [read.write(f"n0{n}.tar", tar({f"train/{n}.jpg": ""})) for n in range(2)]
+    result = read(paths)
+    assert [row[1:] for row in result.rows] == [("train/0", "n00.tar"), ("train/1", "n01.tar")]
+    assert result.scan.origins == [(str(path), "key") for path in paths]
+
+
+def test_a_zips_true_names_are_in_its_unicode_field(read):
+    def packed(*, with_field):
+        stored, info = "表/1.png".encode("shift_jis"), zipfile.ZipInfo("XX/1.png")
+        field = struct.pack("<BL", 1, zlib.crc32(stored)) + "表/1.png".encode()
+        if with_field:
+            info.extra = struct.pack("<HH", 0x7075, len(field)) + field
+        return zipped([(info, "")]).replace(b"XX/1.png", stored)
+
+    assert read.text(packed(with_field=True), "a.zip").records[0]["label"] == "表"
+    plain = read.write("b.zip", packed(with_field=False))
+    assert read(plain, encoding="shift_jis").records[0]["label"] == "表"
+    assert read(plain).records[0]["key"].count("/") == 1  # Its second byte is a backslash's.
+
+
+def test_a_tar_may_be_padded_to_a_large_record(read):
+    assert len(read.text(WHOLE.ljust(20000 * 512, b"\0"), "a.tar").records) == 4
+    with pytest.raises(ManifestError, match="unfinished download"):
+        read.text(WHOLE[:600].ljust(20000 * 512, b"\0"), "b.tar")
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.XGLTYPE])
+@pytest.mark.parametrize(("size", "count"), [(1 << 29, 1), (1 << 18, 5)])
+def test_headers_past_the_limit_are_refused_unread(read, kind, size, count):
+    info = tarfile.TarInfo("x")
+    info.type, info.size = kind, size
+    data = (info.tobuf(tarfile.GNU_FORMAT) + bytes(min(size, 2 << 20))) * count + WHOLE
+    with pytest.raises(ManifestError, match="headers take more than the limit of 1 MiB"):
+        read.text(pa.compress(data, "zstd", asbytes=True), "a.tar.zst")
+
+
+def test_a_tar_that_is_chosen_by_a_query_must_be_copied(read, http):
+    read.write("get.tar", WHOLE)
+    with pytest.raises(ManifestError, match=r"get\.tar is chosen by its URL's query.*copy_media"):
+        read(f"{http.url}/get.tar?id=1")
+    copied = read(f"{http.url}/get.tar?id=1", copy_media=read.folder / "copies")
+    assert fetched(copied.records) == fetched(read(read.folder / "get.tar").records)
 
 
 @pytest.mark.parametrize("content", [{"a.csv": "n\n1\n"}, {"a.txt": "x\ny\n"}, {"a.json": "[{}]"}])
@@ -224,7 +270,7 @@ def test_a_packed_manifest_is_not_taken_for_media(read, content):
     [
         ("b.json", "{oops", "not valid JSON"),
         ("b.txt", b"caf\xe9", "not valid UTF-8"),
-        ("b.png", picture(), "holds it twice"),
+        ("b.png", picture(), "has it twice"),
         ("b.x.jpg", "no picture", "size cannot be read"),
     ],
 )
@@ -323,7 +369,7 @@ def test_what_has_no_range_is_copied_into_plain_tars(read, name, monkeypatch):
     assert first == second
     assert len(list(copies.iterdir())) == 2
     assert fetched(first) == fetched(read.text(WHOLE, "plain.tar").records)
-    assert read(copies).records == first
+    assert fetched(read(copies).records) == fetched(first)
 
 
 def test_copies_go_only_where_they_can_be_kept(read, http):
@@ -339,13 +385,12 @@ def test_copies_go_only_where_they_can_be_kept(read, http):
 def test_copies_among_the_inputs_are_not_read_again(read):
     read.write("in/a.tgz", COMPRESSED["a.tar.gz"])
     first = read(read.folder / "in", copy_media=read.folder / "in/copies").records
-    with pytest.warns(MlindexWarning, match="1 tar of copied media"):
-        assert read(read.folder / "in", copy_media=read.folder / "in/copies").records == first
+    assert read(read.folder / "in", copy_media=read.folder / "in/copies").records == first
 
 
 def test_a_compressed_tar_of_text_needs_no_copy(read):
     result = read.text(tar({"a.json": '{"n": 1}', "b.json": '{"n": 2}'}, "w:gz"), "a.tgz")
-    assert result.rows == [("a", 1), ("b", 2)]
+    assert result.rows == [("a", 1, "a.tgz"), ("b", 2, "a.tgz")]
 
 
 @pytest.mark.parametrize("name", ["a.tgz", "a.zip"])

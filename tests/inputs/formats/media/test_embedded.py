@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pytest
 from mlindex import build_index
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.storage import Location
+from mlindex.wording import spelled
 from tests.inputs.formats.media.files import fetched, picture, sound, warned
 
 RANDOM = random.Random(1)
@@ -95,6 +97,21 @@ def test_media_that_would_be_stored_in_the_index_is_pointed_out(read):
     assert "pass media=['jpg', 'image']" in warned(read(path))
     assert not read(path, media=["jpg", "image"]).scan.warnings
     assert not read.text(parquet(table.select(["hash"])), "b.parquet").scan.warnings
+
+
+@pytest.mark.parametrize("format", ["parquet", "arrow"])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_that_advice_works_in_one_step(read, format, compression, monkeypatch):
+    table, path = pa.table({"image": [picture(99, 99, "tiff")]}), read.folder / f"a.{format}"
+    if format == "parquet":
+        pq.write_table(table, path, compression=compression)
+    else:
+        options = pa.ipc.IpcWriteOptions(compression=compression)
+        path.write_bytes(arrow(table, partial(pa.ipc.new_file, options=options)))
+    advice = {"media": ["image"]} | ({"copy_media": "FOLDER"} if compression else {})
+    assert warned(read(path)).endswith(f"pass {spelled(**advice)}")
+    monkeypatch.chdir(read.folder)
+    assert fetched(build_index(path, "index", **advice)) == table.to_pylist()
 
 
 def test_a_wrong_field_is_refused_and_an_unused_option_is_said(read):

@@ -1,25 +1,23 @@
 """Which files a folder, a glob or braces stand for, and what is said about the others."""
 
-import json
 import re
 
-import pyarrow as pa
 import pytest
 
-from mlindex.errors import ArgumentError, ManifestError, MlindexWarning, NotFoundError
-from mlindex.inputs import find_inputs
-from tests.inputs.formats.media.files import fetched, picture, warned
+from mlindex.errors import ArgumentError, ManifestError, NotFoundError
+from mlindex.inputs import InputOptions, find_inputs
 
 
 @pytest.fixture
 def found(tmp_path):
     """Makes empty files, and gives the names that a pattern then stands for."""
 
-    def found(pattern, *names):
+    def found(pattern, *names, **options):
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).touch()
-        return [one.name.removeprefix(f"{tmp_path}/") for one in find_inputs(tmp_path / pattern)]
+        inputs = find_inputs(tmp_path / pattern, None, InputOptions(**options))
+        return [one.name.removeprefix(f"{tmp_path}/") for one in inputs]
 
     return found
 
@@ -51,11 +49,11 @@ def test_a_folders_archives_are_read_if_it_has_nothing_else(found):
 
 
 @pytest.mark.parametrize("others", [["0.parquet", "1.parquet"], ["a.png", "b.png"]])
-def test_otherwise_a_warning_gives_the_glob_that_reads_them(found, others):
+def test_otherwise_an_error_gives_the_glob_that_reads_them(found, others):
     archives = ["x [1]/a/0.tar.gz", "x [1]/b/1.tar.gz"]
-    with pytest.warns(MlindexWarning, match="Left out 2 archives") as caught:
-        assert len(found("x [1]", *archives, *(f"x [1]/{name}" for name in others))) == 2
-    assert found(*advised(caught[0].message)) == archives
+    with pytest.raises(ManifestError) as caught:
+        found("x [1]", *archives, *(f"x [1]/{name}" for name in others))
+    assert found(advised(caught.value)[-1]) == archives
 
 
 def test_a_glob_of_archives_and_manifests_is_refused(found):
@@ -67,98 +65,46 @@ def test_a_glob_of_archives_and_manifests_is_refused(found):
 @pytest.mark.parametrize("manifests", [["train.csv"], ["data/0.json.gz", "data/1.json.gz"]])
 @pytest.mark.parametrize("pattern", ["", "**"])
 def test_a_preview_beside_manifests_is_not_the_data_set(found, manifests, pattern):
-    with pytest.raises(ManifestError, match="both manifests and media") as caught:
+    with pytest.raises(ManifestError, match=r"both media and .* media=\['png'\]") as caught:
         found(pattern, "preview.png", *manifests)
-    assert list(map(found, advised(caught.value))) == [manifests, ["preview.png"]]
+    assert found(*advised(caught.value)) == manifests
+    assert found(pattern, media="png") == ["preview.png"]
 
 
-def test_a_manifest_beside_more_media_is_pointed_out(found):
-    with pytest.warns(MlindexWarning, match="Left out 1 manifest") as caught:
-        assert found("", "a.png", "b.png", "list.txt") == ["a.png", "b.png"]
-    assert found(*advised(caught[0].message)) == ["list.txt"]
-
-
-def test_annotations_under_other_names_do_not_stop_a_folder(found):
-    names = [f"{n}{end}" for n in range(3) for end in (".png", "_points.json")]
-    with pytest.warns(MlindexWarning, match="Left out 3 manifests"):
-        assert len(found("", *names)) == 3
-
-
-def test_files_that_describe_one_picture_each_are_not_manifests(found):
-    assert found("", "x/a.png", "boxes/a.json", "masks/a.txt", "LICENSE.txt") == ["x/a.png"]
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["data/test-00000-of-00001.parquet", "data/train-00000-of-00001.parquet"],
-        ["train/0.jsonl", "validation/0.jsonl"],
-        ["train2017.zip", "val2017.zip"],
-        ["test/cat/a.png", "train/cat/a.png"],
-    ],
-)
-def test_splits_are_not_merged_without_a_warning(found, names, tmp_path):
-    for pattern in ("", "**"):
-        with pytest.warns(MlindexWarning, match="look like different splits"):
-            assert found(pattern, *names) == names
-    with pytest.warns(MlindexWarning, match="look like different splits"):
-        find_inputs([tmp_path / name for name in names])  # As a shell passes a glob.
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["test/train-0.csv", "test/train-1.csv"],
-        ["ship/a.png", "train/a.png"],
-        ["test_1.png", "train_1.png"],
-        ["latest.csv", "trains.csv"],
-    ],
-)
-def test_other_names_are_not_taken_for_splits(found, names):
-    assert found("", *names) == names
-
-
-@pytest.mark.parametrize("label", ["train", "val2017", "images"])
-def test_a_label_that_is_probably_no_class_is_pointed_out(read, label):
-    read.write(f"{label}/a.png", "")
-    assert f"'{label}' may not be a class" in warned(read(read.folder))
-
-
-@pytest.fixture
-def loose(read):
-    """img2dataset's folders of files."""
-    for name in ("00000.parquet", "00000_stats.json"):
-        read.write(f"set/{name}", "")
+def test_latents_with_captions_are_not_taken_for_manifests(read):
     for n in range(3):
-        details = {"key": f"{n}", "caption": "a dot", "width": None, "score": n}
-        read.write(f"set/00000/{n}.json", json.dumps(details) if n else "{cut off")
-        read.write(f"set/00000/{n}.png", picture(shade=n))
-        read.write(f"set/00000/{n}.txt", "a dot")
-    return read.folder / "set"
+        read.write(f"{n}.safetensors", "")
+        read.write(f"{n}.txt", f"caption {n}")
+    with pytest.raises(ManifestError, match=r"pass media=\['safetensors'\]"):
+        read(read.folder)
+    assert read(read.folder, media="npy,pt,safetensors").rows == [
+        (f"{read.folder}/{n}.safetensors", f"caption {n}") for n in range(3)
+    ]
 
 
-def test_a_files_json_gives_fields(read, loose):
-    result = read(loose, probe=True)
-    assert result.records[2] == {
-        "path": f"{loose}/00000/2.png",
-        "caption": "a dot",
-        "label": "00000",
-        "key": "2",
-        "score": 2,
-        "width": 3,
-        "height": 2,
-    }
-    assert result.records[0]["score"] is None
-    assert "0.json: it is not valid JSON" in warned(result)
+def test_a_manifest_among_mostly_other_files_must_be_named(found):
+    with pytest.raises(ManifestError, match=r"pass media=\['dcm'\]") as caught:
+        found("", "a.dcm", "b.dcm", "list.csv")
+    assert found(*advised(caught.value)) == ["list.csv"]
+    assert found("", media="dcm") == ["a.dcm", "b.dcm"]
 
 
-def test_an_append_to_a_source_without_those_fields_leaves_them_out(read, loose):
-    schema = pa.schema(dict.fromkeys(["path", "caption", "label"], pa.string()))
-    result = read(loose, schema=schema)
-    assert len(result.records) == 3
-    assert "left out 3 fields that the source does not have" in warned(result)
+def test_a_repositorys_scripts_do_not_count_against_its_manifest(found):
+    assert found("", "data/a.csv", "load.py", "NOTES.md", "config.yaml") == ["data/a.csv"]
 
 
-def test_loose_files_can_be_copied_into_tars(read, loose):
-    records = read(loose, copy_media=read.folder / "copies").records
-    assert [record["path"] for record in fetched(records)] == [picture(shade=n) for n in range(3)]
+def test_a_folder_of_mds_shards_is_named_as_such(found):
+    with pytest.raises(ManifestError, match="MDS shards"):
+        found("", "index.json", "shard.00000.mds.zstd")
+
+
+def test_a_choice_of_media_that_matches_nothing_is_for_another_source(found):
+    assert found("", "a.png", media="image") == ["a.png"]
+
+
+def test_a_media_file_is_stamped_with_its_caption(read):
+    read.write("a.png", "")
+    (before,) = find_inputs(read.folder)
+    read.write("a.txt", "a dot")
+    (after,) = find_inputs(read.folder)
+    assert (before.name == after.name, before.stamp == after.stamp) == (True, False)
