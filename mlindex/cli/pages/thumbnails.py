@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlindex.errors import MissingExtraError, NotFoundError, StorageError
+from mlindex.inputs.formats.media.probing import open_recording
 from mlindex.storage import Location, Locator, RetryPolicy, urls
 from mlindex.storage.ranges import Range
 from mlindex.wording import in_bytes
@@ -150,22 +151,21 @@ def _recording(data: bytes, size: str) -> Preview | None:
     """A video's first frame or a note on a sound, or None if `data` is neither."""
     import av
 
-    # A playlist could otherwise make FFmpeg open other files and addresses.
-    closed = {"protocol_whitelist": "none"}
     with (
         contextlib.suppress(av.FFmpegError, StopIteration),
-        av.open(io.BytesIO(data), "r", container_options=closed, metadata_errors="replace") as file,
+        open_recording(io.BytesIO(data)) as file,
     ):
         if file.format.name.endswith("_pipe"):  # A still picture, which Pillow has refused.
             return None
         length = f"{file.duration / av.time_base:,.1f} s, " if file.duration else ""
         for video in (stream for stream in file.streams.video if stream.average_rate):
-            text = f"First frame of a {video.width} x {video.height} video, {length}{size}"
-            _check_pixels(video.width, video.height, text)
-            frame: Any = next(file.decode(video))
-            return Preview("", text, _jpeg(frame.to_image()))
+            width, height = video.codec_context.width, video.codec_context.height
+            text = f"First frame of a {width} x {height} video, {length}{size}"
+            _check_pixels(width, height, text)
+            frame = next(file.decode(video))
+            return Preview("", text, _jpeg(frame.to_image().rotate(frame.rotation, expand=True)))
         for sound in file.streams.audio:
-            return Preview("Sound", f"{length}{sound.sample_rate:,} Hz, {size}")
+            return Preview("Sound", f"{length}{sound.codec_context.sample_rate:,} Hz, {size}")
     return None
 
 

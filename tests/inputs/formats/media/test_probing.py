@@ -1,13 +1,16 @@
 import io
+import struct
 import sys
 
 import av
+import numpy as np
 import pytest
+from PIL import ExifTags, Image, ImageOps
 
 from mlindex import build_index
 from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
 from mlindex.inputs.formats.media.probing import probe
-from tests.inputs.formats.media.files import picture, sound, tar, video, warned
+from tests.inputs.formats.media.files import picture, sound, tar, video
 
 
 @pytest.mark.parametrize(
@@ -67,14 +70,14 @@ def test_a_probe_that_read_media_is_not_blamed_for_a_missing_field(read):
     assert "added no fields" not in str(raised.value)
 
 
-def test_an_unreadable_video_is_a_bad_row_unless_it_strays_among_pictures(read):
-    read.write("a.mp4", video("mp4", "mpeg4")[:200])
-    with pytest.raises(ManifestError, match=r"a\.mp4: its length cannot be read"):
+@pytest.mark.parametrize(("name", "what"), [("b.mp4", "length"), ("b.png", "size")])
+def test_what_cannot_be_probed_is_a_bad_row(read, name, what):
+    read.write("a.png", picture())
+    bad = read.write(name, video("mp4", "mpeg4")[:200])
+    with pytest.raises(ManifestError, match=f"{name}: its {what} cannot be read"):
         read(read.folder, probe=True)
-    read.write("b.png", picture())
-    result = read(read.folder, probe=True)
-    assert [record["width"] for record in result.records] == [None, 3]
-    assert "could not probe 1 file" in warned(result)
+    result = read(read.folder, probe=True, on_error="skip")
+    assert (len(result.records), result.rejects[0]["file"]) == (1, str(bad))
 
 
 def test_without_pyav_the_extra_is_named(read, monkeypatch):
@@ -82,5 +85,82 @@ def test_without_pyav_the_extra_is_named(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MissingExtraError, match="'video' extra"):
         read(read.folder, probe=True, on_error="skip")
-    read.write("b.png", picture())
-    assert "pip install av" in warned(read(read.folder, probe=True))
+
+
+def sides(data, kind):
+    found = probe(io.BytesIO(data), kind)
+    return found["width"], found["height"]
+
+
+@pytest.mark.parametrize("format", ["jpeg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_a_picture_has_the_size_that_its_rotation_gives_it(format, orientation):
+    data, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.new("RGB", (8, 4)).save(data, format, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(data))
+    assert sides(data.getvalue(), format) == upright.size == ((4, 8) if orientation > 4 else (8, 4))
+
+
+@pytest.mark.parametrize(("cosine", "sine", "size"), [(0, 1, (48, 64)), (-1, 0, (64, 48))])
+def test_so_has_a_video(cosine, sine, size):
+    def matrix(a, b):
+        return struct.pack(">9i", a << 16, b << 16, 0, -b << 16, a << 16, 0, 0, 0, 1 << 30)
+
+    before, _, after = video("mp4", "mpeg4").rpartition(matrix(1, 0))  # The track's.
+    assert sides(before + matrix(cosine, sine) + after, "mp4") == size
+
+
+@pytest.mark.parametrize(("shift", "options"), [(45, {}), (0, {"movflags": "frag_keyframe"})])
+def test_an_mp4_that_was_cut_or_fragmented_gives_the_frames_that_it_decodes_to(shift, options):
+    data = io.BytesIO()
+    with (
+        av.open(io.BytesIO(video("mp4", "mpeg4", 120))) as source,
+        av.open(data, "w", "mp4", options=options) as target,
+    ):
+        stream = target.add_stream_from_template(source.streams[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.pts = packet.dts = packet.pts - shift * packet.duration  # It makes an edit list.
+            packet.stream = stream
+            target.mux(packet)
+    with av.open(io.BytesIO(data.getvalue())) as container:
+        stated, decoded = container.streams[0].frames, len(list(container.decode()))
+    assert stated != decoded == probe(data, "mp4")["frames"] == 120 - shift
+
+
+def test_the_length_of_raw_aac_is_not_guessed_from_its_silent_start():
+    data = io.BytesIO()
+    samples = np.random.default_rng(0).uniform(-1, 1, (1, 160_000)).astype(np.float32)
+    samples[:, :80_000] = 0
+    with av.open(data, "w", "adts") as container:
+        stream = container.add_stream("aac", rate=8000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
+        frame.sample_rate, frame.pts = 8000, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert probe(data, "aac")["duration"] == pytest.approx(20, abs=0.3)
+
+
+def test_a_tag_that_is_not_utf8_does_not_spoil_a_sound():
+    data = sound()
+    assert b"Lavf" in data
+    assert probe(io.BytesIO(data.replace(b"Lavf", b"caf\xe9")), "wav")["frames"] == 4000
+
+
+def test_a_picture_too_large_to_decode_still_has_a_size():
+    data = picture(3, 2, "jpeg").replace(
+        b"\x08\0\2\0\3", b"\x08" + struct.pack(">HH", 12240, 16320)
+    )
+    assert sides(data, "jpg") == (16320, 12240)
+
+
+@pytest.mark.parametrize(
+    ("head", "module", "package"),
+    [
+        (b"\0\0\0\x18ftypheic", "pillow_heif.HeifImagePlugin", "pillow-heif"),
+        (b"\xff\x0a", "pillow_jxl", "pillow-jxl-plugin"),
+    ],
+)
+def test_a_missing_plugin_is_named_and_the_file_not_blamed(head, module, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(MissingExtraError, match=f"pip install {package}"):
+        probe(io.BytesIO(head + bytes(100)), "jpg")
