@@ -10,6 +10,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 from mlindex.errors import ManifestError, MlindexError, StorageError
@@ -22,7 +23,6 @@ from mlindex.inputs.formats.media.copying import Shards, copying, needs_copy
 from mlindex.inputs.formats.media.grouping import (
     MAX_PARTS,
     SIDECARS,
-    File,
     Grouping,
     LeftOut,
     is_medium,
@@ -96,18 +96,12 @@ class _ArchiveReader:
 
     def records(self, grouping: Grouping, manifest: Manifest) -> Iterator[Record]:
         self._check_contents(grouping, manifest)
-        schema, faults = self._context.schema, manifest.faults[-1]
-        is_named = schema is None or not self._options.earlier_rules
-        for group in grouping.groups():
-            files = [
-                File(name, suffix, _loaded(part, grouping)) for name, suffix, part in group.files
-            ]
-            main = group.main and files[group.files.index(group.main)]
-            group = group._replace(main=main, files=files)
+        faults, archive = manifest.faults[-1], self._location.name
+        for group in grouping.groups(partial(_loaded, grouping)):
             try:
                 for record in records_of(group, self._metadata, self._options.encoding, self._name):
-                    if is_named:
-                        record.setdefault("archive", self._location.name)
+                    if not self._options.earlier_rules:
+                        record.setdefault("archive", archive)
                     yield record
             except BadFileError as error:
                 faults.add(error.fault(f"{self._name}, member "))
@@ -187,7 +181,7 @@ class _ArchiveReader:
             )
 
 
-def _loaded(payload: bytes, grouping: Grouping) -> Part:
+def _loaded(grouping: Grouping, payload: bytes) -> Part:
     """A member's Part. That of a link is its target's."""
     for _ in range(_MOST_LINKS):
         found = marshal.loads(payload)

@@ -13,7 +13,7 @@ import posixpath
 import re
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -49,13 +49,13 @@ FROM stems own JOIN bases USING (base) LEFT JOIN stems bare ON bare.stem = own.b
 WHERE own.tag > '' GROUP BY own.tag
 """
 _BY_KEY = """
-SELECT key, name, stem, kind, payload FROM (SELECT key_of(stem) key, rowid number, * FROM files)
+SELECT key, name, stem, kind, payload FROM (SELECT {key} key, rowid number, * FROM files)
 ORDER BY min(number) OVER (PARTITION BY key), number
 """
 
 
 class File(NamedTuple):
-    """`suffix` is what follows the key, in lower case. `payload` is as it was added."""
+    """`suffix` is what follows the key, in lower case."""
 
     name: str
     suffix: str
@@ -157,8 +157,11 @@ class Grouping:
         query = "SELECT max(payload) FROM files WHERE name IN (?1, './' || ?1)"
         return self._database.execute(query, [posixpath.normpath(name)]).fetchone()[0]
 
-    def groups(self) -> Iterator[Group]:
-        """The records, in the order of their first files. Raises ManifestError if in doubt."""
+    def groups(self, load: Callable[[Any], Any]) -> Iterator[Group]:
+        """The records, in the order of their first files. Raises ManifestError if in doubt.
+
+        Each file's payload is what `load` makes of the one that was added.
+        """
         options = self._options
         if not options.earlier_rules:
             self._moved = _annotation_folders(self._folders, self._media_folders)
@@ -168,9 +171,13 @@ class Grouping:
                 self._learn_media()
         labels = _labels(self._media_folders - self._moved.keys() or self._folders, options)
         needs_media, used = bool(self.media_kinds or options.media), 0
-        for key, rows in itertools.groupby(self._database.execute(_BY_KEY), operator.itemgetter(0)):
-            some = itertools.islice(rows, MAX_PARTS + 1)
-            files = [File(name, self._suffix(*ends), payload) for _, name, *ends, payload in some]
+        is_cut = self._tags or self._moved or options.earlier_rules
+        by_key = self._database.execute(_BY_KEY.format(key="key_of(stem)" if is_cut else "stem"))
+        for key, rows in itertools.groupby(by_key, operator.itemgetter(0)):
+            files = [
+                File(name, self._suffix(stem, kind) if is_cut else kind, load(payload))
+                for _, name, stem, kind, payload in itertools.islice(rows, MAX_PARTS + 1)
+            ]
             if len(files) > MAX_PARTS:
                 raise self._too_many(files[0].name)
             media = self._media_among(files)
@@ -204,7 +211,7 @@ class Grouping:
                 self._has_tags = True
                 yield name, stem, kind, stem[: found.start()], found[0].lower(), media, payload
             else:
-                yield name, stem, kind, stem, "", media, payload
+                yield name, stem, kind, None, "", media, payload
 
     def _learn_tags(self) -> None:
         """Find the tags that stand for parts."""
@@ -331,7 +338,7 @@ def _annotation_folders(folders: set[str], with_media: set[str]) -> dict[str, tu
 
     Here those are `images/train` and `labels`.
     """
-    containers = {}
+    containers = dict[tuple[str, ...], str]()
     for steps in (folder.split("/") for folder in sorted(with_media)):
         for depth, step in enumerate(steps):
             if _CONTAINER.fullmatch(step):

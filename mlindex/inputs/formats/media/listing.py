@@ -123,10 +123,10 @@ def _inputs(
     grouping: Grouping, files: Sequence[FileInfo], root: Location, options: InputOptions
 ) -> Iterator[Input]:
     tables = {file.location.parent.path: file for file in files if file.location.name in METADATA}
-    for _, main, group, label in grouping.groups():
+    for _, main, group, label in grouping.groups(files.__getitem__):
         assert main is not None
-        file = files[main.payload]
-        parts = [(other.suffix, files[other.payload]) for other in group if other is not main]
+        file = main.payload
+        parts = [(other.suffix, other.payload) for other in group if other is not main]
         if options.earlier_rules:
             parts = [part for part in parts if part[0] in ("txt", f"{main.suffix}.txt", "json")]
         above = path = file.location.path
