@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from mlindex.cli import UsageError, flags
 from mlindex.index.index import Index
-from mlindex.maintenance.export import FORMATS, export_index
+from mlindex.maintenance.export import ALL_SPLITS, FORMATS, export_index, exported_sources
 from mlindex.wording import counted, printable
 
 USAGE = "INDEX -o OUT [flags]"
@@ -32,11 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--source", action="append", metavar="NAME", help="export only this source; repeatable"
     )
     parser.add_argument("--columns", metavar="A,B", help="export only these fields or attributes")
-    flags.add_split(parser)
+    parser.add_argument(
+        "--split",
+        metavar="NAME",
+        help=f"the split to export, or '{ALL_SPLITS}', which adds a column; needed with several",
+    )
     parser.add_argument(
         "--escape-formulas",
-        action="store_true",
-        help="in CSV, put ' before text such as =1+1, so that a spreadsheet does not run it",
+        action=argparse.BooleanOptionalAction,
+        help="in CSV, put ' before text such as =1+1, so that a spreadsheet does not run it "
+        "(default: stop at such text)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     flags.add_index(parser)
@@ -47,8 +52,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("-o needs the name of a file; `mlindex sample` prints records")
     options = flags.storage_options(args)
     index = Index.open(args.index, options, args.index_version)
-    index = index if args.split is None else index.with_split(args.split)
-    total = sum(len(index.sources[name]) for name in set(args.source or index.sources))
+    total = sum(source.rows for source in exported_sources(index, args.source, args.split))
     with tqdm(total=total, unit=" records", unit_scale=True, disable=None, leave=False) as bar:
         done = export_index(
             index,
@@ -56,14 +60,13 @@ def run(args: argparse.Namespace) -> None:
             format=args.format,
             sources=args.source,
             columns=None if args.columns is None else [n.strip() for n in args.columns.split(",")],
+            split=args.split,
             escape_formulas=args.escape_formulas,
             overwrite=args.overwrite,
             storage_options=options,
             progress=bar.update,
         )
     notes = [f"Exported {counted(done.records, 'record')}."]
-    if args.split is None and (others := [name for name in index.splits if name != index.split]):
-        notes.append(f"They are those of the split 'train'. --split exports {', '.join(others)}.")
     if args.escape_formulas and done.formulas:
         notes.append(f"Put ' before {counted(done.formulas, 'cell')}, which a build would keep.")
     if done.build_options:
@@ -73,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
     if isinstance(value, dict):
         value = ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, list | tuple):

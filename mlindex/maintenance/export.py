@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from mlindex.errors import (
@@ -16,14 +16,15 @@ from mlindex.errors import (
     warn,
 )
 from mlindex.index.index import Index
-from mlindex.index.root import CURRENT_ROOT, FOLDERS
+from mlindex.index.root import CURRENT_ROOT, FOLDERS, TRAIN, SourceMeta
 from mlindex.index.selection import Selection, chosen
 from mlindex.maintenance.export_formats import Formulas, write_csv, write_jsonl, write_parquet
 from mlindex.scepter.exporting import write_scepter
 from mlindex.storage import Location, StorageOptions
-from mlindex.wording import counted, option
+from mlindex.wording import option
 
 FORMATS = ("jsonl", "csv", "parquet", "scepter")
+ALL_SPLITS = "all"
 
 # An export may go to these, which hold no part of any version.
 _WORKING_FOLDERS = ("tasks", "scratch", "rejects")
@@ -49,19 +50,20 @@ def export_index(
     sources: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     split: str | None = None,
-    escape_formulas: bool = False,
+    escape_formulas: bool | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions | None = None,
     progress: Callable[[int], object] = lambda _: None,
 ) -> Export:
     """Write the records of `index`, as it gives them and in its order, to the file `output`.
 
-    `format` is one of FORMATS, by default the one that `output` ends with. `split` is by default
-    `train`, or the one that an `Index` was opened for. Records of several `sources` get
-    `__source__`. `progress` is told records as they are done.
+    `format` is one of FORMATS, by default the one that `output` ends with. Records of several
+    `sources` get `__source__`. If they are in several splits, `split` must name one, or be "all",
+    which adds a column. `progress` is told records as they are done.
 
     A value that the format cannot hold is an error, and then nothing is written. No value is
-    changed, unless `escape_formulas` puts an apostrophe before CSV cells such as `=1+1`.
+    changed, unless `escape_formulas` puts an apostrophe before CSV cells such as `=1+1`. If
+    that is None, the first such cell is an error.
     """
     target = Location.of(output, storage_options)
     format = _format(format, target)
@@ -69,13 +71,21 @@ def export_index(
         raise ArgumentError(f"{option('escape_formulas')} is for CSV, and this export is {format}.")
     target.check_writable()
     opened = index if isinstance(index, Index) else Index.open(index, storage_options)
-    opened = opened if split is None else opened.with_split(split)
     parts = {CURRENT_ROOT, *FOLDERS}.difference(_WORKING_FOLDERS)
     if any(f"{target}/".startswith(f"{opened.folder / part}/") for part in parts):
         raise ArgumentError(f"{target} would be a part of the index. Choose another output.")
-    by_name = {source.name: source for source in opened.root.sources}
-    names = list(by_name) if sources is None else chosen("source", sources, list(by_name))
-    selection = Selection(opened.folder, [by_name[name] for name in names], columns, progress)
+    exported = exported_sources(opened, sources, split)
+    split_column = None
+    if split == ALL_SPLITS and split not in opened.splits:
+        if format == "scepter":
+            raise ArgumentError(
+                "SCEPTER's files have no splits, so it would train on all. Export one at a time, "
+                f"as with {option('split', TRAIN)}."
+            )
+        exported, split_column = _with_split_column(exported)
+        if columns is not None:
+            columns = [*([columns] if isinstance(columns, str) else columns), split_column]
+    selection = Selection(opened.folder, exported, columns, progress)
     formulas = Formulas(escape=escape_formulas)
     with _whole_file(target, overwrite) as file:
         if format == "jsonl":
@@ -86,13 +96,70 @@ def export_index(
             build_options = write_parquet(selection, file)
         else:
             build_options = write_scepter(selection, file, target)
-    if formulas.count and not escape_formulas:
-        warn(
-            f"{target} has {counted(formulas.count, 'cell')} that a spreadsheet may run as a "
-            "formula, as it does text that begins with =, +, - or @. To open the file in one, "
-            f"export it with {option('escape_formulas', True)}."
-        )
+    if split_column is not None:
+        build_options["split_field"] = split_column
+    _warn_of_random_order(exported)
     return Export(selection.rows, build_options, formulas.count)
+
+
+def exported_sources(
+    index: Index, names: Sequence[str] | None, split: str | None
+) -> list[SourceMeta]:
+    """The sources called `names`, or all, with their partitions of `split`."""
+    by_name = {source.name: source for source in index.root.all_sources}
+    names = list(by_name) if names is None else chosen("source", names, list(by_name))
+    sources = [by_name[name] for name in names]
+    if split is None and index.split != TRAIN:
+        split = index.split
+    if split is None:
+        found = {partition.split for source in sources for partition in source.partitions}
+        if len(found) > 1:
+            splits = [name for name in index.splits if name in found]
+            raise ArgumentError(
+                f"The records are in the splits {', '.join(splits)}. Pass one, such as "
+                f"{option('split', splits[0])}, or {option('split', ALL_SPLITS)} for all of them, "
+                "with a column that names each record's split."
+            )
+    elif split in index.splits:
+        by_name = {source.name: source for source in index.root.for_split(split).sources}
+        return [by_name[name] for name in names]
+    elif split != ALL_SPLITS:
+        raise unknown("split", split, [*index.splits, ALL_SPLITS])
+    return sources
+
+
+def _with_split_column(sources: Sequence[SourceMeta]) -> tuple[list[SourceMeta], str]:
+    """`sources` with each partition's split as an attribute, and the name of that.
+
+    It is `split` if that is free, since a build then finds the splits again by itself.
+    """
+    taken = {name for source in sources for name in (*source.schema.names, *source.attributes)}
+    column = "split"
+    while column in taken:
+        column = f"index_{column}"
+
+    def labelled(source: SourceMeta) -> SourceMeta:
+        partitions = (
+            replace(partition, attributes={**partition.attributes, column: partition.split})
+            for partition in source.partitions
+        )
+        return replace(source, partitions=tuple(partitions))
+
+    return list(map(labelled, sources)), column
+
+
+def _warn_of_random_order(sources: Sequence[SourceMeta]) -> None:
+    shuffled = [
+        repr(source.name)
+        for source in sources
+        if any(source.is_shuffled_by_default(partition.split) for partition in source.partitions)
+    ]
+    if shuffled:
+        warn(
+            f"The records of {', '.join(shuffled)} were exported in a random order, as a large "
+            "source is shuffled when it is built. For the order of its input, build it with "
+            f"{option('shuffle', False)}."
+        )
 
 
 def _format(name: str | None, output: Location) -> str:

@@ -33,16 +33,28 @@ def write_jsonl(selection: Selection, file: BinaryIO) -> dict[str, Any]:
 
 
 class Formulas:
-    """Counts the cells that a spreadsheet would take for formulas, and can `escape` them."""
+    """Counts the cells that a spreadsheet would take for formulas.
 
-    def __init__(self, *, escape: bool) -> None:
+    It escapes them or keeps them, as `escape` says. If that is None, it stops at the first.
+    """
+
+    def __init__(self, *, escape: bool | None) -> None:
         self._escape = escape
         self.count = 0
 
-    def checked(self, text: pa.Array) -> pa.Array:
-        found = pc.match_substring_regex(text, _FORMULA).true_count
-        self.count += found
-        if found and self._escape:
+    def checked(self, text: pa.Array, where: str) -> pa.Array:
+        are_formulas = pc.match_substring_regex(text, _FORMULA)
+        if not are_formulas.true_count:
+            return text
+        if self._escape is None:
+            raise ArgumentError(
+                f"{where} has {text.filter(are_formulas)[0].as_py()!r:.60}, which a spreadsheet "
+                f"may run as a formula. Pass {option('escape_formulas', True)} to put ' before "
+                f"such text, or {option('escape_formulas', False)} to keep it as it is. jsonl and "
+                "parquet keep it too, and nothing runs it there."
+            )
+        self.count += are_formulas.true_count
+        if self._escape:
             return pc.replace_substring_regex(text, f"({_FORMULA})", r"'\1", max_replacements=1)
         return text
 
@@ -56,7 +68,7 @@ def write_csv(selection: Selection, file: BinaryIO, formulas: Formulas) -> dict[
                 f"The name {field.name!r} would lose its outer spaces in a CSV header. Export as "
                 f"jsonl or parquet, or leave it out with {option('columns')}."
             )
-    header = formulas.checked(pa.array(schema.names, pa.string()))
+    header = formulas.checked(pa.array(schema.names, pa.string()), "The header")
     file.write(_csv_lines([_quoted(header[n : n + 1]) for n in range(len(header))]))
     for part in selection.parts:
         for row, stored in selection.read(part):
@@ -69,7 +81,11 @@ def write_csv(selection: Selection, file: BinaryIO, formulas: Formulas) -> dict[
                         f"{part.source.name!r}, which CSV cannot tell from empty text. Export as "
                         f"jsonl or parquet, or leave it out with {option('columns')}."
                     )
-                cells.append(_csv_cells(column, formulas))
+                if field.type == pa.string():
+                    where = f"The field {field.name!r} of source {part.source.name!r}"
+                    cells.append(_quoted(formulas.checked(column, where)))
+                else:
+                    cells.append(_csv_cells(column))
             file.write(_csv_lines(cells))
     names = usable_names(header.to_pylist())[0]  # A build reads `__source__` as `source`.
     types = dict(zip(names, map(_csv_type, schema.types), strict=True))
@@ -139,9 +155,8 @@ def _csv_type(kind: pa.DataType) -> str:
     return {pa.string(): "str", pa.bool_(): "bool"}.get(kind, "json")
 
 
-def _csv_cells(column: pa.Array, formulas: Formulas) -> pa.Array:
-    if column.type == pa.string():
-        return _quoted(formulas.checked(column))
+def _csv_cells(column: pa.Array) -> pa.Array:
+    """The cells of a column that is not text."""
     if column.type == pa.json_():
         return _quoted(column.storage)
     if pa.types.is_nested(column.type):

@@ -32,3 +32,18 @@ def test_sources_and_columns_are_chosen_and_nothing_is_replaced_unasked(tmp_path
 def test_a_dash_is_not_taken_for_a_file_name(tmp_path):
     with pytest.raises(SystemExit, match="2"):
         main(["export", str(tmp_path), "-o", "-"])
+
+
+def test_each_flag_that_a_stop_names_works(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"text": "=1+1", "part": part} for part in ("train", "test")]
+    build_index(rows, "index", split_field="part")
+    command = ["export", "index", "-o", "out.csv", "--columns", "text"]
+    for flags in (["--split", "all"], ["--no-escape-formulas"]):
+        assert main(command) == 1
+        assert " ".join(flags) in capsys.readouterr().err
+        command += flags
+    assert main(command) == 0
+    printed = shlex.split(capsys.readouterr().err.split("pass: ")[1])
+    assert main(["build", "out.csv", "-o", "again", *printed]) == 0
+    assert [record["text"] for record in Index.open("again", split="test")] == ["=1+1"]

@@ -5,6 +5,7 @@ import json
 import resource
 import tempfile
 import uuid
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from mlindex import (
     ArgumentError,
+    Index,
     IndexExistsError,
     MlindexWarning,
     NotFoundError,
@@ -62,7 +64,7 @@ def build(sources, **options):
 
 def rebuilt(index, format, **options):
     with tempfile.TemporaryDirectory() as folder:
-        done = export_index(index, f"{folder}/out.{format}")
+        done = export_index(index, f"{folder}/out.{format}", escape_formulas=False)
         assert done.records == len(index)
         return build(f"{folder}/out.{format}", **done.build_options, **options)
 
@@ -105,7 +107,6 @@ ROWS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.filterwarnings("ignore:.*formula")
 @pytest.mark.parametrize("format", FORMATS)
 @settings(max_examples=20)
 @given(rows=st.lists(ROWS, min_size=1, max_size=6))
@@ -232,12 +233,22 @@ def test_http_is_refused(tmp_path, http):
         export_index(write_index(tmp_path, {"a": 1}), f"{http.url}/out.csv")
 
 
-def test_formulas_are_counted_and_kept_unless_they_are_to_be_text(tmp_path):
+@pytest.mark.parametrize(
+    ("last", "where"), [({"a": "=1+1"}, "field 'a' .* has '=1\\+1'"), ({"@b": "x"}, "header")]
+)
+def test_a_formula_stops_a_csv_export_and_leaves_no_file(tmp_path, last, where):
+    index = build([dict.fromkeys(last, "plain")] * 5 + [last], block_rows=2)
+    advice = "escape_formulas=True .* escape_formulas=False .* jsonl and parquet"
+    with pytest.raises(ArgumentError, match=f"{where}.*{advice}"):
+        export_index(index, tmp_path / "a.csv")
+    assert not list(tmp_path.iterdir())
+
+
+def test_formulas_are_kept_or_made_text_as_asked(tmp_path):
     risky = ["=1+1", "@SUM(A1)", "+a", "-2+3", "\t=1", "=a\n=b"]
     rows = [{"=name": text, "n": -1} for text in [*risky, "a=b", "", "'x"]]
     index = build(Source(rows, attributes={"kind": "plain"}), block_rows=2)
-    with pytest.warns(MlindexWarning, match="7 cells .* escape_formulas=True"):
-        assert list(rebuilt(index, "csv")) == list(index)
+    assert list(rebuilt(index, "csv")) == list(index)
     assert export_index(index, tmp_path / "a.csv", escape_formulas=True).formulas == 7
     with open(tmp_path / "a.csv", newline="") as file:
         names, numbers, _ = zip(*csv.reader(file), strict=True)
@@ -261,3 +272,47 @@ def test_an_output_that_cannot_grow_is_named(tmp_path, format, remote):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert ("TMPDIR" in str(raised.value)) == remote
     assert [path.name for path in tmp_path.iterdir()] == ["index"]
+
+
+@pytest.fixture
+def split_index():
+    rows = [{"n": n, "part": "val" if n < 2 else "train"} for n in range(5)]
+    return build(Source(rows, split_field="part", columns=["n"]))
+
+
+def test_with_several_splits_an_export_asks_which(split_index, tmp_path):
+    out = tmp_path / "out.jsonl"
+    with pytest.raises(ArgumentError, match=r"splits train, val.*split='train'.*split='all'"):
+        export_index(split_index, out)
+    with pytest.raises(ArgumentError, match="SCEPTER's files have no splits"):
+        export_index(split_index, out, format="scepter", split="all")
+    assert not out.exists()
+    assert export_index(split_index, out, split="train").records == 3
+    assert export_index(split_index.with_split("val"), out, overwrite=True).records == 2
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_all_splits_come_back_as_they_were(split_index, tmp_path, format):
+    done = export_index(split_index, tmp_path / f"out.{format}", split="all", columns=["n"])
+    again = build(tmp_path / f"out.{format}", **done.build_options)
+    assert done.build_options["split_field"] == "split"
+    found = {name: [record["n"] for record in again.with_split(name)] for name in again.splits}
+    assert found == {"train": [2, 3, 4], "val": [0, 1]}
+
+
+def test_the_column_of_splits_replaces_no_field(tmp_path):
+    index = build([{"split": "left"}])
+    export_index(index, tmp_path / "out.jsonl", split="all")
+    written = json.loads((tmp_path / "out.jsonl").read_text())
+    assert written == {"split": "left", "index_split": "train"}
+
+
+def test_an_export_says_if_a_default_made_its_order_random(split_index, tmp_path):
+    def shuffled(choice):
+        source = replace(split_index.root.all_sources[0], shuffle=choice, shuffled=True)
+        return Index(split_index.folder, replace(split_index.root, all_sources=(source,)))
+
+    with pytest.warns(MlindexWarning, match="random order.*shuffle=False"):
+        export_index(shuffled(None), tmp_path / "a.jsonl", split="train")
+    assert export_index(shuffled(None), tmp_path / "b.jsonl", split="val").records == 2
+    assert export_index(shuffled(True), tmp_path / "c.jsonl", split="train").records == 3
