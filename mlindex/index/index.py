@@ -22,6 +22,7 @@ from mlindex.index.root_file import read_root
 from mlindex.index.selection import Selection
 from mlindex.index.tables import arrow_table, data_frame
 from mlindex.storage import Location, StorageOptions
+from mlindex.storage.web_records import is_on_the_web, marked
 
 
 class _Rows:
@@ -71,7 +72,7 @@ class _Rows:
         for source, partition in self._partitions:
             maker = RecordMaker(source, partition)
             for batch in self._lookup.scan(source.schema, partition):
-                yield from maker.dicts(batch)
+                yield from self._marked(maker.dicts(batch))
 
     def take(self, rows: Iterable[SupportsIndex]) -> list[Record]:
         """The records at `rows`, in that order. Their blocks are read concurrently."""
@@ -87,7 +88,7 @@ class _Rows:
             maker = RecordMaker(source, partition)
             for which, batch in self._lookup.take(source.schema, partition, own_rows):
                 found.update(zip((places[n] for n in which), maker.dicts(batch), strict=True))
-        return [found[place] for place in range(len(found))]
+        return self._marked([found[place] for place in range(len(found))])
 
     def to_arrow(
         self, columns: Sequence[str] | None = None, *, limit: int | None = None
@@ -101,6 +102,9 @@ class _Rows:
     def to_pandas(self, columns: Sequence[str] | None = None, *, limit: int | None = None) -> Any:
         """What `to_arrow` gives, as a `pandas.DataFrame`."""
         return data_frame(Selection(self.folder, self._root.sources, columns), limit)
+
+    def _marked(self, records: list[Record]) -> list[Record]:
+        return marked(records) if is_on_the_web(self.folder) else records
 
     def _checked(self, row: SupportsIndex) -> int:
         number = operator.index(row)

@@ -14,8 +14,7 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown, warn
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
-from mlindex.loading.fetch_plan import Content
-from mlindex.loading.fetching import POSITIONS_ADVICE, Fetcher
+from mlindex.loading.fetching import POSITIONS_ADVICE, Content, Fetcher
 from mlindex.loading.lookahead import Hint, Hinted
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions

@@ -1,20 +1,34 @@
 """Concurrent reading of the files, and parts of files, that a batch's records name."""
 
 import contextlib
-import numbers
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from operator import call
+from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, unknown
-from mlindex.loading.fetch_plan import Content, FetchPlan
-from mlindex.loading.fetch_skipping import Skipping
-from mlindex.loading.lookahead import Begun, Hint
-from mlindex.storage import StorageOptions
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError, unknown
+from mlindex.loading.lookahead import Hint
+from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
+from mlindex.storage.lazy_file import LazyFile
+from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.redact import redact
+from mlindex.storage.web_records import WebRecord, check_allowed
 from mlindex.stream.options import ReadOptions
 
+Content: TypeAlias = Callable[[], Any]  # Waits for a record's files, and gives them or raises.
+FetchAs: TypeAlias = Literal["bytes", "file"]
+Remap: TypeAlias = Mapping[str, str | os.PathLike[str]]
+
+_SMALL_MEMBER_BYTES = 1 << 20  # Reading parts of a smaller one would take longer than reading all.
+_SKIP_DEADLINE = 2.0
+_SKIP_SILENCE = 3.0
+_MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
 POSITIONS_ADVICE = (
     "A RecordDataset takes records, and a number is a position. Use a sampler of records, such as "
     "MultiLevelBatchSampler, or give a sampler of positions a dataset with rows, such as an Index."
@@ -25,22 +39,29 @@ class Fetcher:
     """It holds no thread or client between batches, so it can be forked and pickled."""
 
     def __init__(
-        self, fetch: str | Sequence[str] | None, options: StorageOptions | None, read: ReadOptions
+        self,
+        fetch: str | Sequence[str] | None,
+        options: StorageOptions | None,
+        read: ReadOptions,
+        remap: Remap | None = None,
+        fetch_as: FetchAs = "bytes",
     ) -> None:
         fields = [] if fetch is None else [fetch] if isinstance(fetch, str) else fetch
         names = isinstance(fields, Sequence) and all(isinstance(name, str) for name in fields)
         if not names or (fetch is not None and not fetch):
             raise ArgumentError(f"fetch must be a field's name or a list of them, not {fetch!r}.")
-        if not isinstance(options, Mapping | None):
-            kind = type(options).__name__
-            raise ArgumentError(f"storage_options must be a dict, not of type {kind}.")
-        if options and not fields:
-            raise ArgumentError("storage_options are for the files that fetch names. Pass fetch.")
+        if fetch_as not in get_args(FetchAs):
+            raise unknown("fetch_as", fetch_as, get_args(FetchAs))
+        if not fields and (options or remap or fetch_as == "file"):
+            raise ArgumentError(
+                "storage_options, remap and fetch_as are for files that fetch names. Pass fetch."
+            )
         if not isinstance(read, ReadOptions):
             raise ArgumentError(f"read must be a ReadOptions, not {read!r}.")
         self.fields, self._by_field = list(dict.fromkeys(fields)), not isinstance(fetch, str)
-        self._options, self._reader = dict(options or {}), read.file_reader(options)
-        self._skipping = Skipping(self._reader, read)
+        self._reader, self._options = read.file_reader(options), dict(options or {})
+        self._remap, self._as_files = _checked_remap(remap), fetch_as == "file"
+        self._patience = _Patience(self._reader, read)
 
     @contextlib.contextmanager
     def reading(
@@ -61,19 +82,24 @@ class Fetcher:
             return
         paths = self.paths(records)
         begun = (hint.lookahead.take(paths) if hint else None) or self._begin(paths, skipping)
-        plan, results, stack, is_slow = begun
-        with stack:
+        with begun.stack:
             if skipping:
-                self._skipping.settle(plan.reads, results, stack, vital=vital)
-            if hint and hint.upcoming and is_slow:
-                for result in results:  # So that no more than `concurrency` are in flight.
+                self._patience.settle(begun.reads, begun.results, begun.stack, vital=vital)
+            if hint and hint.upcoming and begun.is_slow:
+                for result in begun.results:  # So that no more than `concurrency` are in flight.
                     with contextlib.suppress(Exception):  # It is raised again for its record.
                         result.result()
-                hint.lookahead.hold(self._begin(hint.upcoming, skipping))
-            yield plan.contents([result.result for result in results])
+                with contextlib.suppress(ArgumentError):  # It is raised again in its batch's turn.
+                    hint.lookahead.hold(self._begin(hint.upcoming, skipping))
+            yield begun.contents
 
     def arrow_type(self, schema: pa.Schema) -> pa.DataType | None:
         """The type of the contents, so that it does not depend on which paths are null."""
+        if self._as_files:
+            raise ArgumentError(
+                "An Arrow batch cannot hold files. With fetch_as='file', give the sampler another "
+                "record_format."
+            )
         types = {name: _bytes_type(schema.field(name).type) for name in self.fields}
         if any(kind is None for kind in types.values()):
             return None
@@ -83,22 +109,21 @@ class Fetcher:
         return redact(text, self._options)
 
     def paths(self, records: Sequence[Any]) -> list[Any]:
-        """What each record has in the fields to fetch."""
-        if not self._by_field:
+        """What to read for each record's fields. A path that may not be read becomes its error."""
+        if not self._by_field and not self._remap:
             name = self.fields[0]
             paths = [record[name] for record in records if type(record) is dict and name in record]
             if len(paths) == len(records):
                 return paths
         return list(map(self._paths_of, records))
 
-    def _begin(self, paths: list[Any], skipping: bool) -> Begun:
-        plan, stack = FetchPlan(paths), contextlib.ExitStack()
-        policy = self._skipping.brief if skipping else None
-        results = stack.enter_context(self._reader.reading(plan.reads, policy))
-        return Begun(plan, results, stack, is_slow=not all(result.done() for result in results))
+    def _begin(self, paths: list[Any], skipping: bool) -> "_BatchFiles":
+        files = _BatchFiles(paths, self._reader, as_files=self._as_files)
+        files.begin(self._patience.brief if skipping else None)
+        return files
 
     def _paths_of(self, record: Any) -> Any:
-        if isinstance(record, numbers.Integral):
+        if isinstance(record, Integral):
             raise ArgumentError(f"fetch needs records that are dicts. {POSITIONS_ADVICE}")
         if not isinstance(record, Mapping):
             raise ArgumentError(
@@ -109,7 +134,193 @@ class Fetcher:
             if name not in record:
                 raise unknown("field to fetch", name, record)
         paths = {name: record[name] for name in self.fields}
-        return paths if self._by_field else paths[self.fields[0]]
+        found = paths if self._by_field else paths[self.fields[0]]
+        if self._remap:
+            found = _mapped(self._remapped, found)
+        if isinstance(record, WebRecord):
+            found = _mapped(partial(_allowed, (*record.prefixes, *self._remap.values())), found)
+        return found
+
+    def _remapped(self, path: Any) -> Any:
+        for old, new in self._remap.items():
+            if isinstance(path, str) and path.startswith(old):
+                return new + path.removeprefix(old)
+        return path
+
+
+class _BatchFiles:
+    """The reads that bring a batch's `paths`, which may lie in lists and dicts.
+
+    `contents` has one for each record. Closing `stack` drops the reads that are unfinished.
+    """
+
+    def __init__(self, paths: list[Any], reader: FileReader, *, as_files: bool) -> None:
+        self.paths, self._reader, self._as_files = paths, reader, as_files
+        self.reads: list[Read | str] = []
+        self.results: list[Result] = []
+        self.stack, self.is_slow = contextlib.ExitStack(), False
+        self.contents: list[Content] = [
+            self._add(path)
+            if type(path) is str
+            else partial(_mapped, call, _mapped(self._add, path))
+            for path in paths
+        ]
+
+    def begin(self, policy: RetryPolicy | None) -> None:
+        self.results += self.stack.enter_context(self._reader.reading(self.reads, policy))
+        self.is_slow = not all(result.done() for result in self.results)
+
+    def _add(self, path: Any) -> Content:
+        if isinstance(path, ArgumentError):
+            return partial(_raise, path)
+        try:
+            part = Range.parse(path) if isinstance(path, str) and MARK in path else None
+        except ArgumentError as error:
+            return partial(_raise, error)
+        if self._as_files and not (part and _is_read_whole(part)):
+            return partial(LazyFile, self._reader, part.url if part else path, part)
+        self.reads.append(Read.of(part) if part else path)
+        return partial(_content, self.results, len(self.reads) - 1, part, self._as_files)
+
+
+class _Patience:
+    """How long `on_error="skip"` waits for a file.
+
+    One dead address must not hold up a batch, and an outage must not cost batch after batch. To
+    tell them apart, a file that was read from the same bucket or host before is asked for again.
+    If that one answers, the fault is the file's own.
+    """
+
+    def __init__(self, reader: FileReader, read: ReadOptions) -> None:
+        self._reader, self._patient, usual = reader, read.retry_policy, RetryPolicy()
+        self.brief = self._patient
+        # Settings that the user has changed are kept.
+        if read.retries <= usual.retries and read.deadline == usual.deadline:
+            silence = _SKIP_SILENCE if read.timeout == usual.timeout else None
+            self.brief = replace(self._patient, deadline=_SKIP_DEADLINE, silence=silence)
+        self._once = replace(self.brief, retries=0)
+        self._good: dict[str, str] = {}  # A path that was read, by its bucket or host.
+
+    def settle(
+        self,
+        reads: Sequence[Read | str],
+        results: list[Result],
+        stack: contextlib.ExitStack,
+        *,
+        vital: bool,
+    ) -> None:
+        """Of `results` that were begun with `brief`, replace those that deserve another try.
+
+        The new reads end with `stack`. A `vital` batch is not given up early if all of it fails.
+        """
+        failed = self._failures(reads, results) if self.brief != self._patient else {}
+        all_failed = sum(map(len, failed.values())) == len(reads)
+        again: dict[RetryPolicy, list[int]] = {self._patient: [], self._once: []}
+        for origin, numbers in failed.items():
+            # It is forgotten, so that a host that has gone for good is waited for only once.
+            good = self._good.pop(origin, None)
+            if good is None:
+                again[self._patient] += numbers if vital and all_failed else []
+            elif _is_minor_site(origin, len(numbers) / len(reads)) or self._answers(good):
+                self._good[origin] = good
+                again[self._once] += numbers
+            else:
+                again[self._patient] += numbers
+        for policy, numbers in again.items():
+            some = self._reader.reading([reads[number] for number in numbers], policy)
+            for number, result in zip(numbers, stack.enter_context(some), strict=True):
+                results[number] = result
+        if failed:
+            self._failures(reads, results)
+
+    def _failures(
+        self, reads: Sequence[Read | str], results: Sequence[Result]
+    ) -> dict[str, list[int]]:
+        """Wait for the remote reads and note the good ones. Return those whose fault may pass."""
+        failed = dict[str, list[int]]()
+        if len(self._good) > _MOST_ORIGINS:
+            self._good.clear()
+        for number, (read, result) in enumerate(zip(reads, results, strict=True)):
+            path = read.path if isinstance(read, Read) else read
+            if not isinstance(path, str) or "://" not in path:
+                continue
+            origin = "/".join(path.split("/", 3)[:3])
+            try:
+                result.result()
+            except Exception as error:  # It is raised again for its record.
+                if _may_pass(error):
+                    failed.setdefault(origin, []).append(number)
+            else:
+                self._good[origin] = path
+        return failed
+
+    def _answers(self, path: str) -> bool:
+        try:
+            self._reader.locate(path).reconnected(self._once).read(1)
+        except StorageError as error:
+            return not _may_pass(error)
+        return True
+
+
+def _is_minor_site(origin: str, share: float) -> bool:
+    """In a list of web addresses some host is always going down, and none is worth a wait."""
+    return origin.startswith("http") and share < 1 / 4
+
+
+def _may_pass(error: Exception) -> bool:
+    lasting = isinstance(error, NotFoundError | CorruptIndexError)
+    return isinstance(error, StorageError) and not lasting
+
+
+def _is_read_whole(part: Range) -> bool:
+    """Whether a range that is wanted as a file is read at once all the same."""
+    return part.deflated or part.length <= _SMALL_MEMBER_BYTES
+
+
+def _content(results: Sequence[Result], number: int, part: Range | None, as_file: bool) -> Any:
+    data = results[number].result()
+    data = data if part is None else part.content(data)
+    return io.BytesIO(data) if as_file else data
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _allowed(prefixes: Sequence[str], path: Any) -> Any:
+    try:
+        if isinstance(path, str):
+            check_allowed(path, prefixes)
+    except ArgumentError as error:
+        return error
+    return path
+
+
+def _checked_remap(remap: Remap | None) -> dict[str, str]:
+    """The longest beginning comes first. A folder stays a folder, though a Path drops its slash."""
+    if not isinstance(remap, Mapping | None) or not all(
+        isinstance(old, str) and isinstance(new, str | os.PathLike)
+        for old, new in (remap or {}).items()
+    ):
+        raise ArgumentError(
+            "remap must map the beginnings of paths to their replacements, as in "
+            "{'s3://bucket/': '/nvme/'}."
+        )
+    checked = {}
+    for old, target in sorted((remap or {}).items(), key=lambda pair: -len(pair[0])):
+        new = os.fspath(target)
+        is_folder = old.endswith("/") or (isinstance(target, os.PathLike) and not old)
+        checked[old] = f"{new}/" if is_folder and new and not new.endswith("/") else new
+    return checked
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to all that its lists and dicts hold, except None."""
+    if isinstance(value, list | tuple):
+        return [_mapped(function, item) for item in value]
+    if isinstance(value, dict):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return None if value is None else function(value)
 
 
 def _bytes_type(paths: pa.DataType) -> pa.DataType | None:

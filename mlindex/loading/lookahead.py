@@ -11,19 +11,14 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-from mlindex.loading.fetch_plan import FetchPlan
-from mlindex.storage.reader import Result
+from typing import Any, NamedTuple, Protocol
 
 
-class Begun(NamedTuple):
+class Begun(Protocol):
     """A batch's reads in flight. Closing `stack` drops the unfinished ones."""
 
-    plan: FetchPlan
-    results: list[Result]
+    paths: list[Any]
     stack: contextlib.ExitStack
-    is_slow: bool
 
 
 class Lookahead:
@@ -39,10 +34,10 @@ class Lookahead:
         self.close()
         self._begun[os.getpid()] = begun
 
-    def take(self, paths: list[Any]) -> Begun | None:
+    def take(self, paths: list[Any]) -> Any:
         """What is held, if it reads just these paths. Anything else is dropped."""
         begun = self._begun.get(os.getpid())
-        if begun is not None and begun.plan.paths == paths:
+        if begun is not None and begun.paths == paths:
             return self._begun.pop(os.getpid())
         self.close()
         return None

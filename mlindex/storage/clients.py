@@ -20,6 +20,7 @@ _EXTRAS = {
     "oss": ("ossfs", "oss"),
     "hf": ("huggingface_hub", "hf"),
 }
+REMOTE_PROTOCOLS = frozenset(_EXTRAS)
 _RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for a new client.
 
 

@@ -13,7 +13,7 @@ import fsspec.utils
 
 from mlindex.errors import CorruptIndexError, MlindexError, NotFoundError, StorageError
 from mlindex.storage.clients import CLIENTS, StorageOptions
-from mlindex.storage.faults import FaultKind, asked_pause, classify, error_code
+from mlindex.storage.faults import FaultKind, asked_pause, classify, error_code, is_clock_wrong
 from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy
 from mlindex.storage.store import Store, store_class
@@ -137,7 +137,9 @@ class Connection:
             return NotFoundError(f"{name} does not exist.")
         cause = redact(f"{type(error).__name__}: {error}", self.options).rstrip(":. \n")
         tries = f" in {attempts} attempts" if attempts > 1 else ""
-        advice = self.store.advice.get(fault, "")
+        advice = self.store.advice(fault)
+        if not self.is_http and is_clock_wrong(error):
+            advice = "This machine's clock is wrong, so the store refuses its signatures. Set it."
         if asked := asked_pause(error):
             advice = f"The store asks for a pause of {asked:,.0f} s."
         return StorageError(f"Could not {verb} {name}{tries}. {cause}. {advice}".rstrip())

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -18,6 +19,8 @@ from mlindex.storage.store import Store
 
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _SMALL_BYTES = 16 << 20
+# Opening a FIFO would otherwise wait for its writer.
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 class _FileSystem(LocalFileSystem):  # type: ignore[misc]
@@ -106,19 +109,23 @@ class Disk(Store):
 
 def read(path: str, start: int, end: int | None) -> bytes:
     """The file's bytes from `start` to `end`, or as many of them as it has."""
-    if end is not None and end - start <= _SMALL_BYTES and hasattr(os, "pread"):
-        # Each system call lets go of the GIL and must win it back, so this makes the fewest.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+    descriptor = os.open(path, _READING)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):  # Such as /dev/zero, which would fill the memory.
+            raise ValueError("it is not a regular file")
+        if end is not None and end - start <= _SMALL_BYTES and hasattr(os, "pread"):
+            # Each system call lets go of the GIL and must win it back, so this makes the fewest.
             data = os.pread(descriptor, end - start, start)
-        finally:
-            os.close(descriptor)
-        if len(data) == end - start:
-            return data
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size  # `read` would allocate whatever it is asked for.
-        file.seek(min(start, size))
-        return file.read(-1 if end is None else max(0, min(end, size) - start))
+            if len(data) == end - start:
+                return data
+        with open(descriptor, "rb", buffering=0 if end is None else -1, closefd=False) as file:
+            if start:
+                file.seek(min(start, status.st_size))
+            # `read` would allocate whatever it is asked for.
+            return file.read(-1 if end is None else max(0, min(end, status.st_size) - start))
+    finally:
+        os.close(descriptor)
 
 
 def delete_if_older(path: str, cutoff: float) -> bool:

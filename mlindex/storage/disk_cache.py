@@ -17,8 +17,9 @@ import os
 import re
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import xxhash
@@ -30,9 +31,17 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(?:-([0-9]+))?")
 _LEDGER = struct.Struct("<QB")
 _DISK_BLOCK = 4096
 _PATIENCE = 0.2  # Seconds to wait for a lock. Its holder may be stopped, and reading must go on.
-_CHECKSUM_BYTES = 16
+_HEADER = struct.Struct("<16sQ")  # The checksum and the version of what `save` stores.
 _NOT_WRITABLE = {errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.EPERM, errno.EROFS}
 _log = logging.getLogger("mlindex")
+
+
+class CacheEntry(NamedTuple):
+    """`confirmed` is when the store last had this `version`, in nanoseconds since 1970."""
+
+    data: bytes
+    version: int
+    confirmed: int
 
 
 class DiskCache:
@@ -73,18 +82,28 @@ class DiskCache:
         """Store `data` for `key`, if room can be made for it now."""
         self._write(self._entry(key, len(data)), data)
 
-    def load(self, key: bytes) -> bytes | None:
+    def load(self, key: bytes) -> CacheEntry | None:
         """What `save` stored for `key`, if it is there and whole."""
         try:
             with open(self._entry(key), "rb", buffering=0) as file:
-                checksum, data = file.read(_CHECKSUM_BYTES), file.readall()
-        except OSError:
+                header, data = file.read(_HEADER.size), file.readall()
+                confirmed = os.fstat(file.fileno()).st_mtime_ns
+            checksum, version = _HEADER.unpack(header)
+        except (OSError, struct.error):
             return None
-        return data if checksum == xxhash.xxh3_128_digest(data) else None
+        is_whole = checksum == xxhash.xxh3_128_digest(data, version)
+        return CacheEntry(data, version, confirmed) if is_whole else None
 
-    def save(self, key: bytes, data: bytes) -> None:
+    def save(self, key: bytes, data: bytes, version: int = 0) -> None:
         """Like `put`, for data whose reader will know neither its size nor its checksum."""
-        self._write(self._entry(key), xxhash.xxh3_128_digest(data), data)
+        header = _HEADER.pack(xxhash.xxh3_128_digest(data, version), version)
+        self._write(self._entry(key), header, data)
+        self.confirm(key)  # The file system's own clock may lag.
+
+    def confirm(self, key: bytes) -> None:
+        """Note that what was saved for `key` is what the store holds now."""
+        with contextlib.suppress(OSError):
+            os.utime(self._entry(key), ns=(time.time_ns(),) * 2, follow_symlinks=False)
 
     def _entry(self, key: bytes, size: int | None = None) -> str:
         name = xxhash.xxh3_128_hexdigest(key)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from mlindex.errors import CorruptIndexError, FormatVersionError, MlindexError
 
+_MOST_SKEW_SECONDS = 900  # What S3, OSS and Azure allow.
 _EXPIRY_CODES = {"ExpiredToken", "RequestExpired", "SecurityTokenExpired", "TokenRefreshRequired"}
 # With one of these, a 403 is about the credentials themselves, not about what they allow.
 _CREDENTIAL_CODES = {
@@ -58,7 +59,7 @@ _LASTING_NAMES = {
     "ParamValidationError",
     "ProfileNotFound",
     "SSLCertVerificationError",
-    "TooManyRedirects",
+    "TooManyRedirects",  # httpx's, under the Hub's client.
 }
 
 
@@ -128,12 +129,7 @@ def asked_pause(error: BaseException) -> float | None:
     """The seconds for which the response behind `error` asks us to wait, if it does."""
     if http_status(error) not in (429, 503):
         return None
-    for cause in causes(error):
-        response = getattr(cause, "response", cause)
-        if isinstance(response, dict):
-            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
-        else:
-            headers = getattr(response, "headers", None) or {}
+    for headers in _headers(error):
         after = headers.get("retry-after", "").strip()
         if after.isdecimal():
             return float(after)
@@ -143,6 +139,26 @@ def asked_pause(error: BaseException) -> float | None:
         if spent := re.search(r";\s*r=0\s*;\s*t=(\d+)", headers.get("ratelimit", "")):
             return float(spent[1])
     return None
+
+
+def is_clock_wrong(error: BaseException) -> bool:
+    """Whether a request was refused for the time of its signature."""
+    if error_code(error) == "RequestTimeTooSkewed":
+        return True
+    # The answer to a HEAD has no code, and Azure's is the same as for a wrong key.
+    dates = (email.utils.parsedate_tz(headers.get("date", "")) for headers in _headers(error))
+    skews = (abs(email.utils.mktime_tz(date) - time.time()) for date in dates if date)
+    return http_status(error) == 403 and any(skew > _MOST_SKEW_SECONDS for skew in skews)
+
+
+def _headers(error: BaseException) -> Iterator[Mapping[str, str]]:
+    """Those of the responses behind `error`, which answer to names in lower case."""
+    for cause in causes(error):
+        response = getattr(cause, "response", cause)
+        if isinstance(response, dict):
+            yield response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        else:
+            yield getattr(response, "headers", None) or {}
 
 
 def classify(error: Exception) -> FaultKind:

@@ -13,12 +13,13 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec.spec import AbstractBufferedFile
 
-from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError
+from mlindex.errors import CorruptIndexError, NotFoundError, StorageError
 from mlindex.storage import disk, urls
 from mlindex.storage.clients import StorageOptions, filesystem_class
 from mlindex.storage.connection import Connection, Traffic
 from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.scopes import ScopedOptions
 from mlindex.storage.store import Details, Store
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class FileInfo:
 class Location:
     """A picklable place in a store. Its path is literal everywhere but in `glob`.
 
-    Every request is retried, and `str()` is safe to log or store. GCS and Azure can hold a file
+    Every request is retried, and `str()` is safe to log or store. A store can hold a file
     with `Content-Encoding: gzip`. Then the `read` methods inflate it, while `open` and
     `FileInfo.size` are of the stored bytes.
     """
@@ -69,11 +70,12 @@ class Location:
     ) -> Location:
         """Parse `url`, without any request. A relative path is made absolute."""
         parts = urls.parse(url)
-        options = checked_options(storage_options)
+        scoped = ScopedOptions(storage_options)
         if parts.protocol == "file":
             options = {}
         else:
             text = f"{parts.protocol}://{os.fspath(url).partition('://')[2]}"
+            options = scoped.merged(scoped.scopes(text, parts.protocol))
             options = {**filesystem_class(parts.protocol)._get_kwargs_from_urls(text), **options}
         connection = Connection(parts.protocol, options, policy or RetryPolicy())
         return cls(connection, parts.path, parts.query, parts.account)
@@ -305,13 +307,6 @@ def checked(
     if intact is not None and not intact(body):
         raise CorruptIndexError(f"bytes {start:,} to {start + len(body):,} fail their checksum.")
     return body
-
-
-def checked_options(storage_options: Any) -> StorageOptions:
-    if not isinstance(storage_options, Mapping | None):
-        kind = type(storage_options).__name__
-        raise ArgumentError(f"storage_options must be a dict, not of type {kind}.")
-    return storage_options or {}
 
 
 class _RemoteFile(AbstractBufferedFile):  # type: ignore[misc]

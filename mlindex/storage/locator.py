@@ -2,37 +2,39 @@
 
 import os
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import cachetools
-import fsspec
 
+from mlindex.errors import ArgumentError
 from mlindex.storage import urls
 from mlindex.storage.clients import StorageOptions
 from mlindex.storage.connection import Connection
-from mlindex.storage.location import Location, checked_options
+from mlindex.storage.location import Location
+from mlindex.storage.redact import redact
 from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.scopes import ScopedOptions, holds_credentials
 
 _MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
+
+
+class SecondHostError(ArgumentError):
+    """Credentials that name no host would go to a second one. It is no one file's fault."""
 
 
 class Locator:
     """Like `Location.of`, but the paths in one bucket or on one host share a connection.
 
     So they know together whether it has ever answered, and read one commit of a repository.
-    `storage_options` are fsspec's, or `{protocol: options}`. Threads may share a Locator.
+    HTTP credentials that name no host go only to the first. Threads may share a Locator.
     """
 
     def __init__(
         self, storage_options: StorageOptions | None = None, policy: RetryPolicy | None = None
     ) -> None:
-        self._options, self._policy = dict(checked_options(storage_options)), policy
-        protocols = {*fsspec.available_protocols(), *fsspec.registry}
-        self._by_protocol = all(
-            key in protocols and isinstance(value, Mapping) for key, value in self._options.items()
-        )
-        self._connections: cachetools.FIFOCache[str, Connection]
+        self._options, self._policy = ScopedOptions(storage_options), policy
+        self._trusted_origin: str | None = None
+        self._connections: cachetools.FIFOCache[tuple[str, ...], Connection]
         self._connections = cachetools.FIFOCache(_MOST_ORIGINS)
         self._lock = threading.Lock()
 
@@ -44,11 +46,25 @@ class Locator:
 
     def locate(self, url: str | os.PathLike[str]) -> Location:
         parts = urls.parse(url)
+        scopes = self._options.scopes(os.fspath(url), parts.protocol)
         with self._lock:
-            connection = self._connections.get(parts.origin)
+            connection = self._connections.get((parts.origin, *scopes))
             if connection is None:
-                options = self._options
-                options = options.get(parts.protocol, {}) if self._by_protocol else options
-                connection = Location.of(url, options, self._policy).connection
-                self._connections[parts.origin] = connection
+                connection = Location.of(url, self._options.merged(scopes), self._policy).connection
+                if connection.is_http:
+                    self._check_host(parts.origin, scopes)
+                self._connections[parts.origin, *scopes] = connection
         return Location(connection, parts.path, parts.query, parts.account)
+
+    def _check_host(self, origin: str, scopes: tuple[str, ...]) -> None:
+        if not holds_credentials(self._options.merged(s for s in scopes if "://" not in s)):
+            return
+        self._trusted_origin = self._trusted_origin or origin
+        if origin != self._trusted_origin:
+            first, second = redact(self._trusted_origin), redact(origin)
+            raise SecondHostError(
+                "storage_options have headers or credentials that name no host, and the paths are "
+                f"on both {first} and {second}. Put them under the beginning of the URLs that may "
+                'get them, as in {"https://example.com/": {"headers": ...}}. Under "https://" '
+                "they go to every host."
+            )

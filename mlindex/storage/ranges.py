@@ -4,9 +4,11 @@ LAST is included, as in HTTP, so an empty part ends one byte before it begins. T
 64-bit XXH3 of the bytes as they are stored, and `deflate` is the raw stream that a zip holds.
 """
 
+import io
 import os
 import re
 import zlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import xxhash
@@ -16,6 +18,9 @@ from mlindex.storage.redact import redact
 
 MARK = "#bytes="
 MAX_INFLATED_BYTES = 1 << 30
+LIMIT = f"the limit of {MAX_INFLATED_BYTES >> 30} GiB"
+_STEP = 1 << 20
+_UNMEASURED_BYTES = 32 << 20
 
 _TAIL = re.compile(
     r"([0-9]{1,18})-(-1|[0-9]{1,18})(?:&xxh3=([0-9a-fA-F]{16}))?(&codec=deflate)?", re.ASCII
@@ -43,6 +48,8 @@ class Range(NamedTuple):
             )
         first, last, checksum, deflated = found.groups()
         length = int(last) + 1 - int(first)
+        if deflated and length > MAX_INFLATED_BYTES + _STEP:  # Deflate adds little to any data.
+            raise ArgumentError(f"{redact(url)}{MARK}{tail} would inflate to more than {LIMIT}.")
         return cls(url, int(first), length, int(checksum, 16) if checksum else None, bool(deflated))
 
     def __str__(self) -> str:
@@ -61,21 +68,48 @@ class Range(NamedTuple):
         """The part itself, given the range's bytes."""
         if not self.deflated:
             return stored
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         try:
-            data = inflater.decompress(stored, MAX_INFLATED_BYTES + 1)
+            content = joined_within_limit(lambda: self._inflating(stored))
         except zlib.error as error:
             raise self._damaged(f"cannot be inflated ({error})") from None
-        if len(data) > MAX_INFLATED_BYTES:
-            raise self._damaged(f"inflate to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB")
-        if not inflater.eof:
-            raise self._damaged("end before their deflate stream does")
-        return data
+        if content is None:
+            raise self._damaged(f"inflate to more than {LIMIT}")
+        return content
+
+    def _inflating(self, stored: bytes) -> Iterator[bytes]:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        for start in range(0, len(stored), _STEP):
+            part = inflater.decompress(stored[start : start + _STEP], _STEP)
+            while part:
+                yield part
+                part = inflater.decompress(inflater.unconsumed_tail, _STEP)
+            if inflater.eof:
+                return
+        raise self._damaged("end before their deflate stream does")
 
     def _damaged(self, what: str) -> CorruptIndexError:
         return CorruptIndexError(
             f"Bytes {self.start:,} to {self.end:,} of {redact(self.url)} {what}."
         )
+
+
+def joined_within_limit(parts: Callable[[], Iterator[bytes]]) -> bytes | None:
+    """What `parts()` inflates, or None if that is over the limit.
+
+    Large content is first only measured, so that refusing it takes little memory.
+    """
+    kept, size = [], 0
+    for part in parts():
+        size += len(part)
+        if size > MAX_INFLATED_BYTES:
+            return None
+        if size <= _UNMEASURED_BYTES:
+            kept.append(part)
+    if size <= _UNMEASURED_BYTES:
+        return b"".join(kept)
+    content = io.BytesIO()  # Joining a list would hold everything twice.
+    content.writelines(parts())
+    return content.getvalue()
 
 
 def _is_file(path: str) -> bool:

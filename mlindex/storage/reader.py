@@ -2,44 +2,56 @@
 
 Starting a thread for a file costs more than reading it. So remote files share one event loop, and
 local ones are read by the caller. Threads take what is left: retries, clients that are not
-asynchronous, and disks that turn out to be slow.
+asynchronous, and disks that turn out to be slow. Ranges that lie side by side in one file are one
+request, but each is checked, cached and, if it is bad, read again by itself.
 """
 
 import asyncio
 import contextlib
 import copy
-import io
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import fsspec.asyn
+import xxhash
 
+from mlindex.errors import CorruptIndexError
 from mlindex.storage import disk
 from mlindex.storage.clients import StorageOptions
 from mlindex.storage.connection import Connection, Failed
-from mlindex.storage.disk_cache import DiskCache
+from mlindex.storage.disk_cache import CacheEntry, DiskCache
 from mlindex.storage.location import Location, checked
-from mlindex.storage.locator import Locator
+from mlindex.storage.locator import Locator, SecondHostError
 from mlindex.storage.pool import Pool
+from mlindex.storage.ranges import Range
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import AsyncStore
+from mlindex.storage.store import Answer, AsyncStore
 
+T = TypeVar("T")
+
+_GAP_BYTES = 16 << 10  # It spans a tar's headers and a caption or two.
+_REQUEST_BYTES = 4 << 20  # Beyond this, several requests at once are faster than one.
 # A disk is slow if two reads in a row take this many seconds. One may just have lost the processor.
 _SLOW_READ = 0.0005
 
 
 class Read(NamedTuple):
-    """`length` bytes of a file from `start`, or all the rest. They must be `intact`."""
+    """`length` bytes of a file from `start`, or all the rest. They must be `intact`, if given."""
 
     path: str
     start: int = 0
     length: int | None = None
     intact: Callable[[bytes], bool] | None = None
+
+    @classmethod
+    def of(cls, part: Range) -> "Read":
+        intact = None if part.checksum is None else part.intact
+        return cls(part.url, part.start, part.length, intact)
 
     @property
     def end(self) -> int | None:
@@ -54,13 +66,52 @@ class Result(Protocol):
     def done(self) -> bool: ...
 
 
+class Finished:
+    """The result of a read that needed no waiting."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def result(self) -> bytes:
+        return self._data
+
+    def done(self) -> bool:
+        return True
+
+
+def can_join(start: int, end: int, next_start: int, next_end: int) -> bool:
+    """Whether a request for the bytes from `start` to `end` should also bring the next ones."""
+    return next_start <= end + _GAP_BYTES and next_end <= max(end, start + _REQUEST_BYTES)
+
+
+def neighbours(
+    items: Iterable[T], place: Callable[[T], tuple[Any, int, int]]
+) -> Iterator[tuple[int, int, list[T]]]:
+    """The start, the end and the items of each request. `place` gives a file, start and end."""
+    file, start, end, group = None, 0, 0, list[T]()
+    for item in sorted(items, key=place):
+        its_file, its_start, its_end = place(item)
+        if group and its_file == file and can_join(start, end, its_start, its_end):
+            group.append(item)
+            end = max(end, its_end)
+            continue
+        if group:
+            yield start, end, group
+        file, start, end, group = its_file, its_start, its_end, [item]
+    if group:
+        yield start, end, group
+
+
 class FileReader:
     """Reads what records name. It keeps no thread between batches, so it can be forked or pickled.
 
     Args:
-        storage_options: fsspec's options, or `{protocol: options}`.
+        storage_options: fsspec's options, perhaps under protocols or the beginnings of URLs.
         concurrency: The most reads in flight.
-        cache: Where remote reads are kept. They are not compared with the store again.
+        cache: Where remote reads are kept. One without `intact` is compared with the store, unless
+            some process has done that since this reader was made.
         threads_on_disks: Read local files concurrently even if the disk is fast.
     """
 
@@ -75,7 +126,7 @@ class FileReader:
     ) -> None:
         self._locator, self._cache = Locator(storage_options, policy), cache
         self._concurrency, self._threads_on_disks = concurrency, threads_on_disks
-        self._process = os.getpid()
+        self._process, self._made = os.getpid(), time.time_ns()
 
     def locate(self, path: str | os.PathLike[str]) -> Location:
         """Where `path` is, with this reader's options."""
@@ -86,7 +137,7 @@ class FileReader:
     def reading(
         self, reads: Sequence[Read | str], policy: RetryPolicy | None = None
     ) -> Iterator[list[Result]]:
-        """Begin all `reads`, with one request each. Leaving the block drops the unfinished ones.
+        """Begin all `reads`. Leaving the block drops the unfinished ones.
 
         A path stands for its whole file. `policy` replaces the reader's own.
         """
@@ -97,7 +148,8 @@ class FileReader:
             yield results
             return
         self._leave_parent()
-        with contextlib.closing(_Batch(self._concurrency, policy, self._cache)) as batch:
+        batch = _Batch(self._concurrency, policy, self._cache, self._made)
+        with contextlib.closing(batch):
             for number, read in enumerate(reads):
                 if results[number] is None:
                     wanted = read if isinstance(read, Read) else Read(read)
@@ -112,19 +164,6 @@ class FileReader:
             self._process = os.getpid()
 
 
-class _Done:
-    __slots__ = ("_data",)
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def result(self) -> bytes:
-        return self._data
-
-    def done(self) -> bool:
-        return True
-
-
 def _read_local_files(reads: Sequence[Read | str], results: list[Any]) -> None:
     """Fill in the results of plain paths while the disk is fast. A fault is left to the threads."""
     was_slow, before = False, time.perf_counter()
@@ -137,9 +176,8 @@ def _read_local_files(reads: Sequence[Read | str], results: list[Any]) -> None:
                 data = disk.read(path, read.start, read.end)
                 checked(data, read.start, read.length, read.intact)
             else:
-                with io.FileIO(path) as file:
-                    data = file.readall()
-            results[number] = _Done(data)
+                data = disk.read(path, 0, None)
+            results[number] = Finished(data)
         except (OSError, ValueError, OverflowError):
             pass
         now = time.perf_counter()
@@ -150,30 +188,30 @@ def _read_local_files(reads: Sequence[Read | str], results: list[Any]) -> None:
 
 
 class _Pending:
-    """A read in flight. It is cached by the thread that takes it, to keep the event loop free."""
+    """A read in flight. It is cached by the thread that takes it, to keep the event loop free.
+
+    `cached` is what the cache has for it, which may be out of date.
+    """
 
     def __init__(self, read: Read, location: Location, cache: DiskCache | None) -> None:
         self.read, self.location, self._cache = read, location, cache
-        self.future: Future[bytes] = Future()
-
-    def cached(self) -> bytes | None:
-        data = self._cache.load(self._key()) if self._cache else None
-        intact = self.read.intact
-        return data if data is None or intact is None or intact(data) else None
+        self.cached = cache.load(self._key()) if cache else None
+        self.future: Future[CacheEntry] = Future()
 
     def result(self) -> bytes:
-        data = self.future.result()
-        if self._cache:
-            self._cache.save(self._key(), data)
-            self._cache = None
-        return data
+        entry = self.future.result()
+        if self._cache and entry is self.cached:
+            self._cache.confirm(self._key())
+        elif self._cache:
+            self._cache.save(self._key(), entry.data, entry.version)
+        self._cache = None
+        return entry.data
 
     def done(self) -> bool:
         return self.future.done()
 
-    def checked(self, body: bytes) -> bytes:
-        self.location.traffic.bytes_read += len(body)
-        return checked(body, self.read.start, self.read.length, self.read.intact)
+    def place(self) -> tuple[str, int, int]:
+        return os.fspath(self.read.path), self.read.start, self.read.end or 0
 
     def _key(self) -> bytes:
         location, read = self.location, self.read
@@ -181,13 +219,67 @@ class _Pending:
         return repr(parts).encode()
 
 
+class _Request:
+    """One request to a store, which brings the `parts` that lie from `start` to `end`."""
+
+    def __init__(self, start: int, end: int | None, parts: list[_Pending]) -> None:
+        self.start, self.end, self.parts = start, end, parts
+        self.location = parts[0].location
+        self.path = self.location.path + self.location.query
+        # If the cache has all the parts of one version of the file, one byte can confirm them.
+        versions = {part.cached.version if part.cached else 0 for part in parts}
+        self.cached_version = versions.pop() if len(versions) == 1 else 0
+
+    @classmethod
+    def of(cls, part: _Pending) -> "_Request":
+        return cls(part.read.start, part.read.end, [part])
+
+    def make(self) -> list[_Pending]:
+        """One attempt in this thread. It returns what `deliver` does."""
+        store = self.location.connection.store
+        if self.cached_version and self.cached_version == _version(store.answer(self.path, 0, 1)):
+            for part in self.parts:
+                assert part.cached is not None
+                part.future.set_result(part.cached)
+            return []
+        return self.deliver(store.answer(self.path, self.start, self.end))
+
+    def deliver(self, answer: Answer) -> list[_Pending]:
+        """Give each part its bytes, and return those that are bad. A lone one raises instead."""
+        self.location.traffic.bytes_read += len(answer.body)
+        version, is_alone, bad = _version(answer), len(self.parts) == 1, []
+        for part in self.parts:
+            _, start, length, intact = part.read
+            first = start - self.start
+            data = answer.body if is_alone else answer.body[first : first + (length or 0)]
+            try:
+                checked(data, start, length, intact)
+            except CorruptIndexError:
+                if is_alone:
+                    raise
+                bad.append(part)
+            else:
+                part.future.set_result(CacheEntry(data, version, 0))
+        return bad
+
+    def fail(self, error: BaseException) -> None:
+        for part in self.parts:
+            if not part.done():
+                part.future.set_exception(error)
+
+
+def _version(answer: Answer) -> int:
+    """0 if the store names none."""
+    return xxhash.xxh3_64_intdigest(ascii(answer.version).encode()) if answer.version else 0
+
+
 class _Batch:
     """The reads of one batch that have to wait for a store."""
 
     def __init__(
-        self, concurrency: int, policy: RetryPolicy | None, cache: DiskCache | None
+        self, concurrency: int, policy: RetryPolicy | None, cache: DiskCache | None, since: int
     ) -> None:
-        self._policy, self._cache = policy, cache
+        self._policy, self._cache, self._since = policy, cache, since
         self._threads, self._closing = Pool(concurrency), threading.Event()
         self._connections: dict[int, tuple[Connection, Connection]] = {}
         self._pending: list[_Pending] = []
@@ -196,27 +288,34 @@ class _Batch:
     def add(self, read: Read, locator: Locator) -> Result:
         try:
             location = self._on_own_connection(locator.locate(read.path))
+        except SecondHostError:
+            raise
         except Exception as error:
             failed: Future[bytes] = Future()
             failed.set_exception(error)
             return failed
         if read.length == 0:  # S3 answers an empty range with the whole object.
-            return _Done(b"")
-        is_cached = not location.connection.is_local
-        pending = _Pending(read, location, self._cache if is_cached else None)
-        if (data := pending.cached()) is not None:
-            return _Done(data)
+            return Finished(b"")
+        pending = _Pending(read, location, None if location.connection.is_local else self._cache)
+        if entry := pending.cached:
+            if read.intact(entry.data) if read.intact else entry.confirmed >= self._since:
+                return Finished(entry.data)
+            if read.intact:
+                pending.cached = None
         self._pending.append(pending)
         return pending
 
     def start(self) -> None:
+        ranges = [pending for pending in self._pending if pending.read.length]
+        requests = [_Request.of(pending) for pending in self._pending if not pending.read.length]
+        requests += (_Request(*request) for request in neighbours(ranges, _Pending.place))
         stores = {id(own): _async_store(own) for _, own in self._connections.values()}
         if not any(stores.values()):
-            for pending in self._pending:
-                self._threads.submit(self._finish, pending, None)
-        elif self._pending:
+            for request in requests:
+                self._threads.submit(self._finish, request, None)
+        elif requests:
             loop = fsspec.asyn.get_loop()
-            self._running = asyncio.run_coroutine_threadsafe(self._run(stores), loop)
+            self._running = asyncio.run_coroutine_threadsafe(self._run(requests, stores), loop)
 
     def close(self) -> None:
         self._closing.set()  # Nobody wants what is still being retried.
@@ -234,48 +333,44 @@ class _Batch:
         own = self._connections[id(shared)][1]
         return Location(own, location.path, location.query, location.account)
 
-    async def _run(self, stores: Mapping[int, AsyncStore | None]) -> None:
-        waiting = iter(self._pending)
+    async def _run(self, requests: list[_Request], stores: Mapping[int, AsyncStore | None]) -> None:
+        waiting = iter(requests)
 
         async def work() -> None:
-            for pending in waiting:
+            for request in waiting:
                 try:
-                    await self._fetch(pending, stores[id(pending.location.connection)])
+                    await self._fetch(request, stores[id(request.location.connection)])
                 except RuntimeError as error:  # No thread could be started.
-                    pending.future.set_exception(error)
+                    request.fail(error)
 
-        await asyncio.gather(*(work() for _ in range(min(self._threads.size, len(self._pending)))))
+        await asyncio.gather(*(work() for _ in range(min(self._threads.size, len(requests)))))
 
-    async def _fetch(self, pending: _Pending, store: AsyncStore | None) -> None:
+    async def _fetch(self, request: _Request, store: AsyncStore | None) -> None:
         """Make the first attempt on the event loop, and leave any others to a thread."""
-        location, read, failed = pending.location, pending.read, None
-        connection, began = location.connection, time.monotonic()
-        if store and store.is_ready:
+        connection, began, failed = request.location.connection, time.monotonic(), None
+        if store and store.is_ready and not request.cached_version:
             try:
-                body = await store.fetch(location.path + location.query, read.start, read.end)
-                pending.future.set_result(pending.checked(body))
+                bad = request.deliver(await store.fetch(request.path, request.start, request.end))
             except Exception as error:
                 failed = Failed(error, began)
             else:
                 connection.traffic.requests += 1
                 connection.proven.add("read")
+                self._read_alone(bad)
                 return
-        await asyncio.wrap_future(self._threads.submit(self._finish, pending, failed))
+        await asyncio.wrap_future(self._threads.submit(self._finish, request, failed))
 
-    def _finish(self, pending: _Pending, failed: Failed | None) -> None:
+    def _finish(self, request: _Request, failed: Failed | None) -> None:
         """Read in this thread, with retries."""
-        location, read = pending.location, pending.read
-
-        def request() -> bytes:
-            path = location.path + location.query
-            return pending.checked(location.connection.store.read(path, read.start, read.end))
-
+        location = request.location
         try:
-            data = location.connection.attempt(request, "read", location, failed)
+            self._read_alone(location.connection.attempt(request.make, "read", location, failed))
         except BaseException as error:
-            pending.future.set_exception(error)
-        else:
-            pending.future.set_result(data)
+            request.fail(error)
+
+    def _read_alone(self, parts: list[_Pending]) -> None:
+        for part in parts:
+            self._threads.submit(self._finish, _Request.of(part), None)
 
 
 def _async_store(connection: Connection) -> AsyncStore | None:

@@ -9,11 +9,13 @@ import pkgutil
 import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import fsspec.asyn
+import pyarrow as pa
 
-from mlindex.errors import NotFoundError
+from mlindex.errors import CorruptIndexError, NotFoundError
+from mlindex.storage import ranges
 from mlindex.storage.clients import CLIENTS, StorageOptions, filesystem_class
 from mlindex.storage.faults import FaultKind, causes, error_code, http_status
 from mlindex.storage.retry import RetryPolicy
@@ -23,8 +25,15 @@ T = TypeVar("T")
 Details: TypeAlias = Mapping[str, Any]  # As fsspec's `info` gives them.
 
 PAST_THE_END = 416
+_INFLATING_STEP = 8 << 20
 _LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
 _CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
+_ADVICE = {
+    FaultKind.DENIED: "Check the credentials, and what they are allowed to do.",
+    FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
+    FaultKind.EXPIRED: "The credentials have expired.",
+    FaultKind.UNREACHABLE: "Check the address and the network.",
+}
 # By the module of fsspec's class, so that a class which the user has registered is left alone.
 _STORES = {
     "fsspec.implementations.local": "disk:Disk",
@@ -36,6 +45,19 @@ _STORES = {
     "ossfs.core": "stores.oss:Oss",
     "huggingface_hub.hf_file_system": "stores.hub:Hub",
 }
+
+
+class Answer(NamedTuple):
+    """Some bytes of a file. `version` changes when the file does, or is empty if none is given."""
+
+    body: bytes
+    version: str = ""
+    encoding: str = ""
+
+    @classmethod
+    def of(cls, body: bytes, headers: Mapping[str, str]) -> Answer:
+        version = headers.get("etag") or headers.get("last-modified", "")
+        return cls(body, version, headers.get("content-encoding", ""))
 
 
 class Requester(Protocol):
@@ -59,13 +81,6 @@ class Store:
     make one attempt, and raise the client's own errors.
     """
 
-    advice: ClassVar[Mapping[FaultKind, str]] = {
-        FaultKind.DENIED: "Check the credentials, and what they are allowed to do.",
-        FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
-        FaultKind.EXPIRED: "The credentials have expired.",
-        FaultKind.UNREACHABLE: "Check the address and the network.",
-    }
-
     def __init__(self, connection: Requester) -> None:
         self.connection, self.policy = connection, connection.policy
 
@@ -77,6 +92,10 @@ class Store:
     @property
     def fs(self) -> Any:
         return self.client
+
+    def advice(self, fault: FaultKind) -> str:
+        """What to do about a request that has failed for good."""
+        return _ADVICE.get(fault, "")
 
     def connect(self, **options: Any) -> Any:
         return filesystem_class(self.connection.protocol)(**options)
@@ -94,6 +113,10 @@ class Store:
                 raise
             return b""
         return body
+
+    def answer(self, path: str, start: int, end: int | None) -> Answer:
+        """What `read` gives, with the file's version."""
+        return Answer(self.read(path, start, end))
 
     def details(self, path: str) -> Details:
         details: Details = self.call("info", path)
@@ -200,14 +223,35 @@ class AsyncStore(Store):
         return self.connection.key in CLIENTS
 
     def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
-        return wait(self.get(self.client, path, start, end, stored))
+        if stored:
+            return wait(self.get(self.client, path, start, end)).body
+        return self.answer(path, start, end).body
 
-    def fetch(self, path: str, start: int, end: int | None) -> Coroutine[Any, Any, bytes]:
-        """`read`, for a caller on the event loop."""
-        return self.get(self.client, path, start, end, False)
+    def answer(self, path: str, start: int, end: int | None) -> Answer:
+        return wait(self.fetch(path, start, end))
 
-    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+    def fetch(self, path: str, start: int, end: int | None) -> Coroutine[Any, Any, Answer]:
+        """`answer`, for a caller on the event loop."""
+        return self._content(self.client, path, start, end)
+
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        """A range of the stored bytes. Past their end, nothing is known of the file."""
         raise NotImplementedError
+
+    async def _content(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        """A file may be stored with `Content-Encoding: gzip`, as `gsutil cp -z` writes it.
+
+        Some clients would inflate what they receive, even a range, and others nothing. So `get`
+        always asks for the stored bytes, and they are inflated here.
+        """
+        answer = described = await self.get(client, path, start, end)
+        if start and not answer.body:  # The range may yet lie within the inflated content.
+            described = await self.get(client, path, 0, 1)
+        if "gzip" not in described.encoding.lower():  # S3 may also list aws-chunked.
+            return answer
+        if start or len(answer.body) == end:
+            answer = await self.get(client, path, 0, None)
+        return Answer(_inflated(answer.body, start, end), answer.version)
 
 
 class TimeLimit:
@@ -243,6 +287,25 @@ def store_class(protocol: str) -> type[Store]:
         return Store
     found: type[Store] = pkgutil.resolve_name(f"mlindex.storage.{_STORES[client]}")
     return found
+
+
+def _inflated(body: bytes, start: int, end: int | None) -> bytes:
+    """It goes no further than `end`, as the content may be a thousand times the size of `body`."""
+
+    def parts() -> Iterator[bytes]:
+        position = 0
+        with pa.CompressedInputStream(pa.BufferReader(body), "gzip") as stream:
+            while (end is None or position < end) and (part := stream.read(_INFLATING_STEP)):
+                yield part[max(0, start - position) : None if end is None else end - position]
+                position += len(part)
+
+    try:
+        content = ranges.joined_within_limit(parts)
+    except OSError as error:
+        raise CorruptIndexError(f"its Content-Encoding is gzip, but it is not: {error}") from None
+    if content is None:
+        raise ValueError(f"its Content-Encoding inflates to more than {ranges.LIMIT}")
+    return content
 
 
 def wait(request: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:

@@ -8,10 +8,15 @@ holds the prefixes that the user gave, and changes no key or value.
 import json
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
+from mlindex.errors import ArgumentError
+from mlindex.storage.clients import REMOTE_PROTOCOLS
 from mlindex.storage.location import Location
+from mlindex.storage.redact import redact
+from mlindex.wording import option
 
 _WEB = ("http://", "https://", "hf://")
 _ARROW_KEY = b"mlindex.web"
@@ -26,7 +31,8 @@ class WebColumn(list[Any]):
 
 
 def is_on_the_web(location: Location) -> bool:
-    return str(location).startswith(_WEB)
+    """By its name, so that a manifest which was converted in memory counts too."""
+    return not location.on_disk and str(location).startswith(_WEB)
 
 
 def marked(batch: Any, prefixes: Iterable[str] = ()) -> Any:
@@ -54,6 +60,28 @@ def mark_of(value: Any) -> tuple[str, ...] | None:
         return None if text is None else tuple(json.loads(text))
     marks = (column.prefixes for column in value.values() if isinstance(column, WebColumn))
     return next(marks, None)
+
+
+def check_allowed(path: str, prefixes: Iterable[str]) -> None:
+    """Refuse a path from the web, unless it is in a remote store or below one of `prefixes`.
+
+    Other protocols of fsspec, such as `zip://`, also lead to local files.
+    """
+    protocol, mark, _ = path.partition("://")
+    if mark and protocol.lower() in REMOTE_PROTOCOLS:
+        return
+    for prefix in prefixes:
+        if prefix and path.startswith(prefix) and _steps_up(path) == _steps_up(prefix):
+            return
+    raise ArgumentError(
+        f"{redact(path)!r:.300} may be a local file, and its record is from the web. Such a file "
+        "is read only if it lies in a folder that you name: give the sampler "
+        f"{option('prefixes', flag='--prefix')}, or the RecordDataset `remap`."
+    )
+
+
+def _steps_up(path: str) -> int:
+    return unquote(path).removeprefix("file://").split("/").count("..")
 
 
 def _as(kind: type[WebRecord | WebColumn], content: Any, prefixes: tuple[str, ...]) -> Any:

@@ -1,6 +1,8 @@
 """Range paths, the cache of media, and how long a file that fails is waited for."""
 
+import os
 import threading
+import tracemalloc
 import zlib
 from collections import Counter
 
@@ -13,9 +15,10 @@ from mlindex import (
     MlindexError,
     ReadOptions,
     RecordDataset,
+    StorageError,
     build_index,
 )
-from mlindex.loading import fetch_skipping
+from mlindex.loading import fetching
 from mlindex.storage import ranges
 from tests import servers
 from tests.inputs.formats.media.files import tar, zipped
@@ -66,7 +69,7 @@ def test_a_records_adjacent_parts_are_one_request(http):
 
 def test_ranges_that_are_harmed_on_the_way_are_read_again(http):
     with servers.faulty_proxy(http.url, 0.3) as proxy:
-        paths = [checked(f"{proxy.url}/data", n, n + 500) for n in range(40)]
+        paths = [checked(f"{proxy.url}/data?{n // 2}", n, n + 500) for n in range(40)]
         dataset = RecordDataset(fetch="path", read=ReadOptions(timeout=2))
         assert contents(dataset, *paths) == [DATA[n : n + 501] for n in range(40)]
     assert sum(proxy.made.values()) > 5
@@ -114,11 +117,41 @@ def test_a_deflated_range_is_whole_and_within_the_limit(tmp_path, monkeypatch):
         contents(dataset, path(size - 1))
 
 
+@pytest.mark.slow
+def test_refusing_an_oversized_deflated_range_takes_little_memory(tmp_path):
+    deflater = zlib.compressobj(wbits=-15)
+    zeros = deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH)
+    size = (tmp_path / "z").write_bytes(zeros * 1025 + deflater.flush())
+    tracemalloc.start()
+    try:
+        with pytest.raises(CorruptIndexError, match="more than the limit of 1 GiB"):
+            contents(RecordDataset(fetch="path"), f"z#bytes=0-{size - 1}&codec=deflate")
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(ArgumentError, match="more than the limit of 1 GiB"):
+        contents(RecordDataset(fetch="path"), f"z#bytes=0-{1 << 40}&codec=deflate")
+
+
+def test_a_deflated_range_that_is_measured_first_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranges, "_UNMEASURED_BYTES", 1000)
+    monkeypatch.setattr(ranges, "_STEP", 100)
+    size = (tmp_path / "z").write_bytes(zlib.compress(DATA, wbits=-15))
+    assert contents(RecordDataset(fetch="path"), f"z#bytes=0-{size - 1}&codec=deflate") == [DATA]
+
+
+@pytest.mark.parametrize("path", ["fifo", "fifo#bytes=0-1", "/dev/zero", "file:///dev/zero", "."])
+def test_only_regular_files_are_read(path):
+    os.mkfifo("fifo")
+    with pytest.raises(StorageError, match="not a regular file"):
+        contents(RecordDataset(fetch="path"), path)
+
+
 def test_media_is_cached_within_the_limit(http, tmp_path):
     url = f"{http.url}/data"
     read = ReadOptions(cache_dir="cache", cache_bytes=400_000)
+    dataset = RecordDataset(fetch="path", read=read)
     for _ in range(2):
-        dataset = RecordDataset(fetch="path", read=read)
         assert contents(dataset, url, checked(url, 1, 9)) == [DATA, DATA[1:10]]
     assert len(http.requests) == 2
     contents(dataset, *(checked(url, n, n + 30_000) for n in range(40)))
@@ -136,7 +169,7 @@ def test_the_cache_does_not_answer_for_a_shard_that_was_indexed_again(http, tmp_
 @pytest.fixture
 def failing(tmp_path, monkeypatch):
     """A server of `data` under any query. It counts them, and fails those that `fails` picks."""
-    monkeypatch.setattr(fetch_skipping, "_DEADLINE", 0.01)  # Less than the first pause.
+    monkeypatch.setattr(fetching, "_SKIP_DEADLINE", 0.01)  # Less than the first pause.
     released = threading.Event()
 
     class Handler(servers.FileHandler):

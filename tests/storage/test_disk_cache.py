@@ -156,7 +156,7 @@ def test_entries_of_unknown_size_are_checked_and_count_towards_the_limit(tmp_pat
         cache.save(b"%d" % number, content(number))
     saved = list(tmp_path.glob("mlindex-*/??/*"))
     assert LIMIT / 2 < sum(entry.stat().st_size for entry in saved) <= LIMIT
-    assert cache.load(b"299") == content(299)
+    assert cache.load(b"299").data == content(299)
     for entry in saved:
         entry.write_bytes(entry.read_bytes()[:-1])
     assert cache.load(b"299") is None

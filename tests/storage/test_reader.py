@@ -1,6 +1,5 @@
 """Batches of reads, on the event loop, in threads and in the caller's own thread."""
 
-import io
 import pickle
 import threading
 import time
@@ -8,7 +7,7 @@ import time
 import pytest
 
 from mlindex import ArgumentError, CorruptIndexError, NotFoundError, ReadOptions, StorageError
-from mlindex.storage import DiskCache, FileReader, Location, Read, RetryPolicy
+from mlindex.storage import DiskCache, FileReader, Location, Read, RetryPolicy, disk
 from tests import servers
 from tests.storage.mocks.wire import Handler, failing
 
@@ -61,7 +60,7 @@ def test_remote_reads_are_one_request_each_and_start_no_thread(site):
     reader, threads = FileReader(), set()
     site.intercept = lambda request: threads.update(t.name for t in threading.enumerate())
     before = {thread.name for thread in threading.enumerate()}
-    reads = [Read(f"{site.url}/file", n, 2) for n in range(20)]
+    reads = [Read(f"{site.url}/{n}", n, 2) for n in range(20)]
     assert outcomes(reader, reads) == [DATA[n : n + 2] for n in range(20)]
     assert (len(site.requests), "mlindex-io" in threads - before) == (20, False)
 
@@ -103,10 +102,10 @@ def test_leaving_the_block_ends_the_retries(site):
 def test_a_cache_serves_remote_reads_and_checks_them_again(site, tmp_path):
     url = f"{site.url}/file"
     reads = [url, Read(url, 0, 5), Read(url, 5, 5), f"{url}?id=2"]
+    reader = FileReader(cache=DiskCache(tmp_path, 1 << 20))
     for _ in range(2):
-        reader = FileReader(cache=DiskCache(tmp_path, 1 << 20))
         assert outcomes(reader, reads) == [DATA, DATA[:5], DATA[5:10], DATA]
-    assert len(site.requests) == 4
+    assert len(site.requests) == 3
     site.intercept = lambda request: request.ranged(b"other")
     assert outcomes(reader, [Read(url, 0, 5, b"other".__eq__)]) == [b"other"]
 
@@ -118,14 +117,15 @@ def test_threads_take_local_files_from_a_slow_disk_or_when_asked_to(
     tmp_path, monkeypatch, settings, seconds, by_caller
 ):
     (tmp_path / "file").write_bytes(DATA)
-    opened, file_io = [], io.FileIO
+    opened, read = [], disk.read
 
-    def slow(path):
-        opened.append(path)
+    def slow(path, start, end):
+        if threading.current_thread() is threading.main_thread():
+            opened.append(path)
         time.sleep(seconds)
-        return file_io(path)
+        return read(path, start, end)
 
-    monkeypatch.setattr(io, "FileIO", slow)  # Only the caller's own thread opens files so.
+    monkeypatch.setattr(disk, "read", slow)
     reader = ReadOptions(**settings).file_reader()
     assert (outcomes(reader, [str(tmp_path / "file")] * 8), len(opened)) == ([DATA] * 8, by_caller)
 
@@ -135,3 +135,48 @@ def test_options_may_be_given_for_each_protocol(site, tmp_path):
     reader = FileReader({"http": {"headers": {"X-Key": "1"}}, "s3": {"anon": True}})
     assert outcomes(reader, [f"{site.url}/a", (tmp_path / "file").as_uri()]) == [DATA, DATA]
     assert site.requests[0].headers["X-Key"] == "1"
+
+
+def test_neighbours_are_one_request_and_a_bad_one_costs_only_itself(site):
+    def part(start, is_good=True):
+        return Read(f"{site.url}/file", start, 10, lambda got: is_good and got == DATA[start:][:10])
+
+    reader = FileReader(policy=RetryPolicy(retries=0))
+    assert outcomes(reader, [part(40), part(0), part(5)]) == [DATA[40:50], DATA[:10], DATA[5:15]]
+    assert [request.sent for request in site.requests] == [50]
+    harmed = (206, {"Content-Range": "bytes 0-199/200"}, b"x" + DATA[1:])
+    site.intercept, site.requests = failing(bool, harmed), []
+    found = outcomes(reader, [part(0), part(10, False), part(20), part(195)])
+    assert found == [DATA[:10], CorruptIndexError, DATA[20:30], CorruptIndexError]
+    assert sorted(request.sent for request in site.requests) == [5, 10, 10, 200]
+
+
+def test_a_new_reader_checks_what_has_no_checksum_once(store, tmp_path):
+    file = Location.of(f"{store.url}/file", store.options)
+    reads = [str(file), Read(str(file), 2, 3)]
+
+    def read_twice():
+        reader = FileReader(store.options, cache=DiskCache(tmp_path / "cache", 1 << 20))
+        found, traffic = outcomes(reader, reads), reader.locate(str(file)).traffic
+        requests = traffic.requests
+        assert outcomes(reader, reads) == found
+        assert traffic.requests == requests or file.connection.is_local
+        return found
+
+    for content in (DATA, DATA[::-1]):
+        file.write(content)
+        assert read_twice() == read_twice() == [content, content[2:5]]
+
+
+@pytest.mark.parametrize(
+    ("headers", "sent"), [({"ETag": "1"}, 1), ({"Last-Modified": "then"}, 1), ({}, len(DATA))]
+)
+def test_checking_an_entry_moves_one_byte_if_the_store_names_versions(
+    site, tmp_path, headers, sent
+):
+    site.intercept = lambda request: request.ranged(DATA, headers)
+    reads = [f"{site.url}/a", Read(f"{site.url}/b", 0, 5, DATA[:5].__eq__)]
+    for _ in range(2):
+        site.requests.clear()
+        assert outcomes(FileReader(cache=DiskCache(tmp_path, 1 << 20)), reads) == [DATA, DATA[:5]]
+    assert [request.sent for request in site.requests] == [sent]

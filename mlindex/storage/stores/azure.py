@@ -3,16 +3,13 @@
 from typing import Any
 
 from mlindex.storage.faults import http_status
-from mlindex.storage.store import PAST_THE_END, TimeLimit
-from mlindex.storage.stores.encoded import EncodingStore
+from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, TimeLimit
 
 _FIRST_ANSWER_BYTES = 32 << 20  # What the SDK reads of a file before it tells its size.
 
 
-class Azure(EncodingStore):
-    async def get_stored(
-        self, client: Any, path: str, start: int, end: int | None
-    ) -> tuple[bytes, str | None]:
+class Azure(AsyncStore):
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
         container, name, version = client.split_path(path)
         length = None if end is None else end - start
         async with (
@@ -29,6 +26,7 @@ class Azure(EncodingStore):
                     raise FileNotFoundError(path) from error
                 if http_status(error) != PAST_THE_END:
                     raise
-                return b"", None
+                return Answer(b"")
             limit.allow(download.size)
-            return await download.readall(), download.properties.content_settings.content_encoding
+            encoding = download.properties.content_settings.content_encoding
+            return Answer(await download.readall(), download.properties.etag, encoding or "")

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
@@ -85,9 +86,6 @@ class PagedStore(AsyncStore):
 class BucketStore(PagedStore):
     """A store that also takes a large file in parts."""
 
-    def upload_whole(self, source: str, path: str, name: object) -> None:
-        super().upload(source, path, name)
-
     def begin_upload(self, path: str) -> str:
         raise NotImplementedError
 
@@ -100,10 +98,10 @@ class BucketStore(PagedStore):
 
     def upload(self, source: str, path: str, name: object) -> None:
         size = os.path.getsize(source)
-        if size <= PART_BYTES:
-            self.upload_whole(source, path, name)
-            return
         attempt = partial(self.connection.attempt, verb="write", name=name)
+        if size <= PART_BYTES:
+            attempt(partial(self.write, path, Path(source).read_bytes()))
+            return
         step = max(PART_BYTES, -(-size // _MOST_PARTS))
 
         def send(start: int) -> Any:

@@ -7,30 +7,25 @@ from gcsfs.core import GCSFileSystem
 from yarl import URL
 
 from mlindex.storage.faults import HttpError
-from mlindex.storage.store import TimeLimit
+from mlindex.storage.store import Answer, AsyncStore, TimeLimit
 from mlindex.storage.stores import web
-from mlindex.storage.stores.encoded import EncodingStore
 
 
-class Gcs(EncodingStore):
+class Gcs(AsyncStore):
     def connect(self, **options: Any) -> Any:
         # gcsfs's default class opens gRPC at its first read, and a forked child then crashes.
         return GCSFileSystem(**options)
 
-    async def get_stored(
-        self, client: Any, path: str, start: int, end: int | None
-    ) -> tuple[bytes, str | None]:
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
         url = client.url(path)
         if payer := client.requester_pays:
             url += f"&userProject={quote(payer if isinstance(payer, str) else client.project)}"
         # Unless the request accepts gzip, GCS inflates such a file itself and ignores the range.
-        headers = {"Accept-Encoding": "gzip", **web.range_header(start, end)}
+        headers = {"Accept-Encoding": "gzip"}
         client.credentials.apply(headers)
         session, target = await client._set_session(), URL(url, encoded=True)
         try:
-            async with web.answer(session, target, self.policy, headers=headers) as response:
-                encoding = response.headers.get("Content-Encoding")
-                return await web.body(response, start, end), encoding
+            return await web.read(session, target, start, end, self.policy, headers)
         except HttpError as error:
             if error.status in (400, 403):  # gcsfs's error says why, as for a bucket's payer.
                 async with TimeLimit(self.policy.seconds_for):

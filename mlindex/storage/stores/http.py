@@ -8,16 +8,15 @@ import email.utils
 import re
 import urllib.request
 from typing import Any
-from urllib.parse import quote, urljoin
+from urllib.parse import urljoin
 
 from yarl import URL
 
-from mlindex.storage.store import PAST_THE_END, AsyncStore, Details, wait
+from mlindex.storage.scopes import PRIVATE_OPTIONS
+from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, Details, wait
 from mlindex.storage.stores import web
 
 _ORIGIN = re.compile(r"\w+://[^/?]*")
-_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
-_UNQUOTED = "!$%&'()*+,/:;=?@[]~"
 
 
 class Http(AsyncStore):
@@ -26,9 +25,15 @@ class Http(AsyncStore):
         # there are any.
         has_proxies = bool({"http", "https"} & urllib.request.getproxies().keys())
         given = {"trust_env": has_proxies, **(options.get("client_kwargs") or {})}
+        # What a session holds would follow every redirect, so each request is given it instead.
+        options["headers"] = {
+            **(given.pop("headers", None) or {}),
+            **(options.get("headers") or {}),
+        }
+        options = {name: given.pop(name) for name in PRIVATE_OPTIONS if name in given} | options
         return web.sessions(**{**options, "client_kwargs": given})
 
-    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
         session = await client.set_session()
         return await web.read(session, _exact(path), start, end, self.policy, **_options(client))
 
@@ -40,7 +45,7 @@ class Http(AsyncStore):
         options = _options(client)
         options["headers"] |= web.range_header(0, 1)
         session = await client.set_session()
-        async with web.answer(session, _exact(path), self.policy, **options) as response:
+        async with web.responding(session, _exact(path), self.policy, **options) as response:
             headers = response.headers
             total = headers.get("Content-Range", "").rpartition("/")[2]
             size = {200: response.content_length, PAST_THE_END: 0}.get(response.status)
@@ -57,20 +62,16 @@ class Http(AsyncStore):
 
 def _options(client: Any) -> dict[str, Any]:
     """The user's options for a request. Their headers may not ask for compression."""
-    given = client.kwargs.get("headers") or {}
+    given = client.kwargs["headers"]
     headers = {name: value for name, value in given.items() if name.lower() != "accept-encoding"}
     return {**client.kwargs, "headers": headers}
 
 
 def _exact(url: str) -> URL:
-    """`url` with only what cannot be sent quoted. aiohttp would also undo escapes, such as `%2F`.
-
-    That would break a signature, which covers the bytes as they are.
-    """
+    """`url` as a browser would send it."""
     origin = _ORIGIN.match(url)
     assert origin is not None
     path, mark, query = url[origin.end() :].partition("?")
     if "/." in path:
         path = urljoin("http://host", f"/.{path}").removeprefix("http://host")
-    rest = quote(_LONE_PERCENT.sub("%25", path + mark + query), _UNQUOTED)
-    return URL(str(URL(origin[0])) + rest, encoded=True)
+    return URL(str(URL(origin[0])) + web.quoted(path + mark + query), encoded=True)

@@ -6,21 +6,24 @@ writing, and the Hub's buckets: it reads 5 MiB for any range, and its listings g
 
 import asyncio
 import contextlib
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import cachetools
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from mlindex.errors import ArgumentError, MissingExtraError, StorageError
+from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.faults import HttpError, http_status
 from mlindex.storage.pool import in_thread
-from mlindex.storage.store import Details, Store
+from mlindex.storage.store import Answer, Details, Store
 from mlindex.storage.stores.buckets import ListingPage, PagedStore
 
 try:
@@ -39,7 +42,9 @@ _PATH = re.compile(
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _KEPT = 4096
-_LINK_SECONDS = 600
+_LINK_CACHE_BYTES = 256 << 20
+_LOOKUPS_BEFORE_LISTING = 4
+_LISTINGS_KEPT = 64
 _LINK_FAILURES = (400, 401, 403, 404, 405, 410, 501)  # Such as a link that has expired.
 _LISTING_TIMEOUTS = 128  # The client retries each page of a listing by itself.
 
@@ -66,16 +71,28 @@ class _HubPath(NamedTuple):
         return cls(found["root"], kind, found["name"], revision, found["file"] or "")
 
 
+class _Folder:
+    """What is known of the names in a folder. None stands for one that does not exist."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Details | None] = {}
+        self.is_listed, self.lock = False, threading.Lock()
+
+
 class _HubClient:
     def __init__(self, fs: Any) -> None:
         self.fs, self.api = fs, hub.HfApi(endpoint=fs.endpoint, token=fs.token)
         self.sessions, self.lock = web.sessions(), threading.Lock()
         self.endpoint = URL(fs.endpoint)
         self.proxy = web.proxy_for(self.endpoint)
-        # Both are of files at a commit, which never change.
-        self.described: cachetools.FIFOCache[object, Any] = cachetools.FIFOCache(_KEPT)
-        self.links: cachetools.TTLCache[URL, asyncio.Task[URL]]
-        self.links = cachetools.TTLCache(_KEPT, _LINK_SECONDS)
+        # All are of files at a commit, which never change.
+        self.folders: cachetools.FIFOCache[object, _Folder] = cachetools.FIFOCache(_LISTINGS_KEPT)
+        self.links: cachetools.FIFOCache[URL, asyncio.Task[URL]] = cachetools.FIFOCache(_KEPT)
+        self.saved_links: DiskCache | None = None
+        if os.name == "posix":
+            with contextlib.suppress(StorageError):
+                folder = os.path.join(constants.HF_ASSETS_CACHE, "mlindex")
+                self.saved_links = DiskCache(folder, _LINK_CACHE_BYTES)
 
 
 class Hub(PagedStore):
@@ -88,9 +105,9 @@ class Hub(PagedStore):
     def connect(self, **options: Any) -> _HubClient:
         return _HubClient(super().connect(**options))
 
-    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
         if _is_bucket(path):
-            return await _off_the_loop(lambda: Store.read(self, path, start, end))
+            return await _off_the_loop(lambda: Answer(Store.read(self, path, start, end)))
         file = _HubPath.of(path)
         commit = self.connection.learned.get(file.root)
         commit = commit or await _off_the_loop(lambda: self._commit(file))
@@ -103,14 +120,9 @@ class Hub(PagedStore):
         )
         url = URL(text, encoded=True)
         if start:
-            # The Hub counts its own requests, but not its CDN's, so a file's ranges share a link.
-            if url not in client.links:
-                client.links[url] = asyncio.create_task(self._link(client, url))
             try:
-                link = await asyncio.shield(client.links[url])
-                return await self._read(client, link, start, end)
+                return await self._read_by_link(client, url, start, end)
             except Exception as error:
-                client.links.pop(url, None)
                 if http_status(error) not in _LINK_FAILURES:
                     raise
         with _explained(file):
@@ -124,16 +136,23 @@ class Hub(PagedStore):
         where = {"repo_type": file.kind, "revision": self._commit(file)}
         if not file.path:
             return {"type": "directory", "size": 0}
-        key = (file.repository, file.path, *where.values())
-        if (found := client.described.get(key)) is None:
-            found = self._ask(
-                file, lambda: client.api.get_paths_info(file.repository, file.path, **where)
+        above = file.path.rpartition("/")[0]
+        with client.lock:
+            folder: _Folder = client.folders.setdefault(
+                (file.repository, above, *where.values()), _Folder()
             )
-            with client.lock:
-                client.described[key] = found
-        if not found:
+        # The Hub counts each call, and braces stand for many names in one folder.
+        with folder.lock:
+            if file.path not in folder.entries and not folder.is_listed:
+                if len(folder.entries) < _LOOKUPS_BEFORE_LISTING:
+                    ask = partial(client.api.get_paths_info, file.repository, file.path, **where)
+                    folder.entries[file.path] = next(map(_details, self._ask(file, ask)), None)
+                else:
+                    folder.entries |= self._listing(file._replace(path=above), deep=False)
+                    folder.is_listed = True
+        if (found := folder.entries.get(file.path)) is None:
             raise FileNotFoundError(path)
-        return _details(found[0])
+        return found
 
     def find(self, path: str, name: object) -> Mapping[str, Details]:
         if _is_bucket(path):
@@ -149,13 +168,8 @@ class Hub(PagedStore):
 
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         file = _HubPath.of(folder)
-        where = {"repo_type": file.kind, "revision": self._commit(file), "recursive": deep}
-
-        def request() -> list[Any]:
-            return list(self.client.api.list_repo_tree(file.repository, file.path, **where))
-
-        found = self._ask(file, request, _LISTING_TIMEOUTS)
-        return ListingPage({f"{file.root}/{entry.path}": _details(entry) for entry in found})
+        found = self._listing(file, deep=deep)
+        return ListingPage({f"{file.root}/{path}": details for path, details in found.items()})
 
     def check_commits(self, path: str, name: object) -> None:
         if not _is_bucket(path):
@@ -190,19 +204,51 @@ class Hub(PagedStore):
             except TimeoutError:
                 raise TimeoutError(f"no whole answer came in {seconds:g} s") from None
 
-    async def _link(self, client: _HubClient, url: URL) -> URL:
-        """Where the Hub sends a reader of `url`."""
-        options = {
-            "headers": self._headers(client),
-            "proxy": client.proxy,
-            "allow_redirects": False,
-        }
-        session = await client.sessions.set_session()
-        async with web.answer(session, url, self.policy, method="HEAD", **options) as response:
-            return url.join(URL(response.headers.get("Location", ""), encoded=True))
+    def _listing(self, folder: _HubPath, *, deep: bool) -> dict[str, Details]:
+        where = {"repo_type": folder.kind, "revision": self._commit(folder), "recursive": deep}
 
-    async def _read(self, client: _HubClient, url: URL, start: int, end: int | None) -> bytes:
-        # The token goes to the Hub alone. aiohttp also drops it at a redirect to another host.
+        def request() -> list[Any]:
+            return list(self.client.api.list_repo_tree(folder.repository, folder.path, **where))
+
+        found = self._ask(folder, request, _LISTING_TIMEOUTS)
+        return {entry.path: _details(entry) for entry in found}
+
+    async def _read_by_link(
+        self, client: _HubClient, url: URL, start: int, end: int | None
+    ) -> Answer:
+        """The Hub counts its own requests, but not its CDN's, so a file's ranges share a link."""
+        link = await self._shared_link(client, url, None)
+        try:
+            return await self._read(client, link, start, end)
+        except OSError as error:
+            if http_status(error) not in _LINK_FAILURES:
+                raise
+        return await self._read(client, await self._shared_link(client, url, link), start, end)
+
+    async def _shared_link(self, client: _HubClient, url: URL, refused: URL | None) -> URL:
+        """A link other than the one `refused`. Reads that want it together wait for one task."""
+        task = client.links.get(url)
+        if task is None or (task.done() and (task.exception() or task.result() == refused)):
+            task = client.links[url] = asyncio.create_task(self._link(client, url, refused))
+        return await asyncio.shield(task)
+
+    async def _link(self, client: _HubClient, url: URL, refused: URL | None) -> URL:
+        """Where the Hub sends a reader of `url`. Other workers and later epochs find it on disk."""
+        headers, cache = self._headers(client), client.saved_links
+        key = f"{url} {headers.get('authorization')}".encode()
+        saved = await _off_the_loop(partial(cache.load, key)) if cache else None
+        if saved and (link := URL(saved.data.decode(), encoded=True)) != refused:
+            return link
+        options = {"headers": headers, "proxy": client.proxy, "allow_redirects": False}
+        session = await client.sessions.set_session()
+        async with web.responding(session, url, self.policy, method="HEAD", **options) as response:
+            link = url.join(URL(response.headers.get("Location", ""), encoded=True))
+        if cache:
+            await _off_the_loop(partial(cache.save, key, str(link).encode()))
+        return link
+
+    async def _read(self, client: _HubClient, url: URL, start: int, end: int | None) -> Answer:
+        # The token goes to the Hub alone.
         headers = self._headers(client) if url.origin() == client.endpoint.origin() else {}
         session = await client.sessions.set_session()
         return await web.read(session, url, start, end, self.policy, headers, proxy=client.proxy)

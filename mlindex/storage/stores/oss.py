@@ -1,20 +1,22 @@
 """Alibaba OSS, through the oss2 bucket that ossfs sets up.
 
 ossfs itself (2025.5) cannot list without its cache, takes a refused listing for an empty one, lists
-a whole folder to describe one file, and reads a byte too many.
+a whole folder to describe one file, and reads a byte too many. It also signs only with V1, which
+Alibaba has withdrawn for new accounts and buckets.
 """
 
 import asyncio
-from pathlib import Path
+import os
+import re
 from typing import Any, NamedTuple
 
 import oss2
 from yarl import URL
 
 from mlindex.errors import ArgumentError
-from mlindex.storage.faults import http_status
+from mlindex.storage.faults import FaultKind, http_status
 from mlindex.storage.pool import in_thread
-from mlindex.storage.store import PAST_THE_END, Details
+from mlindex.storage.store import PAST_THE_END, Answer, Details
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage
 
@@ -22,10 +24,15 @@ _URL_SECONDS = 900
 _PAGE_KEYS = 1000
 # Without this, OSS answers a range that ends past the file's end with the whole file.
 _STANDARD_RANGES = {"x-oss-range-behavior": "standard"}
+_REGION = re.compile(
+    r"(?:\w+://)?(?:oss-(?!accelerate)([a-z0-9-]+?)(?:-internal)?|([a-z0-9-]+)\.oss)\.aliyuncs\.com"
+)
 
 
 class _OssClient(NamedTuple):
     fs: Any
+    auth: Any
+    region: str | None
     sessions: Any
     shortcut: web.Shortcut
     proxies: dict[str, str | None]  # By bucket.
@@ -36,6 +43,15 @@ class Oss(BucketStore):
     def fs(self) -> Any:
         return self.client.fs
 
+    def advice(self, fault: FaultKind) -> str:
+        if fault not in (FaultKind.DENIED, FaultKind.FORBIDDEN) or self.client.region:
+            return super().advice(fault)
+        return (
+            "The endpoint names no region, without which newer buckets refuse every signature. "
+            "Set OSS_REGION or the storage option `region`, as to cn-hangzhou. If that is not the "
+            "cause, check the credentials."
+        )
+
     def connect(self, **options: Any) -> _OssClient:
         fs = super().connect(**options)
         if not fs._endpoint:
@@ -44,12 +60,17 @@ class Oss(BucketStore):
                 "https://oss-cn-hangzhou.aliyuncs.com. Set OSS_ENDPOINT, or give the storage "
                 "option `endpoint`."
             )
-        return _OssClient(fs, web.sessions(), web.Shortcut(), {})
+        region = options.get("region") or region_of(fs._endpoint) or os.environ.get("OSS_REGION")
+        auth = fs._auth
+        if region and options.get("key"):
+            keys = options["key"], options.get("secret"), options.get("token") or ""
+            auth = oss2.ProviderAuthV4(oss2.credentials.StaticCredentialsProvider(*keys))
+        return _OssClient(fs, auth, region, web.sessions(), web.Shortcut(), {})
 
-    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
-        bucket, key = self._split(path, client.fs)
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        bucket, key = self._split(path, client)
 
-        async def cheaply() -> bytes:
+        async def cheaply() -> Answer:
             signed = bucket.sign_url("GET", key, _URL_SECONDS, dict(_STANDARD_RANGES))
             url, session = URL(signed, encoded=True), await client.sessions.set_session()
             if bucket.bucket_name not in client.proxies:
@@ -59,21 +80,23 @@ class Oss(BucketStore):
                 session, url, start, end, self.policy, _STANDARD_RANGES, **options
             )
 
-        def ordinarily() -> bytes:
+        def ordinarily() -> Answer:
             span = (start, None if end is None else end - 1) if start or end else None
             try:
-                return bytes(bucket.get_object(key, span, _STANDARD_RANGES).read())
+                found = bucket.get_object(key, span, _STANDARD_RANGES)
+                # Its own `read` would inflate a file that has a Content-Encoding.
+                return Answer.of(found.resp.response.raw.read(), found.headers)
             except oss2.exceptions.NotFound as error:
                 raise FileNotFoundError(path) from error
             except oss2.exceptions.OssError as error:
                 if http_status(error) != PAST_THE_END:
                     raise
-                return b""
+                return Answer(b"")
 
-        body: bytes = await client.shortcut.read(
+        answer: Answer = await client.shortcut.read(
             cheaply, lambda: asyncio.wrap_future(in_thread(ordinarily))
         )
-        return body
+        return answer
 
     def details(self, path: str) -> Details:
         bucket, key = self._split(path)
@@ -113,11 +136,6 @@ class Oss(BucketStore):
         bucket, key = self._split(path)
         bucket.delete_object(key)
 
-    def upload_whole(self, source: str, path: str, name: object) -> None:
-        """ossfs would keep a record of the upload in the user's home folder."""
-        data = Path(source).read_bytes()
-        self.connection.attempt(lambda: self.write(path, data), "write", name)
-
     def begin_upload(self, path: str) -> str:
         bucket, key = self._split(path)
         return str(bucket.init_multipart_upload(key).upload_id)
@@ -133,9 +151,18 @@ class Oss(BucketStore):
         else:
             bucket.complete_multipart_upload(key, upload, parts)
 
-    def _split(self, path: str, fs: Any = None) -> tuple[Any, str]:
+    def _split(self, path: str, client: _OssClient | None = None) -> tuple[Any, str]:
         name, _, key = path.lstrip("/").partition("/")
-        return (fs or self.fs)._get_bucket(name, self.policy.timeout), key
+        client = client or self.client
+        bucket = client.fs._get_bucket(name, self.policy.timeout)
+        bucket.auth, bucket.region = client.auth, client.region
+        return bucket, key
+
+
+def region_of(endpoint: str) -> str | None:
+    """None for an address that serves several, such as one for acceleration or the user's own."""
+    found = _REGION.match(endpoint)
+    return found and (found[1] or found[2])
 
 
 def _file(size: int, etag: str, modified: int) -> Details:

@@ -5,13 +5,15 @@ headers that the user's settings call for. Later reads copy that request, and si
 """
 
 import asyncio
+import base64
 import contextlib
+import hashlib
 import mimetypes
 import os
 import re
 import ssl
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from botocore.credentials import ReadOnlyCredentials
@@ -21,7 +23,7 @@ from yarl import URL
 
 from mlindex.storage.faults import FaultKind, http_status
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import PAST_THE_END, Store, TimeLimit
+from mlindex.storage.store import PAST_THE_END, Answer, TimeLimit
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage
 from mlindex.storage.stores.signing import signed
@@ -57,7 +59,7 @@ class _S3Client:
         self._finding: dict[str, asyncio.Event] = {}
         self._trust: ssl.SSLContext | bool = False
 
-    async def read(self, path: str, start: int, end: int | None, policy: RetryPolicy) -> bytes:
+    async def read(self, path: str, start: int, end: int | None, policy: RetryPolicy) -> Answer:
         bucket, _, key = path.partition("/")
         if bucket not in self._routes:
             if bucket not in self._finding:
@@ -75,7 +77,7 @@ class _S3Client:
 
     async def _read_cheaply(
         self, route: _Route, key: str, start: int, end: int | None, policy: RetryPolicy
-    ) -> bytes:
+    ) -> Answer:
         url, headers = URL(route.prefix + quote(key, safe="/~"), encoded=True), route.headers
         if route.region is not None:
             headers = signed(url.raw_path, headers, route.region, await self._credentials())
@@ -84,7 +86,7 @@ class _S3Client:
 
     async def _read_ordinarily(
         self, path: str, start: int, end: int | None, policy: RetryPolicy
-    ) -> bytes:
+    ) -> Answer:
         """Like s3fs's `cat_file`, which does not say whether the server heeded the range."""
         bucket, key, version = self.fs.split_path(path)
         options = web.range_header(start, end) | ({"VersionId": version} if version else {})
@@ -96,18 +98,19 @@ class _S3Client:
             except Exception as error:
                 if http_status(error) != PAST_THE_END:
                     raise
-                return b""
+                return Answer(b"")
             limit.allow(answer.get("ContentLength", 0))
             try:
                 body: bytes = await answer["Body"].read()
             finally:
                 answer["Body"].close()
-        is_whole = answer["ResponseMetadata"]["HTTPStatusCode"] == 200
-        return body[start:end] if is_whole and "ContentRange" not in answer else body
+        response = answer["ResponseMetadata"]
+        is_whole = response["HTTPStatusCode"] == 200 and "ContentRange" not in answer
+        return Answer.of(body[start:end] if is_whole else body, response["HTTPHeaders"])
 
     async def _read_and_watch(
         self, bucket: str, path: str, start: int, end: int | None, policy: RetryPolicy
-    ) -> bytes:
+    ) -> Answer:
         """Read through botocore, and take the bucket's route from its request."""
         task = asyncio.current_task()
         found = self._finding[bucket] = asyncio.Event()
@@ -117,9 +120,9 @@ class _S3Client:
                 await self.fs.set_session()
                 client = await self.fs.get_s3(self.fs.split_path(path)[0])
             client.meta.events.register("before-send.s3.GetObject", self._note, "mlindex")
-            body = await self._read_ordinarily(path, start, end, policy)
+            answer = await self._read_ordinarily(path, start, end, policy)
             self._routes[bucket] = await self._route(client, path, self._sent[task])
-            return body
+            return answer
         finally:
             del self._sent[task]
             self._finding.pop(bucket, None)
@@ -179,35 +182,37 @@ class _S3Client:
 
 
 class S3(BucketStore):
-    advice: ClassVar = {
-        **Store.advice,
-        FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do. Without "
-        "s3:ListBucket, this is also the answer for a file that does not exist.",
-    }
-
     @property
     def fs(self) -> Any:
         return self.client.fs
 
+    def advice(self, fault: FaultKind) -> str:
+        missing = " Without s3:ListBucket, this is also the answer for a file that does not exist."
+        return super().advice(fault) + (missing if fault is FaultKind.FORBIDDEN else "")
+
     def connect(self, **options: Any) -> _S3Client:
-        # The client's retries are off because they would multiply with ours.
+        # The client's retries are off because they would multiply with ours. Over HTTPS it would
+        # send its checksum after a body in chunks, which OSS, Tencent COS and OVH refuse.
+        checksums = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
         options["config_kwargs"] = {
             "max_pool_connections": _CONNECTIONS,
             "retries": {"total_max_attempts": 1},
+            "request_checksum_calculation": checksums,
             **(options.get("config_kwargs") or {}),
         }
         fs = S3FileSystem(**options)
         fs.retries = 1
         return _S3Client(fs)
 
-    async def get(self, client: Any, path: str, start: int, end: int | None, stored: bool) -> bytes:
-        body: bytes = await client.read(path, start, end, self.policy)
-        return body
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        answer: Answer = await client.read(path, start, end, self.policy)
+        return answer
 
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
-        key = self.fs.split_path(folder)[1]
+        bucket, key, _ = self.fs.split_path(folder)
         above = f"{key}/" if key else ""
-        options = {"Prefix": above + prefix}
+        # S3 Express lists only whole folders.
+        options = {"Prefix": above if bucket.endswith("--x-s3") else above + prefix}
         options |= {} if deep else {"Delimiter": "/"}
         options |= {"ContinuationToken": token} if token else {}
         found = self._call("list_objects_v2", folder, **options)
@@ -222,13 +227,17 @@ class S3(BucketStore):
             found["NextContinuationToken"] if found.get("IsTruncated") else None,
         )
 
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        self._call("put_object", path, **_body(bytes(data)), **_content_type(path))
+
+    def write_new(self, path: str, data: bytes) -> None:
+        self._call("put_object", path, IfNoneMatch="*", **_body(data), **_content_type(path))
+
     def begin_upload(self, path: str) -> str:
-        kind = mimetypes.guess_type(path)[0]
-        options = {"ContentType": kind} if kind else {}
-        return str(self._call("create_multipart_upload", path, **options)["UploadId"])
+        return str(self._call("create_multipart_upload", path, **_content_type(path))["UploadId"])
 
     def upload_part(self, path: str, upload: str, number: int, data: bytes) -> Any:
-        options = {"UploadId": upload, "PartNumber": number, "Body": data, "size": len(data)}
+        options = {"UploadId": upload, "PartNumber": number, **_body(data)}
         return {"PartNumber": number, "ETag": self._call("upload_part", path, **options)["ETag"]}
 
     def end_upload(self, path: str, upload: str, parts: list[Any] | None) -> None:
@@ -243,3 +252,14 @@ class S3(BucketStore):
         bucket, key, _ = self.fs.split_path(path)
         where = {"Bucket": bucket} | ({} if method == "list_objects_v2" else {"Key": key})
         return self.call("call_s3", method, self.fs.req_kw, **where, **options)
+
+
+def _body(data: bytes) -> dict[str, Any]:
+    """Every store checks an upload against Content-MD5, and a bucket with Object Lock needs it."""
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode(), "size": len(data)}
+
+
+def _content_type(path: str) -> dict[str, str]:
+    kind = mimetypes.guess_type(path)[0]
+    return {"ContentType": kind} if kind else {}

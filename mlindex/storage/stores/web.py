@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
@@ -18,20 +19,23 @@ from yarl import URL
 from mlindex.errors import CorruptIndexError
 from mlindex.storage.faults import HttpError
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import PAST_THE_END, TimeLimit
+from mlindex.storage.scopes import without_credentials
+from mlindex.storage.store import PAST_THE_END, Answer, TimeLimit
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)")
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
+_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+_UNQUOTED = "!#$%&'()*+,/:;=?@[]~"
 _REST_SECONDS = 60
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
 
 
 def sessions(**options: Any) -> Any:
     """An fsspec client, whose `set_session` gives an aiohttp session and closes it at exit."""
 
     async def session(**given: Any) -> aiohttp.ClientSession:
-        # A redirect may be signed byte for byte. Callers limit their own concurrency.
-        given = {"requote_redirect_url": False, **given}
-        if "connector" not in given:
+        if "connector" not in given:  # Callers limit their own concurrency.
             given["connector"] = aiohttp.TCPConnector(limit=0)
         return aiohttp.ClientSession(**given)
 
@@ -54,7 +58,7 @@ def range_header(start: int, end: int | None) -> dict[str, str]:
 
 
 @contextlib.asynccontextmanager
-async def answer(
+async def responding(
     session: aiohttp.ClientSession, url: URL, policy: RetryPolicy, **options: Any
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """The response to a GET, unless it is an error. The block has the time to read its body."""
@@ -64,12 +68,40 @@ async def answer(
     options = {"method": "GET", "timeout": silence, **options, "auto_decompress": False}
     async with (
         TimeLimit(policy.seconds_for) as limit,
-        session.request(url=url, **options) as response,
+        await _followed(session, url, options) as response,
     ):
         if response.status >= 400 and response.status != PAST_THE_END:
             raise await _error(response)
         limit.allow(response.content_length or 0)
         yield response
+
+
+async def _followed(
+    session: aiohttp.ClientSession, url: URL, options: dict[str, Any]
+) -> aiohttp.ClientResponse:
+    """aiohttp would send all headers but `Authorization` on to another origin."""
+    follows = options.pop("allow_redirects", True)
+    for _ in range(_MOST_REDIRECTS):
+        response = await session.request(url=url, allow_redirects=False, **options)
+        target = response.headers.get("Location")
+        if not follows or response.status not in _REDIRECTS or not target:
+            return response
+        response.release()
+        moved = url.join(URL(quoted(target), encoded=True))
+        if moved.scheme not in ("http", "https"):
+            raise ValueError("it is redirected to what is not a web address")
+        if moved.origin() != url.origin():
+            options = without_credentials(options)
+        url, options = moved, {**options, "params": None}
+    raise ValueError(f"it is redirected {_MOST_REDIRECTS} times or more")
+
+
+def quoted(text: str) -> str:
+    """Part of a URL with only what cannot be sent quoted. aiohttp would also undo escapes.
+
+    That would break a signature, which covers the bytes as they are.
+    """
+    return quote(_LONE_PERCENT.sub("%25", text), _UNQUOTED, errors="surrogateescape")
 
 
 async def body(response: aiohttp.ClientResponse, start: int, end: int | None) -> bytes:
@@ -108,10 +140,10 @@ async def read(
     policy: RetryPolicy,
     headers: Mapping[str, str],
     **options: Any,
-) -> bytes:
+) -> Answer:
     headers = {**headers, **range_header(start, end)}
-    async with answer(session, url, policy, headers=headers, **options) as response:
-        return await body(response, start, end)
+    async with responding(session, url, policy, headers=headers, **options) as response:
+        return Answer.of(await body(response, start, end), response.headers)
 
 
 class Shortcut:
@@ -125,8 +157,8 @@ class Shortcut:
         self._has_worked, self._resting_until = False, 0.0
 
     async def read(
-        self, cheap: Callable[[], Awaitable[bytes]], ordinary: Callable[[], Awaitable[bytes]]
-    ) -> bytes:
+        self, cheap: Callable[[], Awaitable[Answer]], ordinary: Callable[[], Awaitable[Answer]]
+    ) -> Answer:
         if time.monotonic() < self._resting_until:
             return await ordinary()
         try:

@@ -3,9 +3,12 @@
 import contextlib
 import hashlib
 import json
+import os
 import re
+import tempfile
 import uuid
 from pathlib import Path
+from unittest import mock
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from tests import servers
@@ -118,7 +121,12 @@ class CdnHandler(Handler):
 @contextlib.contextmanager
 def hub(port):
     """The server, with its `cdn`. `create()` gives a new Repository."""
+    from huggingface_hub import constants
+
     with (
+        tempfile.TemporaryDirectory() as assets,  # Links are kept there.
+        mock.patch.dict(os.environ, HF_ASSETS_CACHE=assets),
+        mock.patch.object(constants, "HF_ASSETS_CACHE", assets),
         servers.http_server(".", HubHandler, port) as server,
         servers.http_server(".", CdnHandler) as cdn,
     ):

@@ -1,4 +1,4 @@
-"""Alibaba OSS's REST interface, as its API reference describes it. It checks V1 signatures."""
+"""Alibaba OSS's REST interface, as its API reference describes it. It checks signatures."""
 
 import base64
 import contextlib
@@ -13,6 +13,7 @@ from urllib.parse import quote
 from tests import servers
 from tests.storage.mocks.wire import Handler, xml_error
 
+REGION = "cn-hangzhou"
 PAGE_KEYS = 5  # The service may return fewer than max-keys.
 _SIGNED_PARAMETERS = ("bucketInfo", "partNumber", "uploadId", "uploads")
 
@@ -30,6 +31,32 @@ class OssHandler(Handler):
             return getattr(self, self.command.lower())(key) if key else self.list()
 
     def is_signed(self, bucket, key):
+        """Like a new bucket, it takes only V4, unless `server.takes_v1`."""
+        return self.has_v4(bucket, key) or (self.server.takes_v1 and self.has_v1(bucket, key))
+
+    def has_v4(self, bucket, key):
+        query = dict(self.query)
+        given = query.pop("x-oss-signature", None) or self.headers.get("Authorization", "")[-64:]
+        when = query.get("x-oss-date") or self.headers.get("x-oss-date", "")
+        own = sorted((name.lower(), value) for name, value in self.headers.items())
+        signed = ("x-oss-", "content-type", "content-md5")
+        pairs = sorted((quote(name, ""), quote(value, "")) for name, value in query.items())
+        request = [
+            self.command,
+            quote(f"/{bucket}/{key}"),
+            "&".join(f"{name}={value}".rstrip("=") for name, value in pairs),
+            "".join(f"{name}:{value}\n" for name, value in own if name.startswith(signed)),
+            "",
+            "UNSIGNED-PAYLOAD",
+        ]
+        scope = [when[:8], REGION, "oss", "aliyun_v4_request"]
+        digest = hashlib.sha256("\n".join(request).encode()).hexdigest()
+        secret = f"aliyun_v4{servers.SECRET}".encode()
+        for text in (*scope, "\n".join(["OSS4-HMAC-SHA256", when, "/".join(scope), digest])):
+            secret = hmac.digest(secret, text.encode(), "sha256")
+        return given == secret.hex()
+
+    def has_v1(self, bucket, key):
         own = sorted((name.lower(), value) for name, value in self.headers.items())
         names = [name for name in _SIGNED_PARAMETERS if name in self.query]
         query = "&".join(f"{name}={self.query[name]}".rstrip("=") for name in names)
@@ -119,5 +146,6 @@ def oss():
     with servers.http_server(".", OssHandler) as server:
         server.files, server.uploads, server.lock = {}, {}, threading.Lock()
         server.options = {"endpoint": server.url, "key": servers.KEY, "secret": servers.SECRET}
+        server.options["region"], server.takes_v1 = REGION, False
         server.url = "oss://bucket"
         yield server

@@ -1,13 +1,14 @@
 """aiohttp, against loopback servers."""
 
 import email.utils
+import gzip
 import time
 import uuid
 
 import pytest
 
 from mlindex import CorruptIndexError, RecordDataset, StorageError, build_index
-from mlindex.storage import Location, RetryPolicy
+from mlindex.storage import Location, RetryPolicy, ranges
 from tests import servers
 from tests.storage.mocks.relay import relay
 from tests.storage.mocks.wire import Handler, failing
@@ -123,3 +124,23 @@ def test_silence_cuts_off_a_stall_long_before_the_time_out(http):
         policy = RetryPolicy(retries=0, timeout=1000, silence=0.1)
         with pytest.raises(StorageError, match="Timeout"):
             Location.of(f"{proxy.url}/a", policy=policy).read()
+
+
+def test_a_content_encoding_is_inflated_within_the_limit(site, monkeypatch):
+    stored = gzip.compress(DATA * 100)
+    site.intercept = lambda request: request.ranged(stored, {"Content-Encoding": "gzip"})
+    assert fetch(f"{site.url}/a") == DATA * 100
+    assert fetch(f"{site.url}/a#bytes=9000-9009") == DATA[:10]
+    monkeypatch.setattr(ranges, "MAX_INFLATED_BYTES", 9999)
+    with pytest.raises(StorageError, match="inflates to more than the limit"):
+        fetch(f"{site.url}/a")
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [("/a", "redirected 10 times"), ("file:///a", "not a web address")]
+)
+def test_a_redirect_that_leads_nowhere_is_not_retried(site, target, message):
+    site.intercept = lambda request: (302, {"Location": target}, b"")
+    with pytest.raises(StorageError, match=message):
+        fetch(f"{site.url}/a")
+    assert len(site.requests) <= 10

@@ -6,6 +6,7 @@ import time
 import uuid
 
 import pytest
+from torch.utils.data import DataLoader
 
 from mlindex import (
     ArgumentError,
@@ -13,7 +14,9 @@ from mlindex import (
     ManifestError,
     MlindexWarning,
     MultiLevelBatchSampler,
+    NotFoundError,
     ReadOptions,
+    RecordDataset,
     StorageError,
     build_index,
 )
@@ -157,3 +160,40 @@ def test_what_cannot_work_is_refused_before_anything_is_written(hub, tmp_path):
     with pytest.raises(ArgumentError, match="Expected hf://datasets/OWNER/NAME"):
         build_index("hf://datasets/name", tmp_path)
     assert {request.method for request in hub.requests} == {"GET"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_workers_and_epochs_share_each_file_s_link(hub):
+    repository, data = hub.create(), bytes(range(256)) * 4
+    repository.push({f"{n}.tar": data for n in range(3)})
+    batches = [[{"path": f"{repository.url}/{n}.tar#bytes=5-6"}] for n in range(3)]
+
+    def resolves_in_an_epoch(batches):
+        hub.requests.clear()
+        dataset = RecordDataset(fetch="path")
+        loader = DataLoader(dataset, batch_sampler=batches, num_workers=2, collate_fn=list)
+        assert [record["__bytes__"] for (record,) in loader] == [data[5:7]] * len(batches)
+        return sum("/resolve/" in request.path for request in hub.requests)
+
+    assert [resolves_in_an_epoch(batches), resolves_in_an_epoch(batches * 2)] == [3, 0]
+    hub.cdn.links.clear()  # They have expired.
+    assert [resolves_in_an_epoch(batches), resolves_in_an_epoch(batches * 2)] == [3, 0]
+
+
+def test_a_saved_link_is_not_used_without_its_token(hub):
+    repository = hub.create(token="hf_right", gated=True)
+    repository.push({"a.tar": bytes(1000)})
+    assert Location.of(f"{repository.url}/a.tar", {"token": "hf_right"}).read_range(1, 1) == b"\0"
+    with pytest.raises(StorageError, match="Log in"):
+        Location.of(f"{repository.url}/a.tar").read_range(1, 1)
+
+
+def test_braces_cost_a_listing_and_not_a_call_for_each_name(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.storage.mocks.hub.PAGE_ENTRIES", 1000)
+    repository = hub.create()
+    repository.push({f"data/{n:02}.jsonl": lines(n) for n in range(40)})
+    index = build_index(f"{repository.url}/data/{{00..39}}.jsonl", tmp_path)
+    assert [record["n"] for record in index] == list(range(40))
+    assert sum(request.path.startswith("/api/") for request in hub.requests) <= 8
+    with pytest.raises(NotFoundError, match=r"40\.jsonl"):
+        build_index(f"{repository.url}/data/{{00..40}}.jsonl", tmp_path / "other")

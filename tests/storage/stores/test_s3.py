@@ -1,14 +1,19 @@
 """s3fs, against moto and MinIO. Only MinIO checks signatures."""
 
+import gzip
 import ssl
+import time
 import traceback
 import uuid
+from datetime import timedelta
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
 
 from mlindex import MlindexWarning, NotFoundError, RecordDataset, StorageError, build_index
-from mlindex.storage import Location, RetryPolicy
+from mlindex.storage import Location, RetryPolicy, faults
+from mlindex.storage.stores import buckets
 from tests import servers
 from tests.storage.mocks.relay import RelayHandler, relay
 from tests.storage.mocks.wire import Handler, failing, xml_error
@@ -90,19 +95,42 @@ def test_every_read_goes_through_the_proxy(s3, how, monkeypatch):
     assert list(map(is_cheap, proxy.requests)) == [False, True, True]
 
 
-@ON_MOTO
-def test_a_private_certificate_is_trusted_only_when_it_is_named(s3, tmp_path):
+@pytest.fixture
+def https(s3, tmp_path):
+    """The same store over HTTPS, with a private `certificate`."""
     certificate = servers.self_signed(tmp_path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
     with servers.http_server(".", RelayHandler, tls=context) as server:
-        server.upstream = s3.upstream
-        for verify in (str(certificate), False):
-            file = s3.file(endpoint_url=server.url, client_kwargs={"verify": verify})
-            assert reads_ranges(file, 2)
-        with pytest.raises(StorageError, match="SSL"):
-            s3.file(endpoint_url=server.url).read()
-    assert list(map(is_cheap, server.requests)) == [False, True] * 2
+        server.upstream, server.certificate = s3.upstream, str(certificate)
+        yield server
+
+
+@ON_MOTO
+def test_a_private_certificate_is_trusted_only_when_it_is_named(s3, https):
+    for verify in (https.certificate, False):
+        assert reads_ranges(s3.file(endpoint_url=https.url, client_kwargs={"verify": verify}), 2)
+    with pytest.raises(StorageError, match="SSL"):
+        s3.file(endpoint_url=https.url).read()
+    assert list(map(is_cheap, https.requests)) == [False, True] * 2
+
+
+def test_uploads_over_https_suit_a_store_that_refuses_trailing_checksums(s3, https, monkeypatch):
+    def like_oss(request):
+        is_chunked = "aws-chunked" in request.headers.get("Content-Encoding", "")
+        return (is_chunked or "x-amz-trailer" in request.headers) and xml_error(400, "Unsupported")
+
+    https.intercept = like_oss
+    options = s3.options | {
+        "endpoint_url": https.url,
+        "client_kwargs": {"verify": https.certificate},
+    }
+    assert list(build_index([{"n": 1}], f"{s3.folder}/i", storage_options=options)) == [{"n": 1}]
+    monkeypatch.setattr(buckets, "PART_BYTES", 5 << 20)
+    with Location.of(f"{s3.folder}/large", options).writer(overwrite=True) as file:
+        file.write(DATA * 30_000)
+    assert (s3.direct / "large").read() == DATA * 30_000
+    assert all("Content-MD5" in r.headers for r in https.requests if r.method == "PUT")
 
 
 def drop(request):
@@ -220,3 +248,47 @@ def test_a_fault_in_one_folder_does_not_leave_it_out_of_a_glob(s3):
     found = (s3.file().parent / "[xy]/*.csv").glob()
     assert [file.location.name for file in found] == ["1.csv", "2.csv"]
     assert not any("other" in request.path or "deep" in request.path for request in s3.requests)
+
+
+def test_a_glob_in_s3_express_lists_whole_folders():
+    class Express(Handler):
+        def respond(self):
+            if "session" in self.query:
+                keys = "<AccessKeyId>a</AccessKeyId><SecretAccessKey>s</SecretAccessKey>"
+                token = (
+                    "<SessionToken>t</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+                )
+                return 200, {}, f"<R><Credentials>{keys}{token}</Credentials></R>".encode()
+            if not self.query["prefix"].endswith("/"):
+                return xml_error(400, "InvalidRequest")
+            names = ("train-1.jsonl", "test-0.jsonl", "train-0.jsonl")  # It does not sort them.
+            files = (f"<Contents><Key>data/{name}</Key><Size>1</Size></Contents>" for name in names)
+            return 200, {}, f"<R>{''.join(files)}</R>".encode()
+
+    with servers.http_server(".", Express) as server:
+        url = "s3://fast--use1-az4--x-s3/data/train-*.jsonl"
+        found = Location.of(url, servers.S3(server.url).options).glob()
+    assert [file.location.name for file in found] == ["train-0.jsonl", "train-1.jsonl"]
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "gzip,aws-chunked"])
+def test_a_content_encoding_is_inflated_on_both_paths(s3, encoding):
+    uploading = {"s3_additional_kwargs": {"ContentEncoding": encoding}}
+    s3.file(**uploading).write(stored := gzip.compress(DATA))
+    file = s3.file()
+    assert (file.read(), file.read(), file.read_range(190, 10)) == (DATA, DATA, DATA[190:])
+    with file.open() as stream:
+        assert stream.read() == stored
+
+
+@ON_MINIO
+@pytest.mark.parametrize("request_of", [Location.read, Location.info, Location.files])
+def test_a_wrong_clock_is_named(s3, monkeypatch, request_of):
+    import botocore.auth
+
+    now, seconds = botocore.auth.get_current_datetime, time.time
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now() + timedelta(hours=1))
+    monkeypatch.setattr(faults, "time", SimpleNamespace(time=lambda: seconds() + 3600))
+    with pytest.raises(StorageError, match="clock is wrong") as caught:
+        request_of(s3.file())
+    assert "Check the credentials" not in str(caught.value)
