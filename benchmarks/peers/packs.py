@@ -97,6 +97,22 @@ def write_datasets(source: Path, folder: Path) -> None:
     datasets.Dataset(pa.table({"input_ids": column})).save_to_disk(folder)
 
 
+def write_datasets_with_lengths(source: Path, folder: Path) -> None:
+    """With the lengths of each pack's pieces of documents, which `position_ids` follow from."""
+    import datasets
+
+    tokens = mapped(source)
+    ends = np.concatenate([np.diff(piece.offsets) for piece in documents(source)]).cumsum()
+    edges = np.arange(0, len(tokens) + 1, LENGTH)
+    cuts = np.union1d(edges, ends)
+    offsets, lengths = cuts.searchsorted(edges).astype(np.int32), np.diff(cuts).astype(np.int32)
+    columns = {
+        "input_ids": pa.FixedSizeListArray.from_arrays(tokens, LENGTH),
+        "seq_lens": pa.ListArray.from_arrays(offsets, lengths),
+    }
+    datasets.Dataset(pa.table(columns)).save_to_disk(folder)
+
+
 def as_tensor(ids: Any) -> Any:
     import torch
 
@@ -105,6 +121,14 @@ def as_tensor(ids: Any) -> Any:
 
 def from_arrow(table: pa.Table) -> Any:
     return as_tensor(table["input_ids"].combine_chunks().flatten().to_numpy())
+
+
+def from_arrow_with_positions(table: pa.Table) -> Any:
+    lengths = table["seq_lens"].combine_chunks().flatten().to_numpy()
+    starts = ((lengths.cumsum() - lengths) % LENGTH).astype(np.uint16).repeat(lengths)
+    position_ids = as_tensor(np.arange(LENGTH, dtype=np.uint16) - starts.reshape(-1, LENGTH))
+    expect(len(position_ids) == len(table), "The pieces do not fill the packs.")
+    return from_arrow(table)
 
 
 def stacked(packs: list[Any]) -> Any:
@@ -125,12 +149,12 @@ def litdata_batches(url: str, size: int) -> Batches:
     return for_ever(StreamingDataLoader(dataset, batch_size=size, collate_fn=stacked))
 
 
-def datasets_batches(url: str, size: int) -> Batches:
+def datasets_batches(url: str, size: int, convert: Any = from_arrow) -> Batches:
     import datasets
 
     dataset = datasets.load_from_disk(url).with_format("arrow")
     for epoch in itertools.count():
-        yield from map(from_arrow, dataset.shuffle(seed=epoch, keep_in_memory=True).iter(size))
+        yield from map(convert, dataset.shuffle(seed=epoch, keep_in_memory=True).iter(size))
 
 
 def memmap_batches(url: str, size: int) -> Batches:
@@ -145,12 +169,13 @@ TOKENS = Stored("packs", "tokens", write_tokens)
 INDEX = Stored("packs", "index", write_index, TOKENS, is_index=True)
 CHUNKS = Stored("packs", "litdata", write_chunks, TOKENS, "peers-streaming")
 ARROW = Stored("packs", "datasets", write_datasets, TOKENS, "peers")
+WITH_LENGTHS = Stored("packs", "datasets-lengths", write_datasets_with_lengths, TOKENS, "peers")
 
 FROM_DISK = {
     "mlindex": Contender(
         "mlindex",
         "Built with `--pack input_ids:2048`. `Loader` with `record_format='torch'` and "
-        "`columns=['input_ids']`. It also makes `position_ids`, which no peer does",
+        "`columns=['input_ids']`. It also makes `position_ids`",
         INDEX,
         partial(mlindex_batches, columns=["input_ids"]),
         MLINDEX_IMPORTS,
@@ -169,6 +194,13 @@ FROM_DISK = {
         "made into tensors, which is faster than `with_format('torch')` and than workers",
         ARROW,
         datasets_batches,
+        ("datasets", "torch"),
+    ),
+    "datasets-positions": Contender(
+        "datasets, with position_ids",
+        "The same, with the lengths of each pack's documents, of which NumPy makes `position_ids`",
+        WITH_LENGTHS,
+        partial(datasets_batches, convert=from_arrow_with_positions),
         ("datasets", "torch"),
     ),
     "memmap": Contender(
