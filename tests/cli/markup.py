@@ -18,7 +18,7 @@ class Node:
         found = []
         for child in (child for child in self.children if isinstance(child, Node)):
             is_named = name in (None, child.tag, *child.attributes.get("class", "").split())
-            found += [child] * is_named + child.all(name)
+            found += [child, *child.all(name)] if is_named else child.all(name)
         return found
 
 
@@ -29,7 +29,7 @@ class _Reader(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.open[-1].children.append(node := Node(tag, attrs))
-        if tag not in ("meta", "img"):
+        if tag not in ("meta", "img", "wbr"):
             self.open.append(node)
 
     def handle_endtag(self, tag):

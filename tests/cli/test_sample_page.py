@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from mlindex import Source, build_index
+from mlindex.inputs.formats.media.probing import probe
 from mlindex.storage import Location, RetryPolicy
 from tests.cli.markup import page_of
 from tests.commands import mlindex
@@ -87,6 +88,30 @@ def test_the_token_of_an_index_goes_to_no_other_host(tmp_path):
     assert (tokens[own.url, "/a.png"], tokens[other.url, "/a.png"]) == ("Bearer t", None)
 
 
+def test_an_index_on_the_web_shows_no_local_file_unless_its_folder_is_named(tmp_path, http):
+    (tmp_path / "a.png").write_bytes(picture())
+    build_index([{"path": str(tmp_path / "a.png"), "name": "a.png"}], tmp_path / "index")
+    words = ["sample", f"{http.url}/index", "--batch-size=1"]
+    assert not page_of(tmp_path, *words, "--fetch=path").all("img")
+    assert page_of(tmp_path, *words, "--fetch=name", f"--prefix=name={tmp_path}/").all("img")
+
+
+def test_the_beginning_of_a_sound_can_be_played(tmp_path):
+    build_index([{"audio": sound(samples=8000 * 40)}], tmp_path / "index")
+    page = whole(tmp_path, 1, "--fetch", "audio")
+    (player,) = page.all("audio")
+    data = base64.b64decode(player.attributes["src"].removeprefix("data:audio/mpeg;base64,"))
+    assert probe(io.BytesIO(data), "mp3")["duration"] == pytest.approx(30, abs=0.5)
+    assert "First 30 s of 40.0 s" in page.text
+
+
+def test_a_path_wraps_between_its_steps(tmp_path):
+    build_index([{"path": "s3://me:hunter2@b/cats/0.tar#bytes=0-9"}], tmp_path / "index")
+    page = whole(tmp_path, 1)
+    assert "/<wbr>cats/<wbr>0.tar<wbr>#bytes" in page.source
+    assert "hunter2" not in page.text
+
+
 def test_a_host_that_does_not_answer_is_not_asked_for_every_record(tmp_path, monkeypatch):
     policy = RetryPolicy(retries=0, timeout=0.2, deadline=0.1, silence=0.2)
     monkeypatch.setattr("mlindex.cli.pages.thumbnails._POLICY", policy)
@@ -117,7 +142,7 @@ def test_a_file_that_cannot_be_shown_gets_a_note_in_its_place(tmp_path, monkeypa
         "empty.png": (b"", "Empty"),
         "long.png": (bytes(50_001), "Too large to show"),
         "wide.png": (picture(1000, 1000), "Too large to show1000 x 1000"),
-        "a.wav": (sound(), "Sound0.5 s, 8,000 Hz"),
+        "a.wav": (sound(), "0.5 s, 8,000 Hz"),
         "a.mp4": (video("mp4", "mpeg4"), "First frame of a 64 x 48 video"),
         "good.png": (picture(), "3 x 2 PNG"),
     }

@@ -62,7 +62,8 @@ def _card(page: Page, name: str, source: Profile, known: FieldStatistics | None)
     chart: Content = None
     if _has_few_labels(found, source):
         assert found.labels
-        facts.append(_fact(counted(len(found.labels), "value") + " seen" * bool(about)))
+        values = counted(len(found.labels), "value")
+        facts.append(_fact(f"{values} seen" if about else values))
         chart = _label_bars(page, found.labels, source.rows, about)
     else:
         name = str(Operand(name, length=True)) if found.measure == "length" else name
@@ -106,7 +107,7 @@ def _range(
 
 def _missing(what: str, count: float, rows: int, about: str) -> Content:
     if not count:
-        return _fact(f"no {what}s{' seen' * bool(about)}", "quiet")
+        return _fact(f"no {what}s seen" if about else f"no {what}s", "quiet")
     return _fact(f"{about}{math.ceil(count - 1e-6):,} {what} ({share(count / rows)})", "alert")
 
 
@@ -183,4 +184,5 @@ def _distribution(
         Element("div", Element("span", f"{percent}%"), show(percentile(percent)))
         for percent in (_PERCENTILES if room > 2 else _PERCENTILES[::3])
     )
-    return histogram([*first, *columns, *last], ticks), Element("div.percentiles", marks)
+    percentiles = Element("fieldset.percentiles", Element("legend", "percentiles"), marks)
+    return histogram([*first, *columns, *last], ticks), percentiles

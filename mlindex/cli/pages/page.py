@@ -13,8 +13,8 @@ from mlindex.wording import printable
 Content: TypeAlias = "Element | str | Iterable[Content] | None"
 
 COLOURS = 8  # The classes c0 to c7 of style.css.
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_VOID = ("img", "meta")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+_VOID = ("img", "meta", "wbr")
 _MOST_CLEARED = 20_000  # Characters. Looking for credentials takes more than linear time.
 
 
@@ -102,7 +102,7 @@ def folded(summary: Content, *content: Content, is_open: bool = False) -> Elemen
 def figures(facts: Mapping[str, str]) -> Element:
     """A row of large numbers, each over its label, in which `(s)` marks a plural."""
     pairs = (
-        (Element("b", value), Element("span", label.replace("(s)", "s" * (value != "1"))))
+        (Element("b", value), Element("span", label.replace("(s)", "" if value == "1" else "s")))
         for label, value in facts.items()
     )
     return Element("div.figures", (Element("div", pair) for pair in pairs))

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ MOST_PAGE_BYTES = 24_000_000
 _MOST_FIELDS = 50
 _MOST_FILES = 8  # Of one record.
 _AT_ONCE = 8
+_STEP = re.compile(r"(?<=[^/]/)(?=[^/])|(?=[#&])")
 # The characters of a value that are seen beside a thumbnail, without one, and after a click.
 _CAPTION, _SHORT, _LONG = 140, 400, 16_000
 
@@ -87,14 +89,16 @@ def add_batches(
 def _about(batch: Batch) -> str:
     sources = Counter(str(record.get(SOURCE)) for record in batch.records)
     named = [f"{count:,} from {name}" for name, count in sources.most_common(5)]
-    return f"{batch.whose}: {', '.join(named)}{', and others' * (len(sources) > 5)}"
+    if len(sources) > len(named):
+        named.append("and others")
+    return f"{batch.whose}: {', '.join(named)}"
 
 
 def _grid(made: Sequence[Element], records: Sequence[Record]) -> Element:
     """Cards are wider if `records` have long values."""
     values = (value for record in records for value in record.values())
     is_wordy = any(isinstance(value, str | list) and len(value) > _SHORT for value in values)
-    return Element(f"div.cards.records.{'wordy' * is_wordy}", made)
+    return Element("div.cards.records.wordy" if is_wordy else "div.cards.records", made)
 
 
 def _previews(
@@ -102,7 +106,8 @@ def _previews(
 ) -> Iterator[tuple[str, Preview]]:
     """Each with the name of its field, where there are several fields."""
     for field in fields:
-        label, files = f"{field}: " * (len(fields) > 1), list(_files(record.get(field)))
+        label = f"{field}: " if len(fields) > 1 else ""
+        files = list(_files(record.get(field)))
         if not files:
             why = "It is null or empty." if field in record else "This source has no such field."
             yield "", Preview(f"No {field}", why)
@@ -151,13 +156,24 @@ def _card(
 
 def _figure(page: Page, label: str, preview: Preview) -> Element:
     text = page.shortened(preview.text, 400)
+    if preview.mp3 is not None:
+        player = Element("audio", controls="", src=_inline("audio/mpeg", preview.mp3))
+        return Element("figure", player, Element("figcaption", label, text))
     if preview.jpeg is None:
         kind = "div.note.fault" if preview.is_fault else "div.note.plain"
         return Element("figure", Element(kind, Element("b", label, preview.heading), text))
-    address = f"data:image/jpeg;base64,{base64.b64encode(preview.jpeg).decode()}"
-    return Element(
-        "figure", Element("img", src=address, alt=""), Element("figcaption", label, text)
-    )
+    picture = Element("img", src=_inline("image/jpeg", preview.jpeg), alt="")
+    return Element("figure", picture, Element("figcaption", label, text))
+
+
+def _inline(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _breakable(text: str) -> Content:
+    """Lets a path wrap between its steps. Credentials must be gone, as it is cut into pieces."""
+    first, *steps = _STEP.split(text) if " " not in text else [text]
+    return first, [(Element("wbr"), step) for step in steps]
 
 
 def _value(page: Page, value: Any, short: int) -> Element:
@@ -167,10 +183,10 @@ def _value(page: Page, value: Any, short: int) -> Element:
     if isinstance(value, int | float):
         return Element("dd.whole", text)
     if len(text) <= short:
-        return Element("dd", text)
+        return Element("dd", _breakable(page.shortened(text, _LONG)))
     noun = "item" if isinstance(value, list) else "character"
     size = counted(len(value if isinstance(value, list) else text), noun)
-    start: Content = Element("span.start", page.shortened(text, short), " ")
+    start: Content = Element("span.start", _breakable(page.shortened(text, short)), " ")
     return Element(
         "dd", folded([start, Element("span.quiet.whole", size)], page.shortened(text, _LONG))
     )

@@ -6,13 +6,14 @@ import threading
 import time
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlindex.errors import MissingExtraError, NotFoundError, StorageError
 from mlindex.inputs.formats.media.probing import open_recording
 from mlindex.storage import Location, Locator, RetryPolicy, urls
 from mlindex.storage.ranges import Range
+from mlindex.storage.web_records import check_allowed, is_on_the_web
 from mlindex.wording import in_bytes
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MOST_BYTES = 32_000_000
 MOST_PIXELS = 40_000_000
 _SIDE = 256
+_SOUND_SECONDS = 30
 # Somebody is waiting, and a note is better than minutes of retries.
 _POLICY = RetryPolicy(retries=2, timeout=8, deadline=15, silence=8)
 # Not all that Pillow knows: it would run Ghostscript on EPS.
@@ -28,12 +30,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PP
 
 
 class Preview(NamedTuple):
-    """A `jpeg` with its `text` as a caption, or else a note: a `heading`, and `text` below it."""
+    """A `jpeg` or an `mp3` with its `text` as a caption, or else a note with a `heading` too."""
 
     heading: str
     text: str
     jpeg: bytes | None = None
     is_fault: bool = False
+    mp3: bytes | None = None
 
 
 class _TooLargeError(Exception):
@@ -44,10 +47,13 @@ class Previewer:
     """For the files that the records of `index` name. Threads may share one, within `quietly`.
 
     If the index is remote, `storage_options` were given for it. They are then used only for its
-    kind of store and, over HTTP, only for its host, so that no other is sent its token.
+    kind of store and, over HTTP, only for its host, so that no other is sent its token. If it is
+    on the web, the only local files that are shown are those below `prefixes`.
     """
 
-    def __init__(self, index: Location, storage_options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, index: Location, storage_options: Mapping[str, Any], prefixes: Iterable[str] = ()
+    ) -> None:
         try:
             from PIL import Image
         except ImportError:
@@ -58,6 +64,7 @@ class Previewer:
         self._web_origin = urls.parse(index.path).origin if store.is_http else None
         own = storage_options if index.on_disk else {store.protocol: store.options}
         self._locator, self._anonymous = Locator(own, _POLICY), Locator(None, _POLICY)
+        self._allowed = tuple(prefixes) if is_on_the_web(index) else None
         self._silent: set[str] = set()
         self._decoding = threading.Semaphore(2)  # A large picture takes hundreds of megabytes.
 
@@ -82,13 +89,13 @@ class Previewer:
             return Preview("Too large to show", str(error))
         except NotFoundError as error:
             return _fault("Missing", _cause(error, value))
-        except (
-            Exception
-        ) as error:  # Stores' clients raise many kinds, and one file is not the page.
+        except Exception as error:  # Stores raise many kinds, and one file is not the page.
             return _fault("Cannot be read", _cause(error, value))
 
     def _read(self, path: str) -> bytes:
         """The content, or enough of it to tell that it is too large."""
+        if self._allowed is not None:
+            check_allowed(path, self._allowed)
         part = Range.parse(path)
         if part is None:
             with self._located(path) as file:
@@ -119,7 +126,7 @@ class Previewer:
             raise
 
     def _decoded(self, data: bytes) -> Preview:
-        from PIL import Image, UnidentifiedImageError
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
         size = in_bytes(len(data))
         if not data:
@@ -129,7 +136,7 @@ class Previewer:
                 text = f"{image.width} x {image.height} {image.format}, {image.mode}, {size}"
                 image.draft(None, (_SIDE, _SIDE))  # A JPEG is decoded at a fraction of its size.
                 _check_pixels(image.width, image.height, text)
-                return Preview("", text, _jpeg(image))
+                return Preview("", text, _jpeg(ImageOps.exif_transpose(image)))
         except UnidentifiedImageError:
             pass
         except Image.DecompressionBombError:
@@ -165,8 +172,27 @@ def _recording(data: bytes, size: str) -> Preview | None:
             frame = next(file.decode(video))
             return Preview("", text, _jpeg(frame.to_image().rotate(frame.rotation, expand=True)))
         for sound in file.streams.audio:
-            return Preview("Sound", f"{length}{sound.codec_context.sample_rate:,} Hz, {size}")
+            text = f"{length}{sound.codec_context.sample_rate:,} Hz, {size}"
+            if (file.duration or 0) > _SOUND_SECONDS * av.time_base:
+                text = f"First {_SOUND_SECONDS} s of {text}"
+            return Preview("", text, mp3=_mp3(file.decode(sound)))
     return None
+
+
+def _mp3(frames: Iterable[Any]) -> bytes:
+    """The beginning of a sound, small and in a format that every browser plays."""
+    import av
+
+    encoded, seconds = io.BytesIO(), 0.0
+    with av.open(encoded, "w", "mp3") as file:
+        stream: Any = file.add_stream("mp3", rate=22050, layout="mono", bit_rate=48_000)
+        for frame in frames:
+            frame.pts = None
+            file.mux(stream.encode(frame))
+            if (seconds := seconds + frame.samples / frame.sample_rate) >= _SOUND_SECONDS:
+                break
+        file.mux(stream.encode())
+    return encoded.getvalue()
 
 
 def _cause(error: Exception, value: str | bytes) -> str:

@@ -45,7 +45,9 @@ class Trail:
             self._again.write(data)
         end = offset + len(data)
         left, right = bisect.bisect_left(self._bounds, offset), bisect.bisect(self._bounds, end)
-        self._bounds[left:right] = [offset] * (left % 2 == 0) + [end] * (right % 2 == 0)
+        # An odd place is within a run, which this one then joins.
+        ends = ((left, offset), (right, end))
+        self._bounds[left:right] = [bound for place, bound in ends if place % 2 == 0]
 
 
 @contextlib.contextmanager
