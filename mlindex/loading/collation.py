@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from mlindex.errors import ArgumentError
+from mlindex.index.records import PADDING, POSITION_IDS
 from mlindex.samplers.optional_torch import require_torch
+from mlindex.storage.web_records import WebRecord
 from mlindex.wording import printable
 
+_SEQ_LENS = "seq_lens"
 _PLAIN = (bool, int, float, str, bytes, dict, type(None))
 
 
@@ -17,16 +20,24 @@ def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
     """torch's `default_collate`, except in the fields of dicts.
 
     There a list of numbers becomes one row of a tensor, where torch would transpose the lists.
-    Text and other lists stay a list with an entry for each record, None included.
+    Text and other lists stay a list with an entry for each record, None included. So do the
+    lists of a pack that have an entry for each of its documents.
     """
     first = items[0]
-    if type(first) is dict and all(isinstance(item, Mapping) for item in items):
+    if type(first) in (dict, WebRecord) and all(isinstance(item, Mapping) for item in items):
+        if any(PADDING in item for item in items):
+            items = [{**item, PADDING: item.get(PADDING, False)} for item in items]
+            first = items[0]
         for item in items:
             if item.keys() != first.keys():
                 name = min(map(str, item.keys() ^ first.keys()))
                 fix = "Pick common fields with `columns`, or fill it in a transform"
                 raise _failure((*path, name), "only some records have it", fix)
-        return {key: collate([item[key] for item in items], (*path, str(key))) for key in first}
+        columns, ragged = {key: [item[key] for item in items] for key in first}, _ragged(first)
+        return {
+            key: column if key in ragged else collate(column, (*path, str(key)))
+            for key, column in columns.items()
+        }
     torch = require_torch("Collating dicts, without record_format='numpy' or a collate_fn,")
     known = [item for item in items if item is not None]
     leaf = next((found for found in map(_first_leaf, known) if found is not None), None)
@@ -50,6 +61,15 @@ def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
         fault = f"torch cannot stack values such as {reprlib.repr(first)}"
         fix = "Convert it in a transform, or leave it out with `columns`"
         raise _failure(path, fault, fix) from error
+
+
+def _ragged(record: Mapping[str, Any]) -> set[str]:
+    """If it is a pack, its lists that are not one value for each token."""
+    if POSITION_IDS not in record or _SEQ_LENS not in record:
+        return set()
+    tokens = len(record[POSITION_IDS])
+    lists = (name for name, value in record.items() if isinstance(value, list))
+    return {name for name in lists if name == _SEQ_LENS or len(record[name]) != tokens}
 
 
 def _first_leaf(value: Any) -> Any:

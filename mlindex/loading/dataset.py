@@ -3,6 +3,7 @@
 import copy
 import logging
 import numbers
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,11 +12,12 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 import pyarrow as pa
 
-from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown, warn
+from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
 from mlindex.loading.fetching import POSITIONS_ADVICE, Content, Fetcher
 from mlindex.loading.lookahead import Hint, Hinted
+from mlindex.loading.padding import is_padding, marked_batch, marked_record, marks_in
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
@@ -25,12 +27,52 @@ Whole: TypeAlias = Any  # A batch that is transformed whole: a RecordBatch, or C
 BYTES = "__bytes__"
 
 _DEFAULT_READ = ReadOptions()
-_MOST_LOST_BATCHES = 100
+# The share of failures is taken over at most and at least this many of the latest records. With
+# fewer, a few bad ones at the start would stop a job.
+_MOST_RECENT, _FEWEST_RECENT = 1000, 100
 _log = logging.getLogger("mlindex")
 
 
 class _NoLengthError(MlindexError, TypeError):
     """Frameworks take a TypeError from `len()` to mean that a dataset has no length."""
+
+
+class Failures:
+    """What one copy of a dataset has skipped. It raises if that is too much of the recent records.
+
+    Attributes:
+        skipped, stand_ins: The records that were left out, and the batches that were lost whole.
+        latest: The last record that was skipped, and why.
+    """
+
+    def __init__(self, max_skipped: float) -> None:
+        is_number = isinstance(max_skipped, numbers.Real) and not isinstance(max_skipped, bool)
+        if not is_number or not 0 <= max_skipped <= 1:
+            raise ArgumentError(f"max_skipped must be a share from 0 to 1, not {max_skipped!r}.")
+        self._max_skipped = max_skipped
+        self._recent = deque[bool](maxlen=_MOST_RECENT)
+        self.skipped = self.stand_ins = 0
+        self.latest = ""
+
+    def skip(self, reason: str) -> None:
+        self.skipped += 1
+        self.latest = reason
+        _log.warning("Skipped %s", reason)
+
+    def judge(self, records: int, failed: int) -> None:
+        """Note a batch of `records`, of which `failed` were skipped."""
+        # Spread evenly, as a batch may be longer than what is remembered.
+        self._recent.extend(n * failed % records < failed for n in range(records))
+        if not failed:
+            return
+        count, recent = sum(self._recent), len(self._recent)
+        if count > self._max_skipped * max(recent, _FEWEST_RECENT):
+            self._recent.clear()
+            raise MlindexError(
+                f"{count:,} of the last {recent:,} records failed, which is more than max_skipped="
+                f"{self._max_skipped}. Mend the cause, or pass a larger max_skipped to "
+                f"RecordDataset. The last was {self.latest}"
+            )
 
 
 class RecordDataset(Dataset[Any]):
@@ -44,6 +86,7 @@ class RecordDataset(Dataset[Any]):
         storage_options: fsspec's options for the files, or `{protocol: options}`.
         on_error: What to do if a file or `transform` fails. "skip" logs the record and leaves it
             out. A batch that would be empty gets one good record, marked `__padding__`.
+        max_skipped: The share of the recent records that may be skipped. More is an error.
         spare: That good record. By default it is the last one that this worker loaded.
         read: Its settings for requests and for the cache apply to the files.
     """
@@ -55,6 +98,7 @@ class RecordDataset(Dataset[Any]):
         fetch: str | Sequence[str] | None = None,
         storage_options: StorageOptions | None = None,
         on_error: OnError = "raise",
+        max_skipped: float = 0.25,
         spare: Any = None,
         read: ReadOptions = _DEFAULT_READ,
     ) -> None:
@@ -69,13 +113,13 @@ class RecordDataset(Dataset[Any]):
             raise ArgumentError("spare is used only with on_error='skip'.")
         self.transform, self._skips = transform, on_error == "skip"
         self._fetcher = Fetcher(fetch, storage_options, read)
-        self._spare, self._last_good, self._lost_batches = spare, None, 0
-        self._skipped_records = 0
+        self._spare, self._last_good = spare, None
+        self.failures = Failures(max_skipped)
 
     @property
     def skipped(self) -> int:
         """How many records this copy has skipped. Each of a loader's workers has its own copy."""
-        return self._skipped_records
+        return self.failures.skipped
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -105,89 +149,119 @@ class RecordDataset(Dataset[Any]):
 
     def _batch(self, records: Any) -> Any:
         records, hint = records if isinstance(records, Hinted) else (records, None)
-        skipped: list[str] | None = [] if self._skips else None
-        if self._skips and isinstance(records, Columns):
+        if not self._skips:
+            return self._load(records, hint, skips=False)[0]
+        if isinstance(records, Columns):
             records = records.with_padding_column()  # So that a stand-in has the same keys.
-        items, good = self._load(records, skipped, hint)
-        if skipped is None or not _count(records):
-            return items
+        count, before = _count(records), self.skipped
+        items, good = self._load(records, hint, skips=True)
+        self.failures.judge(count, self.skipped - before)
         if good is not None:
-            self._last_good, self._lost_batches = good, 0
+            self._last_good = good
+        if good is not None or not count:
             return items
-        self._lost_batches += 1
         spare = self._last_good if self._spare is None else self._spare
         if spare is None:
             raise MlindexError(
                 "Every record of a batch failed, and this worker has loaded none that could stand "
-                f"in. If that is bad luck, pass a good record as spare. The last was {skipped[-1]}"
+                "in. If that is bad luck, pass a good record as spare. The last was "
+                f"{self.failures.latest}"
             )
-        if self._lost_batches >= _MOST_LOST_BATCHES:
-            raise MlindexError(
-                f"Every record failed in {self._lost_batches} batches in a row. "
-                f"The last was {skipped[-1]}"
-            )
+        self.failures.stand_ins += 1
         # It is read again, so that an outage stops the run rather than train it on one record.
-        return self._load(_padding(spare, records), None, None)[0]
+        return self._load(_padding(spare, records), None, skips=False)[0]
 
-    def _load(self, records: Any, skipped: list[str] | None, hint: Hint | None) -> tuple[Any, Any]:
-        """The items, and a record that loaded. Failures go to `skipped`, or else are raised."""
+    def _load(self, records: Any, hint: Hint | None, *, skips: bool) -> tuple[Any, Any]:
+        """The items, and a record that loaded. If it `skips`, failures are not raised."""
         if _is_whole(records):
-            return self._load_whole(records, skipped, hint)
-        items, good = [], None
+            return self._load_whole(records, hint, skips=skips)
         if self.transform is None and not self._fetcher.fields and _are_positions(records):
-            warn(f"These items are only positions. {POSITIONS_ADVICE}")
-        with self._reading(records, skipped, hint) as contents:
+            raise ArgumentError(f"These items would be only positions. {POSITIONS_ADVICE}")
+        items, good = [], None
+        with self._reading(records, hint, skips=skips) as contents:
             for record, content in zip(records, contents, strict=True):
                 try:
                     given = {**record, BYTES: content()} if content else record
-                    if (
-                        given is record and self._skips
-                    ):  # It may become the spare, so keep it as is.
-                        given = copy.copy(record)
-                    items.append(given if self.transform is None else self.transform(given))
+                    if given is record and self._skips:
+                        given = copy.copy(record)  # It may become the spare, so keep it as it is.
+                    items.append(given if self.transform is None else self._item(given))
                     good = record
                 except Exception as error:
                     if isinstance(record, numbers.Integral):
                         error.add_note(POSITIONS_ADVICE)
-                    if not self._skipped(error, self._named(record), skipped):
+                    if not self._skipped(error, self._named(record), skips=skips):
                         raise
         return items, good
 
-    def _load_whole(
-        self, batch: Whole, skipped: list[str] | None, hint: Hint | None
-    ) -> tuple[Any, Any]:
-        contents = None
+    def _item(self, record: Any) -> Any:
+        assert self.transform is not None
+        if is_padding(record):
+            return marked_record(self.transform(record))
+        return self.transform(record)
+
+    def _load_whole(self, batch: Whole, hint: Hint | None, *, skips: bool) -> tuple[Any, Any]:
         if self._fetcher.fields:
-            records, kept = _rows(batch, [*self._fetcher.fields, SOURCE, ROW]), {}
-            with self._reading(records, skipped, hint) as pending:
-                for number, content in enumerate(pending):
-                    try:
-                        kept[number] = content() if content else None
-                    except Exception as error:
-                        if not self._skipped(error, self._named(records[number]), skipped):
-                            raise
-            if records and not kept:
+            count, batch = _count(batch), self._fetched(batch, hint, skips=skips)
+            if count and not _count(batch):
                 return None, None
-            batch = batch if len(kept) == len(records) else batch.take(list(kept))
-            contents = list(kept.values())
-        count = _count(batch)
-        # The stand-in is taken now, as `transform` may change the batch.
-        first = _first(batch) if count and self._skips else None
-        untouched = batch.copy() if isinstance(batch, Columns) else batch
-        given = batch if contents is None else self._with_contents(batch, contents)
         try:
-            item = given if self.transform is None else self.transform(given)
+            item = self._whole_item(batch)
         except Exception as error:
-            name = "an empty batch"
-            if count:
-                record = _rows(_first(untouched) if first is None else first, None)[0]
-                name = f"the batch that begins with {self._named(record)}"
-            if not self._skipped(error, name, skipped):
+            if not skips:
+                self._skipped(error, self._batch_named(batch), skips=False)
                 raise
-            self._skipped_records += count - 1
-            return None, None
-        # As Columns, it leaves a worker in a few large pieces.
-        return Columns(item) if isinstance(batch, Columns) and type(item) is dict else item, first
+            rows = [row for row in range(_count(batch)) if self._passes_alone(batch.take([row]))]
+            if not rows:
+                return None, None
+            batch = batch.take(rows)
+            try:
+                item = self._whole_item(batch)
+            except Exception as again:
+                again.add_note("Each of its records can be transformed alone, so none is skipped.")
+                self._skipped(again, self._batch_named(batch), skips=False)
+                raise again from None
+        return item, _first(batch) if skips and _count(batch) else None
+
+    def _fetched(self, batch: Whole, hint: Hint | None, *, skips: bool) -> Whole:
+        """The rows of `batch` whose files can be read, with their contents."""
+        records, kept = _rows(batch, [*self._fetcher.fields, SOURCE, ROW]), {}
+        with self._reading(records, hint, skips=skips) as contents:
+            for row, content in enumerate(contents):
+                try:
+                    kept[row] = content() if content else None
+                except Exception as error:
+                    if not self._skipped(error, self._named(records[row]), skips=skips):
+                        raise
+        if len(kept) < len(records):
+            batch = batch.take(np.array(list(kept), np.int64))
+        return self._with_contents(batch, list(kept.values()))
+
+    def _whole_item(self, batch: Whole) -> Any:
+        if self.transform is None:
+            return batch
+        if isinstance(batch, Columns):
+            # A transform may write to the arrays, and skipping needs them again as they came.
+            item = self.transform(copy.deepcopy(batch) if self._skips else batch.copy())
+            # As Columns, it leaves a worker in a few large pieces.
+            item = Columns(item) if type(item) is dict else item
+        else:
+            item = self.transform(batch)
+        marks = marks_in(batch)
+        return marked_batch(item, marks) if marks else item
+
+    def _passes_alone(self, one: Whole) -> bool:
+        try:
+            self._whole_item(one)
+        except Exception as error:
+            if not self._skipped(error, self._named(_rows(_first(one), None)[0]), skips=True):
+                raise
+            return False
+        return True
+
+    def _batch_named(self, batch: Whole) -> str:
+        if not _count(batch):
+            return "an empty batch"
+        return f"the batch that begins with {self._named(_rows(_first(batch), None)[0])}"
 
     def _with_contents(self, batch: Whole, contents: list[Any]) -> Whole:
         if isinstance(batch, Columns):
@@ -196,24 +270,20 @@ class RecordDataset(Dataset[Any]):
         return batch.append_column(BYTES, column)
 
     def _reading(
-        self, records: Sequence[Any], skipped: list[str] | None, hint: Hint | None
+        self, records: Sequence[Any], hint: Hint | None, *, skips: bool
     ) -> AbstractContextManager[Sequence[Content | None]]:
         can_stand_in = self._spare is not None or self._last_good is not None
-        return self._fetcher.reading(
-            records, skipping=skipped is not None, vital=not can_stand_in, hint=hint
-        )
+        return self._fetcher.reading(records, skipping=skips, vital=not can_stand_in, hint=hint)
 
-    def _skipped(self, error: Exception, name: str, skipped: list[str] | None) -> bool:
+    def _skipped(self, error: Exception, name: str, *, skips: bool) -> bool:
         """Whether `error` is skipped, and so logged. Otherwise it is made to name the record."""
-        if skipped is None or isinstance(error, MissingExtraError):
+        if not skips or isinstance(error, MissingExtraError):
             if isinstance(error, MlindexError):
                 error.args = (f"Could not load {name}: {error}",)
             else:
                 error.add_note(f"While loading {name}.")
             return False
-        skipped.append(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
-        self._skipped_records += 1
-        _log.warning("Skipped %s", skipped[-1])
+        self.failures.skip(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
         return True
 
     def _named(self, record: Any) -> str:
@@ -257,7 +327,10 @@ def _count(batch: Any) -> int:
 
 
 def _first(batch: Whole) -> Whole:
-    return batch.take([0]) if isinstance(batch, Columns) else batch[:1]
+    """A batch of the first record, without its contents."""
+    if isinstance(batch, Columns):
+        return Columns({name: batch[name] for name in batch if name != BYTES}).take([0])
+    return batch.select([name for name in batch.schema.names if name != BYTES])[:1]
 
 
 def _rows(batch: Whole, wanted: Sequence[str] | None) -> list[dict[str, Any]]:

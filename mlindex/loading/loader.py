@@ -5,15 +5,15 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from mlindex.errors import ArgumentError, StateError, warn, whole_number
+from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.index.index import Index, SourceView
-from mlindex.loading.agreement import calling_lines, check_ranks_agree
 from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.pipeline import Loaded, Pipeline
 from mlindex.samplers import guards
 from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
+from mlindex.samplers.steps import damaged
 
 STATE_KEY = "mlindex"
 
@@ -34,10 +34,13 @@ class Loader:
         dataset: What turns the sampler's records or positions into items. By default it is
             `RecordDataset()`, which passes records on as they are.
         max_steps: The step at which to stop. An endless loader then has that length.
-        check_ranks: Whether to check at the first batch that the ranks of a process group agree
-            on the index, the seed, the shares and the step.
+        check_ranks: If false, it is as if the sampler had been made with `check_ranks=False`.
         options: A DataLoader's, such as `num_workers`, `collate_fn` and `pin_memory`. Only a
             sampler of positions takes `batch_size` and `drop_last`.
+
+    Attributes:
+        padding: How many records of the loop's last batch are repeats or stand-ins, which are there
+            only so that this rank makes the step. They come last in the batch.
     """
 
     batch_sampler = None  # Trainers look for one, to wrap it or to set its epoch.
@@ -54,15 +57,15 @@ class Loader:
         self.sampler = _checked_sampler(sampler)
         self.dataset = _checked_dataset(sampler, RecordDataset() if dataset is None else dataset)
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-        self._unchecked = calling_lines() if check_ranks else None
         self._machine = sampler.machine
+        if not check_ranks:
+            self._machine.leave_ranks_unchecked()
         self.grouping, in_lists = _grouping(sampler, options)
         collate_fn = options.pop("collate_fn", None)
         self._pipeline = Pipeline(
             sampler, self.dataset, self.grouping, collate_fn, _checked(options), in_lists=in_lists
         )
-        self._iterators = self._batches_given = self._skipped = 0
-        self._restored: tuple[int, int] | None = None  # A step and the machine's moves by then.
+        self.padding = self._batches_given = self._skipped = 0
         self._ahead: _Ahead | None = None
 
     def __repr__(self) -> str:
@@ -106,30 +109,14 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """Go on if endless, or else start the epoch again, from a restored step if it has one."""
+        """Go on if endless. Otherwise start an epoch, from a restored step if it has one."""
         guards.refuse_second_sharding(self.sampler.num_replicas)
-        machine = self._machine
-        if machine.step == 0 and not machine.placed:
+        if self._machine.step == 0 and not self._machine.placed:
             guards.refuse_dropped_state()
-        reached = self.step
-        if self._has_ended:
-            machine.placed = True
-        elif self._restored and self._restored[1] == machine.moves and not machine.placed:
-            machine.stand_at(self._restored[0])
-            machine.placed = True
-        machine.rewind()
-        if reached - self.step > 1 and not machine.steps.may_replay:
-            warn(
-                "This epoch starts again with the same Poisson batches, which falsifies privacy "
-                "accounting. Call set_epoch if you cut epochs short."
-            )
-        self._release(self._iterators)
-        self._iterators += 1
-        return _Iterator(self, self._iterators)
+        return self._machine.new_loop(self._batches, self._has_ended)
 
     def peek(self) -> Any:
         """The batch of `step`. It is kept for the loop, and nothing moves."""
-        self._machine.steps.ranks.check_unchanged()
         loaded = self._look()
         if loaded is None:
             raise StateError(
@@ -145,7 +132,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch, but keep a restored step inside it. An endless loader ignores this."""
-        if not (self._has_ended and whole_number("epoch", epoch) >= self.epoch):
+        if not (self._has_ended() and whole_number("epoch", epoch) >= self.epoch):
             self.sampler.set_epoch(epoch)
 
     def set_probabilities(self, probabilities: Any) -> None:
@@ -159,7 +146,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, str]:
         """The same on every rank. It is one text, so that any checkpoint format keeps it whole."""
-        state = self.sampler.state_dict() | self._machine.steps.loader_state()
+        state = self.sampler.state_dict()
         state["loader"] = self.grouping.saved(self._machine.step)
         return {STATE_KEY: json.dumps(state, separators=(",", ":"))}
 
@@ -171,10 +158,7 @@ class Loader:
                 state = json.loads(state[STATE_KEY])
                 counts = [whole_number(key, state["loader"][key]) for key in ("step", "in_epoch")]
             except (ValueError, TypeError, KeyError) as error:
-                raise StateError(
-                    f"The state is damaged ({type(error).__name__}: {error}). Load an earlier "
-                    "checkpoint."
-                ) from None
+                raise damaged(f"{type(error).__name__}: {error}") from None
         self.sampler.load_state_dict(state)
         self.grouping.restore(self._machine.step, counts)
 
@@ -186,30 +170,36 @@ class Loader:
         own = {"batches": self._batches_given, "skipped": self._skipped}
         return (self.sampler.stats() if hasattr(self.sampler, "stats") else {}) | own
 
-    @property
+    def consumed(self) -> dict[str, dict[str, Any]]:
+        """What the whole job has taken of each source before `step`, on all ranks and restarts."""
+        return self._machine.steps.consumed(self._machine.step)
+
     def _has_ended(self) -> bool:
         return self._max_steps is not None and self.step >= self._max_steps
 
-    def _begin(self) -> int | None:
-        """Start an iteration, and return the sampler's step at which it stops."""
-        machine = self._machine
-        placed, stop = machine.placed, machine.begin()
-        is_restored = placed and stop not in (None, machine.step)
-        self._restored = (machine.step, machine.moves) if is_restored else None
-        if self._unchecked is not None:
-            made_at, self._unchecked = self._unchecked, None
-            check_ranks_agree(self.sampler, made_at)
-        return stop
+    def _batches(self, step: int, stop: int | None) -> Generator[tuple[Any, int], None, None]:
+        """The loop's feed. Its machine stands at `step`, and moves past each batch it is given."""
+        try:
+            while (loaded := self._look()) is not None:
+                assert self._ahead is not None
+                step = self.grouping.settled(loaded.after, stop)
+                self._ahead.held, self._ahead.place = None, (step, self._machine.moves)
+                if step == stop:
+                    self.grouping.resumed = None
+                self.padding = loaded.padding
+                self._batches_given += 1
+                self._skipped += loaded.skipped
+                yield loaded.batch, step
+        finally:
+            if self._ahead is not None and self._ahead.held is None:  # Nobody has peeked.
+                self._drop_ahead()
 
     def _look(self) -> Loaded | None:
         """What comes next, or None at the end of an epoch or at `max_steps`."""
         machine = self._machine
         if self._ahead is None or self._ahead.place != (machine.step, machine.moves):
             self._drop_ahead()
-            most = None if self._max_steps is None else max(0, self._max_steps - self.step)
-            if most == 0:
-                return None
-            batches = self._pipeline.batches(machine.step, most)
+            batches = self._pipeline.batches(machine.step, self._batches_left())
             self._ahead = _Ahead(batches, (machine.step, machine.moves))
         try:
             self._ahead.held = self._ahead.held or next(self._ahead.batches, None)
@@ -218,32 +208,17 @@ class Loader:
             raise
         return self._ahead.held
 
-    def _take(self, stop: int | None) -> Loaded | None:
-        """Hand over what comes next, and move past it."""
-        machine = self._machine
-        try:
-            loaded = self._look()
-        except BaseException:
-            machine.placed = True  # A new iterator goes on from the failed step, too.
-            raise
-        if loaded is not None:
-            assert self._ahead is not None
-            machine.advance(self.grouping.settled(loaded.after, stop))
-            self._ahead.held, self._ahead.place = None, (machine.step, machine.moves)
-            self._batches_given += 1
-            self._skipped += loaded.skipped
-        elif stop is not None and not self._has_ended:
-            machine.advance(stop)  # This rank has no batch in the rest of the epoch.
-        if machine.step == stop:
-            self._restored = self.grouping.resumed = None
-        if loaded is None or machine.step == stop:
-            self._drop_ahead()
-        return loaded
-
-    def _release(self, iterator: int) -> None:
-        """Stop the workers of an iterator that has ended, unless they hold a peeked batch."""
-        if iterator == self._iterators and self._ahead and self._ahead.held is None:
-            self._drop_ahead()
+    def _batches_left(self) -> int | None:
+        if self._max_steps is None:
+            return None
+        if self._machine.steps.held_out and not self.endless:
+            raise ArgumentError(
+                "max_steps counts across loops, so every evaluation after the first "
+                f"{self._max_steps:,} batches would be empty. Leave it out, and for that many "
+                f"batches each time, loop over itertools.islice(loader, {self._max_steps}). To "
+                "train on a held-out split, make a MultiLevelBatchSampler with endless=True."
+            )
+        return max(0, self._max_steps - self.step)
 
     def _drop_ahead(self) -> None:
         if self._ahead is not None:
@@ -257,48 +232,6 @@ class _Ahead:
     def __init__(self, batches: Generator[Loaded, None, None], place: tuple[int, int]) -> None:
         self.batches, self.place = batches, place
         self.held: Loaded | None = None
-
-
-class _Iterator:
-    """It begins at the first `next()`, and again wherever a seek or a restore points."""
-
-    def __init__(self, loader: Loader, number: int) -> None:
-        self._loader, self._number = loader, number
-        self._moves: int | None = None
-        self._step = 0
-        self._stop: int | None = None
-        self._finished = False
-
-    def __del__(self) -> None:
-        self._loader._release(self._number)
-
-    def __iter__(self) -> "_Iterator":
-        return self
-
-    def __next__(self) -> Any:
-        loader, machine = self._loader, self._loader._machine
-        if self._finished:
-            raise StopIteration
-        is_current = self._number == loader._iterators
-        moved = is_current and self._moves != machine.moves
-        if self._step == self._stop and not (moved and machine.placed):
-            self._finished = True
-            raise StopIteration
-        if not is_current:
-            raise StateError(
-                "This iterator ended when a newer one was made of the same Loader. To look at a "
-                "batch while a loop runs, use loader.peek()."
-            )
-        if moved:
-            self._stop, self._moves = loader._begin(), machine.moves
-        elif machine.step != self._step:  # Someone has iterated the sampler itself meanwhile.
-            machine.stand_at(self._step)
-        self._step = machine.step
-        loaded = None if self._step == self._stop else loader._take(self._stop)
-        self._step, self._finished = machine.step, loaded is None
-        if loaded is None:
-            raise StopIteration
-        return loaded.batch
 
 
 def _checked_sampler(sampler: Any) -> SteppedSampler[Any]:

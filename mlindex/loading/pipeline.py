@@ -1,6 +1,5 @@
 """The way from a sampler's steps to finished batches, in this process or through workers."""
 
-import copy
 import gc
 import itertools
 import traceback
@@ -15,19 +14,20 @@ from mlindex.loading.collation import collate
 from mlindex.loading.dataset import RecordDataset, paths_finder
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.lookahead import hinted
+from mlindex.loading.padding import is_padding, marked_batch, marks_of
 from mlindex.order.hashing import derive_key
-from mlindex.samplers.machine import Machine
 from mlindex.samplers.optional_torch import require_torch
 from mlindex.samplers.poisson.collate import EmptyBatchCollator
 from mlindex.samplers.stepped import SteppedSampler
 
 
 class Loaded(NamedTuple):
-    """A batch, the sampler's step after it, and the records that were skipped in loading it."""
+    """A batch, the sampler's step after it, and how many records were skipped and are padding."""
 
     batch: Any
     after: int
     skipped: int
+    padding: int
 
 
 class Pipeline:
@@ -49,7 +49,7 @@ class Pipeline:
     ) -> None:
         are_batches = in_lists or sampler.machine.steps.yields == "columns"
         workers = options.get("num_workers", 0)
-        self._keys = _Keys(sampler, grouping, dataset if are_batches else None, workers)
+        self._keys = Requests(sampler, grouping, dataset if are_batches else None, workers)
         self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
         self._dataset, self._options = dataset, options
         self._starts = 0
@@ -65,12 +65,16 @@ class Pipeline:
         """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
         keys, self._starts = self._keys, self._starts + 1
         keys.prepare(step, most)
-        self.finish.forget_skipped()
+        self.finish.take_counts()
         try:
-            for batch, skipped in self._through_loader(step) if self._options else self._here():
+            finished = self._through_loader(step) if self._options else self._here()
+            for batch, skipped, stand_ins in finished:
+                after, repeats = keys.pending.popleft()
                 # JAX and others do not look inside a subclass of dict.
                 batch = dict(batch) if isinstance(batch, Columns) else batch
-                yield Loaded(batch, keys.afters.popleft(), skipped)
+                marks = list(stand_ins or repeats)
+                batch = marked_batch(batch, marks) if marks else batch
+                yield Loaded(batch, after, skipped, sum(marks))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -78,14 +82,14 @@ class Pipeline:
             if self._options:  # Its frames would keep the workers alive.
                 traceback.clear_frames(error.__traceback__)
             raise
-        if keys.afters:
+        if keys.pending:
             raise MlindexError(
                 "The dataset or collate_fn raised StopIteration, which would end the epoch early."
             )
         if keys.error:
             raise keys.error
 
-    def _here(self) -> Iterator[tuple[Any, int]]:
+    def _here(self) -> Iterator[tuple[Any, int, list[bool]]]:
         dataset = self._dataset
         together = getattr(dataset, "__getitems__", None)
         for key in self._keys:
@@ -127,9 +131,10 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
         worker_init_fn(worker)
 
 
-class _Keys:
-    """What to ask the dataset for, batch by batch. `afters` has the step that follows each.
+class Requests:
+    """What to ask the dataset for, batch by batch.
 
+    `pending` has, for each, the step that follows it and its marks of padding.
     If `dataset` fetches files, each batch has a hint of those that its worker will need next.
     """
 
@@ -142,7 +147,7 @@ class _Keys:
 
     def prepare(self, step: int, most: int | None) -> None:
         self._step, self._most = step, most
-        self.afters = deque[int]()
+        self.pending = deque[tuple[int, list[bool]]]()
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -150,40 +155,50 @@ class _Keys:
         return keys if paths_of is None else hinted(keys, paths_of, self._workers)
 
     def _drawn(self) -> Iterator[Any]:
-        # A copy with a place of its own draws ahead, so the sampler stays where the loop is.
-        ahead = copy.copy(self.sampler)
-        ahead.machine = machine = Machine(self.sampler.machine.steps)
+        ahead = self.sampler.follower()  # So that the sampler stays where the loop is.
+        machine = ahead.machine
         machine.seek(self._step)
         epoch, after = machine.steps.epoch_at(self._step), self._step
+        # A subclass's `__iter__` may draw its whole epoch at once, so its step tells nothing.
+        may_be_eager = type(ahead).__iter__ is not SteppedSampler.__iter__
         try:
             for key in itertools.islice(self._grouping.grouped(iter(ahead)), self._most):
                 size = self._grouping.size
                 after, is_short = after + (size or 1), size and len(key) < size
-                # A subclass's `__iter__` may skip steps, or draw its whole epoch at once.
-                if epoch is None or machine.step != epoch.stop or is_short:
+                if not may_be_eager or epoch is None or machine.step != epoch.stop or is_short:
                     after = machine.step
-                self.afters.append(after)
+                self.pending.append((after, marks_of(key)))
                 yield key
         except Exception as error:  # It is raised in its turn, after the batches before it.
             self.error = error
 
 
 class Finish:
-    """Collates a batch wherever it was loaded, and adds how many records that skipped."""
+    """Collates a batch wherever it was loaded.
+
+    It adds how many records were skipped in loading it, and its marks if it has a stand-in.
+    """
 
     def __init__(
         self, dataset: Any, collate_fn: Callable[[Any], Any] | None, *, in_lists: bool
     ) -> None:
         self._dataset, self.collate_fn, self.in_lists = dataset, collate_fn, in_lists
-        self._skipped = 0
+        self._skipped = self._stand_ins = 0
 
-    def forget_skipped(self) -> int:
-        """How many records this copy of the dataset has skipped since the last call."""
-        now = self._dataset.skipped if isinstance(self._dataset, RecordDataset) else 0
-        before, self._skipped = self._skipped, now
-        return now - before
+    def take_counts(self) -> tuple[int, int]:
+        """The skipped records and the stand-ins of this copy of the dataset since the last call."""
+        if not isinstance(self._dataset, RecordDataset):
+            return 0, 0
+        failures = self._dataset.failures
+        counts = failures.skipped - self._skipped, failures.stand_ins - self._stand_ins
+        self._skipped, self._stand_ins = failures.skipped, failures.stand_ins
+        return counts
 
-    def __call__(self, items: Any) -> tuple[Any, int]:
+    def __call__(self, items: Any) -> tuple[Any, int, list[bool]]:
+        skipped, stand_ins = self.take_counts()
+        marks = [True] * stand_ins
+        if stand_ins and self.in_lists and any(map(is_padding, items)):
+            marks = list(map(is_padding, items))  # A subclass may have loaded them one by one.
         if self.collate_fn is not None:
             items = self.collate_fn(items)
         elif self.in_lists:
@@ -191,4 +206,4 @@ class Finish:
             items = collate(items) if items else EmptyBatchCollator(self._dataset[0], collate)([])
             # As Columns, it leaves a worker in a few large pieces.
             items = Columns(items) if type(items) is dict else items
-        return items, self.forget_skipped()
+        return items, skipped, marks

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from mlindex.errors import whole_number
+from mlindex.errors import ArgumentError, whole_number
 from mlindex.samplers.keys import dict_to_yaml, is_ours, para_dict_of
 from mlindex.samplers.optional_torch import Sampler
 from mlindex.samplers.ranks import find_ranks
@@ -11,7 +11,7 @@ from mlindex.scepter.config import Config, as_config
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Keys:
+class _ParaDict:
     """`para_dict`, read off the constructor so that the two cannot disagree."""
 
     def __get__(self, instance: object, owner: type) -> dict[str, Any]:
@@ -26,7 +26,7 @@ class BaseSampler(Sampler[T_co]):
     `para_dict`, the registry refuses any others.
     """
 
-    para_dict: ClassVar[Any] = _Keys()
+    para_dict: ClassVar[Any] = _ParaDict()
     cfg: Any
     seed: Any
     batch_size: Any
@@ -45,6 +45,8 @@ class BaseSampler(Sampler[T_co]):
         self.seed = whole_number("SEED", given.get("SEED", 8888), None)
         self.batch_size = whole_number("BATCH_SIZE", given.get("BATCH_SIZE", 1), 1)
         ranks = find_ranks(given.get("RANK"), given.get("NUM_REPLICAS"))
+        if ranks.overlap:  # A subclass has no first batch that we could see.
+            raise ArgumentError(ranks.overlap)
         vars(self).update(rank=ranks.rank, num_replicas=ranks.num_replicas)
 
     @classmethod

@@ -2,16 +2,17 @@
 
 A framework tells a sampler nothing about how it has been wrapped, so these look at who is calling.
 They run once an iteration and import no framework. One whose names have changed is not noticed.
-They raise or warn. Only `is_discarded_iteration` changes what is yielded, for versions it knows.
+The stops that several kinds of sampler share are here too.
 """
 
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlindex.errors import ArgumentError, StateError, warn
-from mlindex.samplers.ranks import Ranks
+from mlindex.index.root import Root
+from mlindex.wording import counted
 
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
@@ -20,6 +21,86 @@ _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FIT_LOOP = [f"{name}.loops.fit_loop" for name in _TRAINERS]
 _CONNECTOR = [f"{name}.trainer.connectors.data_connector" for name in _TRAINERS]
 _LIGHTNING = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
+
+
+class Prefetch(NamedTuple):
+    """A DataLoader's iterator with workers, which began at the sampler's step `start`.
+
+    `waiting` is that iterator's own dict. Its keys number the batches that the workers have been
+    given and the training loop has not.
+    """
+
+    waiting: Mapping[int, Any]
+    start: int
+
+    def refuse_unconsumed_state(self) -> None:
+        # A StatefulDataLoader saves a state with each batch, and picks the right one later.
+        if self.waiting and not any(_callers("", _TORCHDATA)):
+            raise StateError(
+                "A DataLoader's workers have drawn batches that the loop has not taken, and a job "
+                "that resumed from here would skip them. Use mlindex.Loader and save its state, or "
+                "call state_dict(step=consumed) with this rank's count since the job began. With a "
+                "StatefulDataLoader, save that loader's state."
+            )
+
+    def step_after(self, step: int) -> int:
+        """Where a new iterator of endless steps starts, given that this one drew up to `step`."""
+        if not self.waiting:
+            return step
+        taken, drawn = min(self.waiting), max(self.waiting) + 1
+        if taken > 1:
+            raise StateError(
+                f"A new iterator of this endless sampler would skip the {len(self.waiting):,} "
+                "batches that the last one's workers had prefetched. Use mlindex.Loader, keep one "
+                "iterator, or first call sampler.seek(consumed) with this rank's count since the "
+                "job began."
+            )
+        return self.start + (step - self.start) * taken // drawn  # That was only a look.
+
+
+def running_prefetch() -> Mapping[int, Any] | None:
+    """What `Prefetch.waiting` describes, if a DataLoader with workers is asking."""
+    plain = _callers("_MultiProcessingDataLoaderIter.", "torch.utils.data.dataloader")
+    for found in (*plain, *_callers("_StatefulMultiProcessingDataLoaderIter.", _TORCHDATA)):
+        return getattr(found["self"], "_task_info", None)
+    return None
+
+
+def worker_count() -> int:
+    """The workers of the DataLoader in one of which this runs, or else 0."""
+    data = sys.modules.get("torch.utils.data")
+    worker = None if data is None else data.get_worker_info()
+    return 0 if worker is None else int(worker.num_workers)
+
+
+def refuse_left_epoch(epoch: int) -> None:
+    raise StateError(
+        f"The last loop left epoch {epoch} early, and the other ranks may not have. Call "
+        f"loader.set_epoch({epoch + 1}) on every rank to go on with the next epoch, or "
+        f"loader.set_epoch({epoch}) to start this one again."
+    )
+
+
+def refuse_unchosen_padding(repeats: int, num_replicas: int) -> None:
+    raise ArgumentError(
+        f"To keep {num_replicas:,} ranks in step, this evaluation needs "
+        f"{counted(repeats, 'repeated record')}, which would count in its metrics. Pass "
+        "padding=True, and leave out what `__padding__` or loader.padding marks. Or pass "
+        "padding=False, which lets the ranks make unequal numbers of steps, and so suits only a "
+        "loop with no collective in each step."
+    )
+
+
+def refuse_lost_order(root: Root, shuffling: str = "pass shuffle=True") -> None:
+    """Refuse to read in order what a build has shuffled without being asked."""
+    for source in root.sources:
+        if source.is_shuffled_by_default(root.split):
+            raise ArgumentError(
+                f"Source {source.name!r} was shuffled when it was built, because it is large, so "
+                "its records would not come in the order of its input. For that order, build it "
+                "again with --no-shuffle. If any order will do, build it with --shuffle, or "
+                f"{shuffling}."
+            )
 
 
 def refuse_second_sharding(num_replicas: int) -> None:
@@ -82,45 +163,11 @@ def refuse_dropped_state() -> None:
             )
 
 
-def check_trainers_epoch(epoch: int, *, may_replay: bool) -> None:
-    """Object if workers begin `epoch` for a Lightning that has yet to announce a later one."""
+def trainers_epoch() -> int:
+    """The epoch for which Lightning starts a loader's workers before it announces it, or 0."""
     for found in _callers("_FitLoop.setup_data", *_FIT_LOOP):
-        if (due := found["self"].epoch_progress.current.processed) > epoch:
-            message = (
-                f"Lightning is at epoch {due}, but starts the loader's workers before it says so, "
-                f"and they replay epoch {epoch}. Call sampler.set_epoch(self.current_epoch) in "
-                "train_dataloader, or use mlindex.integrations.lightning.DataModule."
-            )
-            if not may_replay:
-                raise StateError(f"{message} Repeated batches would falsify privacy accounting.")
-            warn(message)
-
-
-def warn_of_copies_in_workers(ranks: Ranks) -> None:
-    """Warn if each of several DataLoader workers is about to draw the same items."""
-    data = sys.modules.get("torch.utils.data")
-    worker = None if data is None or ranks.given else data.get_worker_info()
-    if worker is not None and worker.num_workers > 1:
-        warn(
-            f"Each of {worker.num_workers} DataLoader workers has a copy of this sampler, so every "
-            f"record comes {worker.num_workers} times. Give the sampler to mlindex.Loader, and not "
-            "to an IterableDataset. Or pass each copy a rank and num_replicas of its own."
-        )
-
-
-def feeds_workers() -> bool:
-    """Whether a DataLoader with workers is asking, which draws ahead of the training loop."""
-    plain = _callers("_MultiProcessingDataLoaderIter.", "torch.utils.data.dataloader")
-    return any(plain) or any(_callers("_StatefulMultiProcessingDataLoaderIter.", _TORCHDATA))
-
-
-def warn_of_prefetched_steps() -> None:
-    warn(
-        "A new iterator of this endless sampler starts after the batches that the last one's "
-        "workers had prefetched. Those are never trained on, and counting the batches consumed no "
-        "longer gives the step. Use mlindex.Loader, keep one iterator, or call "
-        "sampler.seek(consumed) first."
-    )
+        return int(found["self"].epoch_progress.current.processed)
+    return 0
 
 
 def is_discarded_iteration() -> bool:

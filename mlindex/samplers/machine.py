@@ -1,12 +1,19 @@
-"""The one state machine of all our samplers: a place in some `Steps`, and how it moves."""
+"""The one state machine of all our samplers and the Loader: a place in some `Steps`."""
 
-from collections.abc import Generator
-from typing import Generic, TypeVar
+import copy
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeAlias, TypeVar
 
+from mlindex.errors import StateError
 from mlindex.samplers import guards
+from mlindex.samplers.agreement import check_ranks_agree, sampler_key
 from mlindex.samplers.steps import Steps
 
 T = TypeVar("T")
+# From a step and its epoch's stop to the items between them, each with the step that follows it.
+Feed: TypeAlias = Callable[[int, int | None], Iterator[tuple[T, int]]]
 
 
 class Machine(Generic[T]):
@@ -18,17 +25,27 @@ class Machine(Generic[T]):
         moves: Counts seeks, restores and changes of epoch, so that an iterator can notice one.
         restored, reached: The first and last step that a loop can be at. `reached` is None until
             something has been handed out.
-        prefetched: Whether the last endless iteration fed a DataLoader's workers.
+        prefetch: What the last iteration has given to a DataLoader's workers, if it had any.
+        is_child: Whether a mixture keeps this place, and so counts its steps and checks its ranks.
     """
 
     def __init__(self, steps: Steps[T]) -> None:
         self.steps = steps
         self.step = self.moves = self.restored = 0
         self.reached: int | None = None
-        self.placed = self.prefetched = False
+        self.placed = self.is_child = False
+        self.prefetch: guards.Prefetch | None = None
         self._asked: int | None = None  # What `set_epoch` chose for the next iteration.
         self._begun: int | None = None  # The last iteration's epoch, unless the step was moved.
+        self._resumed: int | None = None  # Where that iteration was placed, until its epoch ends.
         self._announced: int | None = None  # The trainer's last number for an epoch.
+        self._loop: weakref.ref[Loop[Any]] | None = None
+        self._taken = 0  # The batches that a Loader's last loop took.
+        self._unchecked = sampler_key() if steps.ranks.checked else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no iterators, and no counterpart on the other ranks."""
+        return vars(self) | dict.fromkeys(["prefetch", "_loop", "_unchecked"]) | {"_taken": 0}
 
     @property
     def next_epoch(self) -> int:
@@ -39,6 +56,30 @@ class Machine(Generic[T]):
             return self._begun
         current = self.steps.epoch_at(self.step)
         return 0 if current is None else current.number
+
+    @property
+    def loop(self) -> "Loop[Any] | None":
+        """The Loader's iterator that is running."""
+        loop = self._loop() if self._loop else None
+        return None if loop is None or loop.is_finished else loop
+
+    def iteration(self) -> "Iteration[T]":
+        """The sampler's own iterator. While a Loader's loop runs, it leaves the place to that."""
+        machine = self if self.loop is None else copy.copy(self)
+        return Iteration(machine, machine._numbered_items)
+
+    def new_loop(self, feed: Feed[Any], has_ended: Callable[[], bool]) -> "Loop[Any]":
+        """A Loader's iterator, which replaces the last one. `step` is at once where it starts."""
+        if self.loop is not None:
+            self.loop.replace()
+        if not has_ended():
+            self._rewind()
+        loop = Loop(self, feed, has_ended)
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def leave_ranks_unchecked(self) -> None:
+        self._unchecked = None
 
     def seek(self, step: int) -> None:
         self._move(step, placed=True)
@@ -60,6 +101,8 @@ class Machine(Generic[T]):
             if self.placed:
                 guards.refuse_stale_epoch(number, current.number)
             if not self._placed_at_end_of(number):
+                if number < current.number:
+                    self.steps.draw_anew()
                 self._move(self.steps.epoch_start(number), placed=False)
         self._asked = number
 
@@ -73,24 +116,20 @@ class Machine(Generic[T]):
         if not self.placed and wanted > self.next_epoch:
             self.set_epoch(wanted)
 
-    def rewind(self) -> None:
-        """Stand where a new iteration starts."""
-        if not self.placed and self.steps.epoch_at(self.step) is not None:
-            self.stand_at(self.steps.epoch_start(self.next_epoch))
-
     def begin(self) -> int | None:
         """Start an iteration at `step`, and return its stop."""
-        self.steps.ranks.check_unchanged()
-        guards.warn_of_copies_in_workers(self.steps.ranks)
-        self.rewind()
-        epoch = self.steps.epoch_at(self.step)
+        self.steps.ranks.check()
+        self.steps.check_start()
+        if (due := guards.trainers_epoch()) > self.next_epoch:
+            self.announce_epoch(due)
+        self._rewind()
+        if self._was_left_early():
+            guards.refuse_left_epoch(self.next_epoch)
+        waiting, epoch = guards.running_prefetch(), self.steps.epoch_at(self.step)
         if epoch is None:
-            if self.prefetched:
-                guards.warn_of_prefetched_steps()
-            self.prefetched = guards.feeds_workers()
-        elif not self.placed:
-            guards.check_trainers_epoch(epoch.number, may_replay=self.steps.may_replay)
-        elif guards.is_discarded_iteration():
+            if self.prefetch is not None and self.prefetch.waiting is not waiting:
+                self._stand_at(self.prefetch.step_after(self.step))
+        elif self.placed and guards.is_discarded_iteration():
             # The loader had finished its epoch. What is left of it is what `drop_last` dropped.
             self._move(epoch.start if self.step == epoch.start else epoch.stop, placed=True)
             return self.step
@@ -99,16 +138,59 @@ class Machine(Generic[T]):
             return self.step
         if self.placed:
             guards.refuse_second_skip(self.step - (epoch.start if epoch else 0))
+            self._resumed = self.step if epoch else None
+        if self._unchecked is not None and not self.is_child and guards.worker_count() == 0:
+            check_ranks_agree(self.steps, self.step, self._unchecked)
+            self._unchecked = None
         self.placed, self._asked, self._begun = False, None, epoch.number if epoch else None
+        self._taken = 0
+        if not self.is_child:
+            self.prefetch = None if waiting is None else guards.Prefetch(waiting, self.step)
         return epoch.stop if epoch else None
 
-    def advance(self, step: int) -> None:
-        """Note that all before `step` has been handed out."""
+    def advance(self, step: int, stop: int | None) -> None:
+        """Note that all before `step` has been handed out, in an iteration that ends at `stop`."""
         self.step, self.placed = step, False
         if self.reached is None or step > self.reached:
             self.reached = step
+        if step == stop:
+            self._resumed = None
 
-    def stand_at(self, step: int) -> None:
+    def count_batch(self) -> None:
+        self._taken += 1
+
+    def fail_at(self, step: int) -> None:
+        """Make a new iterator go on from the step that failed."""
+        self._stand_at(step)
+        self.placed = True
+
+    def _numbered_items(self, step: int, stop: int | None) -> Iterator[tuple[T, int]]:
+        items = zip(self.steps.items(step, stop), itertools.count(step + 1))
+        may_sit_out = self.steps.padding is False
+        return (pair for pair in items if pair[0] is not None) if may_sit_out else items
+
+    def _rewind(self) -> None:
+        """Stand where a new iteration starts, unless only the caller can know where that is."""
+        if self.placed or self.steps.epoch_at(self.step) is None:
+            return
+        if not self._was_left_early():
+            resumed = self._resumed
+            start = self.steps.epoch_start(self.next_epoch) if resumed is None else resumed
+            if start < self.step:
+                self.steps.draw_anew()
+            self._stand_at(start)
+            self._taken = 0
+        elif self.steps.ranks.num_replicas == 1:
+            self.set_epoch(self.next_epoch + 1)
+
+    def _was_left_early(self) -> bool:
+        """Whether a Loader has trained on a part of this epoch, and no other has been chosen."""
+        if self._taken < 2 or self.placed or self._asked is not None or self.steps.evaluates:
+            return False
+        current = self.steps.epoch_at(self.step)
+        return current is not None and current.number == self._begun
+
+    def _stand_at(self, step: int) -> None:
         """Change the step without disturbing an epoch's running iterator."""
         self.steps.stand_at(step)
         self.step, self.restored = step, min(step, self.restored)
@@ -116,8 +198,9 @@ class Machine(Generic[T]):
             self.reached = max(self.reached, step)
 
     def _move(self, step: int, *, placed: bool) -> None:
-        self.stand_at(step)
-        self.placed, self.prefetched, self._begun = placed, False, None
+        self._stand_at(step)
+        self.placed = placed
+        self.prefetch = self._begun = self._resumed = None
         self.moves += 1
 
     def _placed_at_end_of(self, number: int) -> bool:
@@ -135,9 +218,9 @@ class Iteration(Generic[T]):
     This goes on from the step that failed.
     """
 
-    def __init__(self, machine: Machine[T]) -> None:
-        self._machine = machine
-        self._items: Generator[T, None, None] | None = None
+    def __init__(self, machine: Machine[Any], feed: Feed[T]) -> None:
+        self._machine, self._feed = machine, feed
+        self._items: Iterator[tuple[T, int]] | None = None  # Dropping it ends its threads.
         self._step = -1  # Until it has begun.
         self._stop: int | None = None
         self._moves = 0
@@ -147,51 +230,77 @@ class Iteration(Generic[T]):
 
     def __next__(self) -> T:
         machine = self._machine
-        if self._step < 0:
-            self._begin()
-        elif self._step != self._stop and self._must_follow():
-            self._close()
-            machine.prefetched = False  # This iterator's workers lose nothing.
-            self._begin()
+        if self._step < 0 or self._must_follow():
+            self._items = None
+            self._stop = machine.begin()
+            self._step, self._moves = machine.step, machine.moves
         if self._step == self._stop:
             raise StopIteration
         try:
             if self._items is None:
-                self._items = machine.steps.items(self._step, self._stop)
-            item = next(self._items)
-        except StopIteration:  # This rank sits the epoch's last step out.
-            assert self._stop is not None
-            self._advance(self._stop)
+                self._items = self._feed(self._step, self._stop)
+            item, after = next(self._items)
+        except StopIteration:  # This rank sits the rest of the epoch out.
+            if self._stop is not None:
+                self._advance(self._stop)
             raise
         except BaseException:
             self._items = None
-            if self._moves == machine.moves:  # A new iterator goes on from here, too.
-                machine.stand_at(self._step)
-                machine.placed = True
+            if self._moves == machine.moves:
+                machine.fail_at(self._step)
             raise
         # Before the item is handed out: some trainers never ask again after an epoch's last.
-        self._advance(self._step + 1)
+        self._advance(after)
         return item
-
-    def _begin(self) -> None:
-        self._stop = self._machine.begin()
-        self._step, self._moves = self._machine.step, self._machine.moves
 
     def _must_follow(self) -> bool:
         machine = self._machine
         moved = self._moves != machine.moves
         if self._stop is None:
             return moved or self._step != machine.step
-        return moved and machine.placed and machine.steps.follows_seek
+        return moved and machine.placed and machine.steps.follows_seek and self._step != self._stop
 
     def _advance(self, step: int) -> None:
         self._step = step
         if self._moves == self._machine.moves:
-            self._machine.advance(step)
+            self._machine.advance(step, self._stop)
         if step == self._stop:
-            self._close()
-
-    def _close(self) -> None:
-        if self._items is not None:
-            self._items.close()
             self._items = None
+
+
+class Loop(Iteration[T]):
+    """The iteration of a Loader. Nothing lies between it and the training loop.
+
+    So it follows every move at once, and its machine can count its batches. It ends early when
+    `has_ended` says so.
+    """
+
+    def __init__(self, machine: Machine[Any], feed: Feed[T], has_ended: Callable[[], bool]) -> None:
+        super().__init__(machine, feed)
+        self._has_ended = has_ended
+        self.is_finished = self._is_replaced = False
+
+    def __next__(self) -> T:
+        if self._is_replaced and self._step != self._stop:
+            raise StateError(
+                "This iterator ended when a newer one was made of a Loader with the same sampler. "
+                "To look at a batch while a loop runs, use loader.peek(). Give each Loader a "
+                "sampler of its own."
+            )
+        try:
+            if self.is_finished or self._is_replaced or self._has_ended():
+                raise StopIteration
+            batch = super().__next__()
+        except StopIteration:
+            self.is_finished, self._items = True, None
+            raise
+        self._machine.count_batch()
+        return batch
+
+    def replace(self) -> None:
+        self._is_replaced, self._items = True, None
+
+    def _must_follow(self) -> bool:
+        # After its last batch, only a rollback is followed. Another epoch needs a new loop.
+        machine = self._machine
+        return self._moves != machine.moves and (self._step != self._stop or machine.placed)

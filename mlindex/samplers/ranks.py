@@ -3,21 +3,32 @@
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from mlindex.errors import ArgumentError, warn, whole_number
 from mlindex.order.draws import Share
 from mlindex.order.hashing import derive_key
+from mlindex.samplers import guards
 
-# How SLURM, Open MPI, and MPICH or Intel MPI say how many processes they have started.
-_TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# How SLURM, Open MPI, and MPICH or Intel MPI say how many processes they have started together, and
+# which one this is. SLURM_NTASKS would count a job's tasks even where only one of them runs.
+_TASKS = {
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+}
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """A sampler's rank. It is `alone` if it is above 0 in a group of unknown size.
+    """A sampler's rank.
 
-    It is `detected` if it came from the surroundings, and `given` if it came from the arguments.
-    A sampler that does not shard has neither.
+    Attributes:
+        alone: Whether it is above 0 in a group of unknown size.
+        detected, given: Whether it came from the surroundings, or from the arguments. A sampler
+            that does not shard has neither.
+        checked: Whether the ranks compare their settings at the first batch.
+        overlap: Why other processes would draw the same records, which stops the first batch.
     """
 
     rank: int
@@ -25,6 +36,8 @@ class Ranks:
     alone: bool = False
     detected: bool = False
     given: bool = False
+    checked: bool = False
+    overlap: str | None = None
 
     @property
     def share(self) -> Share:
@@ -34,10 +47,23 @@ class Ranks:
     def stream_seed(self, seed: int) -> int:
         return derive_key(seed, "alone", self.rank) if self.alone else seed
 
-    def check_unchanged(self) -> None:
-        """Refuse to draw if a process group has appeared or changed since the sampler was made."""
-        if not self.detected:
-            return
+    def check(self) -> None:
+        """Refuse to draw what other processes draw too, unless the arguments ask for that."""
+        if self.detected:
+            self._check_unchanged()
+        if self.overlap:
+            raise ArgumentError(self.overlap)
+        if not self.given and (workers := guards.worker_count()) > 1:
+            own = "" if self.detected else ", such as DistributedSampler,"
+            raise ArgumentError(
+                f"Each of {workers} DataLoader workers has a copy of this sampler, so every record "
+                f"would come {workers} times. Give the sampler to mlindex.Loader, and not to an "
+                f"IterableDataset. Or make a sampler{own} in each worker, with rank=rank * "
+                f"{workers} + worker.id and num_replicas=world_size * {workers}. If your dataset "
+                "divides the items by itself, pass rank=rank and num_replicas=world_size."
+            )
+
+    def _check_unchanged(self) -> None:
         rank, size, origin = _detect()
         rank = self.rank if rank is None else rank
         if size is not None and (rank, size) != (self.rank, self.num_replicas):
@@ -48,7 +74,9 @@ class Ranks:
             )
 
 
-def find_ranks(rank: int | None = None, num_replicas: int | None = None) -> Ranks:
+def find_ranks(
+    rank: int | None = None, num_replicas: int | None = None, *, check_ranks: bool = True
+) -> Ranks:
     """Arguments win, then torch.distributed, then RANK and WORLD_SIZE, then a lone process."""
     rank = None if rank is None else whole_number("rank", rank)
     size = None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
@@ -57,47 +85,62 @@ def find_ranks(rank: int | None = None, num_replicas: int | None = None) -> Rank
     if rank is not None and size is not None:
         if rank >= size:
             raise ArgumentError(f"rank must be below num_replicas ({size}), not {rank}.")
-        return Ranks(rank, size, given=True)
+        return Ranks(rank, size, given=True, checked=bool(check_ranks) and size > 1)
     found_rank, found_size, origin = _detect()
     both = "Pass both rank and num_replicas, as those of the data-parallel group."
     if rank is not None and found_rank not in (None, rank):
         raise ArgumentError(f"rank is {rank}, but {origin} says {found_rank}. {both}")
     if size is not None and found_size not in (None, size):
         raise ArgumentError(f"num_replicas is {size}, but {origin} says {found_size}. {both}")
-    rank = found_rank if rank is None else rank
+    is_rank_given, rank = rank is not None, found_rank if rank is None else rank
     size = size or found_size
     if rank is None and size not in (None, 1):
         raise ArgumentError(f"There are {size} ranks, but nothing says which this is. {both}")
     rank = rank or 0
     if size is not None and rank >= size:
         raise ArgumentError(f"The rank is {rank}, but there are only {size} ranks. {both}")
-    alone = size is None and rank > 0
-    if alone:
-        warn(
-            f"Rank {rank} has no world size, so it draws an independent stream and ranks may "
-            "overlap. Pass num_replicas to share the records out."
+    if size is not None and size > 1:
+        return Ranks(rank, size, detected=True, checked=bool(check_ranks))
+    if rank == 0:
+        return Ranks(0, 1, detected=True, overlap=_other_tasks(is_rank_given))
+    if not is_rank_given:
+        overlap = (
+            f"RANK is {rank}, but WORLD_SIZE is not set, so the ranks would overlap. Set it, or "
+            f"pass num_replicas. For an independent stream on each rank, pass rank={rank} alone."
         )
-    elif size in (None, 1):
-        _warn_of_other_tasks()
-    return Ranks(rank, size or 1, alone, detected=True)
+        return Ranks(rank, 1, alone=True, detected=True, overlap=overlap)
+    warn(
+        f"Rank {rank} has no world size, so it draws an independent stream and ranks may "
+        "overlap. Pass num_replicas to share the records out."
+    )
+    return Ranks(rank, 1, alone=True, detected=True)
 
 
-def _warn_of_other_tasks() -> None:
-    for name in _TASK_COUNTS:
+def process_group() -> Any:
+    """`torch.distributed` if it has been initialised, or else None. This never imports torch."""
+    distributed = sys.modules.get("torch.distributed")
+    is_ready = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if is_ready else None
+
+
+def _other_tasks(is_rank_given: bool) -> str | None:
+    """Why a process that takes itself for the only rank is not alone."""
+    for name, own in _TASKS.items():
         count = os.environ.get(name, "")
-        if count.isdecimal() and int(count) > 1:
-            warn(
+        # With `rank=` alone, each task has a stream of its own, and the first has rank 0.
+        is_first = is_rank_given and os.environ.get(own, "0") == "0"
+        if count.isdecimal() and int(count) > 1 and not is_first:
+            return (
                 f"{name} is {count}, but this sampler sees one rank, so every task would draw the "
-                "same records. Start the process group before you make the sampler, set RANK and "
-                "WORLD_SIZE, or pass rank and num_replicas (0 and 1 if the tasks are separate)."
+                "same records. Start the process group before you make the sampler, or pass "
+                f"rank=int(os.environ[{own!r}]) and num_replicas={count}. If the tasks are "
+                "separate jobs, pass rank=0 and num_replicas=1."
             )
-            return
+    return None
 
 
 def _detect() -> tuple[int | None, int | None, str]:
-    # A process that has not imported torch.distributed cannot have initialised it.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if distributed := process_group():
         return distributed.get_rank(), distributed.get_world_size(), "torch.distributed"
     return _variable("RANK", 0), _variable("WORLD_SIZE", 1), "the environment"
 

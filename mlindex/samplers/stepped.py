@@ -1,32 +1,18 @@
 """What all our samplers offer: a step that counts on across epochs, and can be saved and set."""
 
-import contextlib
 import copy
 import sys
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self, TypeVar
 
-from mlindex.errors import warn, whole_number
+from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.samplers import guards
 from mlindex.samplers.base import BaseSampler
-from mlindex.samplers.machine import Iteration, Machine
+from mlindex.samplers.machine import Machine
 from mlindex.samplers.steps import Steps, load_state, save_state
 
 T = TypeVar("T")
-
-_counted_by_owner = ContextVar("counted_by_owner", default=False)
-
-
-@contextlib.contextmanager
-def counted_by_owner() -> Iterator[None]:
-    """Within this block, `state_dict(step)` takes any step without a warning."""
-    token = _counted_by_owner.set(True)
-    try:
-        yield
-    finally:
-        _counted_by_owner.reset(token)
 
 
 def described_shares(weights: Mapping[Any, float]) -> str:
@@ -83,19 +69,18 @@ class SteppedSampler(BaseSampler[T]):
         self._steps, self.machine = steps, Machine(steps)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._read_once and "_steps" in vars(self) and vars(self).get(name) is not value:
+        is_fixed = name in self._read_once and "_steps" in vars(self)
+        if is_fixed and (name not in vars(self) or vars(self)[name] != value):
             live = "Call set_probabilities, or make" if name == "probabilities" else "Make"
-            warn(
-                f"Assigning sampler.{name} does not change what is drawn. {live} a new sampler "
+            raise ArgumentError(
+                f"Assigning sampler.{name} would not change what is drawn. {live} a new sampler "
                 "and load this one's state into it."
             )
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
-        """A sampler with a place of its own."""
-        twin, machine = object.__new__(type(self)), copy.copy(self.machine)
-        machine.steps = copy.copy(self._steps)
-        vars(twin).update(vars(self), _steps=machine.steps, machine=machine)
+        twin = self.follower()
+        twin._steps = twin.machine.steps = copy.copy(self._steps)
         return twin
 
     def __repr__(self) -> str:
@@ -120,11 +105,17 @@ class SteppedSampler(BaseSampler[T]):
         guards.refuse_second_sharding(self.num_replicas)
         if self.machine.step == 0 and not self._steps.resumes_by_epoch:
             guards.refuse_dropped_state()
-        return Iteration(self.machine)
+        return self.machine.iteration()
 
     def __len__(self) -> int:
         epoch = self._steps.epoch_at(self.machine.step)
-        return sys.maxsize if epoch is None else epoch.stop - epoch.start
+        return sys.maxsize if epoch is None else self._steps.own_steps(epoch)
+
+    def follower(self) -> Self:
+        """A sampler that draws these very steps, from a place of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), machine=copy.copy(self.machine))
+        return twin
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, at a cost that does not depend on it."""
@@ -144,12 +135,13 @@ class SteppedSampler(BaseSampler[T]):
         Behind a DataLoader with workers, pass the number of steps consumed since the job began.
         `Loader` does that counting for you.
         """
-        if step is None:
-            return save_state(self._steps, self.machine.step)
-        step = self._steps.checked(step)
-        if not _counted_by_owner.get():
-            self._warn_if_never_consumed(step)
-        return save_state(self._steps, step)
+        machine = self.machine
+        if step is not None:
+            step = self._steps.checked(step)
+            self._require_consumed(step)
+        elif machine.prefetch is not None:
+            machine.prefetch.refuse_unconsumed_state()
+        return save_state(self._steps, machine.step if step is None else step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, or raise StateError and change nothing if that cannot be exact."""
@@ -159,8 +151,10 @@ class SteppedSampler(BaseSampler[T]):
         """What `repr` shows after the rank and the step."""
         return []
 
-    def _warn_if_never_consumed(self, step: int) -> None:
+    def _require_consumed(self, step: int) -> None:
         machine = self.machine
+        if machine.is_child:
+            return
         if step < machine.restored:
             fault = "lies before this sampler's restored step, so records would repeat"
         elif machine.reached is not None and step > machine.reached:
@@ -168,7 +162,8 @@ class SteppedSampler(BaseSampler[T]):
         else:
             return
         unit = "positions, not batches," if self._steps.yields == "positions" else "batches"
-        warn(
+        raise StateError(
             f"The step given to state_dict {fault}. Count this rank's {unit} since the job began, "
-            "across epochs and restarts, or let mlindex.Loader count."
+            "across epochs and restarts, or let mlindex.Loader count. To go on from that step all "
+            "the same, seek to it first."
         )

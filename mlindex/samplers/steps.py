@@ -1,14 +1,17 @@
 """`Steps`: what a sampler yields at each step. Also the envelope that every state has."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
+
+import xxhash
 
 from mlindex.errors import ArgumentError, FormatVersionError, StateError, whole_number
 from mlindex.order.phase import Epoch
 from mlindex.samplers.ranks import Ranks
 
-STATE_VERSION = 2  # The highest that is read. A state has the lowest that holds it.
+STATE_VERSION = 3
 
 T = TypeVar("T")
 # One position a step, a list for a DataLoader's `batch_sampler`, or a batch as one object. A
@@ -16,6 +19,8 @@ T = TypeVar("T")
 Yields: TypeAlias = Literal["positions", "position lists", "record lists", "columns", "anything"]
 
 _LAST_STEP = 2**62
+_LATE_STEP = 2**36  # A state at this step holds every stage of a curriculum.
+_NAMED_SETTINGS = ("seed", "dataset_length", "shuffle", "endless", "window")
 
 
 class Steps(ABC, Generic[T]):
@@ -26,7 +31,10 @@ class Steps(ABC, Generic[T]):
         repeats_epoch: Whether a finished epoch comes again, until `set_epoch` picks another.
         follows_seek: Whether a running iterator goes where a seek or a restore points.
         resumes_by_epoch: Whether an epoch's number is all it takes to begin that epoch.
-        may_replay: Whether it does no harm to draw an epoch's order a second time.
+        held_out: Whether the records are kept for evaluation.
+        shuffle: Whether their order is random.
+        padding: Whether a rank that would run short in an epoch gets repeats. It is None until the
+            caller has chosen, and may be assigned between iterations.
     """
 
     kind: ClassVar[str]
@@ -34,29 +42,46 @@ class Steps(ABC, Generic[T]):
     repeats_epoch: ClassVar[bool] = False
     follows_seek: ClassVar[bool] = True
     resumes_by_epoch: ClassVar[bool] = False
-    may_replay = True
+    held_out = False
+    shuffle = True
+    padding: bool | None = None
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
     @abstractmethod
     def items(self, step: int, stop: int | None) -> Generator[T, None, None]:
-        """The items from `step` up to `stop`, which is its epoch's end. It is closed when done."""
+        """The items from `step` up to `stop`, which is its epoch's end. It is closed when done.
+
+        If `padding` is False, it gives None for a step that this rank sits out.
+        """
 
     @abstractmethod
     def state(self, step: int) -> dict[str, Any]:
-        """What a state holds besides the step. It must be cheap, and share nothing mutable.
-
-        It includes `state_version` if the state depends on a rule that version 1 did not have.
-        """
+        """What a state holds besides the step. It must be cheap, and share nothing mutable."""
 
     @abstractmethod
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         """Check `state`, and then adopt what it holds besides the step."""
 
-    def loader_state(self) -> dict[str, Any]:
-        """What a Loader adds to a state, for rules that a sampler's own states never followed."""
-        return {}
+    def check_start(self) -> None:
+        """Raise if an iteration would give a wrong result. Any state has been loaded by now."""
+        return
+
+    def shared_settings(self, step: int) -> dict[str, Any]:
+        """What all ranks must agree on at `step`, the likeliest mistakes first."""
+        state = self.state(step if self.epoch_at(step) else max(step, _LATE_STEP))
+        named = {name: state[name] for name in _NAMED_SETTINGS if name in state}
+        if index := getattr(self, "index", None):
+            named["index"] = index.fingerprint
+        state.pop("epoch", None)  # It follows from the step.
+        return named | {"shares, batch size or other settings": json_checksum(state)}
+
+    def consumed(self, step: int) -> dict[str, dict[str, Any]]:
+        """What all ranks have drawn of each source before `step`."""
+        raise ArgumentError(
+            "Only a sampler of an index, or a mixture of such samplers, knows its sources."
+        )
 
     def epoch_at(self, step: int) -> Epoch | None:
         """The epoch that holds `step`, or None if the steps are endless."""
@@ -65,9 +90,22 @@ class Steps(ABC, Generic[T]):
     def epoch_start(self, number: int) -> int:
         raise NotImplementedError("Endless steps have no epochs.")
 
+    def own_steps(self, epoch: Epoch) -> int:
+        """How many items this rank has in `epoch`."""
+        return epoch.stop - epoch.start
+
+    def draw_anew(self) -> None:
+        """Hear that steps which were handed out will come again, though nobody has sought them."""
+        return
+
     def stand_at(self, step: int) -> None:
         """Prepare to go on from `step`, or raise if that cannot be exact."""
         return
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether an epoch is an evaluation, in which each record must count once."""
+        return self.held_out or not self.shuffle
 
     @property
     def largest_step(self) -> int:
@@ -82,7 +120,7 @@ class Steps(ABC, Generic[T]):
 
 
 def save_state(steps: Steps[Any], step: int) -> dict[str, Any]:
-    return {"kind": steps.kind, "state_version": 1, "step": step} | steps.state(step)
+    return {"kind": steps.kind, "state_version": STATE_VERSION, "step": step} | steps.state(step)
 
 
 def load_state(steps: Steps[Any], state: Mapping[str, Any]) -> int:
@@ -104,10 +142,19 @@ def load_state(steps: Steps[Any], state: Mapping[str, Any]) -> int:
         step = steps.checked(state["step"])
         steps.restore(state, step)
     except (KeyError, TypeError, ArgumentError) as error:
-        raise StateError(
-            f"The state is damaged ({type(error).__name__}: {error}). Load an earlier checkpoint."
-        ) from error
+        raise damaged(f"{type(error).__name__}: {error}") from error
     return step
+
+
+def damaged(fault: str) -> StateError:
+    return StateError(
+        f"The state is damaged: {fault}. Load an earlier checkpoint, and save states in a format "
+        "that keeps whole numbers and text exactly, such as JSON."
+    )
+
+
+def json_checksum(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, separators=(",", ":")).encode())
 
 
 def require_same(state: Mapping[str, Any], **ours: Any) -> None:

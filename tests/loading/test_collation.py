@@ -67,3 +67,14 @@ def test_all_else_is_collated_as_torch_does(item):
 def test_a_failure_names_the_field_and_the_fix(values, fault):
     with pytest.raises(ArgumentError, match=rf"field 'meta\.x.*{fault}"):
         column(*values)
+
+
+@pytest.mark.parametrize("second", [[2, 1], [4], []])
+def test_a_packs_lists_of_documents_stay_lists_whatever_their_lengths(second):
+    packs = [
+        {"input_ids": [5] * 4, "position_ids": [0] * 4, "seq_lens": lengths, "id": lengths}
+        for lengths in ([1, 3], second)
+    ]
+    batch = collate(packs)
+    assert batch["seq_lens"] == batch["id"] == [[1, 3], second]
+    assert batch["input_ids"].shape == batch["position_ids"].shape == (2, 4)

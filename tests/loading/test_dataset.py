@@ -16,7 +16,6 @@ from mlindex import (
     ArgumentError,
     MissingExtraError,
     MlindexError,
-    MlindexWarning,
     MultiLevelBatchSampler,
     NotFoundError,
     ReadOptions,
@@ -24,6 +23,7 @@ from mlindex import (
     StorageError,
 )
 from mlindex.index.columns import Columns
+from mlindex.loading.dataset import BYTES
 from mlindex.storage import Location
 from tests import servers
 from tests.indexes import write_index
@@ -210,15 +210,39 @@ def test_skip_stops_when_nothing_loads(tmp_path):
     dataset = RecordDataset(fetch="path", on_error="skip")
     with pytest.raises(MlindexError, match=r"pass a good record as spare.*gone does not exist"):
         contents(dataset, "gone")
-    for _ in range(2):  # A good record starts the count again.
-        assert contents(dataset, "a") == [b"A"]
-        assert [contents(dataset, "gone") for _ in range(99)] == [[b"A"]] * 99
-    with pytest.raises(MlindexError, match="100 batches in a row"):
-        contents(dataset, "gone")
     contents(dataset, "a")
     (tmp_path / "a").unlink()  # As in an outage.
     with pytest.raises(NotFoundError, match="a does not exist"):
         contents(dataset, "gone")
+
+
+def failing(share, batches, size=10, **options):
+    """How many records are skipped, where `share` of each hundred fail."""
+    dataset = RecordDataset(lambda r: 1 / r["ok"], on_error="skip", spare={"ok": 1}, **options)
+    rows = [{"ok": int(n * 37 % 100 >= 100 * share)} for n in range(batches * size)]
+    for first in range(0, len(rows), size):
+        dataset.__getitems__(rows[first : first + size])
+    return dataset.skipped
+
+
+def test_skip_stops_once_too_many_of_the_recent_records_have_failed():
+    with pytest.raises(MlindexError, match=r"27 of the last 30 .* max_skipped=0.25.*ZeroDivision"):
+        failing(0.9, 300)
+    with pytest.raises(MlindexError, match="max_skipped"):
+        failing(0.3, 300)
+    with pytest.raises(MlindexError, match="1 of the last 10 "):
+        failing(0.01, 1, max_skipped=0)
+    assert failing(0.2, 300) == failing(0.2, 1, size=3000) == 600
+    assert failing(0.9, 30, max_skipped=0.95) == 270
+
+
+def test_a_long_good_run_does_not_excuse_an_outage():
+    dataset = RecordDataset(lambda r: 1 / r["ok"], on_error="skip")
+    dataset.__getitems__([{"ok": 1}] * 50_000)
+    for _ in range(2):
+        dataset.__getitems__([{"ok": 0}] * 100)
+    with pytest.raises(MlindexError, match="300 of the last 1,000"):
+        dataset.__getitems__([{"ok": 0}] * 100)
 
 
 def test_skip_does_not_hide_mistakes(monkeypatch):
@@ -253,8 +277,9 @@ def test_skip_drops_an_arrow_batchs_rows_and_pads_a_lost_one():
     dataset = RecordDataset(decode, fetch="path", on_error="skip")
     assert dataset[arrow("gone", "b", "a")] == {"__bytes__": [b"B", b"A"]}
     padding = {"__bytes__": [b"B"], "__padding__": [True]}
-    assert dataset[arrow("gone")] == dataset[arrow("a", "c")] == padding
-    assert dataset.skipped == 4
+    assert dataset[arrow("gone")] == dataset[arrow("c", "c")] == padding
+    assert dataset[arrow("a", "c", "gone", "b")] == {"__bytes__": [b"A", b"B"]}
+    assert dataset.skipped == 6
     with_spare = RecordDataset(decode, fetch="path", on_error="skip", spare={"path": "b"})
     assert with_spare[arrow("gone")] == padding
 
@@ -290,13 +315,37 @@ def test_skip_keeps_the_keys_and_types_of_columns(array, spare):
     assert dataset.skipped == 3
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_a_record_that_fails_a_transform_of_columns_costs_only_itself(array, caplog):
+    def decode(batch):
+        batch["n"] += 10
+        for ids in batch["ids"]:
+            ids += 1
+        return {"n": batch["n"], "ids": batch["ids"], "data": [{b"A": 1}[b] for b in batch[BYTES]]}
+
+    batch = columns(*"abaca", array=array)
+    batch["ids"] = [array([7]) for _ in range(5)]
+    dataset = RecordDataset(decode, fetch="path", on_error="skip")
+    item = dataset[batch]
+    assert (item["n"].tolist(), item["data"], dataset.skipped) == ([10, 12, 14], [1] * 3, 2)
+    assert [ids.tolist() for ids in item["ids"]] == [[8]] * 3
+    assert item["__padding__"].tolist() == [False] * 3
+    assert [message.split(": ")[1] for message in caplog.messages] == ["'b'}", "'c'}"]
+
+
+def test_a_transform_that_fails_only_on_records_together_is_not_skipped():
+    dataset = RecordDataset(lambda batch: batch["n"].item(), on_error="skip")
+    with pytest.raises(ValueError, match="can be transformed alone"):
+        dataset[columns("a", "b")]
+
+
 def test_positions_are_told_from_records():
     with pytest.raises(ArgumentError, match="Use a sampler of records"):
         RecordDataset(fetch="path", on_error="skip")[np.int64(3)]
     with pytest.raises(TypeError, match="Use a sampler of records"):
         RecordDataset(lambda record: record["caption"])[3]
-    with pytest.warns(MlindexWarning, match="Use a sampler of records"):
-        assert RecordDataset()[3] == 3
+    with pytest.raises(ArgumentError, match="Use a sampler of records"):
+        RecordDataset()[3]
     assert RecordDataset("abcd".__getitem__)[3] == "d"
 
 
@@ -342,6 +391,7 @@ def test_a_failed_batch_leaves_no_thread_retrying(http):
         ({"fetch": "path", "storage_options": "key=1"}, "must be a dict"),
         ({"storage_options": {"anon": True}}, "Pass fetch"),
         ({"spare": {}}, "only with on_error='skip'"),
+        ({"max_skipped": 25}, "a share from 0 to 1"),
         ({"read": 3}, "must be a ReadOptions"),
     ],
 )

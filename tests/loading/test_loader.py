@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -101,10 +102,10 @@ def test_a_peek_moves_nothing_and_its_batch_is_loaded_once(index, workers):
 
 
 @WORKERS
-def test_an_epoch_starts_again_until_it_is_finished_or_another_is_set(index, workers):
+def test_an_epoch_starts_again_after_a_look_and_moves_on_after_its_last_batch(index, workers):
     loader, expected = loader_of(index, workers, endless=False), order(index, 40, endless=False)
     assert len(loader) == 10
-    take(loader, 3)
+    take(loader, 1)
     assert take(loader, 10) == expected[:10]  # As a trainer that never asks for an eleventh.
     assert (loader.step, loader.epoch) == (10, 1)
     assert take(loader, 2) == expected[10:12]
@@ -119,6 +120,7 @@ def test_a_restored_step_holds_while_its_epoch_lasts(index):
     next(iter(loader))
     loader.set_epoch(0)
     assert take(loader, 2) == expected[4:6]
+    loader.set_epoch(0)
     assert list(loader) == expected[4:10]
     assert list(loader) == expected[10:]
 
@@ -146,15 +148,22 @@ def test_the_sampler_itself_may_be_saved_restored_and_set(index):
     assert (loader.batch_sampler, list(loader)) == (None, expected[20:])
 
 
-def test_a_look_at_the_sampler_or_another_loader_of_it_leaves_the_loop_alone(index):
-    loader, found = loader_of(index, endless=False), []
+def mixture_of(index):
+    children = [sampler_of(index, select_sources="a"), sampler_of(index, endless=False)]
+    return m.MixtureOfSamplers(children, [1, 1])
+
+
+@pytest.mark.parametrize("workers", [{}, FORK], ids=["none", "two"])
+@pytest.mark.parametrize("make", [sampler_of, partial(sampler_of, endless=False), mixture_of])
+def test_a_look_at_the_sampler_leaves_the_loop_and_its_state_alone(index, make, workers):
+    loader, found = Loader(make(index), max_steps=10, collate_fn=texts, **workers), []
     for batch in loader:
         found.append(batch)
-        if len(found) == 5:
-            next(iter(loader.sampler))
-        if len(found) == 7:
-            list(Loader(loader.sampler))
-    assert found == order(index, 10, endless=False)
+        before = loader.state_dict()
+        for sampler in (loader.sampler, *getattr(loader.sampler, "samplers", ())):
+            next(iter(sampler))
+        assert loader.state_dict() == before
+    assert found == list(map(texts, take(make(index), 10)))
 
 
 def test_a_rollback_during_an_epochs_last_batch_is_followed(index):
@@ -196,16 +205,6 @@ def test_a_stop_iteration_in_a_worker_does_not_pass_for_the_end(index):
         list(loader_of(index, FORK, dataset=dataset, endless=False))
 
 
-def test_replaying_seeded_poisson_batches_warns():
-    generator = np.random.default_rng(0)
-    sampler = m.UniformWithReplacementSampler(num_samples=99, sample_rate=0.1, generator=generator)
-    loader = Loader(sampler, range(99))
-    next(iter(loader))
-    take(loader, 2)
-    with pytest.warns(m.MlindexWarning, match="Call set_epoch"):
-        iter(loader)
-
-
 def test_a_new_iterator_ends_the_one_before(index):
     loader = loader_of(index)
     old = iter(loader)
@@ -215,6 +214,9 @@ def test_a_new_iterator_ends_the_one_before(index):
         next(old)
     del old
     assert next(new) == order(index, 2)[1]
+    iter(Loader(loader.sampler))
+    with pytest.raises(m.StateError, match="a sampler of its own"):
+        next(new)
 
 
 def test_max_steps_ends_an_endless_job_across_restarts(index):
@@ -332,7 +334,7 @@ def test_stats_count_the_skipped_records_that_the_loop_has_passed(index, workers
         return record if record["id"] % 2 == 0 else 1 / 0
 
     spare = {"id": 0, "text": "spare"}
-    dataset = RecordDataset(refuse_odd, on_error="skip", spare=spare)
+    dataset = RecordDataset(refuse_odd, on_error="skip", spare=spare, max_skipped=1)
     loader = loader_of(index, workers, dataset=dataset, endless=False)
     assert sum(map(len, [*loader, *loader])) == 36
     assert (loader.stats()["skipped"], loader.stats()["batches"]) == (36, 20)

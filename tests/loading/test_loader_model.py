@@ -80,6 +80,8 @@ class Job(RuleBasedStateMachine):
 
     @rule()
     def new_iterator(self):
+        for loader in self.loaders:  # Or else an epoch that was left would give way to the next.
+            loader.set_epoch(loader.epoch)
         self.iterators = list(map(iter, self.loaders))
         if not self.endless:
             self.step = self.restart

@@ -1,13 +1,12 @@
 """Habits with a plain DataLoader, on every kind of sampler. None may lose records in silence."""
 
 import copy
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torchdata
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import mlindex as m
@@ -30,8 +29,8 @@ FINITE = {
     "folds": lambda _, **ranks: m.MultiFoldDistributedSampler(DATA, 2, **ranks),
     "eval": lambda _, **ranks: m.EvalDistributedSampler(DATA, **ranks),
     "default": lambda _: m.TorchDefault(DATA, True, seed=1),
-    "poisson": lambda _: m.UniformWithReplacementSampler(
-        num_samples=24, generator=np.random.default_rng(0), **SEEDED
+    "poisson": lambda _, **ranks: m.UniformWithReplacementSampler(
+        num_samples=24, generator=np.random.default_rng(0), **SEEDED, **ranks
     ),
     "distributed poisson": lambda _, **ranks: m.DistributedUniformWithReplacementSampler(
         total_size=24, generator=np.random.default_rng(0), **SEEDED, **ranks
@@ -48,7 +47,7 @@ ENDLESS = {
     ),
 }
 ALL = FINITE | ENDLESS
-SHARDING = [name for name in ALL if name not in ("default", "poisson")]
+SHARDING = [name for name in ALL if name != "default"]
 
 
 @pytest.fixture(scope="module")
@@ -118,46 +117,83 @@ def test_after_an_error_an_iterator_goes_on_from_the_failed_step(make, monkeypat
 
 
 class Wrapped(IterableDataset):
-    """Yields the warnings that its sampler's first item gives."""
+    """Yields the first items of the sampler that `make` gives each worker."""
 
-    def __init__(self, sampler):
-        self.sampler = sampler
+    def __init__(self, make):
+        self.make = make
 
     def __iter__(self):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            next(iter(self.sampler))
-        yield from (str(warning.message) for warning in caught)
+        try:
+            yield take(self.make(get_worker_info().id), 3)
+        except m.ArgumentError as error:
+            yield str(error)
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_copies_in_two_workers_warn_unless_their_ranks_were_given(name, make):
-    def messages(**ranks):
-        return list(DataLoader(Wrapped(make(**ranks)), batch_size=None, num_workers=2))
+def test_copies_in_two_workers_stop_and_name_the_ranks_that_allow_them(name, make):
+    def found(make):
+        return list(DataLoader(Wrapped(make), batch_size=None, num_workers=2, collate_fn=same))
 
-    assert "every record comes 2 times. Give the sampler to mlindex.Loader" in messages()[0]
-    assert name not in SHARDING or messages(rank=0, num_replicas=2) == []
+    sampler = make()
+    for message in found(lambda _: sampler):
+        assert "every record would come 2 times" in message
+        assert "rank=rank * 2 + worker.id and num_replicas=world_size * 2" in message
+    if name != "default":
+        first, second = found(lambda worker: make(rank=worker, num_replicas=2))
+        assert len(first) == len(second) == 3
+        assert first != second
 
 
 @pytest.mark.parametrize("name", ENDLESS)
-def test_a_new_iterator_behind_prefetching_workers_warns_unless_it_was_placed(make):
-    loader = loader_of(make(), num_workers=1)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_new_iterator_that_would_skip_prefetched_batches_stops(make, kind):
+    loader = loader_of(make(), kind, num_workers=1)
     drawn = take(loader, 2)
+    with pytest.raises(m.StateError, match=r"skip the 2 batches.*mlindex.Loader.*seek\(consumed"):
+        take(loader, 1)
     loader.sampler.seek(2)
     assert drawn + take(loader, 2) == take(make(), 4)
-    with pytest.warns(m.MlindexWarning, match="had prefetched.*Use mlindex.Loader"):
-        take(loader, 1)
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_look_at_one_batch_behind_workers_costs_no_other(make, persistent):
+    options = {"collate_fn": same, "num_workers": 1, "persistent_workers": persistent}
+    loader = DataLoader(Echo(), batch_size=3, sampler=make(), **options)
+    iter(loader)
+    drawn = [next(iter(loader)), next(iter(loader)), *take(loader, 2)]
+    assert [item for batch in drawn for item in batch] == take(make(), 12)
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_a_saved_step_that_no_loop_can_be_at_warns(make):
+def test_a_state_that_is_ahead_of_the_loop_stops_and_one_at_an_epochs_end_does_not(name, make):
+    sampler = make()
+    batches = iter(loader_of(sampler, num_workers=1))
+    take(batches, 5)
+    with pytest.raises(m.StateError, match=r"mlindex.Loader.*state_dict\(step=consumed\)"):
+        sampler.state_dict()
+    assert sampler.state_dict(step=5) == make().state_dict(step=5)
+    if name in FINITE:
+        take(batches, len(sampler) - 6)  # The sampler has ended, and the loop has one to go.
+        with pytest.raises(m.StateError, match="has not taken"):
+            sampler.state_dict()
+        next(batches)
+        assert sampler.state_dict() == make().state_dict(step=len(sampler))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_saved_step_that_no_loop_can_be_at_stops(make):
     sampler = make()
     sampler.load_state_dict(make().state_dict(step=4))
     take(sampler, 3)
     assert [sampler.state_dict(step=step)["step"] for step in (4, 7)] == [4, 7]
-    with pytest.warns(m.MlindexWarning, match="before this sampler's restored step.*Loader"):
+    with pytest.raises(m.StateError, match=r"before this sampler's restored step.*Loader"):
         sampler.state_dict(step=3)
-    with pytest.warns(m.MlindexWarning, match="past all that this sampler has handed out"):
+    with pytest.raises(m.StateError, match=r"past all that this sampler has handed out.*seek"):
         sampler.state_dict(step=8)
+    for step in (3, 8):
+        sampler.seek(step)
+        assert sampler.state_dict(step=step)["step"] == step
 
 
 def test_a_restore_that_changes_the_shares_warns(data):
@@ -173,19 +209,45 @@ def test_a_restore_that_changes_the_shares_warns(data):
 
 
 @pytest.mark.parametrize("name", SHARDING)
-@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_several_tasks_that_look_like_one_rank_warn(make, monkeypatch, variable):
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_several_tasks_that_look_like_one_rank_stop_at_the_first_batch(make, monkeypatch, variable):
     monkeypatch.setenv(variable, "4")
-    assert make(rank=0, num_replicas=1).num_replicas == 1
-    with pytest.warns(m.MlindexWarning, match=f"{variable} is 4, but this sampler sees one rank"):
-        make()
+    assert len(take(make(rank=0, num_replicas=1), 2)) == 2
+    sampler = make()
+    with pytest.raises(m.ArgumentError, match=f"{variable} is 4.*rank=0 and num_replicas=1"):
+        take(sampler, 1)
 
 
-@pytest.mark.parametrize("name", ["endless records", "walk", "mixture"])
+@pytest.mark.parametrize("name", SHARDING)
+def test_one_process_of_a_slurm_job_with_several_tasks_is_alone(make, monkeypatch):
+    expected = take(make(), 2)
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert take(make(), 2) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Rank 1 has no world size")
+@pytest.mark.parametrize("name", ["endless records", "walk", "loop", "distributed"])
+def test_a_rank_without_a_world_size_must_be_an_argument(make, monkeypatch):
+    expected = [take(make(rank=rank), 2) for rank in range(2)]
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    for rank in range(2):
+        monkeypatch.setenv("SLURM_PROCID", str(rank))
+        assert take(make(rank=rank), 2) == expected[rank]
+    with pytest.raises(m.ArgumentError, match="every task would draw the same"):
+        take(make(rank=0), 1)
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(m.ArgumentError, match=r"WORLD_SIZE is not set.*rank=1 alone"):
+        take(make(), 1)
+    assert take(make(rank=1), 2) == expected[1]
+
+
+@pytest.mark.parametrize("name", ["records", "endless records", "walk", "mixture"])
 @pytest.mark.parametrize("attribute", ["probabilities", "batch_size"])
-def test_assigning_what_is_read_once_warns(make, attribute):
-    with pytest.warns(m.MlindexWarning, match=f"Assigning sampler.{attribute} does not change"):
-        setattr(make(), attribute, 7)
+def test_assigning_what_is_read_once_raises(make, attribute):
+    sampler = make()
+    with pytest.raises(m.ArgumentError, match=f"Assigning sampler.{attribute} would not change"):
+        setattr(sampler, attribute, 7)
+    sampler.seed = 8888  # As a subclass may, with the value that it passed on.
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -208,3 +270,66 @@ def test_an_unknown_torchdata_is_not_second_guessed(make, monkeypatch):
     monkeypatch.setattr(torchdata, "__version__", "9.0")
     with pytest.warns(m.MlindexWarning, match="torchdata 9.0 is restoring a finished epoch"):
         iter(loader)
+
+
+def loader_over(sampler):
+    sizes = {"batch_size": 2} if sampler.machine.steps.yields == "positions" else {}
+    return m.Loader(sampler, Echo(), collate_fn=same, **sizes)
+
+
+def epochs_of(sampler, batches):
+    loader, found = loader_over(sampler), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        found.append(take(loader, batches))
+    return found
+
+
+TRAINING = [name for name in FINITE if name != "eval"]
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_a_loaders_training_epoch_that_was_left_gives_way_to_the_next(make):
+    loader = loader_over(make())
+    assert [take(loader, 2) for _ in range(3)] == epochs_of(make(), 2)
+    assert loader.epoch == 2
+
+
+@pytest.mark.parametrize("name", [name for name in TRAINING if name != "default"])
+def test_on_several_ranks_it_stops_and_names_set_epoch_but_a_look_does_not(name, make):
+    ranks = {"rank": 1, "num_replicas": 2}
+    loader, expected = loader_over(make(**ranks)), epochs_of(make(**ranks), 2)
+    take(loader, 1)
+    assert (take(loader, 2) == expected[0]) != ("poisson" in name)
+    batches = iter(loader)  # Lightning may make it before it sets the epoch.
+    with pytest.raises(m.StateError, match=r"set_epoch\(1\).*set_epoch\(0\)"):
+        next(batches)
+    assert loader.step == 2
+    loader.set_epoch(0)
+    assert (take(batches, 2) == expected[0]) != ("poisson" in name)
+    loader.set_epoch(1)
+    assert (take(loader, 2) == expected[1]) != ("poisson" in name)
+
+
+@pytest.mark.parametrize("name", ["poisson", "distributed poisson"])
+@pytest.mark.parametrize("through", [same, loader_over], ids=["alone", "Loader"])
+def test_a_poisson_batch_never_comes_twice(name, through):
+    def make():
+        options = {"sample_rate": 0.1, "steps": 4, "generator": np.random.default_rng(0)}
+        if name == "poisson":
+            return through(m.UniformWithReplacementSampler(num_samples=999, **options))
+        return through(m.DistributedUniformWithReplacementSampler(total_size=999, **options))
+
+    batches = make()
+    drawn = take(batches, 1) + take(batches, 1) + take(batches, 3) + list(batches)
+    for _ in range(2):
+        batches.set_epoch(0)
+        drawn += batches
+    batches.set_epoch(0)
+    running = iter(batches)
+    drawn += take(running, 2)
+    resumed = make()
+    resumed.load_state_dict(batches.state_dict())
+    rest = list(resumed)
+    assert rest == list(running)
+    assert len(set(map(tuple, drawn + rest))) == len(drawn + rest) == 21

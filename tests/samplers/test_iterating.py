@@ -60,13 +60,14 @@ def test_an_iteration_starts_at_its_epochs_beginning(index, epochs):
     assert list(sampler) == epochs[0]
 
 
-def test_a_restored_position_survives_only_its_own_epoch_and_one_iteration(index, epochs):
+def test_a_restored_position_holds_while_its_epoch_lasts(index, epochs):
     sampler = MultiLevelBatchSampler(index, 10, endless=False)
     sampler.seek(19 + 4)
     sampler.set_epoch(1)
     iter(sampler)
     assert take(sampler, 2) == epochs[1][4:6]
-    assert list(sampler) == epochs[1]
+    assert list(sampler) == epochs[1][4:]
+    assert list(sampler) == epochs[2]
     sampler.seek(19 + 4)
     sampler.set_epoch(2)
     assert list(sampler) == epochs[2]

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 from collections import Counter
@@ -106,10 +107,39 @@ def test_otherwise_probabilities_change_at_the_windows_end(index):
     state = before[0].state_dict(step=1000)
     before[0].seek(1000)
     after = take(mixtures(index, 2, state, (1, 0))[0], 100)
-    assert after[:24] == take(before[0], 24)
-    assert {batch[0]["__source__"] for batch in after[24:]} == {"a"}
+    assert after[:8] == take(before[0], 8)
+    assert {batch[0]["__source__"] for batch in after[8:]} == {"a"}
     with pytest.raises(StateError, match="saved on 2 ranks"):
         mixtures(index, 4, state)
+
+
+@pytest.mark.parametrize("keep_order", [True, False])
+def test_shares_are_exact_every_16_steps(keep_order):
+    drawn = take(MixtureOfSamplers(["a", "b"], [3, 1], keep_order=keep_order), 320)
+    assert {drawn[at : at + 16].count("b") for at in range(0, 320, 16)} == {4}
+
+
+def test_a_state_keeps_its_window_unless_another_was_asked_for(index):
+    (before,) = mixtures(index, 1, window=1024)
+    take(before, 100)
+    state = before.state_dict()
+    assert take(mixtures(index, 1, state)[0], 100) == take(before, 100)
+    with pytest.raises(StateError, match="window=1024"):
+        mixtures(index, 1, state, window=16)
+    with pytest.raises(ArgumentError, match="window must be from 16"):
+        mixtures(index, 1, window=8)
+
+
+def test_two_copies_do_not_disturb_each_other(index):
+    (first,), (reference,) = mixtures(index, 1), mixtures(index, 1)
+    expected, running = take(reference, 60), iter(first)
+    drawn = take(running, 5)
+    second, start = copy.copy(first), mixtures(index, 1)[0].state_dict()
+    for step in range(5, 30):
+        assert take(second, 2) == expected[2 * step - 5 : 2 * step - 3]
+        drawn += take(running, 1)
+    second.load_state_dict(start)
+    assert (drawn + take(running, 30), take(second, 9)) == (expected, expected[:9])
 
 
 def test_children_can_be_added_but_not_swapped(index):

@@ -1,12 +1,13 @@
 """The samplers of a mixture: drawing their items, and saving and restoring them together."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlindex.errors import ArgumentError, StateError
 from mlindex.samplers.records.state import saved_tracks
-from mlindex.samplers.stepped import SteppedSampler, counted_by_owner
-from mlindex.samplers.steps import Yields
+from mlindex.samplers.stepped import SteppedSampler
+from mlindex.samplers.steps import Steps, Yields
 
 _END = object()
 
@@ -19,8 +20,14 @@ class Children:
                 raise ArgumentError(f"{self._named(number)} cannot be iterated.")
             if any(child is other for other in samplers[:number]):
                 raise ArgumentError(f"{self._named(number)} is in the mixture twice.")
-        self._running: dict[int, Iterator[Any]] = {}
-        self.ready_for = 0  # The mixture's step at which those iterators stand.
+        for number, steps in self.own_steps().items():
+            if steps.padding is False and steps.yields != "positions":
+                raise ArgumentError(
+                    f"{self._named(number)} has padding=False, so the ranks would fall out of step."
+                )
+            samplers[number].machine.is_child = True
+        # Each child's iterator, with the count of its items and the child's step after the last.
+        self._running: dict[int, tuple[Iterator[Any], tuple[int, Any]]] = {}
         self._epochs = [0] * len(samplers)
 
     def __len__(self) -> int:
@@ -29,20 +36,32 @@ class Children:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": {}}
 
+    def __copy__(self) -> "Children":
+        """Children with places of their own."""
+        twin = Children([c if isinstance(c, Iterator) else copy.copy(c) for c in self.samplers])
+        twin._epochs = self._epochs.copy()
+        return twin
+
     @property
     def yields(self) -> Yields:
-        ours = (child for child in self.samplers if isinstance(child, SteppedSampler))
-        kinds: set[Yields] = {child.machine.steps.yields for child in ours}
+        kinds: set[Yields] = {steps.yields for steps in self.own_steps().values()}
         return kinds.pop() if len(kinds) == 1 else "anything"
 
-    def stop(self) -> None:
-        """Drop the running iterators, so that each child seeks before its next item."""
-        self._running = {}
+    def own_steps(self) -> dict[int, Steps[Any]]:
+        """The steps of each child that is one of our samplers."""
+        return {
+            number: child.machine.steps
+            for number, child in enumerate(self.samplers)
+            if isinstance(child, SteppedSampler)
+        }
 
     def next_of(self, number: int, count: int) -> Any:
-        """The item that follows the first `count` of a child."""
+        """The item that follows the first `count` of a child, whoever has drawn from it since."""
+        child = self.samplers[number]
         # Taken out while it runs, so that an iterator that has raised is not asked again.
-        child, iterator = self.samplers[number], self._running.pop(number, None)
+        iterator, place = self._running.pop(number, (None, None))
+        if place != (count, getattr(child, "step", None)) and _can_seek(child):
+            iterator = None
         item = _END if iterator is None else next(iterator, _END)
         if iterator is None or item is _END:
             if _can_seek(child):
@@ -54,12 +73,11 @@ class Children:
             item = next(iterator, _END)
         if item is _END:
             raise ArgumentError(f"{self._named(number)} yields nothing when it is iterated.")
-        self._running[number] = iterator
+        self._running[number] = iterator, (count + 1, getattr(child, "step", None))
         return item
 
     def states(self, counts: Sequence[int]) -> list[Any]:
-        with counted_by_owner():
-            return [c.state_dict(step=n) for c, n in zip(self.samplers, counts, strict=True)]
+        return [c.state_dict(step=n) for c, n in zip(self.samplers, counts, strict=True)]
 
     def restore(self, states: Sequence[Mapping[str, Any]]) -> None:
         before = [child.state_dict() for child in self.samplers]
@@ -78,7 +96,7 @@ class Children:
                 for earlier, state in zip(self.samplers[:number], before, strict=False):
                     earlier.load_state_dict(state)
                 raise StateError(f"{self._named(number)}: {error}") from error
-        self.stop()
+        self._running = {}
 
     def require_seekable(self) -> None:
         for number, child in enumerate(self.samplers):

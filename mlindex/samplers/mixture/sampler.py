@@ -23,11 +23,14 @@ class MixtureOfSamplers(SteppedSampler[Any]):
         rank: This process in the data-parallel group. By default it is detected.
         seed: Decides which child each step takes.
         keep_order: Whether all ranks take the same child at each step.
+        window: The steps over which shares are exact, from 16 to 1,024. By default it is 16, or
+            that of a loaded state.
         num_replicas: The size of the data-parallel group. By default it is detected.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
     _steps: MixtureSteps
-    _read_once = ("batch_size", "seed", "probabilities", "keep_order")
+    _read_once = ("batch_size", "seed", "probabilities", "keep_order", "window")
 
     @explains_unknown_arguments
     def __init__(
@@ -38,12 +41,16 @@ class MixtureOfSamplers(SteppedSampler[Any]):
         seed: int = 8888,
         *,
         keep_order: bool = False,
+        window: int | None = None,
         num_replicas: int | None = None,
+        check_ranks: bool = True,
     ) -> None:
-        ranks, seed = find_ranks(rank, num_replicas), whole_number("seed", seed, None)
-        children, keep_order = listed("samplers", samplers), bool(keep_order)
-        steps = MixtureSteps(ranks, Children(children), probabilities, seed, keep_order)
-        super().__init__(steps, seed=seed, keep_order=keep_order)
+        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
+        seed, keep_order = whole_number("seed", seed, None), bool(keep_order)
+        children = Children(listed("samplers", samplers))
+        probabilities = listed("probabilities", probabilities)
+        steps = MixtureSteps(ranks, children, probabilities, seed, keep_order, window)
+        super().__init__(steps, seed=seed, keep_order=keep_order, probabilities=probabilities)
 
     @property
     def samplers(self) -> list[Any]:
@@ -52,7 +59,7 @@ class MixtureOfSamplers(SteppedSampler[Any]):
     @samplers.setter
     def samplers(self, samplers: list[Any]) -> None:
         if "_steps" in vars(self):  # A subclass may assign before it calls our constructor.
-            self._steps.children.samplers = samplers
+            self._steps.children = Children(samplers)
 
     def seek(self, step: int) -> None:
         if step != self.step:

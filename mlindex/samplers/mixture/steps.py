@@ -1,19 +1,26 @@
-"""Which child of a mixture each step takes, and the mixture's state."""
+"""Which child of a mixture each step takes, and the mixture's state.
 
-from collections.abc import Generator, Iterable, Mapping
+Each child is a track of a timeline, with one endless pass and an item a step. So its cursor counts
+the items that it has yielded.
+"""
+
+import contextlib
+import copy
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
-from mlindex.errors import ArgumentError, StateError, warn
-from mlindex.order.schedule import WINDOW, integer_weights
-from mlindex.order.timeline import Timeline, first_chance
-from mlindex.samplers.mixture import phases
+from mlindex.errors import ArgumentError, StateError, warn, whole_number
+from mlindex.order.debts import Debts
+from mlindex.order.phase import Cursor, Phase, Rules, Track
+from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW, integer_weights
+from mlindex.order.timeline import Timeline, Wanted, first_chance
 from mlindex.samplers.mixture.children import Children, listed
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records.shares import exact_share
-from mlindex.samplers.records.state_codec import damaged, json_checksum
-from mlindex.samplers.steps import Steps, require_same
+from mlindex.samplers.steps import Steps, damaged, json_checksum, require_same
 
 _PHASES_SAVED = 64  # Once shares change live. Only a seek into the past needs more than the last.
+_ENDLESS = 2**63
 
 
 class MixtureSteps(Steps[Any]):
@@ -26,69 +33,93 @@ class MixtureSteps(Steps[Any]):
         probabilities: Iterable[float],
         seed: int,
         keep_order: bool,
+        window: int | None,
     ) -> None:
         super().__init__(ranks)
         self.children, self.yields = children, children.yields
         self._settings = {"seed": seed, "keep_order": keep_order}
+        self._given_window = None if window is None else _checked_window(window)
         self._own = self._weights(probabilities)
-        self._timeline = Timeline.of(phases.rules_of(seed, keep_order), phases.wanted(self._own))
+        window = self._given_window or SMALLEST_WINDOW
+        rules = Rules(seed, "batch" if keep_order else "rank", window=window, purpose="mixture")
+        self._timeline = Timeline.of(rules, _wanted(self._own))
         self._changes: dict[int, list[int]] = {}  # The weights that were set live at each step.
         self._chooser = 0 if keep_order else ranks.rank
 
+    def __copy__(self) -> "MixtureSteps":
+        twin = object.__new__(MixtureSteps)
+        vars(twin).update(vars(self), children=copy.copy(self.children))
+        return twin
+
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        if step != self.children.ready_for:
-            self.children.stop()
         while True:
             phase, end = self._timeline.phase_at(step)
             steps = range(step, step + WINDOW if end is None else end)
             schedule = self._timeline.schedule_at(step)
             drawn, turns = schedule.deal(steps, range(self._chooser, self._chooser + 1))
             for track, turn in zip(drawn[0].tolist(), turns[0].tolist(), strict=True):
-                child, before = phases.child_of(phase.tracks[track]), phase.cursors[track].offset
-                item = self.children.next_of(child, before + turn)
-                self.children.ready_for = step = step + 1
-                yield item
+                child, before = _child_of(phase.tracks[track]), phase.cursors[track].offset
+                yield self.children.next_of(child, before + turn)
+                step += 1
 
     def weights_at(self, step: int) -> list[int]:
-        return phases.weights_of(self._timeline.phase_at(step)[0], len(self.children))
+        return _weights_of(self._timeline.phase_at(step)[0], len(self.children))
 
     def set_probabilities(self, probabilities: Iterable[float], step: int) -> None:
         weights = self._weights(probabilities)
-        self._timeline = self._timeline.continued(step, phases.wanted(weights, keep_debts=True))
+        self._timeline = self._timeline.continued(step, _wanted(weights))
         self._changes = {at: w for at, w in self._changes.items() if at < step} | {step: weights}
 
-    def loader_state(self) -> dict[str, Any]:
-        return {"own_weights": json_checksum(self._own)}
+    def shared_settings(self, step: int) -> dict[str, Any]:
+        rules = self._timeline.rules
+        agreed = first_chance(rules, step)
+        shares, counts = json_checksum(self.weights_at(agreed)), self._counts(agreed)
+        found = self._settings | {"window": rules.window, "shares": shares}
+        for number, steps in self.children.own_steps().items():
+            own = steps.shared_settings(counts[number]) if steps.ranks.checked else {}
+            found |= {f"samplers[{number}] {name}": value for name, value in own.items()}
+        return found
+
+    def consumed(self, step: int) -> dict[str, dict[str, Any]]:
+        """Each source is named after its child's number, as two indexes may share a name."""
+        if not self._settings["keep_order"]:
+            step -= step % self._timeline.rules.window
+        counts, found = self._counts(step), dict[str, dict[str, Any]]()
+        for number, steps in self.children.own_steps().items():
+            with contextlib.suppress(ArgumentError):  # This child has no sources.
+                own = steps.consumed(counts[number])
+                found |= {f"{number}/{source}": figures for source, figures in own.items()}
+        return found or super().consumed(step)
 
     def state(self, step: int) -> dict[str, Any]:
         self.children.require_seekable()
-        size, timeline = len(self.children), self._timeline
+        timeline = self._timeline
         live = next((w for at, w in reversed(self._changes.items()) if at <= step), None)
         earlier = timeline.before(step)[-_PHASES_SAVED if live else 0 :]
-        saved = [phases.encode(phase, size) for phase in earlier]
-        # Unless they keep order, ranks stand at different places of a child until the window ends.
-        agreed = first_chance(timeline.rules, step)
-        phase = timeline.phase_at(agreed)[0]
-        counts = phases.by_child(phase, [c.offset for c in phase.cursors_at(agreed)], size)
+        saved = [_encoded(phase, len(self.children)) for phase in earlier]
         state = self._settings | {
+            "window": timeline.rules.window,
             "num_replicas": self.ranks.num_replicas,
+            "own_weights": json_checksum(self._own),
             "phases": saved,
             "phases_checksum": json_checksum(saved),
-            "samplers": self.children.states(counts),
+            "samplers": self.children.states(self._counts(first_chance(timeline.rules, step))),
         }
-        if live is None:
-            return state
-        return state | self.loader_state() | {"live_weights": [*map(str, live)], "state_version": 2}
+        return state if live is None else state | {"live_weights": list(map(str, live))}
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         self.children.require_seekable()
-        require_same(state, **self._settings)
-        rules, size, ranks = self._timeline.rules, len(self.children), self.ranks.num_replicas
+        window = _checked_window(state.get("window", WINDOW))  # Earlier states all had that one.
+        require_same(
+            {**state, "window": window}, **self._settings, window=self._given_window or window
+        )
+        rules = self._timeline.rules._replace(window=window)
+        size, ranks = len(self.children), self.ranks.num_replicas
         if first_chance(rules, step) != step and state["num_replicas"] != ranks:
             raise StateError(
                 f"The state was saved on {state['num_replicas']} ranks, and there are now {ranks}. "
                 "Without keep_order=True, a mixture can change that only at a multiple of "
-                f"{WINDOW:,} of its own steps, and it stood at {step:,}."
+                f"{window:,} of its own steps, and it stood at {step:,}."
             )
         if json_checksum(state["phases"]) != state["phases_checksum"]:
             raise damaged("its phases fail their checksum")
@@ -97,20 +128,26 @@ class MixtureSteps(Steps[Any]):
                 f"The state is of {len(state['samplers'])} samplers, and this mixture has {size}. "
                 "To leave one out, give it probability 0."
             )
-        saved = Timeline([phases.decode(item, rules) for item in state["phases"]])
+        saved = Timeline([_decoded(item, rules) for item in state["phases"]])
         # Shares that were set live go on, unless the constructor's have been changed.
-        is_changed = state.get("own_weights") not in (None, json_checksum(self._own))
-        is_live = "live_weights" in state and not is_changed
+        is_live = "live_weights" in state and state["own_weights"] == json_checksum(self._own)
         weights = list(map(int, state["live_weights"])) if is_live else self._own
-        keep_debts = is_live or is_changed
-        timeline = saved.continued(step, phases.wanted(weights, keep_debts=keep_debts))
-        if not is_live and phases.weights_of(saved.phases[-1], size) != weights:
+        timeline = saved.continued(step, _wanted(weights))
+        if not is_live and _weights_of(saved.phases[-1], size) != weights:
             warn(
                 "The shares differ from those that the state was saved with, and the mixture goes "
                 "on with its own. To keep the saved ones, pass them as `probabilities`."
             )
         self.children.restore(state["samplers"])
-        self._timeline, self._changes = timeline, {0: weights} if keep_debts else {}
+        self._timeline, self._changes = timeline, {0: weights} if is_live else {}
+
+    def _counts(self, step: int) -> list[int]:
+        """The items of each child before `step`.
+
+        Ranks that do not keep order have drawn equally many only at the end of a window.
+        """
+        phase = self._timeline.phase_at(step)[0]
+        return _by_child(phase, [c.offset for c in phase.cursors_at(step)], len(self.children))
 
     def _weights(self, probabilities: Iterable[float]) -> list[int]:
         given = listed("probabilities", probabilities)
@@ -120,3 +157,49 @@ class MixtureSteps(Steps[Any]):
         if not any(shares):
             raise ArgumentError("At least one sampler needs a probability above 0.")
         return integer_weights(shares)
+
+
+def _checked_window(value: Any) -> int:
+    window = whole_number("window", value, None)
+    if not SMALLEST_WINDOW <= window <= WINDOW:
+        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
+    return window
+
+
+def _wanted(weights: Sequence[int]) -> Wanted:
+    tracks = [_track(child, weight) for child, weight in enumerate(weights) if weight]
+    return Wanted({0: tracks}, keep_debts=True)
+
+
+def _track(child: int, weight: int) -> Track:
+    return Track(f"{child:09}", None, "", _ENDLESS, run_rows=1, lanes=1, batch=1, weight=weight)
+
+
+def _child_of(track: Track) -> int:
+    return int(track.source)
+
+
+def _by_child(phase: Phase, values: Sequence[int], children: int) -> list[int]:
+    """`values`, which are in the order of the phase's tracks, in that of the children."""
+    known = dict(zip(map(_child_of, phase.tracks), values, strict=True))
+    return [known.get(child, 0) for child in range(children)]
+
+
+def _weights_of(phase: Phase, children: int) -> list[int]:
+    return _by_child(phase, [track.weight for track in phase.tracks], children)
+
+
+def _encoded(phase: Phase, children: int) -> list[Any]:
+    """`[start, weights, counts]`, and then the debts if the phase keeps any."""
+    counts = _by_child(phase, [cursor.offset for cursor in phase.cursors], children)
+    debts = phase.debts
+    owed = [_by_child(phase, debts.owed, children), debts.repaying] if debts else []
+    return [phase.start, _weights_of(phase, children), counts, *owed]
+
+
+def _decoded(item: Sequence[Any], rules: Rules) -> Phase:
+    start, weights, counts, *owed = item
+    tracks = tuple(_track(child, weight) for child, weight in enumerate(weights))
+    cursors = tuple(Cursor.beginning(0, t).at(n) for t, n in zip(tracks, counts, strict=True))
+    debts = Debts(tuple(owed[0]), owed[1]) if owed else None
+    return Phase(rules, start, tracks, cursors, debts=debts)

@@ -2,16 +2,24 @@
 
 import math
 import sys
+from collections.abc import Generator, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from mlindex.errors import ArgumentError, warn, whole_number
+from mlindex.errors import ArgumentError, StateError, whole_number
+from mlindex.order.hashing import Ints, derive_key
+from mlindex.order.permutation import permute
+from mlindex.order.phase import Epoch
 from mlindex.samplers.mistakes import explains_unknown_arguments
-from mlindex.samplers.poisson.steps import PoissonSteps, SharedPoissonSteps
+from mlindex.samplers.poisson.bernoulli import keyed_words, secret_words, subset
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
+from mlindex.samplers.steps import Steps, require_same
+
+_ITEMS_TOGETHER = 16384
 
 
 class _PoissonSampler(SteppedSampler[list[int]]):
@@ -30,6 +38,7 @@ class UniformWithReplacementSampler(_PoissonSampler):
         generator: A torch or NumPy generator that makes the draws repeatable, and so not private.
             By default every draw comes from the operating system's secure source.
         steps: The batches in an epoch. By default it is 1 / sample_rate, rounded down.
+        num_replicas, rank: On several ranks, pass both to say that each has a dataset of its own.
     """
 
     @explains_unknown_arguments
@@ -40,17 +49,21 @@ class UniformWithReplacementSampler(_PoissonSampler):
         sample_rate: float,
         generator: Any = None,
         steps: int | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
     ) -> None:
-        size, found = _checked_size("num_samples", num_samples), find_ranks()
-        drawing = _drawing(sample_rate, steps, generator)
-        ranks = Ranks(found.rank, found.num_replicas)
-        super().__init__(PoissonSteps(ranks, size, *drawing), generator=generator)
-        if self.num_replicas > 1:
-            warn(
-                f"Each of the {self.num_replicas} ranks draws from all {self.num_samples:,} items. "
-                "If they hold the same dataset, the true rate is above sample_rate: use "
-                "DistributedUniformWithReplacementSampler."
+        size = _checked_size("num_samples", num_samples)
+        ranks = find_ranks(rank, num_replicas, check_ranks=False)
+        if ranks.num_replicas > 1 and not ranks.given:
+            overlap = (
+                f"Each of the {ranks.num_replicas} ranks would draw from all {size:,} items, so "
+                "the true rate would be above sample_rate. Use "
+                "DistributedUniformWithReplacementSampler. If each rank has a dataset of its own, "
+                "pass rank and num_replicas."
             )
+            ranks = replace(ranks, overlap=overlap)
+        drawing = _drawing(sample_rate, steps, generator)
+        super().__init__(_PoissonSteps(ranks, size, *drawing), generator=generator)
 
 
 class DistributedUniformWithReplacementSampler(_PoissonSampler):
@@ -66,6 +79,7 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
             By default every draw comes from the operating system's secure source.
         num_replicas: The size of the data-parallel group. By default it is detected.
         rank: This process in that group. By default it is detected.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
     total_size, shuffle, shuffle_seed = Setting(), Setting(), Setting()
@@ -82,10 +96,11 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
         generator: Any = None,
         num_replicas: int | None = None,
         rank: int | None = None,
+        check_ranks: bool = True,
     ) -> None:
         size = _checked_size("total_size", total_size)
         shuffle_seed = whole_number("shuffle_seed", shuffle_seed, None)
-        ranks = find_ranks(rank, num_replicas)
+        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
         if ranks.alone:
             raise ArgumentError(
                 f"Rank {ranks.rank} has no world size, and overlapping ranks would raise the true "
@@ -93,7 +108,7 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
             )
         drawing = _drawing(sample_rate, steps, generator)
         super().__init__(
-            SharedPoissonSteps(
+            _SharedPoissonSteps(
                 ranks, size, *drawing, shuffle=bool(shuffle), shuffle_seed=shuffle_seed
             ),
             generator=generator,
@@ -103,6 +118,123 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
     def num_batches(self) -> int:
         """Opacus's name for `steps`."""
         return len(self)
+
+
+class _PoissonSteps(Steps[list[int]]):
+    """Epochs of `steps` batches from `num_samples` items. `seed` is None if draws are secret."""
+
+    kind = "poisson"
+    yields = "position lists"
+    follows_seek = False
+    resumes_by_epoch = True
+
+    def __init__(
+        self, ranks: Ranks, num_samples: int, sample_rate: float, steps: int, seed: int | None
+    ) -> None:
+        super().__init__(ranks)
+        self.num_samples, self.sample_rate = num_samples, sample_rate
+        self.steps, self.seed = steps, seed
+        self._redraws = 0
+
+    @property
+    def evaluates(self) -> bool:
+        return False
+
+    def draw_anew(self) -> None:
+        # Privacy accounting takes every batch for a new draw, also in an epoch that starts again.
+        self._redraws += 1
+
+    def items(self, step: int, stop: int | None) -> Generator[list[int], None, None]:
+        # Shuffling costs far less for each item when it takes many batches at once.
+        together = max(1, int(_ITEMS_TOGETHER / (self.num_samples * self.sample_rate + 256)))
+        steps, redraws = range(step, stop or step), self._redraws
+        for first in range(0, len(steps), together):
+            batches = [self._chosen(at, redraws) for at in steps[first : first + together]]
+            positions = self._positions(np.concatenate(batches), step // self.steps)
+            for batch in np.split(positions, np.cumsum([len(batch) for batch in batches[:-1]])):
+                yield batch.tolist()
+
+    def _chosen(self, step: int, redraws: int) -> Ints:
+        if self.seed is None:
+            return subset(self.num_samples, self.sample_rate, secret_words)
+        key = derive_key(self.seed, "poisson", self.ranks.rank, step)
+        words = keyed_words(derive_key(key, redraws) if redraws else key)
+        return subset(self.num_samples, self.sample_rate, words)
+
+    def _positions(self, chosen: Ints, epoch: int) -> Ints:
+        return chosen
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides the batches besides the seed."""
+        return {name: getattr(self, name) for name in ("num_samples", "sample_rate", "steps")}
+
+    def state(self, step: int) -> dict[str, Any]:
+        state = {"epoch": step // self.steps}
+        if self.seed is None:
+            return state
+        return state | self._settings() | {"seed": self.seed, "redraws": self._redraws}
+
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        if ("seed" in state) != (self.seed is not None):
+            saved, ours = ("with", "none") if self.seed is None else ("without", "one")
+            raise StateError(
+                f"The state was saved {saved} a generator, and this sampler has {ours}."
+            )
+        if self.seed is not None:
+            require_same(state, **self._settings())
+            if state["seed"] != self.seed:
+                raise StateError(
+                    "The state was saved with another generator. Give every rank a generator "
+                    "with the seed of the first start, which nothing else has drawn from since."
+                )
+        if state["epoch"] != step // self.steps:
+            raise StateError(
+                f"The state has step {step:,} in epoch {state['epoch']}, which does not fit this "
+                f"sampler's steps={self.steps}."
+            )
+        self._redraws = whole_number("redraws", state.get("redraws", 0))
+
+    def epoch_at(self, step: int) -> Epoch:
+        number = step // self.steps
+        return Epoch(number, number * self.steps, (number + 1) * self.steps)
+
+    def epoch_start(self, number: int) -> int:
+        return number * self.steps
+
+
+class _SharedPoissonSteps(_PoissonSteps):
+    """Draws from this rank's share of `total_size` items. `shuffle` deals them anew each epoch."""
+
+    kind = "distributed_poisson"
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        total_size: int,
+        sample_rate: float,
+        steps: int,
+        seed: int | None,
+        *,
+        shuffle: bool,
+        shuffle_seed: int,
+    ) -> None:
+        share = len(range(ranks.rank, total_size, ranks.num_replicas))
+        super().__init__(ranks, share, sample_rate, steps, seed)
+        self.total_size, self.shuffle, self.shuffle_seed = total_size, shuffle, shuffle_seed
+
+    def shared_settings(self, step: int) -> dict[str, Any]:
+        return self._settings()  # Each rank may have a generator of its own.
+
+    def _positions(self, chosen: Ints, epoch: int) -> Ints:
+        places = chosen * self.ranks.num_replicas + self.ranks.rank
+        if not self.shuffle or not len(places):
+            return places
+        return permute(places, self.total_size, derive_key(self.shuffle_seed, "shares", epoch))
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("total_size", "shuffle", "shuffle_seed", "sample_rate", "steps")
+        ranks = {"num_replicas": self.ranks.num_replicas}
+        return ranks | {name: getattr(self, name) for name in names}
 
 
 def _drawing(rate: Any, steps: int | None, generator: Any) -> tuple[float, int, int | None]:

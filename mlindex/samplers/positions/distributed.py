@@ -9,8 +9,13 @@ from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded, require_torch
-from mlindex.samplers.positions.sampler import PositionSampler
-from mlindex.samplers.positions.steps import Order, PositionSteps, passes
+from mlindex.samplers.positions.sampler import (
+    Order,
+    PositionSampler,
+    PositionSteps,
+    chosen_padding,
+    passes,
+)
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.stepped import Setting
 from mlindex.wording import in_bytes
@@ -30,6 +35,9 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         offset: The rank that gets the first item. Any but the default, -1, turns padding off,
             except that a rank with no item gets one.
         lazy: Whether to shuffle in constant time and memory, into another order than torch's.
+        padding: Whether a short share ends with a repeat, so that all have the same length. By
+            default it does in training. An evaluation that would need it raises until you choose.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
         num_shards: MindSpore's name for `num_replicas`.
         shard_id: MindSpore's name for `rank`.
     """
@@ -49,6 +57,8 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         num_samples: int | None = None,
         offset: int = -1,
         lazy: bool = False,
+        padding: bool | None = None,
+        check_ranks: bool = True,
         num_shards: int | None = None,
         shard_id: int | None = None,
     ) -> None:
@@ -60,6 +70,7 @@ class DistributedSampler(PositionSampler, AlreadySharded):
         ranks = find_ranks(
             _either("rank", rank, "shard_id", shard_id),
             _either("num_replicas", num_replicas, "num_shards", num_shards),
+            check_ranks=check_ranks,
         )
         steps = _DistributedSteps(
             dataset,
@@ -71,6 +82,7 @@ class DistributedSampler(PositionSampler, AlreadySharded):
             offset=whole_number("offset", offset, -1),
             lazy=bool(lazy),
         )
+        steps.padding = chosen_padding(padding)
         super().__init__(steps)
         if self.offset > self.num_replicas:
             raise ArgumentError(
@@ -110,10 +122,18 @@ class _DistributedSteps(PositionSteps):
 
     def share(self, shard: int) -> int:
         if self.offset < 0:
-            return self.longest
+            return super().share(shard)
         ranks = self.ranks.num_replicas
         unpadded = range((shard - self.offset) % ranks, self.size, ranks)
         return min(self.longest, max(1, len(unpadded)))
+
+    def check_start(self) -> None:
+        if self.padding and self.offset >= 0:
+            raise ArgumentError(f"offset={self.offset} turns padding off. Leave it out to pad.")
+        super().check_start()
+
+    def _repeats(self) -> int:
+        return super()._repeats() if self.offset < 0 else 0
 
     def _order(self, epoch: int) -> Order:
         size, seed = self.size, self.ranks.stream_seed(self.seed)
@@ -139,7 +159,7 @@ class _DistributedSteps(PositionSteps):
         return range(first, self.share(self.shard) * ranks, ranks)
 
     def _can_reshare(self) -> bool:
-        return self.offset < 0 and self._cap is None
+        return super()._can_reshare() and self.offset < 0 and self._cap is None
 
 
 def _torch_order(size: int, seed: int) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlindex.errors import ArgumentError, whole_number
 
 
-class Place(NamedTuple):
+class EpochPlace(NamedTuple):
     """Before `step`, the ranks have taken `taken` items of `epoch`. It goes on with `ranks`."""
 
     step: int
@@ -24,18 +24,18 @@ class Progress:
     many more steps an epoch lasts.
     """
 
-    starts: tuple[Place, ...]
+    starts: tuple[EpochPlace, ...]
     steps_left: Callable[[int, int], int]
 
-    def place(self, step: int) -> Place:
+    def place(self, step: int) -> EpochPlace:
         start = next(start for start in reversed(self.starts) if start.step <= step)
         second_epoch = self.stop(start)
         if step < second_epoch:
             return start._replace(step=step, taken=start.taken + (step - start.step) * start.ranks)
         epochs, steps = divmod(step - second_epoch, self._epoch_steps(start.ranks))
-        return Place(step, start.epoch + 1 + epochs, steps * start.ranks, start.ranks)
+        return EpochPlace(step, start.epoch + 1 + epochs, steps * start.ranks, start.ranks)
 
-    def stop(self, place: Place) -> int:
+    def stop(self, place: EpochPlace) -> int:
         """The step at which the epoch of `place` ends."""
         if place.taken == 0:
             return place.step + self._epoch_steps(place.ranks)
@@ -59,7 +59,7 @@ class Progress:
         return [list(start) for start in self.starts if start.step <= step]
 
     def loaded(self, saved: Iterable[Iterable[int]]) -> "Progress":
-        starts = tuple(Place(*(whole_number("starts", n) for n in start)) for start in saved)
+        starts = tuple(EpochPlace(*(whole_number("starts", n) for n in start)) for start in saved)
         if not starts or any(starts[0][:3]) or not all(start.ranks for start in starts):
             raise ArgumentError(f"starts cannot be {saved!r}")
         return Progress(starts, self.steps_left)

@@ -1,10 +1,166 @@
-"""What the samplers of positions in a dataset share."""
+"""What the samplers of positions share: dealing each epoch's order out to the ranks."""
 
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sized
 from typing import Any
 
-from mlindex.errors import whole_number
-from mlindex.samplers.positions.steps import PositionSteps
+import numpy as np
+
+from mlindex.errors import ArgumentError, StateError, whole_number
+from mlindex.index.root import Root
+from mlindex.order.hashing import Ints, hashed
+from mlindex.order.permutation import permute
+from mlindex.order.phase import Epoch
+from mlindex.samplers import guards
+from mlindex.samplers.positions.progress import EpochPlace, Progress
+from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
+from mlindex.samplers.steps import Steps, require_same
+
+Order = Callable[[Ints], Ints]  # From places in an epoch to positions in the dataset.
+
+_CHUNK = 2048
+
+
+class PaddingPosition(int):
+    """A position that repeats another, so that its rank's share is as long as the others'."""
+
+
+class PositionSteps(Steps[int]):
+    """One position a step. Where shares are unequal, an epoch has the steps of the longest."""
+
+    yields = "positions"
+    follows_seek = False
+    resumes_by_epoch = True
+    _for_any_order = "pass shuffle=True"
+
+    def __init__(self, dataset: Sized | None, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self.bind(dataset)
+        self.shard = 0 if ranks.alone else ranks.rank
+        self._progress = Progress((EpochPlace(0, 0, 0, ranks.num_replicas),), self._steps_left)
+
+    def bind(self, dataset: Sized | None) -> None:
+        self.dataset = dataset
+        self._known_size = None if dataset is None else size_of(dataset)
+        root = getattr(dataset, "root", None)  # An Index has one, and so has each of its sources.
+        self._root = root if isinstance(root, Root) else None
+        if self._root is not None and self._root.is_held_out:
+            self.held_out = True
+
+    @property
+    def size(self) -> int:
+        if self._known_size is None:
+            raise ArgumentError("This sampler has no dataset yet. Call for_dataset(dataset).")
+        return self._known_size
+
+    @property
+    def longest(self) -> int:
+        return self._steps_left(0, self.ranks.num_replicas)
+
+    def share(self, shard: int) -> int:
+        """How many positions a rank yields in an epoch."""
+        if self.padding is False:
+            return min(self.longest, len(range(shard, self._real_places, self.ranks.num_replicas)))
+        return self.longest
+
+    def to_own(self, step: int) -> int:
+        """`step`, counted in this rank's positions."""
+        return self._recount(step, self.longest, self.share(self.shard))
+
+    def from_own(self, count: int) -> int:
+        return self._recount(count, self.share(self.shard), self.longest)
+
+    def check_start(self) -> None:
+        if self.dataset is not None and len(self.dataset) != self.size:
+            raise ArgumentError(
+                f"The dataset had {self.size:,} items when this sampler was made, and now has "
+                f"{len(self.dataset):,}. Make a new sampler."
+            )
+        if self._root is not None and not self.shuffle:
+            guards.refuse_lost_order(self._root, self._for_any_order)
+        if self.padding is None and self.evaluates and (repeats := self._repeats()):
+            guards.refuse_unchosen_padding(repeats, self.ranks.num_replicas)
+
+    def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
+        place = self._progress.place(step)
+        order, places = self._order(place.epoch), self._places(place.taken)
+        if self.padding and places and places[-1] >= self._real_places:
+            yield from read_order(order, places[:-1])
+            yield from map(PaddingPosition, read_order(order, places[-1:]))
+        else:
+            yield from read_order(order, places)
+
+    def state(self, step: int) -> dict[str, Any]:
+        progress = {"epoch": self._progress.place(step).epoch, "starts": self._progress.saved(step)}
+        return {"dataset_length": self.size, "padding": self.padding} | self._settings() | progress
+
+    def restore(self, state: Mapping[str, Any], step: int) -> None:
+        require_same(state, dataset_length=self.size, **self._settings())
+        progress = self._progress.loaded(state["starts"])
+        self._require_resumable(progress.place(step))
+        self._progress = progress
+        if self.padding is None and self.evaluates:
+            self.padding = state.get("padding", True)  # Before it was saved, every job padded.
+
+    def stand_at(self, step: int) -> None:
+        self._require_resumable(self._progress.place(step))
+        self._progress = self._progress.going_on(step, self.ranks.num_replicas)
+
+    def epoch_at(self, step: int) -> Epoch:
+        place = self._progress.place(step)
+        return Epoch(place.epoch, self.epoch_start(place.epoch), self._progress.stop(place))
+
+    def epoch_start(self, number: int) -> int:
+        return self._progress.epoch_start(number)
+
+    @abstractmethod
+    def _order(self, epoch: int) -> Order: ...
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """What a state must agree on, besides the dataset's length."""
+
+    @property
+    def _real_places(self) -> int:
+        """This rank's places from here on are padding."""
+        return self.size
+
+    def _repeats(self) -> int:
+        """The positions that padding adds to an epoch, on all ranks."""
+        return max(0, self.longest * self.ranks.num_replicas - self._real_places)
+
+    def _steps_left(self, taken: int, ranks: int) -> int:
+        return len(range(taken, self._real_places, ranks))
+
+    def _places(self, taken: int) -> range:
+        """This rank's places in the epoch's order, once all ranks have taken `taken` in all."""
+        ranks = self.ranks.num_replicas
+        stop = taken + self._steps_left(taken, ranks) * ranks
+        if self.padding is False:
+            stop = min(stop, self._real_places)
+        return range(taken + self.shard, stop, ranks)
+
+    def _can_reshare(self) -> bool:
+        """Whether the rest of an epoch can be dealt to another number of ranks."""
+        return self.padding is not False
+
+    def _require_resumable(self, place: EpochPlace) -> None:
+        ranks = self.ranks.num_replicas
+        if place.taken and place.ranks != ranks and not self._can_reshare():
+            raise StateError(
+                f"Step {place.step:,} is in the middle of an epoch with num_replicas="
+                f"{place.ranks}, and this sampler has num_replicas={ranks}. Its shares depend on "
+                "that number, which can change only between epochs."
+            )
+
+    def _recount(self, step: int, old_length: int, new_length: int) -> int:
+        """The same place, counted in epochs of another length. An empty share counts as rank 0."""
+        first = self._progress.starts[-1].step
+        if step < first or not old_length or not new_length:
+            return step
+        epochs, steps = divmod(step - first, old_length)
+        return first + epochs * new_length + steps
 
 
 class PositionSampler(SteppedSampler[int]):
@@ -15,7 +171,7 @@ class PositionSampler(SteppedSampler[int]):
 
     _steps: PositionSteps
 
-    dataset = Setting()
+    dataset, padding = Setting(), Setting()
     epoch = NextEpoch()
 
     @property
@@ -44,3 +200,32 @@ class PositionSampler(SteppedSampler[int]):
 
     def _common(self, step: int) -> int:
         return self._steps.from_own(whole_number("step", step))
+
+
+def chosen_padding(padding: bool | None) -> bool | None:
+    return None if padding is None else bool(padding)
+
+
+def size_of(dataset: Any) -> int:
+    if isinstance(dataset, str | bytes) or not isinstance(dataset, Sized):
+        raise ArgumentError(
+            f"dataset must be a dataset with a length, not {type(dataset).__name__}. "
+            "range(n) stands in for one of n items."
+        )
+    return len(dataset)
+
+
+def passes(size: int, key: int | None) -> Order:
+    """One trip through range(size) after another, each shuffled anew unless `key` is None."""
+
+    def order(places: Ints) -> Ints:
+        number, place = np.divmod(places, size)
+        return place if key is None else permute(place, size, hashed(key, number))
+
+    return order
+
+
+def read_order(order: Order, places: range) -> Generator[int, None, None]:
+    for first in range(0, len(places), _CHUNK):
+        chunk = places[first : first + _CHUNK]
+        yield from order(chunk.start + np.arange(len(chunk), dtype=np.int64) * chunk.step).tolist()

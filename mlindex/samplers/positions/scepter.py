@@ -9,9 +9,16 @@ from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded
-from mlindex.samplers.positions.progress import Place, Progress
-from mlindex.samplers.positions.sampler import PositionSampler
-from mlindex.samplers.positions.steps import Order, PositionSteps, passes, read_order, size_of
+from mlindex.samplers.positions.progress import EpochPlace, Progress
+from mlindex.samplers.positions.sampler import (
+    Order,
+    PositionSampler,
+    PositionSteps,
+    chosen_padding,
+    passes,
+    read_order,
+    size_of,
+)
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.stepped import Setting, SteppedSampler
 from mlindex.samplers.steps import Steps, require_same
@@ -27,6 +34,9 @@ class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
         rank: This process in that group. By default it is detected.
         shuffle: Whether each trip has a random order.
         seed: Decides the orders. It must be the same on every rank.
+        padding: Whether a short share ends with a repeat, so that all have the same length. By
+            default it does in training. An evaluation that would need it raises until you choose.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
     num_folds, shuffle, seed = Setting(), Setting(), Setting()
@@ -41,11 +51,15 @@ class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
         shuffle: bool = True,
         *,
         seed: int = 0,
+        padding: bool | None = None,
+        check_ranks: bool = True,
     ) -> None:
         size_of(dataset)
-        ranks, folds = find_ranks(rank, num_replicas), whole_number("num_folds", num_folds, 1)
-        seed = whole_number("seed", seed, None)
-        super().__init__(_FoldSteps(dataset, ranks, folds, bool(shuffle), seed))
+        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
+        folds, seed = whole_number("num_folds", num_folds, 1), whole_number("seed", seed, None)
+        steps = _FoldSteps(dataset, ranks, folds, bool(shuffle), seed)
+        steps.padding = chosen_padding(padding)
+        super().__init__(steps)
 
 
 class _FoldSteps(PositionSteps):
@@ -58,13 +72,14 @@ class _FoldSteps(PositionSteps):
     def _order(self, epoch: int) -> Order:
         key = derive_key(self.ranks.stream_seed(self.seed), "folds", epoch)
         folds = passes(self.size, key if self.shuffle else None)
-        return lambda places: folds(places % (self.size * self.num_folds))
+        return lambda places: folds(places % self._real_places)
 
     def _settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "shuffle": self.shuffle, "num_folds": self.num_folds}
 
-    def _steps_left(self, taken: int, ranks: int) -> int:
-        return len(range(taken, self.size * self.num_folds, ranks))
+    @property
+    def _real_places(self) -> int:
+        return self.size * self.num_folds
 
 
 class EvalDistributedSampler(PositionSampler, AlreadySharded):
@@ -75,11 +90,10 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         num_replicas: The size of the data-parallel group. By default it is detected.
         rank: This process in that group. By default it is detected.
         padding: Whether a short share ends with one repeat, so that all have the same length.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
     _steps: "_EvalSteps"
-
-    padding = Setting()
 
     @explains_unknown_arguments
     def __init__(
@@ -88,9 +102,12 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         num_replicas: int | None = None,
         rank: int | None = None,
         padding: bool = False,
+        *,
+        check_ranks: bool = True,
     ) -> None:
         size_of(dataset)
-        super().__init__(_EvalSteps(dataset, find_ranks(rank, num_replicas), bool(padding)))
+        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
+        super().__init__(_EvalSteps(dataset, ranks, bool(padding)))
 
     @property
     def num_valid(self) -> int:
@@ -100,6 +117,8 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
 
 class _EvalSteps(PositionSteps):
     kind = "eval"
+    held_out, shuffle = True, False
+    _for_any_order = "use DistributedSampler with shuffle=True and padding=False"
 
     def __init__(self, dataset: Sized, ranks: Ranks, padding: bool) -> None:
         super().__init__(dataset, ranks)
@@ -118,6 +137,13 @@ class _EvalSteps(PositionSteps):
 
     def _settings(self) -> dict[str, Any]:
         return {"padding": self.padding}
+
+    @property
+    def _real_places(self) -> int:
+        return self.real(self.shard).stop
+
+    def _steps_left(self, taken: int, ranks: int) -> int:
+        return len(range(taken, self.size, ranks))
 
     def _places(self, taken: int) -> range:
         start = self.real(self.shard).start
@@ -176,6 +202,7 @@ class LoopSampler(SteppedSampler[int], AlreadySharded):
         size: Indices are below this. The default, `sys.maxsize`, suits a dataset that wraps them.
         num_replicas: The size of the data-parallel group. By default it is detected.
         rank: This process in that group. By default it is detected.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
     seed, size = Setting(), Setting()
@@ -189,8 +216,10 @@ class LoopSampler(SteppedSampler[int], AlreadySharded):
         size: int | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
+        check_ranks: bool = True,
     ) -> None:
-        ranks, cfg = find_ranks(rank, num_replicas), {} if cfg is None else cfg
+        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
+        cfg = {} if cfg is None else cfg
         if not hasattr(cfg, "get"):
             raise ArgumentError(
                 f"cfg must be a mapping such as {{'SEED': 1}}, not {type(cfg).__name__}. "
@@ -212,7 +241,7 @@ class _LoopSteps(Steps[int]):
     def __init__(self, ranks: Ranks, seed: int, size: int | None) -> None:
         super().__init__(ranks)
         self.seed, self.size = seed, size
-        self._progress = Progress((Place(0, 0, 0, ranks.num_replicas),), _endless)
+        self._progress = Progress((EpochPlace(0, 0, 0, ranks.num_replicas),), _endless)
 
     def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
         key = derive_key(self.ranks.stream_seed(self.seed), "loop")

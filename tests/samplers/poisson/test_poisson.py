@@ -13,7 +13,6 @@ from scipy import stats
 from mlindex import (
     ArgumentError,
     DistributedUniformWithReplacementSampler,
-    MlindexWarning,
     StateError,
     UniformWithReplacementSampler,
 )
@@ -152,7 +151,7 @@ def test_secret_draws_take_every_bit_from_the_operating_system(monkeypatch):
 
 def test_a_secret_state_holds_only_step_and_epoch():
     state = secret().state_dict(step=27)
-    assert state == {"kind": "poisson", "state_version": 1, "step": 27, "epoch": 2}
+    assert state == {"kind": "poisson", "state_version": 3, "step": 27, "epoch": 2}
     resumed = secret()
     resumed.load_state_dict(state)
     assert (len(list(resumed)), len(list(resumed)), resumed.epoch) == (3, 10, 4)
@@ -211,8 +210,11 @@ def test_a_bad_argument_is_named(option):
 
 def test_overlapping_ranks_do_not_raise_the_rate_silently(monkeypatch):
     monkeypatch.setenv("RANK", "1")
-    with pytest.warns(MlindexWarning), pytest.raises(ArgumentError, match="Pass num_replicas"):
+    with pytest.raises(ArgumentError, match="Pass num_replicas"):
         DistributedUniformWithReplacementSampler(total_size=9, sample_rate=0.1)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(MlindexWarning, match="true rate is above"):
-        secret()
+    sampler = secret()
+    with pytest.raises(ArgumentError, match=r"would be above sample_rate.*rank and num_replicas"):
+        next(iter(sampler))
+    own = UniformWithReplacementSampler(num_samples=9, sample_rate=1, rank=1, num_replicas=2)
+    assert list(own) == [list(range(9))]

@@ -29,7 +29,8 @@ def test_indices_and_attributes_are_exactly_torchs(size, shuffle, drop_last):
     for ranks, seed in itertools.product([1, 2, 5], [0, -3, 2**63 + 1]):
         for rank in range(ranks):
             arguments = (range(size), ranks, rank, shuffle, seed, drop_last)
-            ours, theirs = DistributedSampler(*arguments), TorchSampler(*arguments)
+            ours = DistributedSampler(*arguments, padding=None if shuffle else True)
+            theirs = TorchSampler(*arguments)
             for epoch in (0, 1, 9, 2):
                 ours.set_epoch(epoch)
                 theirs.set_epoch(epoch)
@@ -48,13 +49,12 @@ def test_only_set_epoch_changes_the_order():
     assert list(sampler) == second != first
 
 
-@pytest.mark.filterwarnings("ignore:The step given to state_dict")
 def test_a_restored_epoch_stays_until_set_epoch():
     theirs = TorchSampler(range(20), 2, 1)
     theirs.set_epoch(2)
     sampler = DistributedSampler(range(20), 2, 1)
     list(sampler)
-    sampler.load_state_dict(sampler.state_dict(step=23))
+    sampler.load_state_dict(DistributedSampler(range(20), 2, 1).state_dict(step=23))
     assert sampler.epoch == 2
     assert list(sampler) == list(theirs)[3:]
     assert list(sampler) == list(theirs)
@@ -70,7 +70,7 @@ def shards(size, count, **options):
 
 
 def test_mindspores_options_rotate_unpad_and_cap_the_shards():
-    assert shards(7, 3) == [[0, 3, 6], [1, 4, 0], [2, 5, 1]]
+    assert shards(7, 3, padding=True) == [[0, 3, 6], [1, 4, 0], [2, 5, 1]]
     assert shards(7, 3, offset=0) == shards(7, 3, offset=3) == [[0, 3, 6], [1, 4], [2, 5]]
     assert shards(7, 3, offset=1) == [[2, 5], [0, 3, 6], [1, 4]]
     assert shards(2, 5, offset=1) == [[0], [0], [1], [0], [1]]

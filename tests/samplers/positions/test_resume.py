@@ -119,7 +119,7 @@ def test_a_running_iterator_ignores_set_epoch_and_other_iterators(make):
     iterator = iter(sampler)
     drawn = first(1, iterator)
     sampler.set_epoch(0)
-    assert first(1, sampler) == drawn
+    assert (first(1, sampler) == drawn) != isinstance(drawn[0], list)  # Poisson draws anew.
     drawn += first(1, iterator)
     assert sampler.step == 2
     sampler.set_epoch(5)
@@ -162,13 +162,11 @@ def test_the_rest_of_an_epoch_is_dealt_to_any_number_of_ranks(name, counts):
         assert in_step(samplers)[:size] == epochs[size:]
 
 
-@pytest.mark.filterwarnings("ignore:The step given to state_dict")
 def test_steps_count_on_through_a_change_of_ranks_and_the_past_stays_known():
     make = FINITE["lazy"]
     order = list(make(1, 0))
     sampler = restored(make(1, 0), make(4, 0).state_dict(step=2))
     assert (sampler.step, first(2, sampler), sampler.step) == (2, order[8:10], 4)
-    assert sampler.state_dict(step=1) == make(4, 0).state_dict(step=1)
     assert list(restored(make(1, 0), sampler.state_dict(step=3))) == order[9:]
     sampler.seek(1)
     assert list(sampler) == order[4:]

@@ -28,6 +28,12 @@ def outcomes(rank, folder):
         sampler.seek(5 * rank)
         return sampler
 
+    def mid_window():
+        """Each rank's first item is at another place of a child."""
+        sampler = m.MixtureOfSamplers([mixed(), m.LoopSampler()], [1, 1])
+        sampler.seek(7)
+        return sampler
+
     def poisson():
         generator = np.random.default_rng(rank)
         return m.DistributedUniformWithReplacementSampler(
@@ -39,6 +45,19 @@ def outcomes(rank, folder):
         "same": lambda: m.Loader(mixed()),
         "seed": lambda: m.Loader(mixed(seed=42 + rank)),
         "opted out": lambda: m.Loader(mixed(seed=42 + rank), check_ranks=False),
+        "no Loader": lambda: mixed(seed=42 + rank),
+        "no Loader, opted out": lambda: mixed(seed=42 + rank, check_ranks=False),
+        "folds": lambda: m.MultiFoldDistributedSampler(range(9), seed=rank),
+        "folds, opted out": lambda: m.MultiFoldDistributedSampler(
+            range(9), seed=rank, check_ranks=False
+        ),
+        "eval": lambda: m.EvalDistributedSampler(range(9 + rank)),
+        "loop": lambda: m.LoopSampler({"SEED": rank}),
+        "secret shares": lambda: m.DistributedUniformWithReplacementSampler(
+            total_size=50, sample_rate=0.5, shuffle_seed=rank
+        ),
+        "mixture": lambda: m.MixtureOfSamplers(["a", "b"], [1, 1], seed=rank),
+        "mixture in mid-window": mid_window,
         "index": lambda: m.Loader(mixed(["index", "other"][rank])),
         "shares": lambda: m.Loader(mixed(probabilities=late)),
         "step": lambda: m.Loader(restored()),
@@ -81,6 +100,12 @@ def test_ranks_that_disagree_are_told_on_what(tmp_path):
     assert not any(first.values())
     causes = {
         "seed": "Ranks 1 and 0 disagree on the sampler's seed: 43 and 42.",
+        "no Loader": "seed: 43 and 42.",
+        "folds": "seed: 1 and 0",
+        "eval": "dataset_length: 10 and 9",
+        "loop": "seed: 1 and 0",
+        "secret shares": "shuffle_seed: 1 and 0",
+        "mixture": "seed: 1 and 0",
         "index": "sampler's index.",
         "shares": "sampler's shares",
         "step": "sampler's step: 5 and 0",
@@ -90,6 +115,16 @@ def test_ranks_that_disagree_are_told_on_what(tmp_path):
     }
     assert {name for name, error in second.items() if error} == causes.keys()
     assert [name for name, cause in causes.items() if cause not in second[name]] == []
+
+
+def test_a_back_end_without_a_store_is_left_unchecked():
+    code = (
+        "import mlindex, torch.distributed as dist;"
+        "from torch.testing._internal.distributed.fake_pg import FakeStore;"
+        "dist.init_process_group('fake', rank=1, world_size=4, store=FakeStore());"
+        "print(list(mlindex.EvalDistributedSampler(range(8))))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[2, 3]\n"
 
 
 if __name__ == "__main__":
