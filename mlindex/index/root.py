@@ -54,7 +54,8 @@ class SourceMeta:
     What an append needs is in `ledger` and `key_lists`, or for format 1 in `inputs`. `shuffle` is
     the user's choice, or None for the default, and `shuffled` is what came of it for the training
     records. `holdouts` are the splits that a holdout made. `family` is the name of the source that
-    `source_by` divided into this one and others.
+    `source_by` divided into this one and others. In a `clumped` source, neighbouring training
+    records are a random sample, and their media lies side by side.
     """
 
     name: str
@@ -72,6 +73,7 @@ class SourceMeta:
     shuffled: bool = False
     holdouts: tuple[str, ...] = ()
     family: str | None = None
+    clumped: bool = False
 
     @property
     def rows(self) -> int:

@@ -162,6 +162,7 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
             recipe=source.recipe,
             holdouts=source.holdouts,
             family=source.family,
+            clumped=source.clumped,
         ),
         "order": {"shuffle": source.shuffle, "shuffled": source.shuffled},
         "partitions": [_encode_partition(partition) for partition in source.partitions],
@@ -176,7 +177,7 @@ def _decode_source(members: Members) -> SourceMeta:
     schema = pa.ipc.read_schema(pa.py_buffer(encoded))
     check_distinct(schema.names, "fields")
     recipe, holdouts = members.take_texts("recipe"), members.take_texts("holdouts")
-    family = members.take_optional("family", str)
+    family, clumped = members.take_optional("family", str), bool(members.take_optional("clumped", bool))
     if stored := members.take_optional("order", dict):
         order = Members(stored)
         shuffle, shuffled = order.take_nullable("shuffle", bool), order.take("shuffled", bool)
@@ -200,6 +201,7 @@ def _decode_source(members: Members) -> SourceMeta:
         shuffled,
         holdouts,
         family,
+        clumped,
     )
 
 
