@@ -15,11 +15,12 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, ROW, SOURCE, python_values
-from mlindex.loading.fetching import POSITIONS_ADVICE, Content, Fetcher
-from mlindex.loading.lookahead import Hint, Hinted
+from mlindex.loading.fetching import POSITIONS_ADVICE, Content, FetchAs, Fetcher, Remap
+from mlindex.loading.lookahead import Foresight, Hint, Hinted
 from mlindex.loading.padding import is_padding, marked_batch, marked_record, marks_in
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
+from mlindex.storage.web_records import WebRecord, mark_of, marked
 from mlindex.stream.options import ReadOptions
 
 OnError: TypeAlias = Literal["raise", "skip"]
@@ -83,12 +84,15 @@ class RecordDataset(Dataset[Any]):
             is "arrow", "numpy" or "torch".
         fetch: The field that holds a record's path, URL or range path, or a list of them. The
             content becomes the record's `__bytes__`. Given a list of fields, that is a dict.
-        storage_options: fsspec's options for the files, or `{protocol: options}`.
+        fetch_as: "file" gives a seekable file in place of bytes, which reads only what is used.
+        remap: Beginnings of paths, and what to put in their place, as for media that was copied.
+        storage_options: fsspec's options for the files, perhaps under protocols or the beginnings
+            of URLs.
         on_error: What to do if a file or `transform` fails. "skip" logs the record and leaves it
             out. A batch that would be empty gets one good record, marked `__padding__`.
         max_skipped: The share of the recent records that may be skipped. More is an error.
         spare: That good record. By default it is the last one that this worker loaded.
-        read: Its settings for requests and for the cache apply to the files.
+        read: Its settings for requests, memory and the cache apply to the files.
     """
 
     def __init__(
@@ -96,6 +100,8 @@ class RecordDataset(Dataset[Any]):
         transform: Callable[[Any], Any] | None = None,
         *,
         fetch: str | Sequence[str] | None = None,
+        fetch_as: FetchAs = "bytes",
+        remap: Remap | None = None,
         storage_options: StorageOptions | None = None,
         on_error: OnError = "raise",
         max_skipped: float = 0.25,
@@ -112,7 +118,7 @@ class RecordDataset(Dataset[Any]):
         if spare is not None and on_error != "skip":
             raise ArgumentError("spare is used only with on_error='skip'.")
         self.transform, self._skips = transform, on_error == "skip"
-        self._fetcher = Fetcher(fetch, storage_options, read)
+        self._fetcher = Fetcher(fetch, storage_options, read, remap, fetch_as)
         self._spare, self._last_good = spare, None
         self.failures = Failures(max_skipped)
 
@@ -182,6 +188,8 @@ class RecordDataset(Dataset[Any]):
             for record, content in zip(records, contents, strict=True):
                 try:
                     given = {**record, BYTES: content()} if content else record
+                    if isinstance(given, WebRecord):
+                        given = dict(given)
                     if given is record and self._skips:
                         given = copy.copy(record)  # It may become the spare, so keep it as it is.
                     items.append(given if self.transform is None else self._item(given))
@@ -297,8 +305,8 @@ class RecordDataset(Dataset[Any]):
 _OWN_METHODS = {name: vars(RecordDataset)[name] for name in ("__getitem__", "__getitems__")}
 
 
-def paths_finder(dataset: object) -> Callable[[Any], list[Any]] | None:
-    """What gives a batch's paths, if `dataset` fetches files and takes batches that are `Hinted`.
+def foresight_of(dataset: object) -> Foresight | None:
+    """What `dataset` will read, if it fetches files and takes batches that are `Hinted`.
 
     A method that a subclass or a wrapper has replaced expects plain records.
     """
@@ -307,7 +315,10 @@ def paths_finder(dataset: object) -> Callable[[Any], list[Any]] | None:
         for name in _OWN_METHODS
     ):
         return None
-    return partial(_paths, dataset._fetcher) if dataset._fetcher.fields else None
+    fetcher = dataset._fetcher
+    if not fetcher.fields:
+        return None
+    return Foresight(partial(_paths, fetcher), fetcher.remote_ranges, fetcher.memory_bytes)
 
 
 def _paths(fetcher: Fetcher, batch: Any) -> list[Any]:
@@ -343,7 +354,8 @@ def _rows(batch: Whole, wanted: Sequence[str] | None) -> list[dict[str, Any]]:
             column = python_values(column) if isinstance(column, pa.Array) else column.tolist()
         for record, value in zip(records, column, strict=True):
             record[name] = value
-    return records
+    prefixes = mark_of(batch)
+    return records if prefixes is None else marked(records, prefixes)
 
 
 def _padding(spare: Any, lost: Any) -> Any:

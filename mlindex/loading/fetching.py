@@ -13,11 +13,13 @@ from typing import Any, Literal, NoReturn, TypeAlias, get_args
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError, unknown
+from mlindex.loading.clumps import Handover, SharedReading
 from mlindex.loading.lookahead import Hint
 from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
 from mlindex.storage.lazy_file import LazyFile
 from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.redact import redact
+from mlindex.storage.urls import is_remote
 from mlindex.storage.web_records import WebRecord, check_allowed
 from mlindex.stream.options import ReadOptions
 
@@ -61,7 +63,7 @@ class Fetcher:
         self.fields, self._by_field = list(dict.fromkeys(fields)), not isinstance(fetch, str)
         self._reader, self._options = read.file_reader(options), dict(options or {})
         self._remap, self._as_files = _checked_remap(remap), fetch_as == "file"
-        self._patience = _Patience(self._reader, read)
+        self._patience, self.memory_bytes = _Patience(self._reader, read), read.memory_bytes
 
     @contextlib.contextmanager
     def reading(
@@ -80,18 +82,21 @@ class Fetcher:
         if not self.fields:
             yield [None] * len(records)
             return
-        paths = self.paths(records)
-        begun = (hint.lookahead.take(paths) if hint else None) or self._begin(paths, skipping)
-        with begun.stack:
+        paths, handover = self.paths(records), hint.handover if hint else None
+        files: _BatchFiles | None = hint.lookahead.take(paths, handover) if hint else None
+        files = files or self._begin(paths, handover, skipping)
+        with files.stack:
             if skipping:
-                self._patience.settle(begun.reads, begun.results, begun.stack, vital=vital)
-            if hint and hint.upcoming and begun.is_slow:
-                for result in begun.results:  # So that no more than `concurrency` are in flight.
+                self._patience.settle(files.reads, files.results, files.stack, vital=vital)
+            if hint and hint.upcoming and (files.is_slow or hint.upcoming_handover):
+                for result in files.results:  # So that no more than `concurrency` are in flight.
                     with contextlib.suppress(Exception):  # It is raised again for its record.
                         result.result()
                 with contextlib.suppress(ArgumentError):  # It is raised again in its batch's turn.
-                    hint.lookahead.hold(self._begin(hint.upcoming, skipping))
-            yield begun.contents
+                    upcoming = self._begin(hint.upcoming, hint.upcoming_handover, skipping)
+                    hint.lookahead.hold(upcoming)
+            yield files.contents
+            files.shared.finish()
 
     def arrow_type(self, schema: pa.Schema) -> pa.DataType | None:
         """The type of the contents, so that it does not depend on which paths are null."""
@@ -117,10 +122,23 @@ class Fetcher:
                 return paths
         return list(map(self._paths_of, records))
 
-    def _begin(self, paths: list[Any], skipping: bool) -> "_BatchFiles":
-        files = _BatchFiles(paths, self._reader, as_files=self._as_files)
-        files.begin(self._patience.brief if skipping else None)
-        return files
+    def remote_ranges(self, paths: list[Any]) -> list[Range]:
+        """Those of a batch's `paths` that are read whole from a store."""
+        found = []
+
+        def note(path: Any) -> None:
+            if isinstance(path, str) and MARK in path and is_remote(path):
+                with contextlib.suppress(ArgumentError):  # It is raised again for its record.
+                    part = Range.parse(path)
+                    if part and part.length and (not self._as_files or _is_read_whole(part)):
+                        found.append(part)
+
+        _mapped(note, paths)
+        return found
+
+    def _begin(self, paths: list[Any], handover: Handover | None, skipping: bool) -> "_BatchFiles":
+        policy = self._patience.brief if skipping else None
+        return _BatchFiles(paths, handover, self._reader, policy, as_files=self._as_files)
 
     def _paths_of(self, record: Any) -> Any:
         if isinstance(record, Integral):
@@ -154,20 +172,32 @@ class _BatchFiles:
     `contents` has one for each record. Closing `stack` drops the reads that are unfinished.
     """
 
-    def __init__(self, paths: list[Any], reader: FileReader, *, as_files: bool) -> None:
-        self.paths, self._reader, self._as_files = paths, reader, as_files
+    def __init__(
+        self,
+        paths: list[Any],
+        handover: Handover | None,
+        reader: FileReader,
+        policy: RetryPolicy | None,
+        *,
+        as_files: bool,
+    ) -> None:
+        self.paths, self.handover = paths, handover
+        self._reader, self._as_files = reader, as_files
         self.reads: list[Read | str] = []
         self.results: list[Result] = []
-        self.stack, self.is_slow = contextlib.ExitStack(), False
         self.contents: list[Content] = [
             self._add(path)
             if type(path) is str
             else partial(_mapped, call, _mapped(self._add, path))
             for path in paths
         ]
-
-    def begin(self, policy: RetryPolicy | None) -> None:
-        self.results += self.stack.enter_context(self._reader.reading(self.reads, policy))
+        self.stack = contextlib.ExitStack()
+        try:
+            self.shared = SharedReading(self.reads, handover, reader, policy, self.stack)
+        except BaseException:
+            self.stack.close()
+            raise
+        self.results += self.shared.results
         self.is_slow = not all(result.done() for result in self.results)
 
     def _add(self, path: Any) -> Content:
@@ -195,7 +225,7 @@ class _Patience:
         self._reader, self._patient, usual = reader, read.retry_policy, RetryPolicy()
         self.brief = self._patient
         # Settings that the user has changed are kept.
-        if read.retries <= usual.retries and read.deadline == usual.deadline:
+        if read.retry_policy.retries <= usual.retries and read.deadline == usual.deadline:
             silence = _SKIP_SILENCE if read.timeout == usual.timeout else None
             self.brief = replace(self._patient, deadline=_SKIP_DEADLINE, silence=silence)
         self._once = replace(self.brief, retries=0)

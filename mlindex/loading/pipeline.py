@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from mlindex.errors import MlindexError
 from mlindex.index.columns import Columns
 from mlindex.loading.collation import collate
-from mlindex.loading.dataset import RecordDataset, paths_finder
+from mlindex.loading.dataset import RecordDataset, foresight_of
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.lookahead import hinted
 from mlindex.loading.padding import is_padding, marked_batch, marks_of
+from mlindex.loading.spool import Spool
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.optional_torch import require_torch
 from mlindex.samplers.poisson.collate import EmptyBatchCollator
@@ -48,8 +49,7 @@ class Pipeline:
         in_lists: bool,
     ) -> None:
         are_batches = in_lists or sampler.machine.steps.yields == "columns"
-        workers = options.get("num_workers", 0)
-        self._keys = Requests(sampler, grouping, dataset if are_batches else None, workers)
+        self._keys = Requests(sampler, grouping, dataset if are_batches else None, options)
         self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
         self._dataset, self._options = dataset, options
         self._starts = 0
@@ -64,7 +64,8 @@ class Pipeline:
     def batches(self, step: int, most: int | None) -> Generator[Loaded, None, None]:
         """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
         keys, self._starts = self._keys, self._starts + 1
-        keys.prepare(step, most)
+        spool = Spool.create()
+        keys.prepare(step, most, spool)
         self.finish.take_counts()
         try:
             finished = self._through_loader(step) if self._options else self._here()
@@ -74,7 +75,11 @@ class Pipeline:
                 batch = dict(batch) if isinstance(batch, Columns) else batch
                 marks = list(stand_ins or repeats)
                 batch = marked_batch(batch, marks) if marks else batch
-                yield Loaded(batch, after, skipped, sum(marks))
+                try:
+                    yield Loaded(batch, after, skipped, sum(marks))
+                except GeneratorExit:
+                    spool.end()  # Or a worker might wait for another, which has been stopped.
+                    raise
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -82,6 +87,8 @@ class Pipeline:
             if self._options:  # Its frames would keep the workers alive.
                 traceback.clear_frames(error.__traceback__)
             raise
+        finally:
+            spool.close()
         if keys.pending:
             raise MlindexError(
                 "The dataset or collate_fn raised StopIteration, which would end the epoch early."
@@ -139,20 +146,30 @@ class Requests:
     """
 
     def __init__(
-        self, sampler: SteppedSampler[Any], grouping: Grouping, dataset: Any, workers: int
+        self,
+        sampler: SteppedSampler[Any],
+        grouping: Grouping,
+        dataset: Any,
+        options: Mapping[str, Any],
     ) -> None:
         self.sampler, self._grouping = sampler, grouping
-        self._dataset, self._workers = dataset, workers
-        self.prepare(0, None)
+        self._dataset, self._workers = dataset, options.get("num_workers", 0)
+        self._in_flight = max(1, self._workers * options.get("prefetch_factor", 2))
+        self.prepare(0, None, None)
 
-    def prepare(self, step: int, most: int | None) -> None:
-        self._step, self._most = step, most
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spool": None}
+
+    def prepare(self, step: int, most: int | None, spool: Spool | None) -> None:
+        self._step, self._most, self._spool = step, most, spool
         self.pending = deque[tuple[int, list[bool]]]()
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        keys, paths_of = self._drawn(), paths_finder(self._dataset)
-        return keys if paths_of is None else hinted(keys, paths_of, self._workers)
+        keys, foresight = self._drawn(), foresight_of(self._dataset)
+        if foresight is None or self._spool is None:
+            return keys
+        return hinted(keys, foresight, self._spool, self._workers, self._in_flight)
 
     def _drawn(self) -> Iterator[Any]:
         ahead = self.sampler.follower()  # So that the sampler stays where the loop is.

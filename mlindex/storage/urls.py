@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import xxhash
 
 from mlindex.errors import ArgumentError
-from mlindex.storage.clients import filesystem_class
+from mlindex.storage.clients import REMOTE_PROTOCOLS, filesystem_class
 from mlindex.storage.redact import redact
 
 SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
@@ -61,6 +61,12 @@ def parse(url: str | os.PathLike[str]) -> Url:
     account = _AZURE_ACCOUNT.match(rest) if protocol in ("az", "abfs", "abfss") else None
     path = client._strip_protocol(text).rstrip("/")
     return Url(protocol, origin, path, account=account[1] if account else "")
+
+
+def is_remote(path: str) -> bool:
+    """Whether `path` is in a store that is known to be elsewhere. `zip://`, for one, may not be."""
+    protocol, mark, _ = path.partition("://")
+    return bool(mark) and protocol.lower() in REMOTE_PROTOCOLS
 
 
 def query_mark(query: str) -> str:

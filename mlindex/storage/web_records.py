@@ -13,9 +13,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError
-from mlindex.storage.clients import REMOTE_PROTOCOLS
 from mlindex.storage.location import Location
 from mlindex.storage.redact import redact
+from mlindex.storage.urls import is_remote
 from mlindex.wording import option
 
 _WEB = ("http://", "https://", "hf://")
@@ -63,12 +63,8 @@ def mark_of(value: Any) -> tuple[str, ...] | None:
 
 
 def check_allowed(path: str, prefixes: Iterable[str]) -> None:
-    """Refuse a path from the web, unless it is in a remote store or below one of `prefixes`.
-
-    Other protocols of fsspec, such as `zip://`, also lead to local files.
-    """
-    protocol, mark, _ = path.partition("://")
-    if mark and protocol.lower() in REMOTE_PROTOCOLS:
+    """Refuse a path from the web, unless it is in a remote store or below one of `prefixes`."""
+    if is_remote(path):
         return
     for prefix in prefixes:
         if prefix and path.startswith(prefix) and _steps_up(path) == _steps_up(prefix):

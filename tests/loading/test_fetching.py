@@ -147,6 +147,33 @@ def test_only_regular_files_are_read(path):
         contents(RecordDataset(fetch="path"), path)
 
 
+def test_remap_reads_a_copy_and_leaves_the_record_as_it_is(tmp_path, http):
+    (tmp_path / "other").write_bytes(b"other")
+    remap = {"s3://bucket/": tmp_path, "s3://bucket/far/": f"{http.url}/"}
+    paths = ["s3://bucket/other", checked("s3://bucket/far/data", 5, 9), None, "data"]
+    item = RecordDataset(fetch="paths", remap=remap)[{"paths": paths}]
+    assert item == {"paths": paths, "__bytes__": [b"other", DATA[5:10], None, DATA]}
+    assert [request.sent for request in http.requests] == [5]
+    (tmp_path / "data").write_bytes(DATA[::-1])
+    with pytest.raises(CorruptIndexError, match="checksum"):
+        contents(RecordDataset(fetch="path", remap=remap), checked("s3://bucket/data", 5, 9))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fetch": "path", "remap": "/nvme"}, "remap must map"),
+        ({"fetch": "path", "remap": {"s3://": None}}, "remap must map"),
+        ({"fetch": "path", "fetch_as": "files"}, "Did you mean 'file'"),
+        ({"fetch": "path", "storage_options": {"s3://a/": True}}, "must be a dict"),
+        ({"remap": {"a": "b"}}, "Pass fetch"),
+    ],
+)
+def test_a_mistaken_option_is_named(options, message):
+    with pytest.raises(ArgumentError, match=message):
+        RecordDataset(**options)
+
+
 def test_media_is_cached_within_the_limit(http, tmp_path):
     url = f"{http.url}/data"
     read = ReadOptions(cache_dir="cache", cache_bytes=400_000)
