@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from mlindex.errors import ArgumentError, MissingExtraError, warn
-from mlindex.loading.loader import Loader
+from mlindex.errors import ArgumentError, MissingExtraError
+from mlindex.loading.loader import Loader, require_whole_rounds
 
 try:
     from lightning.pytorch import LightningDataModule
@@ -14,7 +14,9 @@ except ModuleNotFoundError as error:
 Make: TypeAlias = Callable[[], Loader]
 MakeSome: TypeAlias = Callable[[], Loader | Sequence[Loader] | Mapping[str, Loader]]
 
-_UNFINISHED = "unfinished_batches"
+# Batches that a checkpoint's weights have not learnt from, and that a resumed job takes again: one
+# that an exception cut short, and those whose gradients were still being accumulated.
+_UNFINISHED, _ACCUMULATED = "unfinished_batches", "accumulated_batches"
 
 
 class DataModule(LightningDataModule):
@@ -46,6 +48,7 @@ class DataModule(LightningDataModule):
                 )
         self._made: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # A state that awaits the loader.
+        self._accumulated: int | None = None  # That state's, until Lightning's counts are mended.
 
     @property
     def loader(self) -> Loader:
@@ -54,7 +57,8 @@ class DataModule(LightningDataModule):
         if self._saved is not None:
             length = len(loader)
             loader.load_state_dict(self._saved)
-            loader.seek(loader.step - self._saved.get(_UNFINISHED, 0))
+            self._accumulated = self._saved.get(_ACCUMULATED, 0)
+            loader.seek(loader.step - self._saved.get(_UNFINISHED, 0) - self._accumulated)
             self._saved = None
             if self.trainer is not None and len(loader) != length:
                 # The batch size or the data changed in mid-epoch. Lightning would keep this
@@ -63,9 +67,10 @@ class DataModule(LightningDataModule):
         return loader
 
     def train_dataloader(self) -> Loader:
-        resumes, loader = self._saved is not None, self.loader
-        if resumes and self.trainer is not None:
-            _mend_counts(self.trainer, loader)
+        loader = self.loader
+        if self._accumulated is not None and self.trainer is not None:
+            _mend_counts(self.trainer, loader, self._accumulated)
+        self._accumulated = None
         return loader
 
     def val_dataloader(self) -> Any:
@@ -80,11 +85,12 @@ class DataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None or "train" not in self._made:
             return dict(self._saved or {})
-        self._warn_if_accumulating()
         state: dict[str, Any] = self.loader.state_dict()
-        if self.trainer is not None:  # A checkpoint after an exception lies inside a batch.
-            batches = self.trainer.fit_loop.epoch_loop.batch_progress.current
+        if (trainer := self.trainer) is not None:
+            batches = trainer.fit_loop.epoch_loop.batch_progress.current
             state[_UNFINISHED] = batches.ready - batches.processed
+            if batches.processed < trainer.num_training_batches:
+                state[_ACCUMULATED] = batches.processed % trainer.accumulate_grad_batches
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -97,25 +103,15 @@ class DataModule(LightningDataModule):
             self._made[stage] = _checked(stage, make())
         return self._made[stage]
 
-    def _warn_if_accumulating(self) -> None:
-        trainer = self.trainer
-        if trainer is None or trainer.accumulate_grad_batches == 1:
-            return
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
-        lost = done % trainer.accumulate_grad_batches
-        if lost and done < trainer.num_training_batches:
-            warn(
-                f"This checkpoint lies {lost} of {trainer.accumulate_grad_batches} batches into an "
-                "optimizer step, and does not hold their gradients. Make val_check_interval a "
-                "multiple of accumulate_grad_batches, or save with every_n_train_steps."
-            )
 
-
-def _mend_counts(trainer: Any, loader: Loader) -> None:
+def _mend_counts(trainer: Any, loader: Loader, accumulated: int) -> None:
     """Correct what Lightning gets wrong after a resume, and would lose records by."""
     loop = trainer.fit_loop
     epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
     loop._combined_loader_states_to_load = []  # Its own copy knows no unfinished batch.
+    for count in (batches.total, batches.current):
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(count, name, getattr(count, name) - accumulated)
     was_cut = not (loader.endless or batches.is_last_batch)
     if was_cut and epochs.current.processed == loader.epoch + 1:
         # It stopped inside this epoch, as at `max_steps`, and has counted that as finished.
@@ -136,9 +132,6 @@ def _checked(stage: str, made: Any) -> Any:
     for loader in (made.values() if isinstance(made, Mapping) else made) if several else [made]:
         if not isinstance(loader, Loader):
             raise ArgumentError(f"{stage} must make a Loader, not a {type(loader).__name__}.")
-        if stage != "train" and loader.endless:
-            raise ArgumentError(
-                f"The loader for {stage} is endless, so each evaluation would get other records, "
-                "and never end. Make its sampler with endless=False."
-            )
+        if stage != "train":
+            require_whole_rounds(loader)
     return made

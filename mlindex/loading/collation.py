@@ -12,7 +12,7 @@ from mlindex.samplers.optional_torch import require_torch
 from mlindex.storage.web_records import WebRecord
 from mlindex.wording import printable
 
-_SEQ_LENS = "seq_lens"
+SEQ_LENS = "seq_lens"
 _PLAIN = (bool, int, float, str, bytes, dict, type(None))
 
 
@@ -65,11 +65,11 @@ def collate(items: Sequence[Any], path: tuple[str, ...] = ()) -> Any:
 
 def _ragged(record: Mapping[str, Any]) -> set[str]:
     """If it is a pack, its lists that are not one value for each token."""
-    if POSITION_IDS not in record or _SEQ_LENS not in record:
+    if POSITION_IDS not in record or SEQ_LENS not in record:
         return set()
     tokens = len(record[POSITION_IDS])
     lists = (name for name, value in record.items() if isinstance(value, list))
-    return {name for name in lists if name == _SEQ_LENS or len(record[name]) != tokens}
+    return {name for name in lists if name == SEQ_LENS or len(record[name]) != tokens}
 
 
 def _first_leaf(value: Any) -> Any:

@@ -86,6 +86,10 @@ class Loader:
         return self._machine.next_epoch
 
     @property
+    def max_steps(self) -> int | None:
+        return self._max_steps
+
+    @property
     def endless(self) -> bool:
         return self._machine.steps.epoch_at(self._machine.step) is None
 
@@ -232,6 +236,20 @@ class _Ahead:
     def __init__(self, batches: Generator[Loaded, None, None], place: tuple[int, int]) -> None:
         self.batches, self.place = batches, place
         self.held: Loaded | None = None
+
+
+def require_whole_rounds(loader: Loader) -> None:
+    """Refuse a loader for evaluation that would not give the same records each time."""
+    if loader.endless:
+        raise ArgumentError(
+            "This loader for evaluation is endless, so each evaluation would get other records. "
+            "Make its sampler with endless=False."
+        )
+    if loader.max_steps is not None:
+        raise ArgumentError(
+            "This loader for evaluation has max_steps, which counts across evaluations, so later "
+            "ones would be empty. Leave it out."
+        )
 
 
 def _checked_sampler(sampler: Any) -> SteppedSampler[Any]:

@@ -13,13 +13,25 @@ from pathlib import Path
 
 import torch
 
-from mlindex import Loader, MultiLevelBatchSampler
+from mlindex import DistributedSampler, EvalDistributedSampler, Loader, MultiLevelBatchSampler
 
 FRAMEWORK, FOLDER, KILL_AT = sys.argv[1], Path(sys.argv[2]), int((sys.argv[3:] or [-1])[0])
 
 
 def make_loader(**options):
     return Loader(MultiLevelBatchSampler(FOLDER / "index", 2, endless=False), **options)
+
+
+def evaluations(index):
+    """Each would need padding, or give the ranks unequal steps."""
+    in_order = {"endless": False, "shuffle": False}
+    return {
+        "shuffled": make_loader(),
+        "in order": Loader(MultiLevelBatchSampler(index, 2, **in_order)),
+        "unpadded": Loader(MultiLevelBatchSampler(index, 2, padding=False, **in_order)),
+        "positions": Loader(DistributedSampler(index, shuffle=False), index, batch_size=5),
+        "shares": Loader(EvalDistributedSampler(index), index, batch_size=11),
+    }
 
 
 def log(loader, ids):
@@ -98,9 +110,11 @@ def with_trainer():
     loader = make_loader()
     trainer = Trainer(Model(), arguments, pad, train_dataset=loader)
     trainer.train(any(FOLDER.glob("checkpoint-*")))
-    found = trainer.predict(make_loader())
-    results = {"uses": trainer.model.uses.tolist(), "predicted": found.label_ids.tolist()}
-    results["loss"] = found.metrics["test_loss"]
+    results = {"uses": trainer.model.uses.tolist(), "predicted": {}, "loss": {}}
+    for name, evaluated in evaluations(loader.sampler.index).items():
+        found = trainer.predict(evaluated)
+        results["predicted"][name] = sorted(found.label_ids.tolist())
+        results["loss"][name] = found.metrics["test_loss"]
     (FOLDER / f"results-{arguments.process_index}").write_text(json.dumps(results))
 
 

@@ -57,5 +57,5 @@ def test_the_trainer_learns_from_each_example_three_times_and_evaluates_it_once(
         assert (len(killed), len(resumed), killed[10]) == (11, 11, resumed[0])
         results = json.loads((tmp_path / f"results-{rank}").read_text())
         assert results["uses"] == [3] * ROWS
-        assert sorted(results["predicted"]) == list(range(ROWS))
-        assert results["loss"] == pytest.approx(11)
+        assert list(results["predicted"].values()) == [list(range(ROWS))] * 5
+        assert list(results["loss"].values()) == [pytest.approx(11)] * 5

@@ -158,9 +158,24 @@ def test_mistakes_name_their_fix(index, tmp_path):
         DataModule(loader(index))
     with pytest.raises(m.ArgumentError, match="endless=False"):
         fit(DataModule(lambda: loader(index), lambda: loader(index)), tmp_path, max_steps=1)
-    data = DataModule(lambda: loader(index), lambda: loader(index, endless=False))
-    with pytest.warns(m.MlindexWarning, match="1 of 2 batches into an optimizer step"):
-        fit(data, tmp_path, max_steps=3, accumulate_grad_batches=2, val_check_interval=3)
+
+
+@pytest.mark.parametrize("endless", [True, False])
+def test_batches_whose_gradients_a_checkpoint_lacks_come_again(index, tmp_path, endless):
+    from mlindex.integrations.lightning import DataModule
+
+    def job(*arguments):
+        data = DataModule(
+            lambda: loader(index, 2, endless=endless), lambda: loader(index, endless=False)
+        )
+        return fit(data, *arguments, max_steps=8, accumulate_grad_batches=3, val_check_interval=2)
+
+    whole, per_epoch = job(tmp_path / "whole")[0], 99 if endless else 10
+    checkpoints = sorted((tmp_path / "whole").iterdir())
+    assert {consumed(file) % per_epoch % 3 for file in checkpoints} >= {0, 1}
+    for file in checkpoints:
+        learnt = consumed(file) - consumed(file) % per_epoch % 3
+        assert job(tmp_path / file.stem, file)[0] == whole[learnt:], file.name
 
 
 def plain_loader(index, kind, workers):
@@ -187,12 +202,4 @@ def test_a_plain_dataloaders_short_epochs_are_new_ones_also_after_a_resume(
     reference, checkpoint = plain_loader(index, kind, 0), tmp_path / "False/epoch=0-step=2.ckpt"
     expected = [batch for _ in range(3) for batch in list(reference)[:2]]
     assert job() == expected
-    if not workers:
-        assert job(checkpoint) == expected[2:]
-    elif kind == "records":
-        with pytest.warns(m.MlindexWarning, match=r"replay epoch 0. Call sampler.set_epoch"):
-            assert job(checkpoint) == expected[:2] + expected[4:]
-    else:
-        with pytest.raises((m.StateError, RuntimeError)) as caught:
-            job(checkpoint)
-        assert "privacy accounting" in f"{caught.value.__context__} {caught.value}"
+    assert job(checkpoint) == expected[2:]

@@ -110,9 +110,39 @@ def test_evaluation_weighs_each_record_once_every_time(index, tmp_path):
     assert found.predictions[:, 0].tolist() == (found.label_ids * 2).tolist()
 
 
-def test_columns_reach_the_model_without_the_fields_that_it_does_not_take(index, tmp_path):
-    trainer = train(tmp_path, loader_of(index, record_format="torch", endless=False))
+@pytest.mark.parametrize("record_format", ["torch", "numpy", "arrow"])
+def test_the_data_collator_gets_the_records_of_any_format(index, tmp_path, record_format):
+    trainer = trainer_of(tmp_path, loader_of(index, record_format=record_format, endless=False))
+    collated = []
+    trainer.data_collator = lambda records: collated.append(records) or pad(records)
+    trainer.train()
     assert counts(trainer.model.seen) == dict.fromkeys(range(ROWS), 3)
+    assert [[record["id"] for record in records] for records in collated] == trainer.model.seen
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize("endless", [True, False])
+def test_a_checkpoint_for_sigterm_loses_no_batch(index, tmp_path, hook, endless):
+    from transformers import TrainerCallback
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+    options = {"max_steps": 6, "gradient_accumulation_steps": 2}
+    whole = train(tmp_path / "whole", loader_of(index, endless=endless), **options)
+    stopped = trainer_of(
+        tmp_path, loader_of(index, endless=endless), enable_jit_checkpoint=True, **options
+    )
+    stopped.args.save_strategy, callbacks = "no", stopped.callback_handler.callbacks
+    (saver,) = (found for found in callbacks if isinstance(found, JITCheckpointCallback))
+
+    def request(self, args, state, control, **_):
+        saver.jit_manager.is_checkpoint_requested = state.global_step == 3
+
+    callbacks.insert(0, type("Signal", (TrainerCallback,), {hook: request})())
+    stopped.train()
+    rest = trainer_of(tmp_path / "rest", loader_of(index, endless=endless), **options)
+    rest.train(str(tmp_path / "checkpoint-3"))
+    assert rest.model.seen == whole.model.seen[6:]
+    assert rest.model.weight == whole.model.weight
 
 
 def test_mistakes_name_their_fix(index, tmp_path):
@@ -120,8 +150,11 @@ def test_mistakes_name_their_fix(index, tmp_path):
         train(tmp_path, loader_of(index))
     with pytest.raises(m.ArgumentError, match="endless=False"):
         trainer_of(tmp_path, None).evaluate(loader_of(index))
-    with pytest.raises(m.ArgumentError, match="dataset itself"):
-        trainer_of(tmp_path, None).evaluate(m.Loader(m.EvalDistributedSampler(index, 2, 0), index))
+    with pytest.raises(m.ArgumentError, match="has max_steps"):
+        trainer_of(tmp_path, None).evaluate(loader_of(index, max_steps=2, endless=False))
+    own = m.Loader(m.MultiLevelBatchSampler(index, 4), collate_fn=list, max_steps=1)
+    with pytest.raises(m.ArgumentError, match="data_collator would not be used"):
+        train(tmp_path, own)
     train(tmp_path, list(index), max_steps=1)
     with pytest.raises(m.StateError, match="ignore_data_skip=True"):
         train(tmp_path, loader_of(index), 1, max_steps=2)
