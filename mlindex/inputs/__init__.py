@@ -3,7 +3,6 @@
 from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.inputs.base.options import (
-    FORMATS,
     QUOTINGS,
     TYPES,
     InputFlag,
@@ -13,11 +12,10 @@ from mlindex.inputs.base.options import (
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
 from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.base.text import decode_text, first_line
-from mlindex.inputs.detect import Detected, detect_options
 from mlindex.inputs.finding import find_inputs
-from mlindex.inputs.flags import INPUT_FLAGS
+from mlindex.inputs.formats import NAMES as FORMATS
 from mlindex.inputs.formats.media.survey import is_media
-from mlindex.inputs.scanning import scan
+from mlindex.inputs.scanning import INPUT_FLAGS, detect_layout, detect_options, scan
 from mlindex.inputs.types.names import usable_names
 from mlindex.inputs.types.open_types import retyped
 from mlindex.inputs.types.plain import plain_batches, plain_type
@@ -28,7 +26,6 @@ __all__ = [
     "MEDIA",
     "QUOTINGS",
     "TYPES",
-    "Detected",
     "Fault",
     "Faults",
     "Input",
@@ -40,6 +37,7 @@ __all__ = [
     "Scan",
     "as_input",
     "decode_text",
+    "detect_layout",
     "detect_options",
     "extension",
     "find_inputs",

@@ -1,12 +1,14 @@
 """The pieces of an input, made to fit the schema of its source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from mlindex.engine.pieces import Columns, Piece, key_of
 from mlindex.errors import ManifestError, MlindexError
+from mlindex.index.arrays import strings
+from mlindex.inputs.base.manifest import changed
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import ARROW_TYPES
 from mlindex.inputs.types.shapes import to_json
@@ -18,13 +20,15 @@ class Fitting:
     """How an input's columns become the source's fields.
 
     `columns` is the input's name for each field of `schema`. Typed columns in `forced` are
-    converted as the option `types` asks. `name` is the input's, for errors.
+    converted as the option `types` asks. `constants` have the text and the type of columns that
+    are the same in every row. `name` is the input's, for errors.
     """
 
     name: str = field(compare=False)
     schema: pa.Schema
     columns: tuple[str, ...]
     forced: frozenset[str]
+    constants: Mapping[str, tuple[str, pa.DataType]]
 
     def only(self, names: Sequence[str]) -> "Fitting":
         places = [index for index, name in enumerate(self.schema.names) if name in names]
@@ -60,21 +64,27 @@ class FittedPiece:
                 arrays = [self._fit(batch, column, kind) for column, kind in named]
                 yield pa.record_batch(arrays, schema=fitting.schema)
         if rows != self.rows:
-            raise ManifestError(f"{fitting.name} changed during the build.")
+            raise changed(fitting.name)
 
     def check(self) -> None:
         """Raise now if some value does not fit."""
         for _ in self.read():
             pass
 
-    def _fit(self, batch: pa.RecordBatch, column: str, to: pa.DataType) -> pa.Array:
+    def _column(self, batch: pa.RecordBatch, column: str) -> pa.Array:
+        if column in self.fitting.constants:
+            text, kind = self.fitting.constants[column]
+            return pa.repeat(cells.convert(strings([text.encode()]), kind)[0], batch.num_rows)
         index = batch.schema.get_field_index(column)
-        array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows)
-        if array.type == to:
-            return array
-        if array.null_count == len(array):
-            return pa.nulls(len(array), to)
+        return batch.column(index) if index >= 0 else pa.nulls(batch.num_rows)
+
+    def _fit(self, batch: pa.RecordBatch, column: str, to: pa.DataType) -> pa.Array:
         try:
+            array = self._column(batch, column)
+            if array.type == to:
+                return array
+            if array.null_count == len(array):
+                return pa.nulls(len(array), to)
             if is_stored_flat(array.type, to):
                 array = flattened(array)
             if array.type == pa.date32() and to == pa.int64():

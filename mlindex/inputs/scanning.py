@@ -1,6 +1,8 @@
 """The first pass over a source: formats, dialects, types and exact counts."""
 
+import dataclasses
 import itertools
+import types
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -8,29 +10,42 @@ import pyarrow as pa
 
 from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError
+from mlindex.inputs.base.dialect import TextLayout
 from mlindex.inputs.base.input import Input
 from mlindex.inputs.base.kinds import extension
 from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.options import InputFlag, InputOptions
 from mlindex.inputs.base.rejects import Faults, write_rejects
 from mlindex.inputs.base.scan import Origin, Scan
-from mlindex.inputs.detect import Detected
-from mlindex.inputs.files import Opened, open_file
-from mlindex.inputs.formats import memory
+from mlindex.inputs.detect.head import Head
+from mlindex.inputs.detect.table import detect_table
+from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, memory
+from mlindex.inputs.formats.csv import CsvFormat, Delimited
+from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import LineFile
 from mlindex.inputs.formats.media.context import Context
 from mlindex.inputs.formats.media.survey import is_media, locate_media, survey_media
 from mlindex.inputs.formats.spans import survey_files
+from mlindex.inputs.formats.tokens import spare_halves
+from mlindex.inputs.partitions import add_folder_fields
 from mlindex.inputs.schema import SourceSchema
+from mlindex.inputs.spellings import check_spellings
 from mlindex.storage import Location
 from mlindex.wording import counted, option
 
 _MOST_NOTES = 20
 
+# The command line's flags, by the name of each option.
+INPUT_FLAGS: dict[str, InputFlag] = {
+    field.name: flag._replace(help=flag.help.format(formats=", ".join(NAMES)))
+    for field in dataclasses.fields(InputOptions)
+    if (flag := field.metadata.get("flag"))
+}
+
 
 def scan(
     inputs: Sequence[Input],
-    options: ReadingOptions,
+    options: InputOptions,
     *,
     run: Runner,
     scratch: Location,
@@ -48,17 +63,20 @@ def scan(
     values settle: the old records must then be `retyped`. `progress` is told input bytes as they
     are done.
     """
+    if options.format and options.format not in ARCHIVES:
+        format_named(options.format)
     context = Context(options, scratch, piece_bytes, schema, scan)
-    surveyed, detected = _survey(inputs, context, run, progress)
-    manifests = locate_media(surveyed, context, run)
+    manifests = locate_media(_survey(inputs, context, run, progress), context, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
     if not filled and all(isinstance(one.data, pa.Table | pa.RecordBatch) for one in inputs):
         filled = manifests  # An empty table still has fields, unlike an empty file.
     if not any(manifest.columns for manifest in filled) and (schema is None or inputs):
-        raise _nothing_in(manifests, faults, detected)
+        raise _nothing_in(manifests, faults)
 
+    add_folder_fields(filled, schema)
     source = SourceSchema(filled, options.types or {}, schema, shown)
+    check_spellings(filled, source.unforced_decimals, options.types or {}, run)
     pieces, unsure, origins = [], [], []
     for manifest in filled:
         fitted, needs_check = source.pieces(manifest)
@@ -71,7 +89,7 @@ def scan(
     if faults:
         write_rejects(faults, rejects)
     notes = _merged((m.name, note) for m in manifests for note in (m.description, *m.notes))
-    notes += [*source.notes, *_unused(options, inputs, detected)]
+    notes += [*source.notes, *_unused(options, inputs, manifests)]
     warnings = _merged((m.name, warning) for m in manifests for warning in m.warnings)
     warnings += source.warnings
     rejected = sum(some.count for some in faults)
@@ -79,20 +97,34 @@ def scan(
     return Scan(source.schema, pieces, notes, rejected, warnings, source.shown, damaged, origins)
 
 
+def detect_layout(file: Input, options: InputOptions) -> TextLayout | None:
+    """How a file would be read, if it is delimited text."""
+    head = Head(file, options)
+    is_text = isinstance(format_of(head), CsvFormat) and not head.is_blank
+    return detect_table(head).layout if is_text else None
+
+
+def detect_options(file: Input, options: InputOptions) -> types.SimpleNamespace:
+    return types.SimpleNamespace(table=detect_layout(file, options))
+
+
 def _survey(
     inputs: Sequence[Input],
     context: Context,
     run: Runner,
     progress: Callable[[int], None],
-) -> tuple[list[Manifest], list[Detected]]:
-    """The inputs' surveys in order, and what was detected of those that are manifest files."""
+) -> list[Manifest]:
+    """The inputs' surveys, in order."""
     options, scratch, piece_bytes = context.options, context.scratch, context.piece_bytes
     skipped = scratch if options.on_error == "skip" else None
+    spare = spare_halves(inputs, options.format)
+    progress(sum(one.size for one in spare))
+    inputs = [one for one in inputs if one not in spare] if spare else inputs
     files = [one for one in inputs if one.location and not is_media(one, options)]
     opened = _open_files(files, context, skipped, run, progress)
-    of_lines = [one.file for one in opened if isinstance(one.file, LineFile)]
-    surveyed = iter(survey_files(of_lines, run, skipped, piece_bytes, progress))
-    of_files = (next(surveyed) if isinstance(file, LineFile) else file for _, file in opened)
+    of_lines = [file for file in opened if isinstance(file, LineFile)]
+    surveyed = iter(survey_files(of_lines, run, scratch, skipped, piece_bytes, progress))
+    of_files = (next(surveyed) if isinstance(file, LineFile) else file for file in opened)
 
     manifests = []
     for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):
@@ -104,7 +136,7 @@ def _survey(
             manifests.append(
                 next(of_files) if one.location else memory.survey_memory(one.data, *rest)
             )
-    return manifests, [one.detected for one in opened]
+    return manifests
 
 
 def _open_files(
@@ -113,35 +145,36 @@ def _open_files(
     skipped: Location | None,
     run: Runner,
     progress: Callable[[int], None],
-) -> list[Opened]:
+) -> list[Manifest | LineFile]:
     opened, expected = [], tuple(context.schema.names if context.schema else ())
     # The first file goes alone, since its fields help to tell the others' headers.
     for some in (files[:1], files[1:]):
-        arguments = (context.options, expected, skipped, context.piece_bytes)
-        tasks = [partial(open_file, file, *arguments) for file in some]
+        setting = ScanSetting(expected, skipped, context.piece_bytes)
+        tasks = [partial(_open_file, file, context.options, setting) for file in some]
         documents = any(extension(str(file.name)) == "json" for file in some)
         for file, one in zip(some, run(tasks, holds_gil=documents), strict=True):
             opened.append(one)
-            if isinstance(one.file, Manifest):
-                for faults in one.file.faults:
+            if isinstance(one, Manifest):
+                for faults in one.faults:
                     faults.check()
                 progress(file.size)
-            elif one.detected.table:
-                expected = expected or one.detected.table.names
+            elif isinstance(one.parser, Delimited):
+                expected = expected or one.parser.names
     return opened
 
 
-def _nothing_in(
-    manifests: Sequence[Manifest], faults: Sequence[Faults], detected: Sequence[Detected]
-) -> ManifestError:
+def _open_file(file: Input, options: InputOptions, setting: ScanSetting) -> Manifest | LineFile:
+    head = Head(file, options)
+    return format_of(head).survey(head, setting)
+
+
+def _nothing_in(manifests: Sequence[Manifest], faults: Sequence[Faults]) -> ManifestError:
     if not manifests:
         return ManifestError("The source has no inputs.")
     name, why = _named([manifest.name for manifest in manifests]), manifests[0].description
     if faults:
         first = next(iter(faults[0].entries()))
         why = f"every row is bad; the first: {first['reason']}"
-    elif any(one.table and one.table.header is not None for one in detected):
-        why = f"there is only a header; if that line is a record, pass {option('header', False)}"
     return ManifestError(f"There are no records in {name} ({why}).")
 
 
@@ -160,14 +193,17 @@ def _named(names: Sequence[str]) -> str:
 
 
 def _unused(
-    options: ReadingOptions, inputs: Sequence[Input], detected: Sequence[Detected]
+    options: InputOptions, inputs: Sequence[Input], manifests: Sequence[Manifest]
 ) -> Iterable[str]:
     """Options may be meant for a build's other sources, so one that does not apply is no error."""
-    media = any(is_media(one, options) for one in inputs)
-    if options.fields and not media and not any(one.table for one in detected):
-        yield (
-            f"{option('fields')} was not used: it names the columns of delimited text, and "
-            f"{option('columns')} selects fields"
-        )
-    if options.records and not any(one.records for one in detected):
-        yield f"{option('records')} was not used: it applies to a JSON object that holds records"
+    used = {name for manifest in manifests for name in manifest.used}
+    if any(is_media(one, options) for one in inputs):
+        used.add("fields")
+    purposes = {
+        "fields": f"it names the columns of delimited text, and {option('columns')} selects fields",
+        "records": "it applies to a JSON object that holds records",
+        "eos": "it applies to a flat file of tokens",
+    }
+    for name, purpose in purposes.items():
+        if getattr(options, name) is not None and name not in used:
+            yield f"{option(name)} was not used: {purpose}"

@@ -9,16 +9,16 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.errors import ManifestError, unknown
+from mlindex.index.arrays import is_number
 from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
 from mlindex.inputs.fitting import FittedPiece, Fitting
-from mlindex.inputs.types.cells import ARROW_TYPES, Cells, Seen
+from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, Cells, Seen
 from mlindex.inputs.types.names import usable_names
 from mlindex.inputs.types.open_types import as_stored, completed, reopened
 from mlindex.inputs.types.shapes import keys_as_data
 from mlindex.inputs.types.tensors import is_stored_flat
 from mlindex.wording import counted, option
 
-_NUMBERS = Seen.INT | Seen.DECIMAL | Seen.GROUPED | Seen.LOCAL
 # An index stores every field of every record, so keys that are ids make it grow with the square of
 # the file. Fields that are merely rare are used more often than this, and are no reason to refuse.
 _SPARSE_FIELDS, _SPARSE_CELLS, _USES_OF_AN_ID = 1000, 4_000_000, 3
@@ -72,20 +72,32 @@ class SourceSchema:
         self.shown = pa.schema([(field.name, open_types[field.name]) for field in fields])
         self._columns = tuple(columns[field.name] for field in fields)
 
+    @property
+    def unforced_decimals(self) -> dict[str, Cells]:
+        """The columns of delimited text that were detected as floats."""
+        return {
+            column: self._merged[column, Cells]
+            for column, kind in zip(self._columns, self.schema.types, strict=True)
+            if (column, Cells) in self._merged
+            and kind == pa.float64()
+            and column not in self._forced
+        }
+
     def pieces(self, manifest: Manifest) -> tuple[list[FittedPiece], bool]:
         """A manifest's pieces, and whether only reading them can show that their values fit."""
         types, forced, unsure = {}, set(), False
         for column, field in zip(self._columns, self.schema, strict=True):
             known = manifest.columns.get(column)
             if isinstance(known, Cells | Values):
-                own = self._own_type(column, manifest)
+                own = self._own_type(column, manifest, field.type)
                 as_is = pa.string() if isinstance(known, Cells) else pa.json_()
                 types[column] = own = as_is if field.type == as_is else own
                 unsure |= completed(own, field.type) != field.type
             elif known is not None and column not in manifest.blank:
                 unsure |= known not in (field.type, pa.null())
                 forced |= {column} & self._forced.keys()
-        fitting = Fitting(manifest.name, self.schema, self._columns, frozenset(forced))
+        constants = {name: (text, types.pop(name)) for name, text in manifest.constants.items()}
+        fitting = Fitting(manifest.name, self.schema, self._columns, frozenset(forced), constants)
         typed = (
             replace(p, types=types) if isinstance(p, TextPiece) else p for p in manifest.pieces
         )
@@ -96,14 +108,23 @@ class SourceSchema:
             if same := [m.columns[column] for m in having if isinstance(m.columns[column], sort)]:
                 self._merged[column, sort] = functools.reduce(operator.or_, same)
 
-    def _own_type(self, column: str, manifest: Manifest) -> pa.DataType:
-        """A column's type in one input. All delimited text shares one, and so does all JSON."""
+    def _own_type(
+        self, column: str, manifest: Manifest, beside: pa.DataType | None = None
+    ) -> pa.DataType:
+        """A column's type in one input. All delimited text shares one, and so does all JSON.
+
+        Text that is only NA and the like has no type, `beside` numbers or flags from elsewhere.
+        """
         known = manifest.columns[column]
         if column in self._forced:
             return ARROW_TYPES[self._forced[column]]
         if isinstance(known, pa.DataType):
             return known
-        return self._merged[column, type(known)].type
+        merged = self._merged[column, type(known)]
+        among_numbers = beside is not None and (is_number(beside) or beside == pa.bool_())
+        if among_numbers and isinstance(merged, Cells) and merged.seen == Seen.MISSING:
+            return pa.null()
+        return merged.type
 
     def _with_values(self, column: str, having: list[Manifest]) -> list[Manifest]:
         """Without inputs where the column is all null: pandas calls that a float, for one."""
@@ -115,7 +136,7 @@ class SourceSchema:
         except _TypesDifferError:
             kind = self._unified(column, self._with_values(column, having), None)
         text = self._merged.get((column, Cells), Cells())
-        if text.seen & _NUMBERS and text.example and text.type == pa.string():
+        if text.seen & NUMBERS and text.example and text.type == pa.string():
             self.notes.append(
                 f"{column!r} has numbers, but stays text because of {text.example[:60]!r}; "
                 f"{option('types')} sets a field's type"
@@ -142,7 +163,7 @@ class SourceSchema:
         # Text goes last, as it can be read as numbers or left as it is.
         for manifest in sorted(having, key=lambda m: isinstance(m.columns[column], Cells)):
             is_text = isinstance(manifest.columns[column], Cells)
-            own, free = self._own_type(column, manifest), column not in self._forced
+            own, free = self._own_type(column, manifest, result), column not in self._forced
             if own == result or (free and is_text and result == pa.string()):
                 continue
             wider = _common(result, own)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from mlindex.engine.pieces import key_of
-from mlindex.inputs import ReadingOptions, Scan, find_inputs, scan
+from mlindex.inputs import InputOptions, Scan, find_inputs, scan
 from mlindex.storage import Location
 
 
@@ -61,10 +61,10 @@ class Reader:
         self, inputs, *, schema=None, shown=None, piece_bytes=1 << 20, storage=None, **options
     ):
         scratch = Location.of(self.folder / f".scratch-{uuid.uuid4().hex}")
-        found, done = find_inputs(inputs, storage), []
+        found, done = find_inputs(inputs, storage, InputOptions(**options)), []
         result = scan(
             found,
-            ReadingOptions(**options),
+            InputOptions(**options),
             run=run,
             scratch=scratch,
             rejects=scratch / "rejects.jsonl",

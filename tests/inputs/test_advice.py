@@ -1,4 +1,4 @@
-"""The flags that an error or a warning suggests, once given, read every record."""
+"""The flags that an error suggests, once given, read every record."""
 
 import json
 import random
@@ -184,14 +184,16 @@ def test_files_that_disagree_are_joined_by_the_advice(read, first, second, rows)
         (["http://x.org/a.jpg##cat", "http://x.org/b.jpg##dog"], ("http://x.org/a.jpg", "cat")),
         (["apple 12", "pear 7", "plum 3"], ("apple", 12)),
         (["a.wav|one", 'b.wav|"Two."', "c.wav|three"], ("a.wav", "one")),
+        (
+            [f"SPEAKER m 1 {n}.5 <NA> s{n} <NA>" for n in range(3)],
+            ("SPEAKER", "m", 1, 0.5, "<NA>", "s0", "<NA>"),
+        ),
+        (["EU NNP B-ORG", "rejects VBZ O", "Peru NNP B-LOC"], ("EU", "NNP", "B-ORG")),
     ],
-    ids=range(13),
+    ids=range(15),
 )
-def test_a_warning_names_a_flag_for_each_reading_and_either_ends_it(read, lines, first):
-    path = read.write("list.txt", "\n".join(lines))
-    with options_as_flags():
-        guessed = read(path)
-    other, same = (read(path, **as_options(words)) for words in suggestions(guessed.warnings))
-    assert (same.rows, same.warnings, other.warnings) == (guessed.rows, "", "")
-    assert other.rows != guessed.rows
-    assert (len(other.rows), other.rows[0]) == (len(lines), first)
+def test_a_stop_names_a_flag_for_each_reading_and_either_ends_it(read, lines, first):
+    results = outcomes(read, read.write("list.txt", "\n".join(lines)))
+    assert [(len(one.rows), one.warnings) for one in results] == [(len(lines), "")] * 2
+    assert results[0].rows[0] == first
+    assert results[0].rows != results[1].rows

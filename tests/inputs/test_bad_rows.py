@@ -1,7 +1,7 @@
 import pytest
 
 from mlindex.errors import ManifestError
-from mlindex.inputs import ReadingOptions, find_inputs, scan
+from mlindex.inputs import InputOptions, find_inputs, scan
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
 from mlindex.inputs.formats.csv import Delimited
 from mlindex.storage import Location
@@ -100,17 +100,9 @@ def test_keys_that_few_records_have_are_read_below_the_limit(read):
         read({f"k{n}": n} for n in range(2100))
 
 
-def test_a_file_that_changes_between_the_passes_is_noticed(read):
-    path, scratch = read.write("a.csv", "path,n\na.jpg,1\n"), Location.of(read.folder)
-    found = scan(find_inputs(path), ReadingOptions(), run=run, scratch=scratch, rejects=scratch)
-    read.write("a.csv", "path,n\na.jpg,2\n")
-    with pytest.raises(ManifestError, match="changed during the build"):
-        list(found.pieces[0].read())
-
-
 def test_many_fields_that_are_rare_but_recur_are_not_taken_for_ids(tmp_path):
     (tmp_path / "rare.jsonl").write_text("".join(f'{{"k{n % 1001}": 1}}\n' for n in range(4004)))
     scratch = Location.of(tmp_path)
     inputs = find_inputs(tmp_path / "rare.jsonl")
-    found = scan(inputs, ReadingOptions(), run=run, scratch=scratch, rejects=scratch)
+    found = scan(inputs, InputOptions(), run=run, scratch=scratch, rejects=scratch)
     assert (len(found.schema), sum(piece.rows for piece in found.pieces)) == (1001, 4004)

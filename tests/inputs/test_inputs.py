@@ -4,19 +4,13 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
+from mlindex.engine.pieces import key_of
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError
-from mlindex.inputs import ReadingOptions
+from mlindex.inputs import InputOptions
 from mlindex.storage import Location
 
 TABLE = pa.table({"n": range(100), "tags": [["a"]] * 100})
-
-
-def png(width, height):
-    data = io.BytesIO()
-    Image.new("L", (width, height)).save(data, "png")
-    return data.getvalue()
 
 
 def parquet(table=TABLE):
@@ -68,6 +62,22 @@ def test_a_folder_of_shards_is_read_without_its_bookkeeping(read):
         read(read.folder / "out")
 
 
+def test_an_unknown_format_is_refused_before_anything_is_read(read):
+    with pytest.raises(ArgumentError, match="Did you mean 'parquet'"):
+        read([{"n": 1}], format="parqet")
+
+
+def test_the_folders_of_a_partitioned_table_give_their_fields(read):
+    table = pa.table({"n": [1, 2, 3], "year": [2020, 2021, None], "kind": ["a/b", "c d", "c d"]})
+    folder = read.folder / "run=7"
+    pq.write_to_dataset(table, folder, ["year", "kind"])
+    result = read(folder)
+    assert result.records == table.to_pylist()
+    assert "run=... is not read as a field" in result.notes
+    assert read(folder / "year=2021", schema=result.scan.schema).rows == [(2, 2021, "c d")]
+    assert read(folder, schema=pa.schema({"n": pa.int64()})).rows == [(1,), (2,), (3,)]
+
+
 def test_a_cut_off_parquet_file_is_named(read):
     with pytest.raises(ManifestError, match=r"a\.bin cannot be read as Parquet"):
         read.text(parquet()[:-50], "a.bin")
@@ -104,7 +114,7 @@ def test_a_generator_may_reuse_its_dict(read):
 
 def test_a_key_follows_the_content_and_the_options(read):
     def keys(source, **options):
-        return [piece.key for piece in read(source, **options).scan.pieces]
+        return [key_of(piece) for piece in read(source, **options).scan.pieces]
 
     for make in (
         lambda n: read.write("a.csv", f"n\n{n}\n"),
@@ -118,7 +128,7 @@ def test_a_key_follows_the_content_and_the_options(read):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"format": "parqet"}, "Did you mean 'parquet'"),
+        ({"eos": -1}, "a token's id"),
         ({"fields": ["a", "a"]}, "'a' twice"),
         ({"fields": "a,,b"}, "needs a name"),
         ({"delimiter": ""}, "delimiter cannot be"),
@@ -132,4 +142,4 @@ def test_a_key_follows_the_content_and_the_options(read):
 )
 def test_options_check_themselves(options, cause):
     with pytest.raises(ArgumentError, match=cause):
-        ReadingOptions(**options)
+        InputOptions(**options)

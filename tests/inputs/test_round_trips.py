@@ -9,7 +9,7 @@ import random
 import pytest
 
 from mlindex.inputs.base import json_cursor
-from mlindex.inputs.base.dialect import Dialect, Table
+from mlindex.inputs.base.dialect import Dialect, TextLayout
 from mlindex.inputs.formats import lines
 from mlindex.inputs.formats.csv import Delimited
 
@@ -103,9 +103,26 @@ def test_a_split_at_every_byte_gives_the_same_records_and_rejects(read):
 )
 def test_the_fast_paths_agree_with_the_rules_on_any_bytes(dialect):
     rng, names = random.Random(0), ("a", "b")[: dialect.width]
-    parser = Delimited(Table(dialect, names), {})
+    parser = Delimited(TextLayout(dialect, names), {})
     types = dict.fromkeys(names, "string")
-    parts = ["", "x", "x", "x", " ", "\t", ",", '"', "\r", "\n", '"x"', '"x,"', '"\n,"', '""""']
+    parts = [
+        "",
+        "x",
+        "x",
+        "x",
+        "# ",
+        '",\n\n# ,\n,"',
+        " ",
+        "\t",
+        ",",
+        '"',
+        "\r",
+        "\n",
+        '"x"',
+        '"x,"',
+        '"\n,"',
+        '""""',
+    ]
     taken = 0
     for _ in range(1200):
         cells = [["".join(rng.choices(parts, k=rng.randrange(1, 3))) for _ in names] for _ in "12"]

@@ -7,7 +7,6 @@ import pytest
 from mlindex import MlindexWarning, MultiLevelBatchSampler, build_index
 
 PETS = "path,n\na.jpg,1\nb.jpg,2\nc.jpg,3\n"
-SPEECH = "".join(f"{n}.wav|The boat left, late.\n" for n in range(20)) + 'x.wav|"Bring it."\n'
 
 
 @pytest.mark.parametrize(
@@ -20,12 +19,9 @@ SPEECH = "".join(f"{n}.wav|The boat left, late.\n" for n in range(20)) + 'x.wav|
         (PETS.replace(",", ", "), "dropped the spaces round its delimiters"),
         (PETS.replace("path", ""), "the name '' is empty, so field 1 is called 'f0'"),
         (PETS.replace(",n", ",path"), "the name 'path' is repeated"),
-        (PETS.replace("3", "1.024"), "1.024 may be a decimal or thousands"),
-        (SPEECH, "took the quotes off values in 1 row.* quoting='none'"),
-        ("AB 0.5##he sits.\nCD 1.5##she too.\n", "delimiter='##'"),
         ("/data/root\na.wav\nb.wav\n", "skipped 1 line above the records, from '/data/root'"),
     ],
-    ids=range(11),
+    ids=range(8),
 )
 def test_a_build_in_python_warns(read, content, said):
     with pytest.warns(MlindexWarning, match=f"list.txt: .*{said}") as caught:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
 
@@ -15,12 +15,13 @@ _INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
 _PATH_AND_LABEL = re.compile(rb"(.*\.[A-Za-z][A-Za-z0-9]{1,4}) +([^ ]+)")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     """`data[start:end]` as cells: none for a blank line, and None if a quote is left open.
 
     `quoted` counts the quoted cells. `sign` is what the row says of CSV quoting: "needed",
-    "needless" (its quotes could as well be text), "against" (no CSV writer would write it) or
-    "doubtful" (it may be several rows of plain text).
+    "needless" (its quotes could as well be text), "against" (no CSV writer would write it),
+    "paired" (they hold one delimiter, as two cells of `"` would) or "doubtful" (its lines are
+    records by themselves, and it has `swallowed` so many).
     """
 
     start: int
@@ -28,12 +29,17 @@ class Row(NamedTuple):
     cells: list[bytes] | None
     quoted: int = 0
     sign: str = ""
+    swallowed: int = 0
 
-    def vote(self, tally: Counter[str]) -> None:
-        """Add what the row says of quoting to a file's tally."""
+    def vote(self, tally: Counter[str], width: int) -> None:
+        """Add what the row says of quoting to the tally of a file of `width` fields."""
+        sign = self.sign
+        if sign == "paired":
+            sign = "needed" if len(self.cells or ()) == width else "against"
         tally["quoted"] += self.quoted
         tally["quoted rows"] += bool(self.quoted)
-        tally[self.sign] += bool(self.sign)
+        tally["swallowed"] += self.swallowed
+        tally[sign] += bool(sign)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Dialect:
     overflow: Literal["last", "path"] | None = None
     width: int = 0
 
-    def rows(self, data: bytes, limit: int, final: bool) -> Iterator[Row]:
+    def rows(self, data: bytes, limit: int, final: bool) -> Iterator[TextRow]:
         """The rows that begin before `limit`, up to one that needs more data, unless `final`."""
         start, limit, delimiter = 0, min(limit, len(data)), self.delimiter.encode()
         simple = bool(delimiter) and not (self.padded or self.overflow or delimiter == b" ")
@@ -58,9 +64,9 @@ class Dialect:
             end = data.index(b"\n", start) + 1
             line = data[start:end].rstrip(b"\r\n")
             if not line.strip(b" " if delimiter == b"\t" else b" \t"):
-                row = Row(start, end, [])
+                row = TextRow(start, end, [])
             elif not (self.quoting and b'"' in line):
-                row = Row(start, end, line.split(delimiter) if simple else self._split(line))
+                row = TextRow(start, end, line.split(delimiter) if simple else self._split(line))
             elif found := self._quoted(data, start, final):
                 row = found
             else:
@@ -68,7 +74,7 @@ class Dialect:
             yield row
             start = row.end
 
-    def fitted(self, row: Row, data: bytes) -> list[bytes]:
+    def fitted(self, row: TextRow, data: bytes) -> list[bytes]:
         """A row's cells made `width`: missing ones are empty, and the last takes any surplus."""
         assert row.cells is not None
         cells, last = row.cells, self.width - 1
@@ -92,7 +98,7 @@ class Dialect:
             return [m[1], m[2]]
         return cells
 
-    def _quoted(self, data: bytes, start: int, final: bool) -> Row | None:
+    def _quoted(self, data: bytes, start: int, final: bool) -> TextRow | None:
         _, cell, unclosed = _patterns(self.delimiter, self.padded)
         cells, inside, bare, position = [], [], False, start
         horizon = min(len(data), start + MAX_RECORD_BYTES + 1)
@@ -106,37 +112,59 @@ class Dialect:
                 inside.append(quoted)
             position = match.end()
             if more is None:
-                sign = "against" if bare else self._sign(b"\0".join(inside), len(cells))
-                return Row(start, position, cells, len(inside), sign)
+                row = TextRow(start, position, cells, len(inside))
+                return row._replace(sign="against") if bare else self._signed(row, data, inside)
         if not final and horizon == len(data) and unclosed.match(data, position):
             return None
-        return Row(start, data.index(b"\n", start) + 1, None, sign="against")
+        return TextRow(start, data.index(b"\n", start) + 1, None, sign="against")
 
-    def _sign(self, inside: bytes, width: int) -> str:
-        breaks = inside.count(b"\n")
-        delimiters = inside.count(self.delimiter.encode()) if self.delimiter else 0
-        if b'"' in inside or delimiters != breaks * (width - 1):
-            return "needed"
-        return "doubtful" if breaks else "needless" if inside.strip(b"\0") else ""
+    def _signed(self, row: TextRow, data: bytes, quoted: list[bytes]) -> TextRow:
+        assert row.cells is not None
+        inside, delimiter = b"\0".join(quoted), self.delimiter.encode()
+        if b"\n" in inside and b'"' not in inside:
+            lines = [line.removesuffix(b"\r") for line in data[row.start : row.end].split(b"\n")]
+            fit = [len(self._split(line)) == len(row.cells) for line in lines if line]
+            comments = sum(line.startswith(b"# ") for line in lines)
+            if are_records(sum(fit), len(fit) - comments):
+                return row._replace(sign="doubtful", swallowed=sum(fit) - 1)
+        if delimiter and set(quoted) == {delimiter}:
+            return row._replace(sign="paired")
+        if b"\n" in inside or b'"' in inside or (delimiter and delimiter in inside):
+            return row._replace(sign="needed")
+        return row._replace(sign="needless" if any(quoted) else "")
+
+
+def are_records(fitting: Any, lines: Any) -> Any:
+    """Whether `lines`, none blank or a comment, are records if so many have a record's width.
+
+    A few may be bad rows. The counts may be arrays.
+    """
+    return (fitting > 1) & (10 * fitting >= 9 * lines)
 
 
 @dataclass(frozen=True)
-class Table:
-    """A file's dialect, names and kinds of row.
+class TextLayout:
+    """A file's dialect, names and kinds of row. Its records begin at `start`, on `line`.
 
     `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
-    Unless `settled`, the dialect's quoting is a guess that the whole file may overturn. Unless
-    `literal`, rows of bare delimiters and repeats of the header are skipped. With `paths_first`, a
-    row that begins with "Total" instead of a path is bad. In a `ragged` table a row of any width is
-    good. Otherwise such a row is bad, and its error suggests `advised_fields`, if there are any.
+    Unless `settled`, the dialect's quoting is a guess that the whole file may overturn, and unless
+    `csv_like`, quotes that no value needs are a reason to ask. Unless `literal`, rows of bare
+    delimiters and repeats of the header are skipped, and with `comments` so are the lines like
+    those that began the file. With `paths_first`, a row that begins with "Total" instead of a path
+    is bad. In a `ragged` table a row of any width is good. Otherwise such a row is bad, and its
+    error suggests `advised_fields`, if there are any.
     """
 
     dialect: Dialect
     names: tuple[str, ...]
     header: bytes | None = None
+    start: int = 0
+    line: int = 1
     unnamed: tuple[str, ...] = ()
     settled: bool = True
+    csv_like: bool = True
     literal: bool = False
+    comments: bool = False
     paths_first: bool = False
     ragged: bool = False
     advised_fields: tuple[str, ...] = ()

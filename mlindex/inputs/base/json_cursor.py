@@ -22,7 +22,7 @@ _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _decode = json.JSONDecoder().raw_decode
 
 
-class Cursor:
+class JsonCursor:
     """A position in a stream of JSON. `last` is the text of the last value read."""
 
     def __init__(self, stream: TextIO, text: Text) -> None:
@@ -110,7 +110,7 @@ class Cursor:
                 found = True
                 yield from self._under(path[len(key) + 1 :])
             else:
-                keys += [key] * (len(keys) < 20)
+                keys = [*keys, key][:20]
                 self.skip()
         if not found:
             raise ManifestError(

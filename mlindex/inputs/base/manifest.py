@@ -1,16 +1,18 @@
 """What the first pass learns of one input, in the same terms for every format."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
 from mlindex.engine.pieces import Piece
+from mlindex.errors import ManifestError
 from mlindex.inputs.base.rejects import Faults
 from mlindex.inputs.types.cells import Cells
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
+from mlindex.storage import Location
 
 Types = Mapping[str, pa.DataType]
 
@@ -48,9 +50,6 @@ class TextPiece:
     types: Types = field(default_factory=dict, kw_only=True)
 
 
-Chunk = Piece
-
-
 @dataclass
 class Manifest:
     """One input. Each of its `columns` is Cells, Values or an Arrow type.
@@ -58,13 +57,14 @@ class Manifest:
     `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
     Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.
     `damaged` has the names of the inputs that were left out whole. For media, `path_field` is the
-    field that holds each record's path.
+    field that holds each record's path. `used` names the options that applied to it, among
+    those that only some formats take. `constants` are the columns that its folders give, as text.
     """
 
     name: str
     description: str
     columns: dict[str, Any] = field(default_factory=dict)
-    chunks: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Faults] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -72,14 +72,8 @@ class Manifest:
     odd_times: dict[str, str] = field(default_factory=dict)
     damaged: list[str | None] = field(default_factory=list)
     path_field: str | None = None
-
-    @property
-    def pieces(self) -> list[Piece]:
-        return self.chunks
-
-    @pieces.setter
-    def pieces(self, pieces: list[Piece]) -> None:
-        self.chunks = pieces
+    used: tuple[str, ...] = ()
+    constants: dict[str, str] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -90,6 +84,22 @@ class Manifest:
             self.columns[name] = self.columns[name] | column if name in self.columns else column
 
 
-def digest(*parts: object) -> str:
-    """A key made of values whose `repr` is the same in every process."""
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+@contextlib.contextmanager
+def unchanged(location: Location, stamp: str) -> Iterator[None]:
+    """Check that a file has its `stamp` before it is read and afterwards, also after an error."""
+
+    def check() -> None:
+        if location.info().stamp != stamp:
+            raise changed(location)
+
+    check()
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
+
+
+def changed(name: object) -> ManifestError:
+    return ManifestError(f"{name} changed during the build. Build again once nothing writes to it.")

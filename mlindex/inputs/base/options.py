@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 from mlindex.errors import ArgumentError, unknown
 from mlindex.storage import StorageOptions
 
-FORMATS = ("csv", "jsonl", "json", "parquet", "arrow", "tar", "zip")
 QUOTINGS = ("csv", "none")
 TYPES = ("int", "float", "str", "bool", "json")
 
-_FORMAT_ALIASES = {"tsv": "csv", "text": "csv", "txt": "csv", "ndjson": "jsonl", "feather": "arrow"}
 _DELIMITER_ALIASES = {"\\t": "\t", "tab": "\t", "space": " "}
 
 
@@ -61,11 +59,11 @@ class InputOptions:
     media: Sequence[str] | None = _flag(
         "the fields that hold media, or the extensions of the files that are media", "A,B"
     )
-    copy_media: str | os.PathLike[str] | None = _flag(
+    copy_media: str | os.PathLike[str] | None = _flag(  # noqa: RUF009
         "copy the media into plain tars in this folder", "URL"
     )
     dotted_names: bool | None = _flag(
-        "a.1.jpg and a.2.jpg are two records", negation="they are two parts of one record"
+        "files such as a.0.jpg and a.1.jpg are two records", negation="they are parts of one record"
     )
     on_error: str = _flag(
         "stop at a bad row, or list it and go on", choices=("fail", "skip"), default="fail"
@@ -89,7 +87,7 @@ class InputOptions:
         if self.on_error not in ("fail", "skip"):
             raise unknown("on_error", self.on_error, ("fail", "skip"))
         checks: dict[str, Callable[[Any], object]] = {
-            "format": _format,
+            "format": str.lower,
             "fields": _fields,
             "media": lambda names: _fields(names, "media"),
             "delimiter": _delimiter,
@@ -102,13 +100,6 @@ class InputOptions:
 
 
 ReadingOptions = InputOptions
-
-
-def _format(name: str) -> str:
-    plain = _FORMAT_ALIASES.get(name.lower(), name.lower())
-    if plain not in FORMATS:
-        raise unknown("format", name, FORMATS)
-    return plain
 
 
 def _fields(fields: object, option: str = "fields") -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 """A text file as a stream of UTF-8, whatever its compression, encoding and line ends."""
 
+import codecs
 import contextlib
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,7 +22,11 @@ SAMPLE_BYTES = 64 << 10
 
 _SLICE = 128 << 10
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # Python's names for text with a byte-order mark.
+_MARKS = {
+    (codecs.BOM_UTF8,): "utf-8-sig",
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
 _ESCAPED_BYTE = re.compile("[\ud800-\udfff]")
 
 
@@ -60,13 +64,10 @@ def undecodable(encoding: str) -> str:
 
 
 def _encoding_of(head: bytes, given: str | None) -> str:
-    """A byte-order mark overrules the `given` encoding."""
-    found = json.detect_encoding(head)
-    if found in _MARKED or given is None:
-        return found
-    if given == "utf-16":  # This name leaves the byte order open.
-        return found if found == "utf-16-be" else "utf-16-le"
-    return given
+    """The encoding of a byte-order mark, or else the `given` one, or else UTF-8."""
+    return next(
+        (name for marks, name in _MARKS.items() if head.startswith(marks)), given or "utf-8"
+    )
 
 
 def _decoder(stream: BinaryIO, encoding: str, cr_line_ends: bool = False) -> TextIO:
@@ -90,6 +91,9 @@ class Text:
         compression = next((c for mark, c in _COMPRESSIONS.items() if head.startswith(mark)), None)
         text = cls(location, size, compression)
         head = text.head() if compression else head
+        if encoding in ("utf-16", "utf-32") and _encoding_of(head, None) == "utf-8":
+            orders = (option("encoding", f"{encoding}-{order}") for order in ("le", "be"))
+            raise ManifestError(f"{location} has no byte-order mark. Pass {' or '.join(orders)}.")
         # UTF-8's mark is left to the readers, so that offsets in the stream are those in the file.
         text = replace(text, encoding=_encoding_of(head, encoding).removesuffix("-sig"))
         unquoted = re.sub(rb'"[^"]*"', b"", text.head() if text._recoded else head)

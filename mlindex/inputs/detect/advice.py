@@ -1,7 +1,4 @@
-"""What to suggest when delimited text may not have been read as its writer meant.
-
-Nothing here changes a result.
-"""
+"""Signs that delimited text was not read as its writer meant, and what to suggest instead."""
 
 import re
 from collections import Counter
@@ -9,10 +6,11 @@ from collections.abc import Sequence
 
 from mlindex.inputs.detect.looks import URL, has_known_extension, look, mark_after_file, share
 from mlindex.inputs.detect.sample import Line
+from mlindex.inputs.detect.sniffing import are_columns
 
 _MARKS = re.compile(r"<\w+>|\[[A-Z]+\]|(?:[^\w\s]|_)+|  +")
 # Marks that belong to sentences, paths and ids, and those that sniffing has already turned down.
-_ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}!?%&,;|\u2018-\u201e\u3002]*|:[/\\]+""")
+_ORDINARY = re.compile(r"""[-./\\_'"()\[\]{}<>!?%&,;|\u2018-\u201e\u3002]*|:[/\\]+""")
 _UNUSUAL = re.compile(r"([-!%&;|])\1+|_[!|]_")
 
 
@@ -24,6 +22,7 @@ def shared_separator(values: Sequence[str], *, whole: bool) -> str | None:
     values = [v.strip() for v in values if not URL.fullmatch(v) and "#bytes=" not in v]
     if len(values) < 2:
         return None
+    spaced = whole and are_columns([value.split() for value in values])
     runs = {run[:8] for value in values[:5] for run in _MARKS.findall(value[:1000])}
     marks = {run[i:j] for run in runs for i in range(len(run)) for j in range(i + 1, len(run) + 1)}
     marks = {mark for mark in marks if mark in runs or not re.search(r"[^\W_]", mark)} | {" - "}
@@ -35,10 +34,11 @@ def shared_separator(values: Sequence[str], *, whole: bool) -> str | None:
         if len(mark) == 1 and mark.isascii() and not whole:
             continue
         if share(map(_inside(mark).search, values)) > 0.9:
-            if mark.isspace():
+            is_word = all(f" {mark} " in value for value in values if mark in value)
+            if mark.isspace() or (is_word and spaced):
                 return "space"
-            return f" {mark} " if all(f" {mark} " in v for v in values if mark in v) else mark
-    return "space" if whole and _has_column_of_numbers([v.split() for v in values]) else None
+            return f" {mark} " if is_word else mark
+    return "space" if spaced else None
 
 
 def _inside(mark: str) -> re.Pattern[str]:
@@ -46,13 +46,6 @@ def _inside(mark: str) -> re.Pattern[str]:
     if len(mark) > 1:
         return re.compile(f".{re.escape(mark)}.")
     return re.compile(rf"(?!\d:\d\d).{re.escape(mark)}(?!\S*[/\\]).")
-
-
-def _has_column_of_numbers(rows: list[list[str]]) -> bool:
-    """Whether rows are like `apple 12`: as many words in each, and a number at one end."""
-    if len(rows) < 3 or len(set(map(len, rows))) > 1 or len(rows[0]) < 2:
-        return False
-    return any(all(look(row[end]) == "number" for row in rows) for end in (0, -1))
 
 
 def mark_after_paths(values: Sequence[str]) -> str | None:

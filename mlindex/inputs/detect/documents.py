@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.json_cursor import Cursor
+from mlindex.inputs.base.json_cursor import JsonCursor
 from mlindex.inputs.detect.looks import look
 from mlindex.wording import option
 
@@ -30,7 +30,7 @@ class _Outline:
     inner: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
-def find_records(cursor: Cursor) -> str | None:
+def find_records(cursor: JsonCursor) -> str | None:
     """The key of a lone object's only array of objects, or None if objects are the records."""
     top = _outline(cursor, descend=True)
     if cursor.peek():
@@ -59,7 +59,7 @@ def find_records(cursor: Cursor) -> str | None:
     return None
 
 
-def _outline(cursor: Cursor, *, descend: bool) -> _Outline:
+def _outline(cursor: JsonCursor, *, descend: bool) -> _Outline:
     found = _Outline()
     for key in cursor.members():
         opening = cursor.peek()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.detect import looks
 from mlindex.inputs.detect.looks import look, share
 from mlindex.inputs.detect.sample import Line, Sample, Trial
@@ -20,7 +20,7 @@ _ROOTED = re.compile(r"(?:~|\.\.?|[A-Za-z]:|\w+:/)?[/\\]")
 
 
 def find_header(
-    trial: Trial, sample: Sample, options: ReadingOptions, expected: Sequence[str]
+    trial: Trial, sample: Sample, options: InputOptions, expected: Sequence[str]
 ) -> tuple[list[Line], Line | None]:
     """The lines to skip, and the header under them if there is one."""
     lines, width = trial.lines, trial.dialect.width or trial.width
@@ -33,7 +33,7 @@ def find_header(
     return [*preamble, *titles], header
 
 
-def _is_preamble(lines: Sequence[Line], width: int, options: ReadingOptions) -> bool:
+def _is_preamble(lines: Sequence[Line], width: int, options: InputOptions) -> bool:
     """Whether the first line is a count, or the folder that the paths below are in (fairseq)."""
     first, paths = lines[0].text.strip(), [line.cells[0] for line in lines[1:] if line.cells]
     if len(lines[0].cells) != 1 or looks.has_known_extension(first):
@@ -72,7 +72,7 @@ class _Top:
         lines: list[Line],
         trial: Trial,
         sample: Sample,
-        options: ReadingOptions,
+        options: InputOptions,
         expected: Sequence[str],
     ) -> None:
         self._lines, self._width = lines, trial.dialect.width or trial.width
@@ -274,7 +274,7 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
     if others["file"] and looks.mark_after_file(cell.partition(" ")[0] + " "):
         return ["data"]  # A path, followed by what the others lack.
     known = looks.is_field_name(cell)
-    votes = ["known"] * known
+    votes = ["known"] if known else []
     typed = others["number"] + others["bool"] + others["file"]
     if column and typed >= 0.8 * len(column):
         if own == "text" or looks.could_be_name(cell):
@@ -287,7 +287,7 @@ def _cell_votes(cell: str, column: list[str]) -> list[str]:
     if column and typed + others["code"] >= 0.8 * len(column):
         # An id of random letters may happen to lack a digit, but it is as long as the others.
         like_ids = len(cell) >= 8 and share(len(value) == len(cell) for value in column) > 0.9
-        return [*votes, "header"] if known else ["data"] * like_ids
+        return [*votes, "header"] if known else ["data"] if like_ids else []
     sentences = share(value.count(" ") > 1 for value in column) > 0.5
     if sentences and not known and " " in cell:
         return ["data"]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlindex.inputs.base.dialect import Dialect
@@ -32,21 +33,26 @@ class Sample:
 
 
 class Trial:
-    """The sample as one dialect reads it. `body` is its `lines` without leading comments."""
+    """The sample as one dialect reads it. `body` is its `lines` without comments."""
 
     def __init__(self, sample: Sample, dialect: Dialect) -> None:
         self.dialect, self.tally, self.lines = dialect, Counter[str](), list[Line]()
         rows = dialect.rows(sample.data, len(sample.data), sample.complete)
-        for row in itertools.islice((row for row in rows if row.cells != []), _MOST_ROWS):
-            row.vote(self.tally)
+        taken = list(itertools.islice((row for row in rows if row.cells != []), _MOST_ROWS))
+        for row in taken:
             if row.cells is None or row.quoted or any(row.cells):
                 text = sample.data[row.start : row.end].decode(errors="replace").rstrip("\r\n")
                 cells = [cell.decode(errors="replace") for cell in row.cells or ()]
                 self.lines.append(Line(row.start, row.end, text, cells))
+        uncommented: Iterable[Line]
         uncommented = itertools.dropwhile(lambda line: line.text.startswith("#"), self.lines)
+        if self.lines and self.lines[0].text.startswith("#"):
+            uncommented = (line for line in uncommented if not line.text.startswith("# "))
         self.body = list(uncommented) or self.lines
         widths = Counter(len(line.cells) for line in self.body if line.cells)
         self.width = max(widths, key=lambda width: (widths[width], width > 1), default=1)
+        for row in taken:
+            row.vote(self.tally, self.width)
         self.tally.update(rows=widths[self.width], bad=len(self.body) - widths[self.width])
         self.regularity = widths[self.width] / max(len(self.body), 1)
         self.split = [line for line in self.body if len(line.cells) > 1]

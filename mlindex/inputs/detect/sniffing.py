@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.dialect import SCEPTER_DELIMITER, Dialect
-from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.detect import looks
 from mlindex.inputs.detect.looks import share
 from mlindex.inputs.detect.quoting import quoting_in_doubt, quoting_wins
@@ -17,7 +17,7 @@ _CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
 _OPEN_BRACKET = re.compile(r"[(\[{][^)\]}]*$")
 
 
-def sniff(sample: Sample, options: ReadingOptions) -> Trial:
+def sniff(sample: Sample, options: InputOptions) -> Trial:
     """Choose the dialect. Its `width` is set only where overflow needs it."""
     if options.delimiter == " ":
         return _spaced(sample, options)
@@ -40,7 +40,7 @@ def sniff(sample: Sample, options: ReadingOptions) -> Trial:
     return best
 
 
-def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
+def _trial(sample: Sample, delimiter: str, options: InputOptions) -> Trial:
     """The best reading with one delimiter: with or without quoting, padded or not."""
     trial = _quoting(sample, Dialect(delimiter, quoting=True), options)
     spaced = f"{delimiter} "
@@ -63,17 +63,17 @@ def _trial(sample: Sample, delimiter: str, options: ReadingOptions) -> Trial:
     return padded if quotes_after_spaces or always else trial
 
 
-def is_plain_list(options: ReadingOptions) -> bool:
+def is_plain_list(options: InputOptions) -> bool:
     """Whether the last field takes the rest of the line."""
     return options.quoting == "none" and options.fields is not None
 
 
-def is_literal(options: ReadingOptions) -> bool:
+def is_literal(options: InputOptions) -> bool:
     """Whether the user has left nothing to detect, so that every row is a record."""
     return None not in (options.delimiter, options.header, options.quoting)
 
 
-def _quoting(sample: Sample, dialect: Dialect, options: ReadingOptions) -> Trial:
+def _quoting(sample: Sample, dialect: Dialect, options: InputOptions) -> Trial:
     if options.quoting:
         return Trial(sample, replace(dialect, quoting=options.quoting == "csv"))
     quoted = Trial(sample, dialect)
@@ -246,7 +246,7 @@ def _paths_and_labels(rows: list[list[str]]) -> bool:
     return share(map(fits, rows)) > 0.9 and (whole_numbers or spaced_paths) and not leading_ids
 
 
-def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
+def _spaced(sample: Sample, options: InputOptions) -> Trial:
     """Lines split at spaces: a table, `path label` or `key the rest of the line`."""
     trial = _quoting(sample, Dialect(" ", quoting=True), options)
     tally = trial.tally
@@ -260,12 +260,21 @@ def _spaced(sample: Sample, options: ReadingOptions) -> Trial:
     if width in (None, 2) and not is_plain_list(options) and _paths_and_labels(rows):
         return Trial(sample, replace(plain, overflow="path", width=2))
     regular = [row for row in rows if len(row) == trial.width]
-    regularity = len(regular) / max(len(rows), 1)
     wordy = [share(map(looks.is_key, column)) < 0.9 for column in zip(*regular, strict=True)]
-    tabular = regularity > 0.9 and trial.width > 2 and 2 * sum(wordy[1:]) < trial.width
+    typed = len(regular) > 0.9 * len(rows) and 2 * sum(wordy[1:]) < trial.width
+    tabular = trial.width > 2 and (typed or (wordy[:1] == [True] and are_columns(rows)))
     if tabular and width in (None, trial.width) and not is_plain_list(options):
         return trial
     return Trial(sample, replace(plain, overflow="last", width=width or 2))
+
+
+def are_columns(rows: list[list[str]]) -> bool:
+    """Whether rows of words are like `apple 12`: as many in each, and some are numbers or tags."""
+    regular = [row for row in rows if len(row) == len(rows[-1])]
+    if len(regular) < 2 or sum(map(len, regular)) < 6 or len(regular) <= 0.9 * len(rows):
+        return False
+    columns = list(zip(*regular, strict=True))[1:]
+    return any(all(looks.look(x) == "number" or x.isupper() for x in some) for some in columns)
 
 
 def _ambiguous(sample: Sample, doubt: str, *delimiters: str) -> ManifestError:

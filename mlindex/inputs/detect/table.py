@@ -3,16 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.dialect import SCEPTER_DELIMITER, Table
-from mlindex.inputs.base.options import ReadingOptions
+from mlindex.inputs.base.dialect import SCEPTER_DELIMITER, TextLayout
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import is_utf8, undecodable
 from mlindex.inputs.detect.advice import mark_after_paths, ragged_width, shared_separator
-from mlindex.inputs.detect.detected import Detected
+from mlindex.inputs.detect.head import Head
 from mlindex.inputs.detect.header import find_header
-from mlindex.inputs.detect.looks import look
-from mlindex.inputs.detect.sample import Line, Sample, Trial
+from mlindex.inputs.detect.looks import is_field_name, look, share
+from mlindex.inputs.detect.sample import Line, Trial
 from mlindex.inputs.detect.sniffing import is_literal, is_plain_list, sniff
 from mlindex.inputs.types.names import renaming, usable_names
 from mlindex.wording import counted, option, spelled
@@ -21,11 +22,17 @@ _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')
 _MOST_ADVISED_FIELDS = 20
 
 
-def detect_table(
-    found: Detected, sample: Sample, options: ReadingOptions, expected: Sequence[str]
-) -> Detected:
-    """Complete `found`, at whose start `sample` begins. The source has the `expected` fields."""
-    start, lines_before = found.start, 0
+class Detected(NamedTuple):
+    """`warnings` say what is skipped or renamed. A `doubt` is one that only the user can settle."""
+
+    layout: TextLayout
+    warnings: list[str]
+    doubt: str | None
+
+
+def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
+    """How to read delimited text, whose source is known to have the `expected` fields."""
+    sample, options, start, lines_before = head.sample(), head.options, head.start, 0
     if hint := _EXCEL_HINT.match(sample.data):
         options = replace(options, delimiter=options.delimiter or chr(hint[1][0]))
         sample = replace(sample, data=sample.data[hint.end() :])
@@ -37,7 +44,7 @@ def detect_table(
     titles, header = find_header(trial, sample, options, expected)
     if header and not is_utf8(sample.data[header.start : header.end]):
         line = lines_before + sample.data.count(b"\n", 0, header.start) + 1
-        raise ManifestError(f"{sample.name}, line {line}: {undecodable(found.encoding)}.")
+        raise ManifestError(f"{sample.name}, line {line}: {undecodable(head.text.encoding)}.")
 
     warnings = []
     end = header.end if header else titles[-1].end if titles else 0
@@ -48,15 +55,15 @@ def detect_table(
         warnings.append(f"skipped a row of units under the header, {units.text[:60]!r}")
         end = units.end
     records = [line for line in trial.lines if line.start >= end]
-    if options.delimiter is None and (doubt := _missed_separator(trial, records)):
-        warnings.append(doubt)
-
     given = [cell.strip() for cell in header.cells] if header else None
-    if given and fields and sorted(given) != sorted(fields) and not options.header:
-        warnings.append(
-            f"took {', '.join(given):.100} for a header, which {option('fields')} replaces. Pass "
-            f"{option('header', True)} if it is one, or {option('header', False)} if it is a record"
+    doubt = None
+    if header and given and fields and options.header is None and not _is_surely(given, fields):
+        doubt = (
+            f"cannot tell whether {header.text[:80]!r} is a header, which {option('fields')} "
+            f"replaces, or a record. Pass {option('header', True)} or {option('header', False)}"
         )
+    elif options.delimiter is None and len(fields or ()) != 1:
+        doubt = _missed_separator(trial, [header, *records] if header else records)
     wanted = _names(sample.name, given, options, trial)
     names = usable_names(wanted)[0]
     changes = [(old, new, i) for i, (old, new) in enumerate(zip(wanted, names, strict=True))]
@@ -65,21 +72,34 @@ def detect_table(
     dialect = replace(trial.dialect, width=len(names))
     listed = not dialect.delimiter and not sample.tabular
     advised = 0 if header or fields else ragged_width(records, len(names))
-    table = Table(
+    spaced = dialect.delimiter == " " and not dialect.quoting
+    layout = TextLayout(
         dialect,
         tuple(names),
         header=header.text.encode() if header else None,
+        start=start + end,
+        line=lines_before + sample.data.count(b"\n", 0, end) + 1,
         unnamed=tuple(new for old, new, _ in changes if not old),
-        settled=bool(options.quoting or dialect.overflow or dialect.delimiter == " " or listed),
+        settled=bool(options.quoting or dialect.overflow or spaced or listed),
+        csv_like=dialect.delimiter in (",", ";") or _quotes_its_commas(trial),
         literal=literal,
+        comments=len(names) > 1 and any(line.text.startswith("#") for line in titles),
         paths_first=_has_paths_first(trial) and not literal,
         ragged=bool(options.ragged),
         advised_fields=_numbered(advised) if advised <= _MOST_ADVISED_FIELDS else (),
     )
-    lines_before += sample.data.count(b"\n", 0, end)
-    return replace(
-        found, start=start + end, lines_before=lines_before, table=table, warnings=tuple(warnings)
-    )
+    return Detected(layout, warnings, doubt)
+
+
+def _is_surely(header: list[str], fields: Sequence[str]) -> bool:
+    """Whether a header's own words show that it is one."""
+    return sorted(header) == sorted(fields) or share(map(is_field_name, header)) > 0.5
+
+
+def _quotes_its_commas(trial: Trial) -> bool:
+    """Whether a file of one column is as a CSV writer would write it."""
+    commas = [line.text for line in trial.lines if "," in line.text]
+    return not trial.dialect.delimiter and all(text.startswith('"') for text in commas)
 
 
 def _is_scepter(trial: Trial) -> bool:
@@ -107,22 +127,22 @@ def _has_paths_first(trial: Trial) -> bool:
 
 
 def _missed_separator(trial: Trial, records: Sequence[Line]) -> str | None:
-    """A warning if lines that are left whole, or split once at a space, seem to hold more."""
+    """What to ask if lines that are left whole, or split once at a space, seem to hold more."""
     delimiter, texts = trial.dialect.delimiter, [line.text for line in records]
     if delimiter and (delimiter, trial.dialect.overflow) != (" ", "last"):
         return None
     if mark := shared_separator(texts, whole=not delimiter):
-        what = "columns between spaces" if mark == "space" else repr(mark)
-        sign, other = f"the lines have {what} in common", option("delimiter", mark)
+        sign = "they have columns between spaces" if mark == "space" else f"they all have {mark!r}"
+        other = option("delimiter", mark)
     elif not delimiter and (mark := mark_after_paths(texts)):
         sign = "some have more after the file's name"
         other = spelled(delimiter=mark, ragged=True, fields=list(_numbered(2)))
     else:
         return None
-    how, same = ("split at a space", "space") if delimiter else ("read as one value", "none")
+    how, same = ("split only at a space", "space") if delimiter else ("keep them whole", "none")
     return (
-        f"each line is {how}, though {sign}. Pass {other} to split there, or "
-        f"{option('delimiter', same)} if this is right"
+        f"cannot tell where lines are split, as {sign}. Pass {other} to split them there, or "
+        f"{option('delimiter', same)} to {how}"
     )
 
 
@@ -131,7 +151,7 @@ def _numbered(width: int) -> tuple[str, ...]:
 
 
 def _names(
-    file: str, header: list[str] | None, options: ReadingOptions, trial: Trial
+    file: str, header: list[str] | None, options: InputOptions, trial: Trial
 ) -> Sequence[str]:
     fields, row_width = options.fields, trial.dialect.width or trial.width
     if not fields:

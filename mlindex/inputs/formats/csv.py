@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,44 +10,71 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.inputs.base.dialect import Dialect, Row, Table
+from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow
 from mlindex.inputs.base.manifest import Manifest, Types
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import is_utf8, undecodable
+from mlindex.inputs.detect.head import Head
+from mlindex.inputs.detect.quoting import quotes_may_be_text
+from mlindex.inputs.detect.table import detect_table
 from mlindex.inputs.formats.csv_grid import Grid, find_grid
-from mlindex.inputs.formats.lines import Block
+from mlindex.inputs.formats.format import ScanSetting
+from mlindex.inputs.formats.lines import BlockSurvey, LineFile
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import Cells, Seen
 from mlindex.inputs.types.names import renaming
 from mlindex.wording import counted, option, spelled
 
+_FLOAT = pa.float64()
 _BOM = b"\xef\xbb\xbf"
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
 
+class CsvFormat:
+    names = ("csv", "tsv", "text", "txt")
+    extensions = ("csv", "tsv", "txt")
+
+    def matches(self, head: Head) -> bool:
+        return head.json_form is None
+
+    def survey(self, head: Head, setting: ScanSetting) -> Manifest | LineFile:
+        if head.is_blank:
+            return Manifest(head.name, "empty")
+        layout, warnings, doubt = detect_table(head, setting.expected)
+        if doubt:
+            raise ManifestError(f"{head.name}: {doubt}.")
+        types = {k: kind for k, kind in (head.options.types or {}).items() if k in layout.names}
+        parser = Delimited(layout, types, head.text.encoding)
+        return LineFile(head.text, parser, layout.start, layout.line - 1, tuple(warnings))
+
+
 @dataclass(frozen=True)
 class Delimited:
-    """A parser of delimited text. `types` are those that the user set for its fields."""
+    """A parser of delimited text. `types` are those that the user set for its fields.
 
-    table: Table
+    `thousands` has each field's mark of thousands, once the whole file has shown it.
+    """
+
+    layout: TextLayout
     types: Mapping[str, str]
     encoding: str = "utf-8"
+    thousands: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def dialect(self) -> Dialect:
-        return self.table.dialect
+        return self.layout.dialect
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.table.names
+        return self.layout.names
 
     @property
     def holds_gil(self) -> bool:
-        return self.dialect.padded or self.table.ragged
+        return self.dialect.padded or self.layout.ragged
 
-    def surveyor(self) -> "_Surveyor":
-        return _Surveyor(self)
+    def surveyor(self) -> "_CellSurveyor":
+        return _CellSurveyor(self)
 
     def first_record(self, data: bytes) -> int:
         """The offset after any bad rows at the start, since those may be the inside of a cell."""
@@ -69,21 +96,45 @@ class Delimited:
             batches = [self.parse(data, len(data), final=True)[1]]
         for columns in batches:
             named = zip(self.names, columns, strict=True)
-            yield pa.record_batch({n: cells.convert(c, types[n]) for n, c in named if n in types})
+            wanted = ((n, c, self.thousands.get(n, "")) for n, c in named if n in types)
+            yield pa.record_batch({n: cells.convert(c, types[n], mark) for n, c, mark in wanted})
 
     def is_open(self, name: str, known: Cells) -> bool:
-        """Whether more cells could change the type of a column."""
-        return Seen.TEXT not in known.seen and name not in self.types
+        """Whether more cells could change how a column is read."""
+        if name in self.types:
+            return self.types[name] in ("int", "float")
+        return Seen.TEXT not in known.seen
 
-    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+    def finish(self, manifest: Manifest, tally: Counter[str]) -> "Delimited":
+        if not self.layout.settled and not self.layout.csv_like and quotes_may_be_text(tally):
+            raise ManifestError(
+                f"{manifest.name}: there are quotes round values in "
+                f"{counted(tally['needless'], 'row')}, though none needs them. Pass "
+                f"{option('quoting', 'none')} to keep them, or {option('quoting', 'csv')} to take "
+                "them off."
+            )
+        self._describe(manifest, tally)
+        return replace(self, thousands=self._settle_numbers(manifest))
+
+    def _describe(self, manifest: Manifest, tally: Counter[str]) -> None:
         dialect = self.dialect
         delimiter = _DELIMITER_NAMES.get(dialect.delimiter, repr(dialect.delimiter))
         traits = [f"text delimited by {delimiter}" if dialect.delimiter else "one column of text"]
-        traits += ["the last field takes the rest of the line"] * (dialect.overflow == "last")
-        traits.append("no header" if self.table.header is None else "a header")
+        if dialect.overflow == "last":
+            traits.append("the last field takes the rest of the line")
+        traits.append("no header" if self.layout.header is None else "a header")
         if tally["quoted"] or not dialect.quoting:
             traits.append("CSV quoting" if dialect.quoting else "quotes are text")
-        manifest.description = ", ".join(traits)
+        manifest.description, manifest.used = ", ".join(traits), ("fields",)
+        if self.layout.header is not None and not tally["rows"]:
+            advice = option("header", False)
+            manifest.description = (
+                f"there is only a header; if that line is a record, pass {advice}"
+            )
+        if tally["comment"]:
+            manifest.notes.append(
+                f"skipped {counted(tally['comment'], 'comment')} among the records"
+            )
         if tally["short"] or tally["long"]:
             short, long = counted(tally["short"], "short row"), counted(tally["long"], "long row")
             manifest.notes.append(f"fitted {short} and {long} to {counted(dialect.width, 'field')}")
@@ -93,8 +144,7 @@ class Delimited:
             manifest.warnings.append(f"skipped {counted(tally['bare'], 'row')} of bare delimiters")
         if tally["header"]:
             manifest.warnings.append(f"skipped {counted(tally['header'], 'repeat')} of the header")
-        self._check_thousands(manifest)
-        for name in self.table.unnamed:
+        for name in self.layout.unnamed:
             if manifest.columns[name].seen or name in self.types:
                 manifest.warnings.append(renaming("", name, self.names.index(name)))
             else:
@@ -102,15 +152,36 @@ class Delimited:
         if dropped := len(self.names) - len(manifest.columns):
             manifest.notes.append(f"dropped {counted(dropped, 'column')} without a name or a value")
 
-    def _check_thousands(self, manifest: Manifest) -> None:
-        for name, column in manifest.columns.items():
-            if column.seen == Seen.INT | Seen.GROUPED:
-                doubt = f"in the field {name!r}, {column.example} may be a decimal or thousands"
-                choices = (option("types", {**self.types, name: kind}) for kind in ("float", "str"))
-                advice = f"Pass {' or '.join(choices)}"
-                if self.dialect.delimiter == ";":  # It is used where 1024 is written 1.024.
-                    raise ManifestError(f"{manifest.name}: {doubt}. {advice}.")
-                manifest.warnings.append(f"{doubt}, and is read as a decimal. {advice} to choose")
+    def _settle_numbers(self, manifest: Manifest) -> dict[str, str]:
+        """Each field's mark of thousands. Semicolons are used where commas mark decimals."""
+        semicolons, columns, marks = self.dialect.delimiter == ";", manifest.columns, {}
+        local = {name for name in columns if semicolons and columns[name].has_decimal_commas}
+        shown = any(Seen.COMMA_DECIMAL in columns[name].seen for name in local)
+        for name, column in columns.items():
+            kind = self.types.get(name)
+            if not (kind in ("int", "float") if kind else name in local or column.type == _FLOAT):
+                continue
+            unsure = not (shown or kind) and (name not in local or Seen.INT in column.seen)
+            mark = column.thousands_mark(kind, "." if semicolons and not unsure else None)
+            if mark is None:
+                raise self._unclear_number(manifest.name, name, column)
+            marks[name] = mark
+            if name in local:
+                columns[name] = Cells(Seen.DECIMAL)
+        return marks
+
+    def _unclear_number(self, file: str, name: str, column: Cells) -> ManifestError:
+        meanings = {"float": "decimals", "int": "thousands", "str": "text"}
+        usual = "." if self.dialect.delimiter == ";" else None
+        choices = [
+            f"{option('types', {**self.types, name: kind})} for {meaning}"
+            for kind, meaning in meanings.items()
+            if kind == "str" or column.thousands_mark(kind, usual) is not None
+        ]
+        return ManifestError(
+            f"{file}: in the field {name!r}, {column.example} may be a decimal or thousands, and "
+            f"no other value shows which. Pass {' or '.join(choices)}."
+        )
 
     def grid(self, data: bytes) -> Grid | None:
         """The block's cells, if every row is regular and good."""
@@ -119,7 +190,7 @@ class Delimited:
             surplus = grid.row_lengths - len(header)
             if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
                 return None
-        if grid and self.table.paths_first and ord("T") in grid.initials():
+        if grid and self.layout.paths_first and ord("T") in grid.initials():
             words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
             grid = None if words.true_count else grid
         forced = ((i, self.types[n]) for i, n in enumerate(self.names) if n in self.types)
@@ -127,25 +198,32 @@ class Delimited:
             return grid
         return None
 
-    def parse(self, data: bytes, limit: int, final: bool) -> tuple[Block, list[pa.Array]]:
+    def parse(self, data: bytes, limit: int, final: bool) -> tuple[BlockSurvey, list[pa.Array]]:
         """Take a block row by row, and return its good rows as columns of text."""
-        block, good = Block(0, Counter()), list[list[bytes]]()
+        block, good = BlockSurvey(0, Counter()), list[list[bytes]]()
         tally, header, width = block.tally, self._repeatable_header, self.dialect.width
         suspect = bool(self.types) or not is_utf8(data)
         line, counted_to = 1, 0
         for row in self.dialect.rows(data, limit, final):
-            start, block.size, found, quoted, sign = row
-            if quoted or sign:
-                row.vote(tally)
+            start, block.size, found, quoted, sign, _ = row
             if found == []:
                 continue
-            if found and not any(found) and not quoted and not self.table.literal:
+            if (
+                self.layout.comments
+                and data.startswith(b"#", start)
+                and self._is_comment(data, row)
+            ):
+                tally["comment"] += 1
+                continue
+            if quoted or sign:
+                row.vote(tally, width)
+            if found and not any(found) and not quoted and not self.layout.literal:
                 tally["bare"] += 1
                 continue
             if header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
                 tally["header"] += 1
                 continue
-            if found and len(found) != width and self.table.ragged:
+            if found and len(found) != width and self.layout.ragged:
                 # It still counts against this way of reading quotes.
                 tally.update(["bad", "short" if len(found) < width else "long"])
                 row = row._replace(cells=(found := self.dialect.fitted(row, data)))
@@ -164,16 +242,21 @@ class Delimited:
     @property
     def _repeatable_header(self) -> bytes | None:
         """Files joined by `cat` repeat their header. In one column, that could be a value."""
-        return self.table.header if self.dialect.width > 1 and not self.table.literal else None
+        return self.layout.header if self.dialect.width > 1 and not self.layout.literal else None
 
-    def _fault(self, data: bytes, row: Row) -> str | None:
+    def _is_comment(self, data: bytes, row: TextRow) -> bool:
+        """Whether a line that begins with # could not be a record."""
+        width = len(row.cells or ())
+        return width == 1 or (width != self.dialect.width and data.startswith(b"# ", row.start))
+
+    def _fault(self, data: bytes, row: TextRow) -> str | None:
         try:
             data[row.start : row.end].decode()
         except UnicodeDecodeError:
             return undecodable(self.encoding)
         if row.cells is None:
             # Without quoting, a quoted header would look like a record, and some rows too long.
-            header = {"header": True} if b'"' in (self.table.header or b"") else {}
+            header = {"header": True} if b'"' in (self.layout.header or b"") else {}
             advice = spelled(quoting="none", **header, ragged=True)
             return (
                 "a quote opens a value and does not close it at a delimiter. Double the quotes "
@@ -181,17 +264,17 @@ class Delimited:
             )
         if len(row.cells) != self.dialect.width:
             return self._wrong_width(len(row.cells))
-        if self.table.paths_first and row.cells[0] in _TOTALS:
+        if self.layout.paths_first and row.cells[0] in _TOTALS:
             return "this is a spreadsheet's row of totals, not a record"
         for name, cell in zip(self.names, row.cells, strict=True):
             try:
-                cells.parse(cell.decode(), self.types.get(name, "str"))
+                cells.check(cell.decode(), self.types.get(name, "str"))
             except ValueError as error:
                 return f"in the field {name!r}, {error}"
         return None
 
     def _wrong_width(self, width: int) -> str:
-        fields = list(self.table.advised_fields)
+        fields = list(self.layout.advised_fields)
         advice = spelled(ragged=True, fields=fields) if fields else spelled(ragged=True)
         if width > len(fields or self.names):
             remedy = "Quote the value, or let the last field take the rest of the line"
@@ -215,21 +298,21 @@ class Delimited:
         )
 
 
-class _Surveyor:
+class _CellSurveyor:
     def __init__(self, parser: Delimited) -> None:
         self._parser = parser
         self.columns = dict.fromkeys(parser.names, Cells())
 
-    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+    def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
         all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
         if grid := self._parser.grid(data) if all_ours else None:
-            block, column = Block(grid.size, grid.tally, grid.clean), grid.column
+            block, column = BlockSurvey(grid.size, grid.tally, grid.clean), grid.column
         else:
             block, columns = self._parser.parse(data, limit, final)
             column = columns.__getitem__
         for index, (name, known) in enumerate(self.columns.items()):
             if self._parser.is_open(name, known):
                 ints = grid and grid.surely_ints(index)
-                found = Cells(Seen.INT) if ints else cells.classify(column(index))
-                self.columns[name] = known | found
+                found = known | Cells(Seen.INT) if ints else cells.classify(column(index), known)
+                self.columns[name] = found
         return block

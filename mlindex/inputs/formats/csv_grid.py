@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlindex.index.arrays import Ints, every, offsets_of, substrings
-from mlindex.inputs.base.dialect import Dialect
+from mlindex.inputs.base.dialect import Dialect, are_records
 from mlindex.inputs.base.text import positions
 
 _LF, _CR, _QUOTE = b'\n\r"'
@@ -141,15 +141,32 @@ def _tally_quotes(
 
     is_break, is_doubled = text[held] == _LF, before == _QUOTE
     breaks, delimiters = per_row(held[is_break]), per_row(held[~is_break])
-    needed = (per_row(opening[is_doubled]) > 0) | (delimiters != breaks * (width - 1))
+    doubled = per_row(opening[is_doubled]) > 0
+    swallowed = _swallowed(text, delimiter, row_ends, width) if breaks.any() else breaks
+    doubtful = (swallowed > 0) & ~doubled
+    needed = ~doubtful & (doubled | (breaks > 0) | (delimiters > 0))
     tally["quoted rows"] = int(np.count_nonzero(marks))
     tally["lines"] += int(breaks.sum())
     tally["quoted"] = len(opening) - int(is_doubled.sum())
     tally["needed"] = int(needed.sum())
-    tally["doubtful"] = int(((breaks > 0) & ~needed).sum())
+    tally["doubtful"] = int(doubtful.sum())
+    tally["swallowed"] = int(swallowed[doubtful].sum())
     filled = marks > breaks + delimiters + 2 * per_row(opening[closing == opening + 1])
     tally["needless"] = int((filled & (breaks == 0) & ~needed).sum())
     return True
+
+
+def _swallowed(text: Ints, delimiter: int, row_ends: Ints, width: int) -> Ints:
+    """How many lines each row has beside its first, if they are records by themselves."""
+    text = text[: row_ends[-1] + 1]
+    line_feeds = positions(text, b"\n")
+    starts, ends = _line_bounds(text, line_feeds)
+    delimiters = np.diff(positions(text, bytes([delimiter])).searchsorted(line_feeds), prepend=0)
+    firsts = np.concatenate(([0], line_feeds.searchsorted(row_ends[:-1]) + 1))
+    comments = (text[starts] == ord("#")) & (text.take(starts + 1, mode="clip") == ord(" "))
+    lines = np.add.reduceat((ends > starts) & ~comments, firsts)
+    fitting = np.add.reduceat(delimiters == width - 1, firsts)
+    return np.where(are_records(fitting, lines), fitting - 1, 0)
 
 
 def _split(data: bytes, dialect: Dialect) -> Grid | None:

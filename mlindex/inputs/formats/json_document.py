@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from mlindex.engine.pieces import Columns
-from mlindex.inputs.base.json_cursor import Cursor
-from mlindex.inputs.base.manifest import Manifest, TextPiece, values_in
+from mlindex.inputs.base.json_cursor import JsonCursor
+from mlindex.inputs.base.manifest import Manifest, TextPiece, unchanged, values_in
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import Text
+from mlindex.inputs.detect.documents import find_records
+from mlindex.inputs.detect.head import Head
+from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.types.shapes import Record, Shapes, to_batches
 
 _BATCH_CHARACTERS = 1 << 20
@@ -36,8 +39,8 @@ class JsonPiece(TextPiece):
 
     def records(self, shapes: Shapes, faults: Faults) -> Iterator[tuple[Record, int]]:
         """Each good record, and its length."""
-        with self.text.characters() as stream:
-            cursor = Cursor(stream, self.text)
+        with unchanged(self.text.location, self.stamp), self.text.characters() as stream:
+            cursor = JsonCursor(stream, self.text)
             for value in cursor.records(self.path):
                 try:
                     yield shapes.admit(value), len(cursor.last)
@@ -47,14 +50,26 @@ class JsonPiece(TextPiece):
                     )
 
 
-def survey_document(
-    text: Text, stamp: str, path: str | None, types: Mapping[str, str], faults: Faults
-) -> Manifest:
-    """Survey a document whose records are under `path`, or else are its top-level values."""
-    piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
-    rows = sum(1 for _ in piece.records(shapes, faults))
-    faults.flush()
-    description = f"JSON with its records under {path!r}" if path else "a JSON document"
-    description = ", ".join([description, *text.traits])
-    piece = replace(piece, rows=rows)
-    return Manifest(faults.file, description, values_in(shapes), [piece], faults=[faults])
+class JsonFormat:
+    names = extensions = ("json",)
+
+    def matches(self, head: Head) -> bool:
+        return head.json_form == "document"
+
+    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
+        if head.is_blank:
+            return Manifest(head.name, "empty")
+        text, stamp, types = head.text, head.stamp(), head.options.types or {}
+        with text.characters() as stream:
+            cursor = JsonCursor(stream, text)
+            path = None if cursor.peek() == "[" else head.options.records or find_records(cursor)
+        piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
+        faults = Faults(setting.skipped, head.name)
+        rows = sum(1 for _ in piece.records(shapes, faults))
+        faults.flush()
+        description = f"JSON with its records under {path!r}" if path else "a JSON document"
+        manifest = Manifest(head.name, ", ".join([description, *text.traits]), values_in(shapes))
+        manifest.pieces.append(replace(piece, rows=rows))
+        manifest.faults.append(faults)
+        manifest.used = ("records",) if path else ()
+        return manifest

@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ import pyarrow.json
 from mlindex.inputs.base.manifest import Manifest, Types, Values, values_in
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import positions, undecodable
-from mlindex.inputs.formats.lines import Block
+from mlindex.inputs.detect.head import Head
+from mlindex.inputs.formats.format import ScanSetting
+from mlindex.inputs.formats.lines import BlockSurvey, LineFile
 from mlindex.inputs.types.cells import EXACT_IN_FLOAT
 from mlindex.inputs.types.shapes import (
     TOO_DEEP,
@@ -35,6 +37,21 @@ from mlindex.inputs.types.shapes import (
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = re.compile(rb"[:,\[ ]-?0{19}")
 _LEARNING_BYTES = 8 << 10
+_WORTH_KEEPING_BYTES = 64 << 10
+
+
+class JsonLinesFormat:
+    names = extensions = ("jsonl", "ndjson")
+
+    def matches(self, head: Head) -> bool:
+        return head.json_form == "lines"
+
+    def survey(self, head: Head, setting: ScanSetting) -> LineFile:
+        positional = head.data.lstrip().startswith((b"[", b'"'))
+        parser = JsonLines(head.options.types or {}, head.text.encoding, positional)
+        parser = replace(parser, holds_gil=parser.needs_python(head.data[:_LEARNING_BYTES]))
+        stamp = head.stamp() if head.size > _WORTH_KEEPING_BYTES else None
+        return LineFile(head.text, parser, head.start, stamp=stamp)
 
 
 @dataclass(frozen=True)
@@ -49,8 +66,8 @@ class JsonLines:
     positional: bool
     holds_gil: bool = field(default=False, compare=False)
 
-    def surveyor(self) -> "_Surveyor":
-        return _Surveyor(self)
+    def surveyor(self) -> "_ValueSurveyor":
+        return _ValueSurveyor(self)
 
     def needs_python(self, head: bytes) -> bool:
         """Whether a file that begins with `head` has values that Arrow's parser cannot read."""
@@ -67,8 +84,9 @@ class JsonLines:
         else:
             yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
 
-    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
+    def finish(self, manifest: Manifest, tally: Counter[str]) -> "JsonLines":
         manifest.description = "JSON Lines"
+        return self
 
     def parse(self, data: bytes, shapes: Shapes) -> tuple[list[Record], list[Fault]]:
         records, faults = [], []
@@ -94,7 +112,7 @@ class JsonLines:
         return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
-class _Surveyor:
+class _ValueSurveyor:
     def __init__(self, parser: JsonLines) -> None:
         self._parser, self._shapes = parser, Shapes(parser.types)
 
@@ -102,7 +120,7 @@ class _Surveyor:
     def columns(self) -> dict[str, Values]:
         return values_in(self._shapes)
 
-    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+    def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
         data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
         if not self._shapes.fields:
             self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
@@ -110,9 +128,11 @@ class _Surveyor:
         if table := _confirmed(data, self._shapes.fields):
             rows = table.num_rows
             self._shapes.values += sum(rows - column.null_count for column in table.columns)
-            return Block(len(data), Counter(rows=rows, lines=rows), clean=True)
+            return BlockSurvey(len(data), Counter(rows=rows, lines=rows), clean=True, parsed=table)
         records, faults = self._parser.parse(data, self._shapes)
-        return Block(len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults)
+        return BlockSurvey(
+            len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults
+        )
 
 
 def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:

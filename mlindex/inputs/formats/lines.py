@@ -13,11 +13,12 @@ from typing import BinaryIO, NamedTuple, Protocol
 import pyarrow as pa
 import xxhash
 
-from mlindex.engine.pieces import Columns
+from mlindex.engine.pieces import Columns, read_pieces
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.manifest import Evidence, Manifest, TextPiece, Types
+from mlindex.inputs.base.manifest import Evidence, Manifest, TextPiece, Types, changed, unchanged
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG, Text
+from mlindex.inputs.formats.memory import SpilledPiece, spill
 from mlindex.storage import Location
 
 BLOCK_BYTES = 1 << 20
@@ -27,16 +28,18 @@ _USUAL_COLUMNS = 256
 
 
 @dataclass
-class Block:
+class BlockSurvey:
     """What a parser found in the first `size` bytes. Arrow can read a `clean` block as it is.
 
     `tally` counts "rows" and "lines", and whatever else the parser wants summed over the file.
+    `parsed` has the records, if the parser had to make them and that is slow.
     """
 
     size: int
     tally: Counter[str]
     clean: bool = False
     faults: list[Fault] = field(default_factory=list)
+    parsed: pa.Table | None = None
 
 
 class Surveyor(Protocol):
@@ -45,11 +48,11 @@ class Surveyor(Protocol):
     @property
     def columns(self) -> Evidence: ...
 
-    def survey(self, data: bytes, limit: int, final: bool) -> Block:
+    def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
         """Take the whole records that begin before `limit`. Unless `final`, more may follow."""
 
 
-class Parser(Protocol):
+class LineParser(Protocol):
     """A format of lines. It is a frozen dataclass, as it is part of its pieces' keys."""
 
     @property
@@ -63,8 +66,8 @@ class Parser(Protocol):
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         """The good records of a surveyed block."""
 
-    def describe(self, manifest: Manifest, tally: Counter[str]) -> None:
-        """Complete the manifest of a surveyed file."""
+    def finish(self, manifest: Manifest, tally: Counter[str]) -> "LineParser":
+        """Complete the manifest of a surveyed file, and return the parser for its pieces."""
 
 
 class _Cut(NamedTuple):
@@ -90,14 +93,49 @@ class _Cuts:
 
 
 @dataclass(frozen=True)
+class Parsed:
+    """A span's records as its survey parsed them, from a file that then had `stamp`."""
+
+    stamp: str
+    schema: pa.Schema
+    spills: tuple[SpilledPiece, ...]
+
+
+class _Keeper:
+    """Spills a span's blocks for as long as all come parsed, and with the same types."""
+
+    def __init__(self, scratch: Location, stamp: str | None) -> None:
+        # Sending records to a store and fetching them again costs as much as parsing them twice.
+        self._scratch, self._stamp = scratch, stamp if scratch.on_disk else None
+        self._spills = list[SpilledPiece]()
+        self._schema: pa.Schema | None = None
+
+    def add(self, table: pa.Table | None) -> None:
+        if table is None or (self._schema or table.schema) != table.schema:
+            self._stamp = None
+        elif self._stamp:
+            self._schema = table.schema
+            self._spills.append(spill(table.to_batches(), self._scratch))
+
+    def result(self) -> Parsed | None:
+        if not self._stamp or not self._spills:
+            return None
+        return Parsed(self._stamp, self._schema, tuple(self._spills))
+
+
+@dataclass(frozen=True)
 class LineFile:
-    """A file whose records begin at `start`, after `lines_before` lines of titles and header."""
+    """A file whose records begin at `start`, after `lines_before` lines of titles and header.
+
+    If it has a `stamp`, what its survey parses may be kept, and need not be parsed again.
+    """
 
     text: Text
-    parser: Parser
+    parser: LineParser
     start: int
     lines_before: int = 0
     warnings: tuple[str, ...] = ()
+    stamp: str | None = None
 
     def spans(self, piece_bytes: int) -> list[tuple[int, int]]:
         starts = range(self.start, self.text.size, piece_bytes) if self.text.splittable else ()
@@ -111,21 +149,31 @@ class LinePiece(TextPiece):
 
     text: Text = field(compare=False)
     start: int = field(compare=False)
-    parser: Parser
+    parser: LineParser
     cuts: tuple[_Cut, ...]
     rows: int
+    parsed: Parsed | None = field(compare=False)
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        parsed, types = self.parsed, self.types
+        # The rest of the source may have widened a type.
+        if parsed and all(types.get(field.name) == field.type for field in parsed.schema):
+            with unchanged(self.text.location, parsed.stamp):
+                yield from read_pieces(parsed.spills)
+            return
         with self.text.open(self.start) as stream:
             for cut in self.cuts:
                 data = stream.read(cut.size)
                 if xxhash.xxh3_64_intdigest(data) != cut.checksum:
-                    raise ManifestError(f"{self.text.location} changed during the build.")
-                yield from self.parser.read(_ended(data), cut.clean, self.types)
+                    raise changed(self.text.location)
+                try:
+                    yield from self.parser.read(_ended(data), cut.clean, types)
+                except ValueError as error:
+                    raise ManifestError(f"{self.text.location}: {error}.") from None
 
 
 @dataclass
-class Survey:
+class SpanSurvey:
     """A span's findings. `end` is None if its faults made the task give up."""
 
     piece: LinePiece
@@ -140,17 +188,18 @@ def survey_span(
     start: int,
     stop: int,
     exact: bool,
-    scratch: Location | None,
-) -> Survey:
+    scratch: Location,
+    skipped: Location | None,
+) -> SpanSurvey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
-    surveyor, faults = file.parser.surveyor(), Faults(scratch, str(file.text.location))
-    tally, cuts, pending = Counter[str](), _Cuts(), b""
+    surveyor, faults = file.parser.surveyor(), Faults(skipped, str(file.text.location))
+    tally, cuts, keeper, pending = Counter[str](), _Cuts(), _Keeper(scratch, file.stamp), b""
     with file.text.open(start if exact else start - 1) as stream:
         if not exact:
             start += len(stream.readline(MAX_RECORD_BYTES)) - 1
             pending = _lines(stream, min(stop - start, 16 << 10))
-            skipped = file.parser.first_record(_ended(pending)) if pending else 0
-            start, pending = start + skipped, pending[skipped:]
+            first = file.parser.first_record(_ended(pending)) if pending else 0
+            start, pending = start + first, pending[first:]
         position, unfinished = start, 0  # So many bytes were too few for the next record.
         while position < stop:
             # Each column of a block has a cost of its own, so wide rows get larger blocks.
@@ -173,6 +222,7 @@ def survey_span(
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
                 cuts.add(used, block.clean)
+                keeper.add(block.parsed)
             tally.update(block.tally)
             position += len(used)
             if faults.blocking and faults.count >= _ENOUGH_FAULTS:
@@ -180,8 +230,10 @@ def survey_span(
     faults.flush()
     tally["bad"] += faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
-    piece = LinePiece(file.text, start, file.parser, tuple(cuts.all), tally["rows"])
-    return Survey(piece, None if gave_up else position, tally, surveyor.columns, faults)
+    piece = LinePiece(
+        file.text, start, file.parser, tuple(cuts.all), tally["rows"], keeper.result()
+    )
+    return SpanSurvey(piece, None if gave_up else position, tally, surveyor.columns, faults)
 
 
 def _lines(stream: BinaryIO, size: int) -> bytes:

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from mlindex.engine.pieces import Columns
-from mlindex.errors import ManifestError
+from mlindex.errors import CorruptIndexError, ManifestError
 from mlindex.inputs.base.manifest import Manifest, values_in
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG
-from mlindex.inputs.formats.typed import look_at, typed_manifest
+from mlindex.inputs.formats.columnar import look_at, typed_manifest
 from mlindex.inputs.types.plain import plain_batches, plain_size
 from mlindex.inputs.types.shapes import BATCH_CELLS, Record, Shapes, builtin, to_batch, type_of
 from mlindex.storage import Location
@@ -32,10 +33,6 @@ class _TablePiece:
         for batch in self.table.to_batches():
             yield from plain_batches(batch)
 
-    @property
-    def key(self) -> str:
-        return self.digest
-
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a slice would copy the whole table behind it.
         return _restore, (_serialise(self.table), self.rows, self.digest)
@@ -50,14 +47,12 @@ class SpilledPiece:
     digest: str
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
-        yield from pa.ipc.open_stream(self.location.read())
+        yield from pa.ipc.open_stream(self.location.read_as(self._checked))
 
-    @property
-    def key(self) -> str:
-        return self.digest
-
-
-SpilledChunk = SpilledPiece
+    def _checked(self, data: bytes) -> bytes:
+        if xxhash.xxh3_128_hexdigest(data) != self.digest:
+            raise CorruptIndexError("it fails its checksum.")
+        return data
 
 
 def survey_memory(
@@ -124,6 +119,8 @@ def spill_records(
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value) + 8
+    if isinstance(value, np.ndarray):
+        return value.nbytes + 8
     if isinstance(value, dict | list):
         return 8 + sum(map(_size, value.values() if isinstance(value, dict) else value))
     return 8
@@ -152,7 +149,7 @@ def spill(batches: list[pa.RecordBatch], scratch: Location) -> SpilledPiece:
     """Batches of one schema as a piece, whose file is under `scratch`."""
     table = pa.Table.from_batches(batches)
     data, location = _serialise(table), scratch / f"records-{uuid.uuid4().hex}.arrows"
-    location.write(memoryview(data))
+    location.write_unsynced(memoryview(data))
     return SpilledPiece(location, table.num_rows, xxhash.xxh3_128_hexdigest(data))
 
 

@@ -4,14 +4,29 @@ A footer gives sizes after dictionary encoding, in which a prompt that every row
 bits. So a batch's length is also bounded by the longest values that its rows could have.
 """
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mlindex.engine.pieces import Columns
 from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.formats.typed import has_times, look_at_times, time_numbers, typed_manifest
+from mlindex.inputs.detect.head import Head
+from mlindex.inputs.formats.columnar import (
+    ColumnarPiece,
+    arrow_file,
+    explained,
+    gathered,
+    has_times,
+    look_at_times,
+    picked,
+    time_numbers,
+    typed_manifest,
+)
+from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.types.plain import BATCH_ROWS, batch_bytes, leaves_of, value_sizes
 
 _WORST_BATCH_BYTES = 16 << 20
@@ -19,13 +34,35 @@ _DISTINCT_BYTES = 256  # Values that take this much each when encoded are mostly
 _NUMBER_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 
 
-class ParquetSurvey(NamedTuple):
-    """A manifest without chunks, each row group's rows and bytes, and how to read the file."""
+class ParquetFormat:
+    names = extensions = ("parquet",)
 
-    manifest: Manifest
-    sizes: list[tuple[int, int]]
+    def matches(self, head: Head) -> bool:
+        return bool(re.match(rb"PAR1\x15|PAR[1E].{0,64}[\x00-\x08]", head.stored, re.S))
+
+    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
+        stamp = head.stamp()
+        with arrow_file(head.location, head.size) as file, explained(head.location, "Parquet"):
+            manifest, sizes, unit = _survey(file, head.name)
+        for groups, rows in gathered(sizes, setting.piece_bytes):
+            manifest.pieces.append(
+                ParquetPiece(head.location, head.size, stamp, groups, rows, unit)
+            )
+        return manifest
+
+
+@dataclass(frozen=True)
+class ParquetPiece(ColumnarPiece):
+    format = "Parquet"
     int96_unit: str
-    selectable: bool
+
+    def batches(self, file: Any, columns: Columns) -> Iterator[pa.RecordBatch]:
+        reader = _open(file, self.int96_unit)
+        names = reader.schema_arrow.names
+        places = [] if "." in "".join(names) else picked(names, columns)  # A dot means a member.
+        chosen = [names[place] for place in places] or None
+        rows = min((_batch_rows(file, reader, group, chosen) for group in self.groups), default=1)
+        yield from reader.iter_batches(rows, self.groups, chosen, False)
 
 
 def _open(file: Any, int96_unit: str, **options: Any) -> pq.ParquetFile:
@@ -39,7 +76,8 @@ def _open(file: Any, int96_unit: str, **options: Any) -> pq.ParquetFile:
     )
 
 
-def survey_parquet(file: Any, name: str) -> ParquetSurvey:
+def _survey(file: Any, name: str) -> tuple[Manifest, list[tuple[int, int]], str]:
+    """A manifest without pieces, each row group's rows and bytes, and the unit of INT96 times."""
     reader = _open(file, "us")
     has_nanoseconds, overflows = _int96_needs(file, reader)
     unit = "ns" if has_nanoseconds and not overflows else "us"
@@ -62,18 +100,7 @@ def survey_parquet(file: Any, name: str) -> ParquetSurvey:
         for batch in reader.iter_batches(BATCH_ROWS, columns=timed, use_threads=False):
             for old, column in zip(batch.schema.names, batch.columns, strict=True):
                 look_at_times(manifest, names[old], column)
-    sizes = [(group.num_rows, group.total_byte_size) for group in groups]
-    selectable = schema.names == list(manifest.columns) and "." not in "".join(schema.names)
-    return ParquetSurvey(manifest, sizes, unit, selectable)
-
-
-def parquet_batches(
-    file: Any, groups: range, int96_unit: str, columns: Sequence[str] | None
-) -> Iterator[pa.RecordBatch]:
-    reader = _open(file, int96_unit)
-    rows = min((_batch_rows(file, reader, group, columns) for group in groups), default=1)
-    batches: Iterator[pa.RecordBatch] = reader.iter_batches(rows, groups, columns, False)
-    return batches
+    return manifest, [(group.num_rows, group.total_byte_size) for group in groups], unit
 
 
 def _is_blank(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -8,19 +8,19 @@ from functools import partial
 from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.detect.quoting import quotes_may_be_text, quoting_in_doubt, quoting_wins
+from mlindex.inputs.detect.quoting import quoting_in_doubt, quoting_wins
 from mlindex.inputs.formats.csv import Delimited
-from mlindex.inputs.formats.lines import LineFile, Survey, survey_span
+from mlindex.inputs.formats.lines import LineFile, SpanSurvey, survey_span
 from mlindex.storage import Location
-from mlindex.wording import counted, option
+from mlindex.wording import counted, option, spelled
 
 
-class _Reading:
+class _FileSurvey:
     """One way of reading one file, and the surveys of its spans so far."""
 
     def __init__(self, file: LineFile, piece_bytes: int) -> None:
         self.file, self.spans = file, file.spans(piece_bytes)
-        self.surveys = dict[int, Survey]()
+        self.surveys = dict[int, SpanSurvey]()
         self.sound = 0  # So many surveys are known to begin where a record does.
         self.tally = Counter[str]()
 
@@ -28,7 +28,7 @@ class _Reading:
     def settled(self) -> bool:
         """Whether nothing so far suggests that reading quotes the other way would help."""
         parser = self.file.parser
-        if not isinstance(parser, Delimited) or parser.table.settled:
+        if not isinstance(parser, Delimited) or parser.layout.settled:
             return True
         return parser.dialect.quoting and not (self.tally["against"] or self.tally["doubtful"])
 
@@ -44,7 +44,7 @@ class _Reading:
             if end is not None and end != self.surveys[index].piece.start:
                 yield index, end, True
 
-    def accept(self, index: int, survey: Survey) -> None:
+    def accept(self, index: int, survey: SpanSurvey) -> None:
         if index < self.sound:
             return  # The first guess proved right after all.
         self.surveys[index] = survey
@@ -60,62 +60,56 @@ class _Reading:
     def other_quoting(self) -> LineFile | None:
         """The file with its quotes read the other way, if that is worth a try."""
         parser = self.file.parser
-        if not isinstance(parser, Delimited) or parser.table.settled:
+        if not isinstance(parser, Delimited) or parser.layout.settled:
             return None
         dialect = parser.dialect
         if not (quoting_in_doubt(dialect, self.tally) if dialect.quoting else self.tally["bad"]):
             return None
-        table = replace(parser.table, dialect=replace(dialect, quoting=not dialect.quoting))
-        return replace(self.file, parser=replace(parser, table=table))
+        layout = replace(parser.layout, dialect=replace(dialect, quoting=not dialect.quoting))
+        return replace(self.file, parser=replace(parser, layout=layout))
 
     def manifest(self) -> Manifest:
-        return manifest_of(self.file, [self.surveys[i] for i in range(self.sound)], self.tally)
-
-
-def manifest_of(file: LineFile, surveys: Sequence[Survey], tally: Counter[str]) -> Manifest:
-    """The sum of a file's spans."""
-    manifest = Manifest(str(file.text.location), "", warnings=list(file.warnings))
-    for survey in surveys:
-        survey.faults.check()
-        manifest.pieces.append(survey.piece)
-        manifest.faults.append(survey.faults)
-        manifest.learn(survey.columns)
-    parser = file.parser
-    parser.describe(manifest, tally)
-    detected = isinstance(parser, Delimited) and not parser.table.settled
-    if detected and quotes_may_be_text(tally):
-        manifest.warnings.append(
-            f"took the quotes off values in {counted(tally['needless'], 'row')}, though "
-            f"none needs them. Pass {option('quoting', 'none')} to keep them, or "
-            f"{option('quoting', 'csv')} if this is right"
-        )
-    manifest.description = ", ".join([manifest.description, *file.text.traits])
-    return manifest
+        """The sum of the file's spans."""
+        file, surveys = self.file, [self.surveys[index] for index in range(self.sound)]
+        manifest = Manifest(str(file.text.location), "", warnings=list(file.warnings))
+        for survey in surveys:
+            survey.faults.check()
+            manifest.faults.append(survey.faults)
+            manifest.learn(survey.columns)
+        parser = file.parser.finish(manifest, self.tally)
+        manifest.pieces += [replace(survey.piece, parser=parser) for survey in surveys]
+        manifest.description = ", ".join([manifest.description, *file.text.traits])
+        return manifest
 
 
 def survey_files(
     files: Sequence[LineFile],
     run: Runner,
-    scratch: Location | None,
+    scratch: Location,
+    skipped: Location | None,
     piece_bytes: int,
     progress: Callable[[int], None],
 ) -> list[Manifest]:
-    """Bad rows go under `scratch`; without it, the first one is raised."""
-    readings = [_Reading(file, piece_bytes) for file in files]
-    _survey(readings, run, scratch, progress)
+    """Bad rows go under `skipped`; without it, the first one is raised."""
+    readings = [_FileSurvey(file, piece_bytes) for file in files]
+    survey = partial(survey_span, scratch=scratch, skipped=skipped)
+    _survey(readings, run, survey, progress)
     others = {
-        index: _Reading(other, piece_bytes)
+        index: _FileSurvey(other, piece_bytes)
         for index, reading in enumerate(readings)
         if (other := reading.other_quoting())
     }
-    _survey(list(others.values()), run, scratch, lambda _: None)
+    _survey(list(others.values()), run, survey, lambda _: None)
     for index, second in others.items():
         readings[index] = _better(readings[index], second)
     return [reading.manifest() for reading in readings]
 
 
 def _survey(
-    readings: list[_Reading], run: Runner, scratch: Location | None, progress: Callable[[int], None]
+    readings: list[_FileSurvey],
+    run: Runner,
+    survey_span: Callable[..., SpanSurvey],
+    progress: Callable[[int], None],
 ) -> None:
     """Survey all spans, and again those that began at the wrong place, until none did.
 
@@ -123,7 +117,7 @@ def _survey(
     """
     while jobs := [(reading, *todo) for reading in readings for todo in reading.todo()]:
         tasks = (
-            partial(survey_span, reading.file, start, reading.spans[index][1], exact, scratch)
+            partial(survey_span, reading.file, start, reading.spans[index][1], exact)
             for reading, index, start, exact in jobs
         )
         holds_gil = any(reading.file.parser.holds_gil for reading in readings)
@@ -134,16 +128,19 @@ def _survey(
             reading.accept(index, survey)
 
 
-def _better(first: _Reading, second: _Reading) -> _Reading:
+def _better(first: _FileSurvey, second: _FileSurvey) -> _FileSurvey:
     parser = first.file.parser
     assert isinstance(parser, Delimited)
     quoted, plain = (first, second) if parser.dialect.quoting else (second, first)
     verdict = quoting_wins(parser.dialect, quoted.tally, plain.tally)
     if verdict is None:
+        # Rows that do need their quotes have too many fields without them.
+        fitted = {"ragged": True} if plain.tally["bad"] and not parser.layout.ragged else {}
+        rows = plain.tally["rows"] + (plain.tally["bad"] if fitted else 0)
         raise ManifestError(
             f"{first.file.text.location}: a quote opens on one line and closes on a later one, "
-            f"yet each of those lines is a whole record. Pass {option('quoting', 'csv')} for "
-            f"{counted(quoted.tally['rows'], 'record')}, or {option('quoting', 'none')} for "
-            f"{plain.tally['rows']:,}."
+            f"yet those lines are records by themselves. Pass {option('quoting', 'csv')} for "
+            f"{counted(quoted.tally['rows'], 'record')}, or "
+            f"{spelled(quoting='none', **fitted)} for {rows:,}."
         )
     return quoted if verdict else plain

@@ -1,5 +1,6 @@
 """The types of delimited text: what all of a column's cells allow, and their conversion."""
 
+import contextlib
 import enum
 import json
 import math
@@ -24,78 +25,153 @@ EXACT_IN_FLOAT = 2**53
 
 
 class Seen(enum.Flag):
-    """The sorts of cell that a column holds, beside empty ones."""
+    """The sorts of cell that a column holds, beside empty ones. The oddest come last."""
 
     NOTHING = 0
     INT = enum.auto()
+    MISSING = enum.auto()  # NA or null: no value among numbers, and otherwise text.
     LONG = enum.auto()  # A whole number that a float would round.
     DECIMAL = enum.auto()
-    GROUPED = enum.auto()  # 1.024: a decimal, or in some places a whole number.
-    LOCAL = enum.auto()  # 4,25 or 1,024: text, though meant as a number.
-    FLOATISH = enum.auto()  # 1e5, nan or inf: a number only in the company of decimals.
+    ROUND = enum.auto()  # 12.000: as the next, but whole either way.
+    POINT_GROUP = enum.auto()  # 1.024: a decimal, or in some places thousands.
+    COMMA_GROUP = enum.auto()  # 1,024: the same, the other way round.
+    COMMA_DECIMAL = enum.auto()  # 0,5 or 1.024,5
+    THOUSANDS = enum.auto()  # 1,024.5 or 1,048,576
+    GROUPS = enum.auto()  # 1.048.576, or 1 024 with a space that does not break.
+    FLOATISH = enum.auto()  # 1e5 or inf: a number only in the company of decimals.
     BOOL = enum.auto()
     TEXT = enum.auto()
 
 
+_POINT_GROUPS = Seen.ROUND | Seen.POINT_GROUP
+_DECIMALS = Seen.DECIMAL | _POINT_GROUPS
+_COMMAS = Seen.COMMA_GROUP | Seen.COMMA_DECIMAL
+_BESIDE_DECIMALS = Seen.INT | Seen.FLOATISH | Seen.MISSING
+NUMBERS = Seen.INT | _DECIMALS | _COMMAS | Seen.THOUSANDS | Seen.GROUPS
+
 _WHOLE = r"(?:0|[1-9][0-9]{0,15})"
+_LEAD = r"-?[1-9][0-9]{0,2}"
 _POWER = r"(?:[0-2]?[0-9]{1,2}|30[0-7])"
+_MISSING = r"(?i:na|n/a|#n/a|<na>|nan|null|none)|\\N"
 _PATTERNS = {
     Seen.NOTHING: "",
     Seen.INT: r"0|-?[1-9][0-9]{0,14}",
-    Seen.GROUPED: r"-?[1-9][0-9]{0,2}\.[0-9]{3}",
+    Seen.ROUND: rf"{_LEAD}\.000",
+    Seen.POINT_GROUP: rf"{_LEAD}\.[0-9]{{3}}",
     Seen.DECIMAL: rf"-?(?:{_WHOLE}?\.[0-9]+|[0-9](?:\.[0-9]+)?[eE][-+]{_POWER})"
     rf"|-?[0-9]\.[0-9]+[eE]{_POWER}|-?[0-9](?:\.[0-9]+)?[eE]-3[0-2][0-9]"
     r"|-?1(?:\.[0-7][0-9]*)?[eE]\+308",
-    Seen.FLOATISH: rf"-0|-?[0-9][eE]{_POWER}|-?{_WHOLE}\.|(?i:nan|-?inf|-?infinity)",
+    Seen.MISSING: _MISSING,
+    Seen.FLOATISH: rf"-0|-?[0-9][eE]{_POWER}|-?{_WHOLE}\.|(?i:-?inf|-?infinity)",
     Seen.BOOL: "true|false|True|False|TRUE|FALSE",
     Seen.LONG: r"-?[1-9][0-9]{15,18}",
-    Seen.LOCAL: "-?[0-9][0-9.\xa0]*,[0-9]+|-?[0-9]{1,3}(?:[,\xa0][0-9]{3})+(?:\\.[0-9]+)?",
+    Seen.COMMA_GROUP: rf"{_LEAD},[0-9]{{3}}",
+    Seen.COMMA_DECIMAL: rf"-?{_WHOLE},[0-9]+(?:[eE][-+]{_POWER})?"
+    rf"|{_LEAD}(?:\.[0-9]{{3}}){{1,4}},[0-9]+|{_LEAD}(?:[\xa0\x{{202f}}][0-9]{{3}}){{1,4}},[0-9]+",
+    Seen.THOUSANDS: rf"{_LEAD}(?:,[0-9]{{3}})+(?:\.[0-9]+)?",
+    Seen.GROUPS: rf"{_LEAD}(?:[\xa0\x{{202f}}][0-9]{{3}})+|{_LEAD}(?:\.[0-9]{{3}})+",
 }
 _BOOLS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _FORCED = {
     "int": r"[-+]?[0-9]{1,18}",
-    "float": r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?",
+    "float": r"[-+]?(?:[0-9]{1,20}(?:[.,][0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?",
     "bool": f"(?i:{'|'.join(_BOOLS)})",
 }
+_GROUPED = re.compile(
+    r"[-+]?[1-9][0-9]{0,2}(?P<mark>[.,' \xa0\u202f])[0-9]{3}"
+    r"(?P<more>(?:(?P=mark)[0-9]{3})*(?:(?!(?P=mark))[.,][0-9]+)?)"
+)
 
 
 @dataclass(frozen=True)
 class Cells:
-    """What is known of a column. `example` is its oddest cell, for a note to show."""
+    """What is known of a column. `example` is its oddest cell, for a message to show.
+
+    `places` are the lengths of its decimals' fractions, and `padded` says that one ends in a zero
+    which it does not need.
+    """
 
     seen: Seen = Seen.NOTHING
     example: str | None = None
+    places: frozenset[int] = frozenset()
+    padded: bool = False
 
     def __or__(self, other: "Cells") -> "Cells":
         odder, plainer = sorted((self, other), key=lambda c: c.seen.value, reverse=True)
-        return Cells(self.seen | other.seen, odder.example or plainer.example)
+        return Cells(
+            self.seen | other.seen,
+            odder.example or plainer.example,
+            self.places | other.places,
+            self.padded or other.padded,
+        )
 
     @property
     def type(self) -> pa.DataType:
         """The null type stands for a column of empty cells."""
-        if not self.seen:
-            return pa.null()
-        if self.seen in Seen.INT | Seen.LONG:
+        present = self.seen & ~Seen.MISSING
+        if not present:
+            return pa.string() if self.seen else pa.null()
+        if present in Seen.INT | Seen.LONG:
             return pa.int64()
-        decimals = Seen.DECIMAL | Seen.GROUPED
-        if self.seen & decimals and self.seen in decimals | Seen.INT | Seen.FLOATISH:
+        if present & _DECIMALS and present in _DECIMALS | _BESIDE_DECIMALS:
             return pa.float64()
-        return pa.bool_() if self.seen == Seen.BOOL else pa.string()
+        return pa.bool_() if present == Seen.BOOL else pa.string()
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        """Whether it is a column of numbers, if commas mark decimals."""
+        return bool(self.seen & _COMMAS) and (
+            self.seen in _COMMAS | _POINT_GROUPS | Seen.GROUPS | _BESIDE_DECIMALS
+        )
+
+    def thousands_mark(self, kind: str | None, usual: str | None) -> str | None:
+        """Whether "." or "," marks thousands in a column of numbers. None if that is in doubt.
+
+        It is "" if it makes no difference. `kind` is the type that the user set, and `usual` is
+        the mark of the column's file, if that has one.
+        """
+        seen = self.seen
+        shown = {
+            mark
+            for mark, signs in ((",", Seen.DECIMAL | Seen.THOUSANDS), (".", Seen.COMMA_DECIMAL))
+            if seen & signs
+        }
+        has_point, has_comma = bool(seen & _POINT_GROUPS), Seen.COMMA_GROUP in seen
+        if len(shown) == 1:
+            return shown.pop()
+        if not has_point and not has_comma:
+            return ""
+        if shown or (has_point and has_comma):
+            return None if shown else usual
+        if kind == "int":
+            return "." if has_point and seen & (Seen.POINT_GROUP | Seen.INT) else ","
+        if has_comma:
+            return usual
+        # A writer of decimals would give 512 its three places too.
+        return "," if kind or not (Seen.INT in seen or usual) else None
 
 
-def classify(column: pa.Array) -> Cells:
-    """Look at every cell, unless the first few show that this is a column of text."""
+def classify(column: pa.Array, known: Cells) -> Cells:
+    """`known`, with what more cells show. The first few may show that this is a column of text."""
     if _plain_ints(column):
-        return Cells(Seen.INT)
-    if len(column) > 32 and (first := classify(column[:32])).seen == Seen.TEXT:
-        return first
+        return known | Cells(Seen.INT)
+    usual = "|".join(_PATTERNS[sort] for sort in (Seen.NOTHING, Seen.INT, Seen.DECIMAL))
+    if Seen.DECIMAL in known.seen and not _matching(column, usual).false_count:
+        return known | _fractions(column)
+    if len(column) > 32 and (first := _sorts(column[:32])).seen == Seen.TEXT:
+        return known | first
+    found = known | _sorts(column)
+    return found | _fractions(column) if found.type == pa.float64() else found
+
+
+def _sorts(column: pa.Array) -> Cells:
     seen, example, left = Seen.NOTHING, None, column
     for sort, pattern in _PATTERNS.items():
         matches = _matching(left, pattern)
         if not matches.true_count:
             continue
-        if sort not in Seen.INT | Seen.DECIMAL:
+        if sort not in Seen.INT | Seen.DECIMAL | Seen.MISSING:
             found = pc.ascii_trim(left.filter(matches), " ")
             sort = _size_of(found) if sort == Seen.LONG else sort
             example = example if sort == Seen.INT else found[0].as_py()
@@ -107,22 +183,47 @@ def classify(column: pa.Array) -> Cells:
         return Cells()
     # A few numbers among captions call for no explanation.
     odd = 2 * len(left) <= len(column)
-    return Cells(seen | Seen.TEXT, left[0].as_py()) if odd and seen else Cells(Seen.TEXT)
+    return Cells(seen | Seen.TEXT, left[0].as_py() if odd else None) if seen else Cells(Seen.TEXT)
+
+
+def _fractions(column: pa.Array) -> Cells:
+    """The lengths of the cells' fractions, in which an exponent or a space counts too."""
+    offsets = offsets_of(column)
+    data = np.frombuffer(column.buffers()[2] or b"", np.uint8)[: offsets[-1]]
+    points = np.flatnonzero(data == ord("."))
+    ends = offsets[1:] if len(points) == len(column) else offsets[offsets.searchsorted(points + 1)]
+    places = ends - points - 1
+    padded = ((data[ends - 1] <= ord("0")) & (places > 1)).any()
+    return Cells(places=frozenset(np.bincount(places).nonzero()[0].tolist()), padded=bool(padded))
 
 
 def surely_fit(column: pa.Array, kind: str) -> bool:
-    """A quick test that `parse` accepts every cell. False means that it may not."""
+    """A quick test that `check` accepts every cell. False means that it may not."""
     if kind in _FORCED:
-        return not _matching(column, f"|{_FORCED[kind]}").false_count
+        return not _matching(column, f"|{_MISSING}|{_FORCED[kind]}").false_count
     return kind == "str"
 
 
-def parse(cell: str, kind: str) -> Any:
-    """A cell as the type that the user asked for, or ValueError."""
+def check(cell: str, kind: str) -> None:
+    """Raise ValueError unless `parse` accepts the cell with one mark of thousands or the other."""
+    try:
+        parse(cell, kind, ",")
+    except ValueError:
+        parse(cell, kind, ".")
+
+
+def parse(cell: str, kind: str, thousands: str = "") -> Any:
+    """A cell as the type that the user asked for, or ValueError.
+
+    `thousands` says how to read 1,024 and 1.024. Without it, only the first is thousands.
+    """
     if kind == "str":
         return cell
-    if not (text := cell.strip(" ")):
+    text = cell.strip(" ")
+    if not text or (kind != "json" and re.fullmatch(_MISSING, text)):
         return None
+    if kind in ("int", "float"):
+        text = _with_point(text, kind, thousands)
     try:
         if kind == "json":
             return json.loads(text)
@@ -137,31 +238,47 @@ def parse(cell: str, kind: str) -> Any:
     raise ValueError(f"{cell[:60]!r} cannot be read as {kind}")
 
 
-def convert(column: pa.Array, to: pa.DataType) -> pa.Array:
-    """Cells that are known to fit one of ARROW_TYPES, as that type. Empty ones become null."""
+def _with_point(text: str, kind: str, thousands: str) -> str:
+    """A number without marks of thousands, and with a point before its decimals."""
+    if grouped := _GROUPED.fullmatch(text):
+        mark = grouped["mark"]
+        if mark == "," and not grouped["more"] and not thousands and kind == "float":
+            raise ValueError(f"{text!r} may be a decimal or thousands; as an int it is thousands")
+        if grouped["more"] or mark not in ".," or mark == (thousands or ","):
+            text = text.replace(mark, "")
+    return text.replace(",", ".")
+
+
+def convert(column: pa.Array, to: pa.DataType, thousands: str = "") -> pa.Array:
+    """Cells that fit one of ARROW_TYPES, as that type. Empty and missing ones become null."""
     if to == pa.string():
         return column
     if to == pa.null():
         return pa.nulls(len(column))
-    if not np.diff(offsets_of(column)).all() or _has_spaces(column):
-        column = pc.ascii_trim(column, " ")
-        filled = pc.binary_length(column).cast(pa.bool_())
-        column = pc.if_else(filled, column, pa.nulls(len(column), pa.string()))
+    if not _only_digits_and_marks(column):
+        absent = _matching(column, "" if to == pa.json_() else f"|{_MISSING}")
+        column = pc.if_else(absent, pa.nulls(len(column), pa.string()), pc.ascii_trim(column, " "))
     if to == pa.json_():
         return pa.ExtensionArray.from_storage(to, column)
-    try:
-        return column.cast(to)
-    except pa.ArrowInvalid:  # Spellings that only --types allows, such as +5, 12.0 or yes.
-        kind = next(kind for kind, known in ARROW_TYPES.items() if known == to)
-        return pa.array([parse(cell or "", kind) for cell in column.to_pylist()], to)
+    with contextlib.suppress(pa.ArrowInvalid):
+        if thousands != ".":
+            return column.cast(to)
+        if not pc.match_substring(column, ".").true_count:
+            return pc.replace_substring(column, ",", ".").cast(to)
+    # Spellings that Arrow lacks, such as 1.024,5 or +5 or yes.
+    kind = next(kind for kind, known in ARROW_TYPES.items() if known == to)
+    return pa.array([parse(cell or "", kind, thousands) for cell in column.to_pylist()], to)
 
 
 def _matching(column: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(column, f"^ *(?:{pattern}) *$")
 
 
-def _has_spaces(column: pa.Array) -> bool:
-    return bool((np.frombuffer(column.buffers()[2], np.uint8) == ord(" ")).any())
+def _only_digits_and_marks(column: pa.Array) -> bool:
+    """Whether no cell is empty, or has a space or a letter."""
+    data = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    plain = data.min(initial=ord("0")) > ord(" ") and data.max(initial=0) <= ord("9")
+    return bool(plain and np.diff(offsets_of(column)).all())
 
 
 def _plain_ints(column: pa.Array) -> bool:

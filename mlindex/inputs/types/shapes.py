@@ -26,6 +26,9 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _SCALARS = {type(None): "null", bool: "bool", float: "float", bytes: "bytes"}
 _TYPES = {**cells.ARROW_TYPES, "null": pa.null(), "long": pa.int64(), "bytes": pa.binary()}
+# NumPy's arrays of these types are stored as they are.
+_NUMPY = {np.dtype(code): pa.from_numpy_dtype(np.dtype(code)) for code in "bhilBHILfd"}
+_GENERAL = {kind: "float" if dtype.kind == "f" else "int" for dtype, kind in _NUMPY.items()}
 _WIDER = {frozenset(("int", "long")): "long", frozenset(("int", "float")): "float"}
 
 
@@ -96,6 +99,8 @@ def shape_of(value: Any, depth: int) -> Shape:
         return _SCALARS[kind]
     if depth >= MAX_DEPTH:
         raise ValueError(TOO_DEEP)
+    if kind is np.ndarray and value.dtype in _NUMPY:
+        return ("list", _NUMPY[value.dtype])
     if isinstance(value, list | tuple):
         item = functools.reduce(widen, {shape_of(item, depth + 1) for item in value}, "null")
         return "json" if item == "json" else ("list", item)
@@ -127,7 +132,8 @@ def widen(a: Shape, b: Shape) -> Shape:
                 return ("object", members)
     if isinstance(a, pa.Decimal128Type) and isinstance(b, pa.Decimal128Type):
         return pa.decimal128(38, max(a.scale, b.scale))
-    return _WIDER.get(frozenset((a, b)), "json")
+    a, b = _GENERAL.get(a, a), _GENERAL.get(b, b)
+    return a if a == b else _WIDER.get(frozenset((a, b)), "json")
 
 
 def type_of(shape: Shape, null: pa.DataType = _TYPES["null"]) -> pa.DataType:
@@ -169,7 +175,7 @@ def to_json(name: str, values: Iterable[Any]) -> pa.Array:
 
 
 def builtin(value: Any, depth: int = 0) -> Any:
-    """A Python value with NumPy's types, and subclasses of the built-in ones, made plain."""
+    """A copy of a value in Python's own types, but for NumPy's rows of numbers, which stay."""
     kind = type(value)
     if kind is str or kind is int or kind in _SCALARS or depth > MAX_DEPTH:
         return value
@@ -177,6 +183,8 @@ def builtin(value: Any, depth: int = 0) -> Any:
         return {key: builtin(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [builtin(item, depth + 1) for item in value]
+    if kind in (np.ndarray, np.memmap) and value.ndim == 1 and value.dtype in _NUMPY:
+        return np.array(value) if len(value) else []
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
         return builtin(value.tolist(), depth + 1)
     if isinstance(value, str):
@@ -186,7 +194,9 @@ def builtin(value: Any, depth: int = 0) -> Any:
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
-_dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_dump = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=np.ndarray.tolist
+).encode
 
 
 def _check_unicode(text: str) -> None:
@@ -201,5 +211,7 @@ def _force(name: str, value: Any, kind: str) -> Any:
         return value
     try:
         return cells.parse(value if isinstance(value, str) else _dump(value), kind)
-    except (TypeError, ValueError, RecursionError):
+    except (TypeError, RecursionError):
         raise ValueError(f"{name} is {value!r:.60}, which cannot be read as {kind}") from None
+    except ValueError as error:
+        raise ValueError(f"in the field {name!r}, {error}") from None

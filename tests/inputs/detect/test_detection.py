@@ -153,7 +153,7 @@ FILES = {
         [("a.wav", "Yes, sir"), ("b.wav", "No, sir")],
     ),
     "tags.csv": ("a.jpg,x|y\nb.jpg,y|z\n", F2, [("a.jpg", "x|y"), ("b.jpg", "y|z")]),
-    "decimal-commas.csv": ("a.jpg;1,5\nb.jpg;2,5\n", F2, [("a.jpg", "1,5"), ("b.jpg", "2,5")]),
+    "decimal-commas.csv": ("a.jpg;1,5\nb.jpg;2,5\n", F2, [("a.jpg", 1.5), ("b.jpg", 2.5)]),
     "urls.txt": (
         "https://x.org/w_3,h_2/a.jpg\nhttps://x.org/w_5,h_4/b.jpg\n",
         "f0",
@@ -192,7 +192,7 @@ FILES = {
     ),
     "hash-under-header.csv": ("tag,n\n# a,1\n#b,2\n", "tag,n", [("# a", 1), ("#b", 2)]),
     "comment.txt": ("# made by a.py\na.jpg 1\nb.jpg 2\n", F2, [("a.jpg", 1), ("b.jpg", 2)]),
-    "missing-first.csv": ("a.jpg,NA\nb.jpg,3\n", F2, [("a.jpg", "NA"), ("b.jpg", "3")]),
+    "missing-first.csv": ("a.jpg,NA\nb.jpg,3\n", F2, [("a.jpg", None), ("b.jpg", 3)]),
     "empty-first.csv": ("a.jpg,\nb.jpg,cat\n", F2, [("a.jpg", ""), ("b.jpg", "cat")]),
     "letter-id.csv": ("abcDEFgh,3\nab1DEFgh,4\n", F2, [("abcDEFgh", 3), ("ab1DEFgh", 4)]),
     "foreign.csv": ("bild,größe\na.jpg,3\n", "bild,größe", [("a.jpg", 3)]),
@@ -237,7 +237,41 @@ FILES = {
     "a.csv.dvc": ("outs:\n- md5: ab\n  size: 9\n", None, "dvc pull"),
     "missing.csv": ("404: Not Found", None, "a failed download"),
     "page.csv": ("<!DOCTYPE html>\n<html>\n", None, "HTML"),
-    "noise.bin": (bytes(range(1, 256)) * 4, None, "not text"),
+    "tokens.bin": (b"A\0y(>;MJ\xb0\x03\n\0" * 40, None, "not text.*format='tokens:uint16'"),
+    "a.tfrecord-00001-of-00002": (b"\x09\0\0\0", None, "is TFRecord"),
+    "examples": (b"\x50\0\0\0\0\0\0\0crc!\n\x4e\n\x05label", None, "is TFRecord"),
+    "examples.gz": (gzip.compress(b"\x50\0\0\0\0\0\0\0crc!\n\x4e\n\x05label"), None, "TFRecord"),
+    "shard.00000.mds": (b"\2\0\0\0", None, "MDS"),
+    "index.json": ('{"shards": [{"column_encodings": ["str"]}]}', None, "MDS"),
+    "boxes.xml": ("<a><name>x</name></a>", None, "XML is not read"),
+    "boxes": ("<a>\n\t<name>x</name>\n</a>\n", None, "XML is not read"),
+    "book.xlsx.csv": (b"PK\x03\x04\x14\x00[Content_Types].xml..xl/workbook", None, "a workbook"),
+    "marked.txt": ("<s> a cat\n<b> no\n", "f0", [("<s> a cat",), ("<b> no",)]),
+    "across-blanks.conll": ('a\tO\n"\tO\n\nb\tO\n\n"\tO\n', None, "'csv' for 2 .*'none' for 4"),
+    "beside-quoting.csv": (
+        'a.jpg,"x, y"\nb.jpg,"Go\nc.jpg,on\nd.jpg,now"\n',
+        None,
+        "quoting='csv' for 2 records, or quoting='none', ragged=True for 4",
+    ),
+    "poems.csv": (
+        'a.jpg,"x, y"\nb.jpg,"Go\non, now"\n',
+        F2,
+        [("a.jpg", "x, y"), ("b.jpg", "Go\non, now")],
+    ),
+    "trees.conllu": (
+        '# id = 1\n# text = "Go, on\n1\t"\t"\tP\n2\tGo\tgo\tV\n\n# id = 2\n1\ta\ta\tD\n',
+        "f0,f1,f2,f3",
+        [(1, '"', '"', "P"), (2, "Go", "go", "V"), (1, "a", "a", "D")],
+    ),
+    "lemmas.conllu": (
+        '# id = 1\n1\t“\t"\tP\n\n# id = 2\n# text = a”\n1\ta\ta\tD\n2\t”\t"\tP\n',
+        None,
+        "quoting='none' for 3",
+    ),
+    "speech.tsv": ('a.wav\tgo on\nb.wav\t"Stop."\nc.wav\tno\n', None, "quoting='none' to keep"),
+    "spare-quotes.csv": ('a.jpg,"cat"\nb.jpg,dog\n', F2, [("a.jpg", "cat"), ("b.jpg", "dog")]),
+    "one-column.csv": ('text\n"a, b"\nc d\n', "text", [("a, b",), ("c d",)]),
+    "noise": (bytes(range(1, 256)) * 4, None, "not text"),
 }
 
 SAME_AS_PETS = {
@@ -248,8 +282,6 @@ SAME_AS_PETS = {
     "blank lines": "\n" + PETS_CSV.replace("\n", "\n  \n\n"),
     "bom": "\ufeff" + PETS_CSV,
     "utf-16": PETS_CSV.encode("utf-16"),
-    "utf-16 without a mark": PETS_CSV.encode("utf-16-be"),
-    "utf-32 without a mark": PETS_CSV.encode("utf-32-le"),
     "utf-32": PETS_CSV.encode("utf-32"),
     "gzip": gzip.compress(PETS_CSV[:20].encode()) + gzip.compress(PETS_CSV[20:].encode()),
     "gzip of utf-16": gzip.compress(PETS_CSV.encode("utf-16")),
@@ -287,6 +319,29 @@ def test_a_file_is_read_rightly_without_flags_or_refused_by_cause(read, name):
 def test_the_way_a_table_was_saved_does_not_change_it(read, form, name):
     result = read.text(SAME_AS_PETS[form], name)
     assert (result.names, result.rows) == (["path", "n", "caption"], PETS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_without_a_mark_is_not_guessed_but_the_advice_reads_it(read, encoding):
+    content = PETS_CSV.encode(encoding)
+    with pytest.raises(ManifestError, match=f"is not text.*encoding='{encoding}'"):
+        read.text(content)
+    with pytest.raises(ManifestError, match=f"no byte-order mark.*encoding='{encoding}'"):
+        read.text(content, encoding=encoding[:6])
+    assert read.text(content, encoding=encoding).rows == PETS
+
+
+def test_a_mark_overrules_the_encoding_that_was_given(read):
+    assert read.text(PETS_CSV.encode("utf-16"), encoding="cp1252").rows == PETS
+
+
+@pytest.mark.parametrize("piece_bytes", [20_000, 1 << 20])
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+def test_a_late_quote_that_swallows_sentences_stops_the_build(read, piece_bytes, delimiter):
+    sentence = f"a{delimiter}O\nboat{delimiter}O\n\n"
+    content = f'"{delimiter}O\n'.join([sentence * 9000, sentence * 3, sentence])
+    with pytest.raises(ManifestError, match="quoting='none' for 18,010"):
+        read.text(content, header=False, piece_bytes=piece_bytes)
 
 
 def test_notes_say_what_was_detected_and_warnings_what_was_skipped(read):
@@ -394,7 +449,8 @@ def test_with_nothing_left_to_detect_every_row_is_a_record(read):
 def test_fields_rename_a_header_by_position_unless_they_are_its_own_names(read):
     renamed = read.text(PETS_CSV, fields="img,count,text")
     assert (renamed.names, renamed.rows) == (["img", "count", "text"], PETS)
-    assert "took path, n, caption for a header, which `fields` replaces" in renamed.warnings
+    with pytest.raises(ManifestError, match="header=True or header=False"):
+        read.text("ant,big\nb.jpg,3\nc.jpg,4\n", fields="x,y")
     assert read.text(PETS_CSV, fields="n,caption,path").records[0]["path"] == "a.jpg"
     with pytest.raises(ManifestError, match=r"columns=\['path', 'caption'\]"):
         read.text(PETS_CSV, fields="path,caption")

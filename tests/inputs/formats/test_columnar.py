@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mlindex import MultiLevelBatchSampler, build_index
-from mlindex.inputs import ReadingOptions, find_inputs, scan
+from mlindex.inputs import InputOptions, find_inputs, scan
 from mlindex.inputs.formats import columnar
 from mlindex.storage import Location
 from tests.inputs.reading import run
@@ -26,7 +26,7 @@ def parquet(tmp_path):
 
 def pieces_of(source, folder):
     scratch = Location.of(folder)
-    found = scan(find_inputs(source), ReadingOptions(), run=run, scratch=scratch, rejects=scratch)
+    found = scan(find_inputs(source), InputOptions(), run=run, scratch=scratch, rejects=scratch)
     return found.pieces
 
 
@@ -61,7 +61,7 @@ def test_times_that_python_cannot_hold_are_named_by_the_scan(read, parquet, kind
     def warnings(source):
         scratch = Location.of(read.folder)
         options = {"run": run, "scratch": scratch, "rejects": scratch}
-        return "".join(scan(find_inputs(source), ReadingOptions(), **options).warnings)
+        return "".join(scan(find_inputs(source), InputOptions(), **options).warnings)
 
     table = pa.table({"t": pa.array([0, None, number], kind)})
     for source in (table, table.to_reader(), parquet(table)):
@@ -151,4 +151,12 @@ def test_a_piece_of_parquet_reads_only_the_fields_that_are_asked_for(parquet, tm
     (piece,) = pieces_of(parquet({"a": [1], "b": [{"c": 2}], "d": [3]}), tmp_path)
     assert next(piece.piece.read(["d", "b"])).to_pylist() == [{"b": {"c": 2}, "d": 3}]
     (piece,) = pieces_of(parquet({"": [1], "b.c": [2], "d": [3]}), tmp_path)
-    assert next(piece.only(["f0", "b.c"]).read()).to_pylist() == [{"f0": 1, "b.c": 2}]
+    assert next(piece.read(["f0", "b.c"])).to_pylist() == [{"f0": 1, "b.c": 2}]
+
+
+def test_a_piece_of_arrow_reads_only_the_fields_that_are_asked_for(tmp_path):
+    table = pa.table({"a": [1], "b": [2], "c": [3]})
+    with pa.ipc.new_file(tmp_path / "t.arrow", table.schema) as writer:
+        writer.write_table(table)
+    (piece,) = pieces_of(tmp_path / "t.arrow", tmp_path)
+    assert next(piece.piece.read(["c", "a"])).to_pylist() == [{"a": 1, "c": 3}]

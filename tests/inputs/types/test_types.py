@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import math
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pytest
 from mlindex.errors import ArgumentError, ManifestError
 
 
-def column(read, cells, **options):
-    content = "path,x\n" + "".join(f"a.jpg,{cell}\n" for cell in cells)
+def column(read, cells, delimiter="\t", **options):
+    content = f"path{delimiter}x\n" + "".join(f"a.jpg{delimiter}{cell}\n" for cell in cells)
     return [row[1] for row in read.text(content, **options).rows]
 
 
@@ -24,6 +25,14 @@ def column(read, cells, **options):
         (["9223372036854775807", "-9223372036854775808"], [2**63 - 1, -(2**63)]),
         (["True", "false", ""], [True, False, None]),
         (["", ""], ["", ""]),
+        (["3", "NA", "n/a", "null", "NaN", "#N/A", "\\N"], [3, *[None] * 6]),
+        (["NULL", "0.5", " nan", "None"], [None, 0.5, None, None]),
+        (["TRUE", "NA"], [True, None]),
+        (["NA", "DE", "null"], ["NA", "DE", "null"]),
+        (["NA", ""], ["NA", ""]),
+        (["1.024", "2.560"], [1.024, 2.56]),
+        (["1.024", "3", "0.512"], [1.024, 3.0, 0.512]),
+        (["1.50", "2.5", "1.50", "15"], [1.5, 2.5, 1.5, 15.0]),
     ],
 )
 def test_plain_numbers_become_numbers(read, cells, values):
@@ -38,9 +47,9 @@ def test_plain_numbers_become_numbers(read, cells, values):
         "1e5",
         "9" * 19,
         "1" * 20,
-        "NA",
-        "null",
-        "nan",
+        "0,5",
+        "1.2.3",
+        "?",
         "2024-01-02",
         "+1",
         "0x1F",
@@ -56,15 +65,104 @@ def test_a_float_never_changes_a_value(read, cells):
     assert column(read, cells) == cells
 
 
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["0,5", "-12,25", "3", "NA", "1,5E-05"], [0.5, -12.25, 3.0, None, 1.5e-5]),
+        (["1.024,5", "2.048", "1,024", "1.048.576"], [1024.5, 2048.0, 1.024, 1048576.0]),
+        (["1\xa0024,5"], [1024.5]),
+        (["1,024", "2,560"], [1.024, 2.56]),
+        (["1.024", "2.560"], [1.024, 2.56]),
+        (["0,5", "0.5"], ["0,5", "0.5"]),
+        (["0,5", "1,2,3"], ["0,5", "1,2,3"]),
+    ],
+)
+def test_commas_mark_decimals_between_semicolons(read, cells, values):
+    assert column(read, cells, ";") == values
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "values"),
+    [
+        ("float", ["0,5", "1,024", "NA"], [0.5, 1.024, None]),
+        ("float", ["1,024", "1,024.5", "7"], [1024.0, 1024.5, 7.0]),
+        ("float", ["1,024", "0.5"], [1024.0, 0.5]),
+        ("float", ["512", "1.024"], [512.0, 1.024]),
+        ("int", ["512", "1,024", "1,048,576", "n/a"], [512, 1024, 1048576, None]),
+        ("int", ["512", "1.024", "2.000"], [512, 1024, 2000]),
+        ("int", ["12.000", "7.000"], [12, 7]),
+    ],
+)
+@pytest.mark.parametrize("piece_bytes", [12, 1 << 20])
+def test_types_read_commas_and_points_as_the_column_shows(read, kind, cells, values, piece_bytes):
+    assert column(read, cells, types={"x": kind}, piece_bytes=piece_bytes) == values
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "advised"),
+    [
+        ("path,x\na.jpg,512\nb.jpg,1.024\n", {}, {"float": 1.024, "int": 1024, "str": "1.024"}),
+        ("path;x\na.jpg;512\nb.jpg;1,024\n", {}, {"float": 1.024, "int": 1024, "str": "1,024"}),
+        ("size;x\n0,5;2.048\n1,5;1.024\n", {}, {"float": 1.024, "int": 1024, "str": "1.024"}),
+        ("path|x\nb.jpg|1,024\n", {"types": "x=float"}, {"int": 1024, "str": "1,024"}),
+    ],
+)
+def test_a_mark_that_may_be_thousands_stops_and_each_advice_works(read, content, options, advised):
+    with pytest.raises(ManifestError, match="may be a decimal or thousands") as raised:
+        read.text(content, **options)
+    kinds = re.findall(r"types={'x': '(\w+)'}", str(raised.value))
+    assert {k: read.text(content, types={"x": k}).rows[-1][1] for k in kinds} == advised
+
+
+def test_a_number_of_json_is_never_taken_for_thousands(read):
+    with pytest.raises(ManifestError, match="cannot be read as int"):
+        read([{"x": 1.024}], types="x=int")
+
+
+def test_ids_that_are_one_float_stop_the_build_however_far_apart(read):
+    cells = ["2101.10000", *(f"2101.{n}1" for n in range(3000)), "2101.1"]
+    with pytest.raises(ManifestError, match=r"both 2101\.10000 and 2101\.1,.*'str'.*'float'"):
+        column(read, cells, piece_bytes=5000)
+    assert column(read, cells, types="x=str") == cells
+    assert column(read, cells, types="x=float")[-1] == column(read, cells[:-1])[0] == 2101.1
+
+
+def test_an_append_of_missing_values_alone_fits_a_field_of_numbers(read):
+    schema = pa.schema({"path": pa.string(), "x": pa.int64()})
+    assert column(read, ["NA"], schema=schema) == [None]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "int64", "float32"])
+def test_numpys_rows_of_numbers_keep_their_type(read, dtype):
+    def records():
+        row = np.zeros(3, dtype)
+        for row[0] in range(3):
+            yield {"x": row[: int(row[0])]}
+
+    result = read(records())
+    assert result.scan.schema.types == [pa.list_(pa.from_numpy_dtype(dtype))]
+    assert result.rows == [([],), ([1],), ([2, 0],)]
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("other", [[70_000], np.array([-1], "int32"), [0.5], "text"], ids=str)
+def test_numpys_rows_widen_beside_other_values(read, other, piece_bytes):
+    result = read([{"x": np.array([1, 65535], "uint16")}, {"x": other}], piece_bytes=piece_bytes)
+    assert result.rows == [([1, 65535],), (np.array(other).tolist(),)]
+
+
 def test_a_note_says_why_numbers_stayed_text(read):
-    assert "'n' has numbers, but stays text because of 'n/a'" in read.text("n\n1\n2\nn/a\n").notes
+    assert (
+        "'n' has numbers, but stays text because of 'big'"
+        in read.text("n\n1\n2\nbig\n", header=True).notes
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "cells", "values", "bad"),
     [
         ("int", ["007", "+5", "12.0", ""], [7, 5, 12, None], "1.5"),
-        ("float", ["1e5", "007", ""], [1e5, 7.0, None], "NA"),
+        ("float", ["1e5", "007", ""], [1e5, 7.0, None], "1,2,3"),
         ("bool", ["yes", "0", "TRUE"], [True, False, True], "2"),
         ("json", ['"[1, ""a""]"', "", "2"], [[1, "a"], None, 2], "[1"),
     ],

@@ -1,0 +1,170 @@
+"""The start of a file, from which its format is told."""
+
+import json
+import re
+from functools import cached_property
+
+from mlindex.errors import ManifestError
+from mlindex.inputs.base.input import Input
+from mlindex.inputs.base.kinds import extension
+from mlindex.inputs.base.manifest import changed
+from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.base.text import MAX_RECORD_BYTES, SAMPLE_BYTES, TOO_LONG, Text
+from mlindex.inputs.detect.looks import share
+from mlindex.inputs.detect.sample import Sample
+from mlindex.wording import option
+
+_BOM = b"\xef\xbb\xbf"
+_CONTROLS = bytes([0, *range(2, 8), *range(14, 27)])
+_OBJECT = rb'\s*\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})'
+_ARRAY = rb'\s*\[\s*(?:[{\["]|\]\s*\Z|-?\d[\d.]*\s*(?:,|\]\s*\Z))'
+
+_CONVERT = "which is not read. Convert it to Parquet or JSON Lines"
+# What a file is, by its first bytes or by its extensions.
+_FOREIGN = {
+    # What a tool for large files, or a download that failed, leaves in place of the file.
+    (rb"version https://(?:git-lfs|hawser)", ""): "a Git LFS pointer. Run `git lfs pull`",
+    (rb"# xet version \d", ""): "a Xet pointer. Download the file itself, as with `hf download`",
+    (rb"[./]*(?:git/)?annex/objects/\S+\s*\Z", ""): "a git-annex pointer. Run `git annex get`",
+    (rb"(?:md5: \w+\s+)?outs:\s+- \w+: ", ""): "a DVC pointer. Fetch the file with `dvc pull`",
+    (
+        rb"(?:[45]\d\d: [A-Z][\w ]+|(?:Entry|Repository) not found|Invalid username or password\."
+        rb"|Access to \w+ \S+ is restricted[^\n]*)\s*\Z",
+        "",
+    ): "a server's error, from a failed download",
+    (rb"(?i)\s*<(?:!doctype html|html)", "html htm"): "HTML, perhaps from a download that failed",
+    (rb"\s*<(?:\?xml|\w[^<>]*>\s*\n\s*<.*</)", "xml"): "XML. XML is not read, so convert it to CSV",
+    (rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(?:xl/|oasis\.opendocument)", "xlsx xlsm ods"): (
+        "a workbook, as of Excel. Save its sheet as CSV"
+    ),
+    (rb"PAR[1E]\x15|ARROW1\0|\x93NUMPY", ""): "compressed Parquet, Arrow or NumPy. Decompress it",
+    (rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18|7z\xbc\xaf", ""): "compressed, but not by gzip or zstd",
+    (rb"SQLite format 3\0", ""): "an SQLite database. Export a table as CSV",
+    (rb".{4}\0\0\0\0.{4}\n[^\0]{1,4}\n", "tfrecord tfrecords tfrec"): f"TFRecord, {_CONVERT}",
+    (rb'\{\s*"shards":\s*\[\s*\{\s*"column_encodings"', "mds"): f"MosaicML's MDS, {_CONVERT}",
+    (rb"\x89HDF", ""): f"HDF5, {_CONVERT}",
+    (rb"Obj\x01", ""): f"Avro, {_CONVERT}",
+    (rb"\x80[\x02-\x05]", "pkl pt pth npz"): f"a pickle, or tensors, {_CONVERT}",
+    (rb"%PDF-", ""): "a PDF, not a manifest",
+}
+_ARCHIVES = {"zip": rb"PK\x03\x04", "tar": rb".{257}ustar[\0 ]"}
+
+
+class Head:
+    """A file, and its first bytes as they are `stored`.
+
+    Asking for its text raises a ManifestError that says what the file is, if it has none.
+    """
+
+    def __init__(self, file: Input, options: InputOptions) -> None:
+        assert file.location is not None
+        self.location, self.size, self.options = file.location, file.size, options
+        self.name, self.extension = str(file.location), extension(file.location.name)
+        self.stored = Text(self.location, self.size).head() if self.size else b""
+
+    def stamp(self) -> str:
+        """The file's stamp, for pieces that have no checksums to check it by when they reopen it.
+
+        A store's listing may spell it in another way, so it is asked for anew.
+        """
+        info = self.location.info()
+        if info.size != self.size:
+            raise changed(self.name)
+        return info.stamp
+
+    @cached_property
+    def text(self) -> Text:
+        return Text.detect(self.location, self.size, self.stored, self.options.encoding)
+
+    @cached_property
+    def data(self) -> bytes:
+        """The first text as UTF-8, from `start`."""
+        if not self.options.format:
+            self._refuse_foreign(self.stored)
+        data = self._marked[self.start :]
+        if not self.options.format:
+            self._refuse_foreign(data)
+            self._refuse_binary(data)
+        return data
+
+    @property
+    def start(self) -> int:
+        """Where the text begins, after any byte-order mark."""
+        return len(_BOM) if self._marked.startswith(_BOM) else 0
+
+    @cached_property
+    def _marked(self) -> bytes:
+        return self.stored if self.text.splittable else self.text.head()
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.data.strip() and len(self._marked) < SAMPLE_BYTES
+
+    @cached_property
+    def json_form(self) -> str | None:
+        """Whether the text is JSON in "lines", a JSON "document", or neither."""
+        lines = [line.strip() for line in self.data.split(b"\n", 200)[:200] if line.strip()]
+        first, named = next(iter(lines), b""), self.extension in ("json", "jsonl", "ndjson")
+        by_name = "document" if self.extension == "json" else "lines"
+        rest = _after_json(first)
+        if re.match(_OBJECT, self.data) or re.match(_ARRAY, self.data):
+            if rest and not rest.startswith(("{", "[")) and not named:
+                return None  # As in `{"a": 1}<tab>b`.
+            if first.startswith(b"{") and (self.options.records or first == b"{"):
+                return "document"
+            if rest == "" and len(lines) > 1:
+                return "lines"
+            return by_name if named and first.startswith(b"{") else "document"
+        whole = lines[:-1] if len(self._marked) >= SAMPLE_BYTES else lines
+        objects = share(re.match(_OBJECT, line) and line.endswith(b"}") for line in whole)
+        if objects >= 0.5 or (named and first.startswith(b'"') and rest == ""):
+            return "lines"
+        # Its parser will say what is wrong with it.
+        return by_name if named and any(x.startswith((b"{", b"[")) for x in lines[:3]) else None
+
+    def sample(self) -> Sample:
+        """Enough whole lines to judge by."""
+        data, size = self._marked, SAMPLE_BYTES
+        while len(data) == size and data.count(b"\n") < 20 and size <= MAX_RECORD_BYTES:
+            data = self.text.head(size := min(size * 8, MAX_RECORD_BYTES + 1))
+        complete = len(data) < size
+        data = data.removesuffix(b"\n") + b"\n" if complete else data[: data.rfind(b"\n") + 1]
+        if not data:
+            raise ManifestError(f"{self.name}, line 1: {TOO_LONG}.")
+        return Sample(self.name, data[self.start :], complete, self.extension in ("csv", "tsv"))
+
+    def _refuse_foreign(self, data: bytes) -> None:
+        for (start, extensions), what in _FOREIGN.items():
+            if re.match(start, data, re.S) or self.extension.split("-")[0] in extensions.split():
+                raise ManifestError(f"{self.name} is {what}.")
+        for archive, start in _ARCHIVES.items():
+            if re.match(start, data, re.S):
+                raise ManifestError(
+                    f"{self.name} is a {archive} archive. If it holds media, pass "
+                    f"{option('format', archive)}, and otherwise unpack it. Save an Excel workbook "
+                    "as CSV."
+                )
+
+    def _refuse_binary(self, data: bytes) -> None:
+        if len(data) - len(data.translate(None, _CONTROLS)) <= max(len(data) / 25, 4):
+            return
+        wide = json.detect_encoding(data)
+        advice = "Nor is it Parquet, Arrow or an archive."
+        if self.extension == "bin" and not self.text.compression:
+            flat = " or ".join(option("format", f"tokens:uint{bits}") for bits in (16, 32))
+            advice = (
+                f"If it is a flat file of token ids, pass {flat}. If it has Megatron's .idx beside "
+                f"it, pass {option('format', 'megatron')}."
+            )
+        elif not self.options.encoding and wide != "utf-8" and "\n".encode(wide) in data:
+            advice = f"If it is text without a byte-order mark, pass {option('encoding', wide)}."
+        raise ManifestError(f"{self.name} is not text. {advice}")
+
+
+def _after_json(line: bytes) -> str | None:
+    """What follows the JSON value that begins a line. None if none does."""
+    text = line.decode(errors="replace")
+    try:
+        return text[json.JSONDecoder().raw_decode(text)[1] :].lstrip(" ")
+    except (ValueError, RecursionError):
+        return None
