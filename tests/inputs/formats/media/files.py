@@ -23,7 +23,7 @@ def video(format, codec, frames=12):
     data = io.BytesIO()
     with av.open(data, "w", format) as container:
         stream = container.add_stream(codec, rate=24)
-        stream.width, stream.height = 64, 48
+        stream.codec_context.width, stream.codec_context.height = 64, 48
         for shade in range(frames):
             frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), shade, np.uint8), "rgb24")
             container.mux(stream.encode(frame))
