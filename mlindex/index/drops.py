@@ -33,7 +33,7 @@ _CACHE_BYTES = 16 << 20
 _NO_ROWS = np.zeros(0, np.int64)
 
 
-class Block(NamedTuple):
+class DropsBlock(NamedTuple):
     """`before` rows were dropped ahead of this block, and `rows` in it, counted from its start."""
 
     before: int
@@ -46,13 +46,15 @@ class DropsReader:
     def __init__(self, index: Location) -> None:
         self._index = index
         self.tree = TreeReader(index / DROPS, _CACHE_BYTES)
-        self._blocks: LRUCache[Node, Block] = LRUCache(_CACHE_BYTES, lambda b: b.rows.nbytes + 256)
+        self._blocks: LRUCache[Node, DropsBlock] = LRUCache(
+            _CACHE_BYTES, lambda b: b.rows.nbytes + 256
+        )
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DropsReader, (self._index,)
 
-    def block(self, node: Node) -> Block:
+    def block(self, node: Node) -> DropsBlock:
         with self._lock:
             block = self._blocks.get(node)
         if block is None:
@@ -62,14 +64,14 @@ class DropsReader:
         return block
 
 
-def decode_block(folder: Location, node: Node, data: bytes | memoryview) -> Block:
+def decode_block(folder: Location, node: Node, data: bytes | memoryview) -> DropsBlock:
     """The block whose checked bytes are `data`. `folder` is drops/, for messages."""
     (batch,) = decode_blocks(_SCHEMA, [node._replace(rows=1)], [data])
     before, gaps = batch["before"][0].as_py(), batch["gaps"].flatten()
     if before is not None and 0 < len(gaps) <= _BLOCK_DROPS and not gaps.null_count:
         rows = np.cumsum(np.frombuffer(gaps.buffers()[1], np.int64, len(gaps), 8 * gaps.offset))
         if before >= 0 and rows[0] >= 0 and rows[-1] < node.rows and (rows[1:] > rows[:-1]).all():
-            return Block(before, rows)
+            return DropsBlock(before, rows)
     raise CorruptIndexError(
         f"{folder / node.path} is damaged: a block's rows are out of order or out of range."
     )
@@ -114,14 +116,37 @@ class Drops:
             raise IndexError(f"Row {row:,} is not among the {self.top.rows:,} before the update.")
         return next(self._reader.tree.blocks(self.top, row, row + 1))
 
-    def _block_of(self, row: int) -> tuple[int, Block]:
+    def _block_of(self, row: int) -> tuple[int, DropsBlock]:
         first, node = self._node_of(row)
         return first, self._reader.block(node)
 
-    def _blocks(self, start: int, stop: int) -> Iterator[tuple[int, Block]]:
+    def _blocks(self, start: int, stop: int) -> Iterator[tuple[int, DropsBlock]]:
         if start < stop:
             for first, node in self._reader.tree.blocks(self.top, start, stop):
                 yield first, self._reader.block(node)
+
+
+class HeldDrops:
+    """What one or more updates removed, as `Drops` has it, but with all the `rows` in memory."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def followed_by(self, later: Rows) -> "HeldDrops":
+        """With the rows that a `later` update removed, which it numbered without these."""
+        kept_before = self.rows - np.arange(len(self.rows))
+        places = kept_before.searchsorted(later, "right")
+        return HeldDrops(np.insert(self.rows, places, later + places))
+
+    def before(self, row: int) -> int:
+        return int(self.rows.searchsorted(row))
+
+    def within(self, start: int, stop: int) -> Rows:
+        return self.rows[self.before(start) : self.before(stop)]
+
+    def renumber(self, rows: Rows) -> Rows:
+        below = self.rows.searchsorted(rows)
+        return np.where(self.rows.searchsorted(rows, "right") > below, -1, rows - below)
 
 
 class DropsWriter:

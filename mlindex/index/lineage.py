@@ -8,19 +8,22 @@ the roots of the base versions, and the version just before each.
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlindex.errors import CorruptIndexError, NotFoundError, StateError
-from mlindex.index.drops import Drops, DropsReader, Rows
+from mlindex.index.drops import Drops, DropsReader, HeldDrops, Rows
 from mlindex.index.node import Node
 from mlindex.index.root import Change, PartitionMeta, Root
 from mlindex.index.root_file import read_root
 from mlindex.storage import Location
 
 _Name: TypeAlias = tuple[str, str | None]  # A source and a bucket.
+
+_MOST_HELD_OF_ONE, _MOST_HELD = 1 << 16, 1 << 21  # Removed rows: of an update, and of a partition.
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class RowMap:
     def dropped_before(self, row: int) -> int:
         """How many old rows below `row` are gone. If it is kept, its number falls by as many."""
         now = row
-        for drops in self.drops:
+        for drops in self._merged:
             now -= drops.before(now)
         return row - now
 
@@ -53,7 +56,7 @@ class RowMap:
         # `left` are the old rows that the updates so far have kept, which are now consecutive.
         left, first = np.arange(start, stop), start
         gone = [left[:0]]
-        for drops in self.drops:
+        for drops in self._merged:
             places = drops.within(first, first + len(left)) - first
             gone.append(left[places])
             left, first = np.delete(left, places), first - drops.before(first)
@@ -63,7 +66,7 @@ class RowMap:
         """Today's number of each old row, or -1 if it is gone."""
         old = np.asarray(rows, np.int64)
         now = old.ravel()
-        for drops in self.drops:
+        for drops in self._merged:
             now = drops.renumber(now)
         return now.reshape(old.shape)
 
@@ -77,7 +80,7 @@ class RowMap:
     def check(self) -> None:
         """Raise StateError unless each update's dropped rows can be read."""
         try:
-            for drops in self.drops:
+            for drops in self._merged:
                 drops.before(0)
         except (NotFoundError, CorruptIndexError) as error:
             raise StateError(
@@ -85,6 +88,23 @@ class RowMap:
                 f"were removed cannot be read: {error} Restore the index's drops/ folder, or start "
                 "without the state."
             ) from None
+
+    @cached_property
+    def _merged(self) -> list[Drops | HeldDrops]:
+        """`drops`, with small ones in a row joined, so that many updates cost a run as one does."""
+        merged: list[Drops | HeldDrops] = []
+        room = _MOST_HELD
+        for drops in self.drops:
+            count = drops.before(drops.top.rows)
+            if count > min(room, _MOST_HELD_OF_ONE):
+                merged.append(drops)
+                continue
+            rows, room = drops.within(0, drops.top.rows), room - count
+            if merged and isinstance(last := merged[-1], HeldDrops):
+                merged[-1] = last.followed_by(rows)
+            else:
+                merged.append(HeldDrops(rows))
+        return merged
 
 
 class Lineage:
