@@ -5,6 +5,7 @@ folder beside the old ones.
 """
 
 import hashlib
+import itertools
 import json
 import pickle
 import shutil
@@ -17,11 +18,15 @@ import pytest
 import mlindex as m
 from tests import released
 from tests.indexes import write_huge_index, write_index
-from tests.sampling import global_batches, on_ranks, take
+from tests.sampling import assert_whole_passes, global_batches, on_ranks, rows_by_partition, take
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 STATE_1, PICKLES = FORMAT_1.with_name("state-1"), FORMAT_1.with_name("pickles-1")
 EVERY_KIND = json.loads((STATE_1 / "samplers.json").read_text())
+STATE_2 = FORMAT_1.with_name("state-2-more")
+JOBS, LOADERS, OTHERS = (
+    json.loads((STATE_2 / f"{name}.json").read_text()) for name in ("jobs", "loaders", "others")
+)
 SAVED = json.loads((FORMAT_1 / "expected.json").read_text())
 
 
@@ -74,6 +79,13 @@ def index(tmp_path_factory):
     return write_index(tmp_path_factory.mktemp("orders"), sizes, run_rows=512)
 
 
+@pytest.fixture
+def released_window(monkeypatch):
+    """The default window was 1,024."""
+    for module in ("records.rules", "mixture.steps"):
+        monkeypatch.setattr(f"mlindex.samplers.{module}.DEFAULT_WINDOW", 1024)
+
+
 PLAIN = ["large", "medium", "small"]
 ORDERS = [
     ({}, "807b7e0597a67be0"),
@@ -81,13 +93,14 @@ ORDERS = [
     ({"weights": {"small": 300, "large": 0.1}, "read": m.ReadOptions(lanes=4)}, "2e7fca9ff3a09dd6"),
     ({"probabilities": {0: {"large": 0.01, "small": 0.99}, 500: {"large": 1}}}, "e1b3ecc343c872f0"),
     ({"mix": "rank"}, "b4cddcf862d1b192"),
-    ({"mix": "record", "select_sources": PLAIN}, "f259e5a5cb9349f0"),
+    ({"mix": "record", "select_sources": PLAIN}, "9cbca66d0022c066"),  # Since version 3.
     ({"endless": False}, "33b1b2a07b670f36"),
     ({"endless": False, "drop_last": True, "select_sources": PLAIN[:2]}, "911f599c608eafb7"),
 ]
 
 
 @pytest.mark.parametrize(("options", "pinned"), ORDERS)
+@pytest.mark.usefixtures("released_window")
 def test_a_seed_keeps_its_order(index, options, pinned):
     assert digest(global_batches(on_ranks(index, 24, 2, **options), 1100)) == pinned
 
@@ -104,25 +117,120 @@ def test_a_seed_keeps_its_order_over_a_trillion_records(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", released.SAMPLERS)
+@pytest.mark.usefixtures("released_window")
+@pytest.mark.parametrize("name", sorted(released.SAMPLERS.keys() - {"mix record"}))
 def test_every_kind_of_sampler_keeps_its_order(name, tmp_path):
     assert digest(released.drawn(released.make(name, tmp_path), 60)) == EVERY_KIND[name]["order"]
 
 
 @pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")
 @pytest.mark.parametrize("name", released.SAMPLERS)
-def test_every_kind_of_state_goes_on_and_is_still_written_as_version_1(name, tmp_path):
+def test_every_kind_of_state_goes_on_and_is_written_as_version_3(name, tmp_path):
     for saved in EVERY_KIND[name]["states"]:
-        sampler = released.make(name, tmp_path)
+        sampler, again = released.make(name, tmp_path), released.make(name, tmp_path)
         sampler.load_state_dict(saved["state"])
-        assert without_history(sampler.state_dict()) == without_history(saved["state"])
-        assert digest(released.drawn(sampler, 25)) == saved["next"]
+        again.load_state_dict(state := sampler.state_dict())
+        assert (state["state_version"], state["step"]) == (3, saved["state"]["step"])
+        assert {digest(released.drawn(one, 25)) for one in (sampler, again)} == {saved["next"]}
 
 
-def without_history(state):
-    """Compressed bytes may differ from one zlib to another."""
-    children = [without_history(child) for child in state.get("samplers", [])]
-    return state | {"history": bool(state.get("history")), "samplers": children}
+def loader_of(sampler):
+    has_records = sampler.machine.steps.yields in ("record lists", "columns")
+    return m.Loader(sampler, None if has_records else range(2**62))
+
+
+@pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")
+@pytest.mark.parametrize("name", released.SAMPLERS)
+def test_every_kind_of_loaders_state_goes_on(name, tmp_path):
+    loader = loader_of(released.make(name, tmp_path))
+    loader.load_state_dict(LOADERS[name]["loader"])
+    assert digest(released.drawn(loader.sampler, 25)) == LOADERS[name]["next"]
+
+
+@pytest.mark.parametrize("kind", ["state", "loader"])
+@pytest.mark.parametrize("name", ["mixture, live", "mixture in order, live"])
+def test_a_mixtures_live_shares_go_on(name, kind):
+    loader = loader_of(released.mixture(keep_order="in order" in name))
+    loader.load_state_dict(OTHERS[name][kind])
+    assert digest(released.drawn(loader.sampler, 25)) == OTHERS[name]["next"]
+
+
+def test_a_loader_of_positions_goes_on_in_its_epoch():
+    sampler = m.DistributedSampler(released.DATA, 2, 1, seed=5)
+    loader = m.Loader(sampler, released.DATA, batch_size=4, collate_fn=list)
+    loader.load_state_dict(OTHERS["batches of positions"]["loader"])
+    assert list(loader) == OTHERS["batches of positions"]["next"]
+
+
+def test_the_state_of_a_large_manifest_goes_on_in_the_manifests_order(tmp_path):
+    file, saved = released.large_manifest(tmp_path), OTHERS["large manifest"]
+    first, second = (m.MultiLevelBatchSampler(file, 4) for _ in range(2))
+    first.load_state_dict(saved["state"])
+    drawn = take(first, 2)
+    second.load_state_dict(first.state_dict())
+    assert drawn + take(second, 3) == saved["next"]
+    assert second.index[7] == {"id": 7, "label": 0}
+
+
+# How many of the next 40 steps are as that release had them, where a correction changes the rest.
+SAME_STEPS = {
+    "record, at step 0": 0,
+    "record, at a window's end": 0,
+    "record, curriculum": 11,
+    "record, live": 11,
+    "curriculum": 19,
+    "max_passes, running": 0,
+    "max_passes, spent": 0,
+}
+
+
+def resumed_job(name, state, **changed):
+    ranks = released.job(STATE_2 / "index", name, **changed)
+    for sampler in ranks:
+        m.Loader(sampler).load_state_dict(state)
+    return ranks
+
+
+def passes_of(name, steps):
+    """{(source, bucket): (its records, the rows of each step that drew on it)}"""
+    index = m.Index.open(STATE_2 / "index", split=released.JOBS[name][1].get("split", "train"))
+    labels, sizes = {}, {}
+    for source in index.root.sources:
+        rows = [(p, row) for p in source.partitions for row in range(p.rows)]
+        for number, (partition, row) in enumerate(rows):
+            sizes[label := f"{source.name}/{partition.bucket}"] = partition.rows
+            labels[f"{source.name}-{number}"] = f"{label}-{row}"
+    found = rows_by_partition([labels[record] for record in step] for step in steps)
+    return {label: (sizes[label], rows) for label, rows in found.items()}
+
+
+@pytest.mark.parametrize("kind", ["state", "loader"])
+@pytest.mark.parametrize("name", released.JOBS)
+def test_a_job_of_the_second_release_goes_on_with_no_repeat_or_gap(name, kind):
+    saved, same = JOBS[name], SAME_STEPS.get(name, 40)
+    ranks = resumed_job(name, saved[kind])
+    drawn = released.global_steps(ranks, 5)
+    drawn += released.global_steps(resumed_job(name, ranks[0].state_dict()), 35)
+    assert drawn[:same] == saved["next"][:same]
+    # Slots and ranks that choose for themselves have drawn whole passes only at a window's end.
+    state = saved["state"]
+    window = state.get("window", 1024)
+    end = {"batch": 0, "record": -(-state["step"] // window) * window, "rank": 64}[state["mix"]]
+    ranks = resumed_job(name, saved[kind])
+    steps = saved["before"] + released.global_steps(ranks, max(end - state["step"], 0) + 200)
+    steps = [[*itertools.chain(*steps[:end])], *(steps[end:] if state["mix"] != "rank" else [])]
+    for label, (size, rows) in passes_of(name, steps).items():
+        assert_whole_passes(rows, [size])
+        if name.startswith("max_passes") and label.startswith("c"):
+            assert sum(map(len, rows)) == 2 * size
+
+
+def test_an_earlier_state_of_mix_record_changes_its_batch_size_at_its_windows_end():
+    with pytest.raises(m.StateError, match="cannot change exactly before step 1,024"):
+        resumed_job("record", JOBS["record"]["state"], batch_size=5)
+    name = "record, at a window's end"
+    ranks = resumed_job(name, JOBS[name]["state"], batch_size=5)
+    assert len(*released.global_steps(ranks, 1)) == 10
 
 
 def test_a_secret_poisson_samplers_state_goes_on():

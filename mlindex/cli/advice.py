@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from mlindex.cli.text import share, some
 from mlindex.order.phase import PartitionName, partition_label
-from mlindex.order.schedule import SMALLEST_WINDOW
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, steps_by_partition
 from mlindex.stream.stream import MemoryLimits
@@ -38,13 +37,19 @@ class _Fit(NamedTuple):
 def advice_on(
     steps: IndexSteps, expected: Forecast, *, in_config: bool, has_state: bool
 ) -> list[Advice]:
-    """With `in_config`, remedies name a config's keys. A state's rules can no longer change."""
-    job = _Job(steps, expected, in_config, has_state)
-    found = (job.repeated(), job.small(), job.unused(), job.drifting(), job.uneven(), job.starved())
+    """With `in_config`, remedies name a config's keys. A state's mix can no longer change."""
+    job = _Adviser(steps, expected, in_config, has_state)
+    found = (
+        job.repeated(),
+        job.small(),
+        job.unused(),
+        job.starved(),
+        job.unshuffled(),
+    )
     return [advice for advice in found if advice]
 
 
-class _Job:
+class _Adviser:
     def __init__(
         self, steps: IndexSteps, expected: Forecast, in_config: bool, has_state: bool
     ) -> None:
@@ -55,6 +60,11 @@ class _Job:
         self._sizes = _by_source(self._intakes, lambda one: one.rows)
         self._rows = self._sizes.total()
         self._ranks = steps.ranks.num_replicas
+        self._is_pooled = self._rules.mix == "record"
+        self._due, self._pooled_rows = defaultdict[str | None, float](float), Counter[str | None]()
+        for one in self._intakes:
+            self._due[one.bucket] += one.due
+            self._pooled_rows[one.bucket] += one.rows
 
     def repeated(self) -> Advice | None:
         """By source, since its buckets keep pace with each other unless they are `small`."""
@@ -70,7 +80,7 @@ class _Job:
 
         def is_too_long(count: int) -> bool:
             turns = self._turns(count)
-            slots = _by_source(self._intakes, lambda one: turns[one.name] * one.batch)
+            slots = _by_source(self._intakes, lambda one: round(turns[one.name] * one.batch))
             return any(slots[name] >= _MANY_PASSES * self._sizes[name] for name in names)
 
         count = bisect_left(range(len(self._span)), True, key=is_too_long) - 1
@@ -78,7 +88,7 @@ class _Job:
         shorter = shorter if count else "lower the batch size"
         if not self._others_can_take_over(names):
             return Advice(fault, f"Add records, or {shorter}.")
-        limits = {name: float(most) for name, most in self._steps.max_passes.items()}
+        limits = {name: float(most) for name, most in self._steps.maker.blend.max_passes.items()}
         setting = self._setting("max_passes", limits | dict.fromkeys(names, _MANY_PASSES - 1))
         return Advice(fault, f"Use {setting} to leave those steps to the others, or {shorter}.")
 
@@ -116,47 +126,8 @@ class _Job:
         if count := _first(draws_all, len(self._span)):
             return Advice(fault, f"Use --steps {count}, by when each has had a turn.")
         if not all(one.due for one in found):
-            return Advice(fault, f"Raise {option('max_passes')}, which allows no whole batch.")
+            return Advice(fault, f"Raise {option('max_passes')}, which leaves it no record.")
         return Advice(fault, "Raise the share, or keep it for more steps of the curriculum.")
-
-    def drifting(self) -> Advice | None:
-        """The sources that are further from their due than a window's shuffle would put them."""
-        if not self._rules.endless or len(list(self._timeline.phases_over(self._span))) < 2:
-            return None
-        steps, due = Counter[str](), defaultdict[str, float](float)
-        for intake in self._intakes:
-            steps[intake.source] += intake.steps
-            due[intake.source] += intake.due
-        found = [
-            name
-            for name, count in steps.items()
-            if abs(count - due[name]) > 5 + 3 * math.sqrt(min(due[name], self._rules.window / 4))
-        ]
-        if not found:
-            return None
-        name = max(found, key=lambda name: abs(steps[name] - due[name]) / due[name])
-        others = f" The same goes for {counted(len(found) - 1, 'other source')}." * bool(found[1:])
-        return Advice(
-            f"Source {name!r} gets {steps[name]:,} steps where its shares add up to "
-            f"{due[name]:,.0f}, as each stage rounds by itself.{others}",
-            "Use fewer stages, or change the shares with the Loader's set_probabilities.",
-        )
-
-    def uneven(self) -> Advice | None:
-        count, window, blend = len(self._span), self._rules.window, self._steps.maker.blend
-        if not self._rules.endless or count >= window or not any(i.bucket for i in self._intakes):
-            return None
-        remedy = f"Use --steps {window} to see a whole window."
-        if count >= SMALLEST_WINDOW and not self._has_state:
-            remedy = f"Use {self._setting('window', count)}."
-        has_shares = blend.given or blend.share_by or blend.max_passes or self._rules.mix != "batch"
-        if not (has_shares or self._has_state):
-            remedy += f" For whole epochs, use {self._setting('endless', False)}."
-        return Advice(
-            f"These steps are fewer than a window of {window:,}, so they draw the "
-            "buckets unevenly.",
-            remedy,
-        )
 
     def starved(self) -> Advice | None:
         needed, given = self._expected.lanes_bytes, self._steps.stream.options.memory_bytes
@@ -171,18 +142,34 @@ class _Job:
             f"Use {setting if self._in_config else option('memory_bytes', enough)}.",
         )
 
+    def unshuffled(self) -> Advice | None:
+        sources = (self._steps.maker.sources[name] for name in self._sizes)
+        names = [repr(source.name) for source in sources if source.is_large and not source.shuffled]
+        if not names or not self._rules.shuffle or self._steps.held_out:
+            return None
+        return Advice(
+            f"The build of {some(names)} did not shuffle, and a sampler mixes so many records only "
+            "a few runs at a time. If the input was sorted, batches will be lopsided.",
+            "Build a shuffled copy with `mlindex build INDEX -o NEW --shuffle`.",
+        )
+
     def _taken(self, one: Intake) -> int:
-        """The records of a step that draws it. Ranks or slots that choose take only their share."""
+        """The records of a step that draws it. Where sources share a step, it has its share."""
         if self._rules.mix == "batch":
             return one.batch
-        least = one.batch // self._ranks if self._rules.mix == "rank" else 1
-        return max(least, int(one.batch * one.due / len(self._span)))
+        if self._is_pooled:
+            return max(1, round(one.batch * one.due / (self._due[one.bucket] or 1)))
+        return max(one.batch // self._ranks, int(one.batch * one.due / len(self._span)))
 
     def _is_small(self, one: Intake) -> bool:
         """In an epoch it would only give a short batch."""
         return self._rules.endless and one.rows < self._taken(one)
 
-    def _turns(self, count: int) -> Counter[PartitionName]:
+    def _counted_rows(self, one: Intake) -> int:
+        """What min_bucket counts."""
+        return self._pooled_rows[one.bucket] if self._is_pooled else one.rows
+
+    def _turns(self, count: int) -> Mapping[PartitionName, float]:
         start = self._span.start
         return steps_by_partition(self._steps.stream, range(start, start + count))
 
@@ -207,7 +194,7 @@ class _Job:
 
     def _fitting(self, small: Sequence[Intake]) -> str | None:
         """Leave out the smallest buckets while that costs little, and fit the batch to the rest."""
-        limits = sorted({0, *(one.rows + 1 for one in small if one.bucket is not None)})
+        limits = sorted({0, *(self._counted_rows(one) + 1 for one in small if one.bucket)})
         fits = [fit for fit in map(self._fit, limits) if fit]
         if not fits:
             return None
@@ -219,8 +206,8 @@ class _Job:
 
     def _fit(self, fewest: int) -> _Fit | None:
         """None if this min_bucket would take a whole source, or no batch would fit the rest."""
-        out = [one for one in self._intakes if one.bucket is not None and one.rows < fewest]
-        kept = [one for one in self._intakes if one.bucket is None or one.rows >= fewest]
+        kept = [one for one in self._intakes if not one.bucket or self._counted_rows(one) >= fewest]
+        out = list({*self._intakes} - {*kept})
         lost = _by_source(out, lambda one: one.rows)
         most_lost = max(lost[name] / rows for name, rows in self._sizes.items())
         if most_lost == 1:
@@ -228,7 +215,7 @@ class _Job:
         settings = [self._setting("min_bucket", fewest)] if out else []
         if shrinks := any(map(self._is_small, kept)):
             size = min(one.rows * one.batch // self._taken(one) for one in kept) // self._ranks
-            if not size or (self._has_state and self._rules.mix != "batch"):
+            if not size or (self._has_state and self._rules.mix == "rank"):
                 return None
             settings.append(self._batch_of(size))
         text = (" and " if self._in_config else " ").join(settings)
@@ -245,9 +232,9 @@ class _Job:
 
     def _others_can_take_over(self, names: Sequence[str]) -> bool:
         """Whether limiting the sources `names` would neither end the job nor wear out the rest."""
-        limited = {*names, *self._steps.max_passes}
+        limited = {*names, *self._steps.maker.blend.max_passes}
         stages = (phase.drawn for phase, _ in self._timeline.phases_over(self._span))
-        if self._rules.mix != "batch" or not self._rules.endless or len(names) > _MOST_NAMED:
+        if self._rules.mix == "rank" or not self._rules.endless or len(names) > _MOST_NAMED:
             return False
         if any(limited.issuperset(track.source for track in tracks) for tracks in stages):
             return False

@@ -9,7 +9,16 @@ from mlindex.cli import flags
 from mlindex.cli.pages import charts
 from mlindex.cli.pages.contents import add_fields
 from mlindex.cli.pages.page import Page, figures, folded
-from mlindex.cli.text import Row, Table, number, one_line, share, some, sources_as_text, type_name
+from mlindex.cli.text import (
+    Row,
+    TextTable,
+    number,
+    one_line,
+    share,
+    some,
+    sources_as_text,
+    type_name,
+)
 from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN, SourceMeta
@@ -175,7 +184,7 @@ def _totals(facts: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _fields(sources: dict[str, Any]) -> Table:
+def _fields(sources: dict[str, Any]) -> TextTable:
     rows = []
     for name, source in sources.items():
         rows += [
@@ -189,7 +198,7 @@ def _fields(sources: dict[str, Any]) -> Table:
         by_bucket = dict.fromkeys(key for p in source["partitions"] for key in p["attributes"])
         rows += [[name, key, "set by the bucket", ""] for key in by_bucket]
     header = ["source", "field", "type", "values"][: 3 + any(row[3] for row in rows)]
-    return Table(header, [row[: len(header)] for row in rows], labels=len(header))
+    return TextTable(header, [row[: len(header)] for row in rows], labels=len(header))
 
 
 def _values(statistics: dict[str, Any] | None) -> str:
@@ -204,12 +213,12 @@ def _values(statistics: dict[str, Any] | None) -> str:
     return "; ".join(parts)
 
 
-def _recipes(sources: dict[str, Any]) -> Table:
+def _recipes(sources: dict[str, Any]) -> TextTable:
     rows = [[name, stage] for name, source in sources.items() for stage in source["recipe"]]
-    return Table(["source", "made with"], rows, labels=2)
+    return TextTable(["source", "made with"], rows, labels=2)
 
 
-def _versions(versions: list[dict[str, Any]]) -> Table:
+def _versions(versions: list[dict[str, Any]]) -> TextTable:
     rows = [
         [
             str(version["number"]),
@@ -221,4 +230,4 @@ def _versions(versions: list[dict[str, Any]]) -> Table:
         ]
         for version in versions
     ]
-    return Table(["version", "created", "how", "sources", "records", "change"], rows, labels=4)
+    return TextTable(["version", "created", "how", "sources", "records", "change"], rows, labels=4)

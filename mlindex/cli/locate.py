@@ -10,12 +10,14 @@ from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import ArgumentError, RowError
 from mlindex.index.index import Index
 from mlindex.index.lookup import Lookup
+from mlindex.index.packs import any_piece, kept_fields
 from mlindex.index.root import SourceMeta
 from mlindex.order.draws import Share
 from mlindex.order.locate import Use, locate
@@ -57,9 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CONDITION",
         help="or a value that it has, as in id==123; repeatable",
     )
-    sampling.add_job(
-        parser, "how many steps to search; with a state, how many beyond those already made"
-    )
+    sampling.add_job(parser, "how many steps to search (default: all that the state has made)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -148,11 +148,19 @@ def _matches(index: Index, source: SourceMeta, where: Sequence[Condition]) -> It
     for partition in source.partitions:
         first = 0
         for batch in lookup.scan(source.schema, partition):
-            found = (pc.indices_nonzero(condition.mask(batch)).to_numpy() for condition in where)
+            found = (pc.indices_nonzero(_mask(condition, batch)).to_numpy() for condition in where)
             for row in (first + reduce(np.intersect1d, found)).tolist():
                 yield _Record((source.name, partition.bucket), row, before + row)
             first += batch.num_rows
         before += partition.rows
+
+
+def _mask(condition: Condition, batch: pa.RecordBatch) -> pa.Array:
+    """A pack matches if a value that it has kept of its documents does."""
+    field = condition.operand.field
+    if field not in kept_fields(batch.schema):
+        return condition.mask(batch)
+    return any_piece(batch[field], condition.mask(pa.record_batch({field: batch[field].flatten()})))
 
 
 def _sources(index: Index, name: str | None) -> Sequence[SourceMeta]:

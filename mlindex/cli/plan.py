@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -97,7 +98,7 @@ def _add_overview(
     page.add(figures(totals))
     edges = sorted({span[0] + len(span) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)})
     spans = list(itertools.starmap(range, itertools.pairwise(edges)))
-    counts = [steps_by_source(steps.stream, part) for part in spans]
+    counts: list[Any] = [Counter(steps_by_source(steps.stream, part)) for part in spans]
     page.section("Shares over time", charts.shares_over_time(page, spans, counts))
     if advice:
         notes = (
@@ -112,7 +113,8 @@ class _Report:
     def __init__(self, steps: IndexSteps, expected: Forecast, field: str | None) -> None:
         self._expected, self._maker = expected, steps.maker
         self._field = field or steps.maker.blend.share_by or steps.maker.batch_sizes.counted
-        self._ends = ends(steps.stream.timeline.phases, steps.max_passes)
+        self._rules = steps.stream.timeline.rules
+        self._ends = ends(steps.stream.timeline.phases)
         self._total = self._amounts(expected.intakes)[0] if self._field else 0.0
 
     def facts(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class _Report:
         for name, own in by_source.items():
             buckets = {i.bucket: self._totals([i]) for i in own if i.bucket is not None}
             sources[name] = self._totals(own) | {"buckets": buckets}
-        left_out = self._maker.left_out()
+        left_out = self._maker.left_out(self._rules)
         return {
             "start_step": expected.steps.start,
             "steps": len(expected.steps),
@@ -146,7 +148,7 @@ class _Report:
         totals: dict[str, Any] = {
             "records": rows,
             "share": steps / len(self._expected.steps),
-            "steps": steps,
+            "steps": round(steps),
             "drawn": drawn,
             "passes": drawn / max(1, rows),
             "repeats": sum(i.repeats for i in intakes),
@@ -171,7 +173,8 @@ class _Report:
             source = self._maker.sources[intake.source]
             measure = self._maker.measures(source, self._field).get(intake.bucket)
             if measure is not None:  # An update may have emptied the bucket.
-                amount += intake.drawn * measure.mean
+                total = self._maker.totals(source, self._field)[intake.bucket]
+                amount += intake.drawn * total / intake.rows
                 padded += intake.drawn * (measure.largest or 0)
         return amount, padded
 

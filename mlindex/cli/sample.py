@@ -13,7 +13,6 @@ from mlindex.cli.pages.thumbnails import Previewer
 from mlindex.errors import unknown, warn
 from mlindex.index.jsonlines import json_line
 from mlindex.order.draws import Share
-from mlindex.samplers.records.layout import RecordOptions
 from mlindex.wording import counted
 
 USAGE = "INDEX {--batch-size B | --state FILE | --config FILE} [flags]"
@@ -47,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-ids", action="store_true", help="add __row__, a record's number in its source")
     add("--with-seeds", action="store_true", help="add __seed__, for random augmentations")
     add("--with-steps", action="store_true", help="add __step__, the step that drew the record")
+    add("--seq-len", type=flags.at_least(1), metavar="N", help="cut packs into rows of this length")
     flags.add_prefixes(add)
     add = parser.add_argument_group("a page").add_argument
     add("--html", metavar="FILE", help="also write a page of the records; implies --with-ids")
@@ -62,14 +62,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.fetch and not args.html:
         raise UsageError("--fetch needs --html FILE")
-    options = RecordOptions(
-        args.columns,
-        dict(args.prefix) or None,
+    job = sampling.open_job(
+        args,
+        # The state's last number of ranks may be too small for a rank of its earlier steps.
+        0 if args.state else args.rank or 0,
+        columns=args.columns,
+        prefixes=dict(args.prefix) or None,
         with_ids=args.with_ids or bool(args.html),
         with_seeds=args.with_seeds,
+        seq_len=args.seq_len,
     )
-    # The state's last number of ranks may be too small for a rank of its earlier steps.
-    job = sampling.open_job(args, options, 0 if args.state else args.rank or 0)
     batches, first = _batches(args, job), list[Batch]()
     if args.html:
         count = 0
@@ -113,15 +115,14 @@ def _write_page(args: argparse.Namespace, job: sampling.Job, batches: Sequence[B
         raise unknown("field to fetch", field, sorted(known))
     page = Page("Records from", index, options)
     is_cut = len(batches) < len(job.span)
-    shown = add_batches(
-        page, batches, is_cut, fetch, Previewer(index.folder, options) if fetch else None
-    )
+    previewer = Previewer(index.folder, options, dict(args.prefix).values()) if fetch else None
+    shown = add_batches(page, batches, is_cut, fetch, previewer)
     page.write(args.html)
     if is_cut or shown.records < sum(len(batch.records) for batch in batches):
         warn(f"The page has room for only the first {shown.records:,} records.")
     if shown.faults:
         faults = ", ".join(f"{count:,} {what}" for what, count in shown.faults.items())
-        advice = f" Relative paths may need --prefix {fetch[0]}=FOLDER/." * (
-            "missing" in shown.faults and not shown.thumbnails and not args.prefix
-        )
+        advice = ""
+        if "missing" in shown.faults and not shown.thumbnails and not args.prefix:
+            advice = f" Relative paths may need --prefix {fetch[0]}=FOLDER/."
         warn(f"{counted(shown.faults.total(), 'file')} could not be shown: {faults}.{advice}")

@@ -3,21 +3,20 @@
 import argparse
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from mlindex.cli import UsageError, flags
 from mlindex.cli.text import some
-from mlindex.config.building import index_steps_from
+from mlindex.config.building import arguments_from
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN
-from mlindex.order.phase import Rules
-from mlindex.order.schedule import WINDOW
-from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.order.schedule import DEFAULT_WINDOW
+from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
+from mlindex.samplers.records.assembly import open_index_steps
 from mlindex.samplers.records.budget import BatchSize, Budget
-from mlindex.samplers.records.layout import RecordOptions
 from mlindex.samplers.records.shares import Blend
-from mlindex.samplers.records.state_file import SavedJob
+from mlindex.samplers.records.state import SavedJob
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.steps import load_state
 from mlindex.storage import Location
@@ -83,9 +82,10 @@ def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add("--min-bucket", "leave out buckets with fewer records than this", **count)
     mix = "choose a source for each step, each rank or each record (default: batch)"
     add("--mix", mix, choices=["batch", "rank", "record"])
-    add("--window", f"shares are exact over this many steps (default: {WINDOW})", **count)
+    add("--window", f"shares are exact over this many steps (default: {DEFAULT_WINDOW})", **count)
     add("--shuffle", "draw in a random order (the default), or in the stored order", **switch)
-    add("--endless", "draw for ever (the default), or each record once an epoch", **switch)
+    endless = "draw for ever, or each record once an epoch (the default for a held-out split)"
+    add("--endless", endless, **switch)
     add("--drop-last", "with --no-endless, drop short batches (default: keep them)", **switch)
     lanes = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
     add("--lanes", lanes, **count)
@@ -95,43 +95,46 @@ def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
 
 def open_job(
     args: argparse.Namespace,
-    options: RecordOptions | None = None,
     rank: int = 0,
     *,
     looks_back: bool = False,
+    **shown: Any,
 ) -> Job:
-    """With `looks_back`, the steps before a state's are included."""
+    """`shown` are the arguments that say what records hold.
+
+    With `looks_back`, a state without --steps stands for all the steps that its job has made.
+    """
     if args.steps is None and not (looks_back and args.state):
-        raise UsageError("give a number of --steps" + ", or a --state" * looks_back)
+        raise UsageError(f"give a number of --steps{', or a --state' if looks_back else ''}")
     saved = None
     if args.state:
         saved = SavedJob.read(Location.of(args.state, flags.storage_options(args)))
     world_size = args.world_size or (saved.world_size if saved else 1)
     if rank >= world_size:
         raise UsageError(f"--rank {rank} needs a --world-size above {rank}")
-    ranks, options = find_ranks(rank, world_size), options or RecordOptions()
-    note = None
+    own = {"rank": rank, "num_replicas": world_size, **shown}
     if args.config:
-        steps = _from_config(args, ranks, options)
+        steps, note = open_index_steps(_from_config(args, own)), None
     else:
-        steps, note = _from_flags(args, ranks, replace(options, with_source=True), saved)
+        steps, note = _from_flags(args, own, saved)
     if saved:
         has_shares = args.config or _given(args, *_SHARES)
         load_state(steps, saved.state if has_shares else saved.without_shares())
-    span = _span(args, saved.step if saved else 0, steps, looks_back=looks_back and bool(saved))
+    steps.padding = True  # Every step is shown, and a repeat has its mark.
+    steps.check_start()
+    span = _span(args, saved.step if saved else 0, steps)
     steps.checked(span.stop)
     if note and saved and span.stop > saved.step:
         print(f"mlindex: warning: {note}", file=sys.stderr)
     return Job(steps, span, saved, args.world_size)
 
 
-def _span(args: argparse.Namespace, step: int, steps: IndexSteps, *, looks_back: bool) -> range:
-    start, count = args.start_step, args.steps
-    if count and (start is not None or not looks_back):
+def _span(args: argparse.Namespace, step: int, steps: IndexSteps) -> range:
+    start = args.start_step
+    if args.steps:
         start = step if start is None else start
-        return range(start, start + count)
+        return range(start, start + args.steps)
     start = steps.stream.timeline.phases[0].start if start is None else start
-    step += count or 0
     if start >= step:
         raise UsageError(
             f"the state stands at step {step:,}, so there is nothing to look back on. For later "
@@ -141,7 +144,7 @@ def _span(args: argparse.Namespace, step: int, steps: IndexSteps, *, looks_back:
 
 
 def _from_flags(
-    args: argparse.Namespace, ranks: Ranks, options: RecordOptions, saved: SavedJob | None
+    args: argparse.Namespace, own: dict[str, Any], saved: SavedJob | None
 ) -> tuple[IndexSteps, str | None]:
     """The steps, and what had to be assumed of those after the state's."""
     if args.index is None:
@@ -151,23 +154,29 @@ def _from_flags(
         raise UsageError("give a --batch-size, a --budget, a --config or a --state")
     storage = flags.storage_options(args)
     index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
-    rules = (saved.rules if saved else Rules(8888))._replace(**_given(args, "seed", *_RULES))
-    shares = (args.select, _named(args.prob), _named(args.weight), args.temperature, args.share_by)
-    blend, note = Blend(*shares), None
-    if saved and not _given(args, *_SHARES):
-        blend, note = saved.blend(index)
-    max_passes = _named(args.max_passes) or (saved.max_passes if saved else None)
-    min_bucket = args.min_bucket or (saved.min_bucket if saved else None)
-    blend = replace(blend, max_passes=max_passes, min_bucket=min_bucket)
+    given = _given(args, "seed", "min_bucket", *_RULES)
+    shares = Blend(
+        select_sources=args.select,
+        probabilities=_named(args.prob),
+        weights=_named(args.weight),
+        temperature=args.temperature,
+        share_by=args.share_by,
+    )
+    max_passes, note, ranks = _named(args.max_passes), None, own["num_replicas"]
+    if saved:
+        given = {name: getattr(saved.rules, name) for name in ("seed", *_RULES)} | given
+        given.setdefault("min_bucket", saved.min_bucket)
+        max_passes = max_passes or saved.max_passes
+        if not _given(args, *_SHARES):
+            shares, note = saved.blend(index)
     if batch_size is None:
         assert saved is not None
-        for batch in (t.batch for t in saved.tracks if t.batch % ranks.num_replicas):
-            raise UsageError(
-                f"{ranks.num_replicas} ranks cannot share the state's batches of {batch}"
-            )
-        batch_size = saved.batch_size(index, ranks.num_replicas)
+        for batch in (t.batch for t in saved.tracks if t.batch % ranks):
+            raise UsageError(f"{ranks} ranks cannot share the state's batches of {batch}")
+        batch_size = saved.batch_size(index, ranks)
     read = ReadOptions(**_given(args, "lanes", "memory_bytes"))
-    steps = IndexSteps(index, batch_size, ranks, rules, blend, options, read)
+    given |= vars(shares) | own | {"max_passes": max_passes, "read": read}
+    steps = open_index_steps(MultiSourceArguments(index, batch_size, **given))
     if saved and not (note or _given(args, *_SHARES, *_SIZES)) and saved.is_unchanged(index):
         steps.keep_drawing(saved.tracks)
     if saved and not _given(args, *_SHARES) and (absent := saved.maybe_new(index)):
@@ -179,7 +188,7 @@ def _from_flags(
     return steps, note
 
 
-def _from_config(args: argparse.Namespace, ranks: Ranks, options: RecordOptions) -> IndexSteps:
+def _from_config(args: argparse.Namespace, own: dict[str, Any]) -> RecordArguments:
     in_config = ("lanes", "memory_bytes", "max_passes", "min_bucket", *_SHARES, *_RULES)
     for name in _given(args, *in_config):
         raise UsageError(f"with --config, --{name.replace('_', '-')} belongs in that file")
@@ -188,20 +197,15 @@ def _from_config(args: argparse.Namespace, ranks: Ranks, options: RecordOptions)
         if index is None:
             raise UsageError("--index-version needs an INDEX")
         index = Index.open(index, storage, args.index_version)
-    return index_steps_from(
+    return arguments_from(
         args.config,
         index_file=index,
         batch_size=_batch_size(args),
         split=args.split,
         seed=args.seed,
-        rank=ranks.rank,
-        num_replicas=ranks.num_replicas,
-        columns=options.columns,
-        prefixes=options.prefixes,
-        with_ids=options.with_ids or None,
-        with_seeds=options.with_seeds or None,
         record_format="dict",
         storage_options=storage or None,
+        **{name: value for name, value in own.items() if value is not False},
     )
 
 

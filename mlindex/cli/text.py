@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 _MOST_PARTS = 50
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """The first `labels` columns hold text, and the rest numbers."""
 
     header: Sequence[str]
@@ -24,6 +24,9 @@ class Table(NamedTuple):
             ).rstrip()
             for line in lines
         )
+
+
+Table = TextTable
 
 
 class Row(NamedTuple):
@@ -46,12 +49,11 @@ def sources_as_text(header: Sequence[str], rows: Sequence[Row]) -> str:
     is_folded = sum(len(row.parts) for row in rows) > _MOST_PARTS
     lines = []
     for row in rows:
-        lines.append(
-            [row.label + f" ({row.parts_label})" * (is_folded and bool(row.parts)), *row.cells]
-        )
+        label = f"{row.label} ({row.parts_label})" if is_folded and row.parts else row.label
+        lines.append([label, *row.cells])
         lines += [[f"{row.label} / {p.label}", *p.cells] for p in row.parts if not is_folded]
-    note = "\n--html FILE and --json also have each bucket and split." * is_folded
-    return f"{Table(['source', *header], lines)}{note}"
+    note = "\n--html FILE and --json also have each bucket and split." if is_folded else ""
+    return f"{TextTable(['source', *header], lines)}{note}"
 
 
 def one_line(text: str) -> str:

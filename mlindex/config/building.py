@@ -1,4 +1,4 @@
-"""From a config to the steps of an index, without torch. The registry shares this code."""
+"""From a config to the arguments of a sampler of records, without torch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,25 +7,23 @@ from mlindex.config.files import ConfigSource, sampler_block
 from mlindex.errors import ArgumentError, unknown
 from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
 from mlindex.samplers.records.arguments import (
-    ByResolution,
-    MultiSource,
+    MultiSourceArguments,
     RecordArguments,
-    SingleSource,
+    ResolutionArguments,
+    with_objects,
 )
-from mlindex.samplers.records.assembly import open_steps
-from mlindex.samplers.records.steps import IndexSteps
 from mlindex.scepter.config import Config
 
 _INDEX_SAMPLERS: dict[str, type[RecordArguments]] = {
-    "MultiLevelBatchSampler": SingleSource,
-    "MultiLevelBatchSamplerMultiSource": MultiSource,
-    "ResolutionBatchSampler": ByResolution,
+    "MultiLevelBatchSampler": RecordArguments,
+    "MultiLevelBatchSamplerMultiSource": MultiSourceArguments,
+    "ResolutionBatchSampler": ResolutionArguments,
 }
 _INHERITED = ("BATCH_SIZE", "SEED", "RANK", "NUM_REPLICAS")
 
 
-def index_steps_from(cfg: ConfigSource, **overrides: Any) -> IndexSteps:
-    """The steps of the sampler that `SAMPLERS.build` makes of `cfg`, if it draws one index.
+def arguments_from(cfg: ConfigSource, **overrides: Any) -> RecordArguments:
+    """Those of the sampler that `SAMPLERS.build` makes of `cfg`, if it draws one index.
 
     `overrides` are keys in either case; None leaves a key as it is. `index_file` also stands for
     DATA_FILE. A mixture of one sampler counts as that sampler, whose batches it yields.
@@ -43,13 +41,10 @@ def index_steps_from(cfg: ConfigSource, **overrides: Any) -> IndexSteps:
     if name not in _INDEX_SAMPLERS:
         raise unknown("sampler of an index:", name, _INDEX_SAMPLERS)
     kind = _INDEX_SAMPLERS[name]
-    if kind is ByResolution and "INDEX_FILE" in given:
+    if kind is ResolutionArguments and "INDEX_FILE" in given:
         given["DATA_FILE"] = given.pop("INDEX_FILE")
     check_keys(name, [*block, *given], para_dict_of(kind))
-    steps = open_steps(kind(**arguments_of(kind, name, merged(around, block, given))))
-    if not isinstance(steps, IndexSteps):
-        raise ArgumentError(steps.cannot("Looking at a job's steps"))
-    return steps
+    return kind(**with_objects(arguments_of(kind, name, merged(around, block, given))))
 
 
 def upper_cased(overrides: Mapping[str, Any]) -> dict[str, Any]:

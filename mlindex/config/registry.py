@@ -27,9 +27,11 @@ from mlindex.samplers.positions.scepter import (
     TorchDefault,
 )
 from mlindex.samplers.ranks import find_ranks
+from mlindex.samplers.records.arguments import with_objects
 from mlindex.samplers.records.samplers import (
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
+    RecordSampler,
     ResolutionBatchSampler,
 )
 from mlindex.scepter.config import Config, as_config
@@ -123,6 +125,8 @@ class Registry:
             taken = {key: value for key, value in cfg.items() if key in cls.para_dict}
             return cls(taken, logger)
         arguments = arguments_of(cls, name, cfg)
+        if issubclass(cls, RecordSampler):
+            return cls(**with_objects(arguments))
         if issubclass(cls, LoopSampler):
             arguments.pop("seed", None)
             return cls(Config({k: v for k, v in cfg.items() if v is not None}), logger, **arguments)
@@ -143,13 +147,12 @@ def _is_mixture(cls: type) -> bool:
 
 def _shares(blocks: list[Config]) -> list[Any]:
     missing = [number for number, block in enumerate(blocks) if block.get("PROB") is None]
-    if len(missing) == len(blocks):
-        if len(blocks) > 1:
-            raise ArgumentError("Each of SUB_SAMPLERS needs PROB, its share of the steps.")
-        return [1]
-    if missing:
-        warn(f"SUB_SAMPLERS[{missing[0]}] has no PROB, so as in SCEPTER it is never drawn.")
-    return [0 if number in missing else block.PROB for number, block in enumerate(blocks)]
+    if missing and len(blocks) > 1:
+        raise ArgumentError(
+            f"Each of SUB_SAMPLERS needs PROB, its share of the steps, and SUB_SAMPLERS"
+            f"[{missing[0]}] has none. To leave it out, as SCEPTER would, give it PROB: 0."
+        )
+    return [1] if missing else [block.PROB for block in blocks]
 
 
 SAMPLERS = Registry(

@@ -1,8 +1,8 @@
 """Keeping each partition near the steps that it is due, however often the shares change.
 
 A schedule rounds, and inside a window it is as uneven as chance. Phases that each start from
-nothing let those errors add up, until a share that keeps falling is never drawn. So a phase can
-note what each partition is owed at its start, and its schedule can repay that.
+nothing let those errors add up, until a share that keeps falling is never drawn. So a phase notes
+what each partition is owed at its start, and its schedule repays that.
 """
 
 from collections import Counter
@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlindex.order.hashing import derive_key
-from mlindex.order.schedule import ONE_STEP, Name, Schedule, window_end
+from mlindex.order.quotas import ONE, Name
+from mlindex.order.schedule import Schedule, window_end
 
-_TOLERATED = 2 * ONE_STEP
+_TOLERATED = 2 * ONE
 # Any step may bring the next change, so a repaying schedule shuffles only so many steps together.
 _REPAYING_WINDOW = 4
 
 
 class Debts(NamedTuple):
-    """What each partition is `owed`, in parts of ONE_STEP. Overdrawn ones have less than 0.
+    """What each partition is `owed`, in parts of ONE step. Overdrawn ones have less than 0.
 
     Small debts are only noted. From the first that is not small, all phases are `repaying`.
     """
@@ -60,9 +61,9 @@ class Mixing(NamedTuple):
         schedule = self.schedule()
         turns = (schedule.counts(step) - schedule.counts(self.start)).tolist()
         owed = self.debts.owed if self.debts else [0] * len(turns)
-        due, total = (step - self.start) * ONE_STEP, sum(self.weights) or 1
+        due, total = (step - self.start) * ONE, sum(self.weights) or 1
         return [
-            before + due * weight // total - count * ONE_STEP
+            before + due * weight // total - count * ONE
             for before, weight, count in zip(owed, self.weights, turns, strict=True)
         ]
 
@@ -72,8 +73,14 @@ class Mixing(NamedTuple):
         noted = Debts(tuple(by_name.get(name, 0) for name in self.names), repaying=False)
         if earlier.debts is not None and earlier.debts.repaying:
             return noted._replace(repaying=True)
+        if self._drawn == earlier._drawn:  # The same schedule goes on, and settles by itself.
+            return noted
         unpaid = self._replace(debts=noted).owed_at(window_end(self.start, self.window))
         return noted._replace(repaying=max(map(self._largest, (noted.owed, unpaid))) > _TOLERATED)
+
+    @property
+    def _drawn(self) -> dict[Name, int]:
+        return {name: w for name, w in zip(self.names, self.weights, strict=True) if w}
 
     def _largest(self, owed: Sequence[int]) -> int:
         """The largest debt or credit of a partition or a source."""

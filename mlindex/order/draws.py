@@ -1,14 +1,15 @@
 """What one rank draws in a stretch of steps, worked out for thousands of records at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from mlindex.order.hashing import Ints
+from mlindex.order.hashing import Ints, derive_key
 from mlindex.order.lanes import divide, slot_offsets
 from mlindex.order.passes import PassOrder
-from mlindex.order.phase import Cursor, Phase, Track
+from mlindex.order.phase import Cursor, Phase, PhaseSchedule, Track
+from mlindex.order.pooling import Lanes, PooledBucket, Stretches, mixed_records
 from mlindex.order.timeline import Timeline
 
 
@@ -46,34 +47,29 @@ class Draws(NamedTuple):
     padded: set[int]
 
 
+class _Slots(NamedTuple):
+    """As in `Draws`, but each record has its track's number, and a count from its cursor."""
+
+    sizes: list[int]
+    padded: set[int]
+    tracks: Ints
+    distances: Ints
+
+
 def draw(timeline: Timeline, start: int, most: int, share: Share) -> Draws:
     """From 1 to `most` steps from `start`. They end early with their window, epoch or phase."""
     phase, phase_end = timeline.phase_at(start)
     schedule = timeline.schedule_at(start)
     steps = range(start, start + most if phase_end is None else min(start + most, phase_end))
-    padded: set[int] = set()
-    # From here on `drawn`, `turns` and `slots` have an element for each record.
-    if phase.rules.mix == "record":
-        own = share.slots(phase.tracks[0].batch)
-        drawn, turns = (part.T.ravel() for part in schedule.deal(steps, own))
-        sizes = [len(own)] * (len(drawn) // len(own))
-        slots = np.tile(np.arange(own.start, own.stop), len(sizes))
-    else:
-        chooser = share.rank if phase.rules.mix == "rank" else 0
-        drawn, turns = (part[0] for part in schedule.deal(steps, range(chooser, chooser + 1)))
-        dealt = list(_own_slots(phase, schedule.cursors, drawn.tolist(), turns.tolist(), share))
-        padded = {step for step, (_, padding) in enumerate(dealt) if padding}
-        sizes = [len(step_slots) for step_slots, _ in dealt]
-        slots = np.concatenate([step_slots for step_slots, _ in dealt])
-        drawn, turns = drawn.repeat(sizes), turns.repeat(sizes)
+    slots = (_of_pools if phase.is_pooled else _of_tracks)(phase, schedule, steps, share)
     by_track: list[TrackDraws] = []
-    origins = np.empty_like(drawn)
-    for number, records in _grouped(drawn):
+    origins = np.empty_like(slots.tracks)
+    for number, records in _grouped(slots.tracks):
         track, cursor = phase.tracks[number], schedule.cursors[number]
-        for which, found in _positions(phase, track, cursor, turns[records], slots[records]):
+        for which, found in _in_passes(phase, track, cursor, slots.distances[records]):
             origins[records[which]] = len(by_track)
             by_track.append(found)
-    return Draws(phase, sizes, origins, by_track, padded)
+    return Draws(phase, slots.sizes, origins, by_track, slots.padded)
 
 
 def short_step(batch: int, lanes: int, left: int, num_replicas: int) -> list[Ints]:
@@ -82,36 +78,110 @@ def short_step(batch: int, lanes: int, left: int, num_replicas: int) -> list[Int
     return np.array_split(filled, num_replicas)
 
 
+def lanes_of_turn(track: Track, cursor: Cursor, turn: int) -> int:
+    """All slots of a step are laid over the same lanes, so the step's first position decides."""
+    return cursor.lanes if cursor.offset + turn * track.batch < cursor.rows else track.lanes
+
+
+def pooled_records(
+    phase: Phase, schedule: PhaseSchedule, pool: PooledBucket, turns: range, share: Share
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """In some `turns` of `pool`: the records of each on all ranks, and this rank's among them.
+
+    Then, for each of this rank's records, its track's number and its count from the cursor.
+    """
+    taken = pool.taken_along(turns)
+    filled = np.diff(taken.sum(axis=1))
+    wanted = Stretches.of(filled, *share)
+    tracks = [phase.tracks[n] for n in pool.numbers]
+    lanes = None
+    if phase.rules.shuffle:
+        lanes = _lanes_at(tracks, [schedule.cursors[n] for n in pool.numbers], taken[:-1])
+    offsets = [derive_key(phase.rules.seed, "lanes", *track.name) for track in tracks]
+    places, distances = mixed_records(taken, lanes, np.array(offsets, np.uint64), wanted)
+    return filled, wanted.sizes, np.array(pool.numbers)[places], distances
+
+
+def _lanes_at(tracks: list[Track], cursors: list[Cursor], distances: Ints) -> Lanes:
+    """The lanes at `distances` from the cursors, which are of shape (steps, tracks)."""
+    positions = distances + [cursor.offset for cursor in cursors]
+    beyond = positions - [cursor.rows for cursor in cursors]
+    positions -= [cursor.recuts[-1].offset if cursor.recuts else 0 for cursor in cursors]
+    return Lanes(
+        np.where(beyond < 0, positions, beyond % [track.rows for track in tracks]),
+        np.where(beyond < 0, [c.lanes for c in cursors], [track.lanes for track in tracks]),
+    )
+
+
+def _of_pools(phase: Phase, schedule: PhaseSchedule, steps: range, share: Share) -> _Slots:
+    drawn, turns = (part[0] for part in schedule.deal(steps))
+    filled, sizes, parts = np.empty_like(drawn), np.empty_like(drawn), []
+    for number, own in _grouped(drawn):
+        span = range(turns[own[0]], turns[own[-1]] + 1)
+        pool = schedule.pools[number]
+        filled[own], sizes[own], *records = pooled_records(phase, schedule, pool, span, share)
+        parts.append([own.repeat(sizes[own]), *records])
+    in_step, tracks, distances = map(np.concatenate, zip(*parts, strict=True))
+    by_step = in_step.argsort(kind="stable")
+    padded = set(np.flatnonzero(filled <= share.rank).tolist())
+    return _Slots(sizes.tolist(), padded, tracks[by_step], distances[by_step])
+
+
+def _of_tracks(phase: Phase, schedule: PhaseSchedule, steps: range, share: Share) -> _Slots:
+    padded: set[int] = set()
+    # From here on `drawn`, `turns` and `slots` have an element for each record.
+    if phase.chooser == "slot":
+        own = share.slots(phase.tracks[0].batch)
+        drawn, turns = (part.T.ravel() for part in schedule.deal(steps, own))
+        sizes = [len(own)] * (len(drawn) // len(own))
+        slots = np.tile(np.arange(own.start, own.stop), len(sizes))
+    else:
+        chooser = share.rank if phase.chooser == "rank" else 0
+        drawn, turns = (part[0] for part in schedule.deal(steps, range(chooser, chooser + 1)))
+        dealt = list(_own_slots(schedule, drawn.tolist(), turns.tolist(), share))
+        padded = {step for step, (_, padding) in enumerate(dealt) if padding}
+        sizes = [len(step_slots) for step_slots, _ in dealt]
+        slots = np.concatenate([step_slots for step_slots, _ in dealt])
+        drawn, turns = drawn.repeat(sizes), turns.repeat(sizes)
+    distances = np.empty_like(turns)
+    for number, records in _grouped(drawn):
+        track, cursor = phase.tracks[number], schedule.cursors[number]
+        firsts = turns[records] * track.batch
+        offsets = slot_offsets(slots[records], track.batch, cursor.lanes)
+        if cursor.lanes != track.lanes:  # This is `lanes_of_turn`, for all records at once.
+            later = slot_offsets(slots[records], track.batch, track.lanes)
+            offsets = np.where(cursor.offset + firsts < cursor.rows, offsets, later)
+        distances[records] = firsts + offsets
+    return _Slots(sizes, padded, drawn, distances)
+
+
 def _own_slots(
-    phase: Phase, cursors: Sequence[Cursor], drawn: list[int], turns: list[int], share: Share
+    schedule: PhaseSchedule, drawn: list[int], turns: list[int], share: Share
 ) -> Iterator[tuple[Ints, bool]]:
     """This rank's slots in each step, and whether they are padding."""
-    spans = {number: share.slots(phase.tracks[number].batch) for number in set(drawn)}
+    spans = {number: share.slots(schedule.tracks[number].batch) for number in set(drawn)}
     usual = {number: np.arange(span.start, span.stop) for number, span in spans.items()}
     for number, turn in zip(drawn, turns, strict=True):
-        batch, cursor = phase.tracks[number].batch, cursors[number]
-        left = cursor.rows - cursor.offset - turn * batch
-        if phase.rules.endless or left >= batch:
+        track = schedule.tracks[number]
+        left = schedule.left[number] - turn * track.batch
+        if left >= track.batch:
             yield usual[number], False
             continue
-        dealt = short_step(batch, cursor.lanes, left, share.num_replicas)
+        lanes = lanes_of_turn(track, schedule.cursors[number], turn)
+        dealt = short_step(track.batch, lanes, left, share.num_replicas)
         yield dealt[share.rank % left], share.rank >= left
 
 
-def _positions(
-    phase: Phase, track: Track, cursor: Cursor, turns: Ints, slots: Ints
+def _in_passes(
+    phase: Phase, track: Track, cursor: Cursor, distances: Ints
 ) -> Iterator[tuple[slice | Ints, TrackDraws]]:
-    """Turn one partition's slots into positions, split where its passes change their shape."""
-    firsts = cursor.offset + turns * track.batch
-    positions = firsts + slot_offsets(slots, track.batch, cursor.lanes)
+    """Turn one partition's distances into positions, split where its passes change their shape."""
+    positions = cursor.offset + distances
     current, later = phase.pass_order(track, cursor), phase.pass_order(track)
     if current == later:
         passes, positions = divide(positions, track.rows)
         yield slice(None), TrackDraws(track, current, cursor.pass_number + passes, positions)
         return
-    # All slots of a step must be laid over the same lanes, so the step's first position decides.
-    laid_anew = firsts + slot_offsets(slots, track.batch, track.lanes)
-    positions = np.where(firsts < cursor.rows, positions, laid_anew)
     if len(now := np.flatnonzero(positions < cursor.rows)):
         yield now, TrackDraws(track, current, np.full(len(now), cursor.pass_number), positions[now])
     if len(after := np.flatnonzero(positions >= cursor.rows)):

@@ -15,6 +15,8 @@ from mlindex.order.hashing import Ints
 
 # With more slots than this on a lane, ranks with small batches would all read the same runs.
 _MOST_SLOTS_PER_LANE = 32
+# A lane of a clumped partition gives whole clumps, whose records may be alike. So it needs more.
+_CLUMP, _MOST_SLOTS_PER_CLUMP, _STEPS_PER_CLUMP = 16, 4, 4
 
 
 def divide(numbers: Ints, by: int) -> tuple[Ints, Ints]:
@@ -53,12 +55,22 @@ class Laning(NamedTuple):
         return rest
 
 
-def choose_lanes(numerator: int, denominator: int, batch: int, runs: int) -> int:
+def choose_lanes(lanes: int, part: int, total: int, batch: int, runs: int) -> int:
+    """For a partition that has `part` of the `total` weight of those that share `lanes`."""
+    return _nearest(lanes * part, total, batch, runs, -(-batch // _MOST_SLOTS_PER_LANE))
+
+
+def choose_clumped_lanes(lanes: int, part: int, total: int, batch: int, rows: int) -> int:
+    """`choose_lanes`, where `total` is the weight of the clumped partitions."""
+    shared, fewest = max(2 * lanes, _STEPS_PER_CLUMP * batch), -(-batch // _MOST_SLOTS_PER_CLUMP)
+    return _nearest(shared * part, total, batch, rows // _CLUMP, fewest)
+
+
+def _nearest(numerator: int, denominator: int, batch: int, runs: int, fewest: int) -> int:
     """The divisor or multiple of the global batch size that is the smallest factor from a target.
 
     The target is `numerator / denominator`, as Fractions would slow a long curriculum down.
     """
-    fewest = -(-batch // _MOST_SLOTS_PER_LANE)
     # With more lanes than runs, a step that spans only some lanes would draw on few runs.
     numerator = max(fewest * denominator, min(numerator, max(batch, runs) * denominator))
     whole = numerator // denominator

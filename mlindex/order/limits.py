@@ -1,76 +1,68 @@
-"""`max_passes`: the step at which a partition has had its last whole batch."""
+"""`max_passes`: the steps at which partitions and sources run out.
 
-import math
+A source's buckets share its steps by what they have left, so they run out together. A new phase is
+therefore needed only when a source has ended, or when a spent bucket would come up again.
+"""
+
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
-from mlindex.order.phase import Cursor, PartitionName, Phase, Track
+from mlindex.order.phase import PartitionName, Phase
 
-MaxPasses: TypeAlias = Mapping[str, Fraction]  # By source.
-
-_MOST_RECORDS = 2**62  # That a job can draw.
+_LAST_STEP = 2**60
 
 
-def turns_left(track: Track, cursor: Cursor, passes: Fraction) -> int:
-    """The whole batches from `cursor` to the end of `passes` passes, which may end inside one."""
-    ahead = passes - cursor.pass_number
-    current = min(ahead, Fraction(1))
-    records = math.floor(current * cursor.rows + (ahead - current) * track.rows)
-    return max(0, records - cursor.offset) // track.batch
-
-
-def within_limits(phase: Phase, max_passes: MaxPasses) -> Phase:
-    """`phase` with weight 0 for the tracks that have run out by its start."""
-    spent = {number for number, left in _turns_left(phase, max_passes).items() if not left}
-    if not spent:
+def within_limits(phase: Phase) -> Phase:
+    """`phase` with weight 0 for the sources that have run out by its start."""
+    if not phase.max_passes:
         return phase
-    tracks = (t._replace(weight=0) if n in spent else t for n, t in enumerate(phase.tracks))
+    going = {t.source for t, weight in zip(phase.tracks, phase.weights, strict=True) if weight}
+    tracks = (
+        track if track.source in going else track._replace(weight=0) for track in phase.tracks
+    )
     return replace(phase, tracks=tuple(tracks))
 
 
-def runs_out_at(phase: Phase, max_passes: MaxPasses) -> int | None:
-    """The first step after some track of `phase` has had its last batch, if a job can reach it."""
-    left = _turns_left(phase, max_passes)
-    if not left:
+def runs_out_at(phase: Phase) -> int | None:
+    """The step at which the limits end `phase`, if a job can reach it."""
+    if not (numbers := _limited(phase)):
         return None
-    numbers = list(left)
-    allowed = np.array([min(turns, _MOST_RECORDS) for turns in left.values()])
     schedule = phase.schedule_at(phase.start)
+    needed = np.array([min(schedule.turns_for(n, phase.left[n]), 2 * _LAST_STEP) for n in numbers])
+    _, sources = np.unique([phase.tracks[n].source for n in numbers], return_inverse=True)
 
-    def has_run_out(step: int) -> bool:
-        return bool((schedule.turns_at(step)[numbers] >= allowed).any())
+    def has_ended(step: int) -> bool:
+        unfinished = np.bincount(sources, schedule.turns_at(step)[numbers] < needed)
+        return not unfinished.all() or bool((schedule.turns_at(step + 1)[numbers] > needed).any())
 
-    # The distance doubles first, since a source's buckets run out soon after each other.
     steps = range(phase.start, phase.start + 1)
-    while not has_run_out(steps.stop):
-        if steps.stop > _MOST_RECORDS // 4:
+    while not has_ended(steps.stop):
+        if steps.stop > _LAST_STEP:
             return None
         steps = range(steps.stop, steps.stop + 2 * len(steps))
-    return steps.start + bisect_left(steps, True, key=has_run_out)
+    return steps.start + bisect_left(steps, True, key=has_ended)
 
 
-def ends(phases: Iterable[Phase], max_passes: MaxPasses) -> dict[PartitionName, int | None]:
+def ends(phases: Sequence[Phase]) -> dict[PartitionName, int | None]:
     """For each partition that has a limit, the first step after its last batch, or None."""
     found: dict[PartitionName, int | None] = {}
-    for phase in phases if max_passes else ():
-        for track, cursor in zip(phase.tracks, phase.cursors, strict=True):
-            if track.source not in max_passes:
-                continue
-            if track.weight or turns_left(track, cursor, max_passes[track.source]):
-                found[track.name] = None
-            elif found.get(track.name) is None:
-                found[track.name] = phase.start
+    for phase, following in zip(phases, [*phases[1:], None], strict=True):
+        for track, left in zip(phase.tracks, phase.left, strict=True) if phase.max_passes else ():
+            if track.source in phase.max_passes and (left or found.get(track.name) is None):
+                found[track.name] = None if left else phase.start
+        if following is not None and (numbers := _limited(phase)):
+            schedule = phase.schedule_at(phase.start)
+            taken = schedule.taken_at(following.start)
+            for number in (n for n in numbers if taken[n] == phase.left[n]):
+                turn = schedule.turns_for(number, phase.left[number]) - 1
+                found[phase.tracks[number].name] = schedule.step_of(number, turn) + 1
     return found
 
 
-def _turns_left(phase: Phase, max_passes: MaxPasses) -> dict[int, int]:
-    return {
-        number: turns_left(track, phase.cursors[number], max_passes[track.source])
-        for number, track in enumerate(phase.tracks if max_passes else ())
-        if track.weight and track.source in max_passes
-    }
+def _limited(phase: Phase) -> list[int]:
+    """The tracks that are drawn, and have a limit."""
+    tracks = enumerate(phase.tracks if phase.max_passes else ())
+    return [n for n, track in tracks if track.source in phase.max_passes and phase.weights[n]]

@@ -4,6 +4,9 @@ The rows are cut into runs. A pass permutes the runs (a short one stays last) an
 each, which gives its *sequence*. That is rotated and cut into lanes, and *position* p of the pass
 is the next row of lane p % lanes. So a batch draws on many runs, and yet each run is read once.
 
+The runs of a *clumped* partition keep their stored order, which its build has made random. Records
+whose media lie side by side then reach one rank in nearby steps.
+
 A pass can be *recut*: what its lanes have left is joined, and cut into another number of lanes.
 """
 
@@ -52,11 +55,13 @@ class PassOrder:
     lanes: int
     recuts: tuple[Recut, ...] = ()
     numbering: Numbering = _NO_NUMBERING
+    clumped: bool = False
 
     @property
     def is_whole(self) -> bool:
         """Whether the rows are few enough to be permuted all together, without runs or lanes."""
-        return self.key is not None and self.rows <= _MOST_RUNS_PERMUTED_WHOLE * self.run_rows
+        is_small = self.rows <= _MOST_RUNS_PERMUTED_WHOLE * self.run_rows
+        return is_small and self.key is not None and not self.clumped
 
     @property
     def run_count(self) -> int:
@@ -114,6 +119,8 @@ class PassOrder:
     def run_orders(self, passes: Ints, runs: Ints) -> list[Ints]:
         """The rows of each shuffled run in their sequence's order, counted from the run's start."""
         count, rest = divmod(self.rows, self.run_rows)
+        if self.clumped:
+            return [np.arange(rest if run == count else self.run_rows) for run in runs]
         keys = self._run_keys(passes, runs)
         orders = list(tables(self.run_rows, keys))
         for short in np.flatnonzero(runs == count):
@@ -121,6 +128,8 @@ class PassOrder:
         return orders
 
     def _inside_runs(self, passes: Ints, runs: Ints, within: Ints, *, inverse: bool) -> Ints:
+        if self.clumped:
+            return within
         count, rest = divmod(self.rows, self.run_rows)
         keys, result = self._run_keys(passes, runs), np.empty_like(within)
         for which, size in ((runs < count, self.run_rows), (runs == count, rest)):

@@ -6,30 +6,25 @@ every window's end, the order looks random, and no step depends on an earlier wi
 
 A *chooser* is whatever picks partitions by itself: the whole job, one rank or one slot. Each
 permutes the windows in its own way. A partition's *turns* count the steps that have drawn on it.
+With `mix="record"`, a pooled bucket takes the place of a partition.
 """
 
-import itertools
-import math
 from collections.abc import Sequence
-from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlindex.order.hashing import Ints, hashed
 from mlindex.order.permutation import tables
+from mlindex.order.quotas import Name, Quotas
 
-WINDOW = 1024  # The default, and the largest.
-SMALLEST_WINDOW = 16
-ONE_STEP = 2**32  # What a partition is owed counts in such parts of a step.
+WINDOW = 1024  # The largest, and the default for epochs.
+DEFAULT_WINDOW = SMALLEST_WINDOW = 16
 
-_WEIGHT_BITS = 53
 # These bound the memory of a schedule with tens of thousands of choosers.
 _CHOOSERS_AT_ONCE = 128
 _MOST_KEPT = 1 << 23  # Choosers times steps.
-
-Name: TypeAlias = tuple[str, str]
 
 
 class Dealt(NamedTuple):
@@ -39,32 +34,7 @@ class Dealt(NamedTuple):
     turns: Ints
 
 
-class _Node(NamedTuple):
-    """A partition, or two halves that divide the node's steps by their weights."""
-
-    weight: int
-    owed: int
-    below: "int | tuple[_Node, _Node]"
-    rounding: int = 0
-
-    @classmethod
-    def over(cls, nodes: Sequence["_Node"]) -> "_Node":
-        if len(nodes) == 1:
-            return nodes[0]
-        middle = len(nodes) // 2
-        left, right = cls.over(nodes[:middle]), cls.over(nodes[middle:])
-        weight, owed = left.weight + right.weight, left.owed + right.owed
-        # Half a step, and what the left half is owed beyond its part of what both are.
-        rounding = weight + 2 * (left.owed * weight - owed * left.weight) // ONE_STEP
-        return cls(weight, owed, (left, right), rounding)
-
-    def part(self, left: "_Node", steps: int) -> int:
-        """How many of this node's first `steps` steps go to its left half."""
-        due = (2 * steps * left.weight + self.rounding) // (2 * self.weight)
-        return 0 if due < 0 else steps if due > steps else due
-
-
-class _Kept(NamedTuple):
+class _Worked(NamedTuple):
     """The latest steps that were worked out, in narrow types. Turns count from `before`."""
 
     steps: range
@@ -72,23 +42,6 @@ class _Kept(NamedTuple):
     before: Ints
     drawn: NDArray[np.unsignedinteger]
     turns: NDArray[np.uint16]
-
-
-def integer_weights(shares: Sequence[Fraction] | Sequence[int]) -> list[int]:
-    """Weights in proportion to `shares`, whatever their scale. None above 0 is rounded to 0."""
-    parts = whole_parts(shares)
-    total, weights = sum(parts), []
-    for part in parts:
-        weight, rest = divmod(part << _WEIGHT_BITS, total or 1)
-        weight += 2 * rest + weight % 2 > total  # Ties go to the even number.
-        weights.append(max(1, weight) if part else 0)
-    return weights
-
-
-def whole_parts(shares: Sequence[Fraction] | Sequence[int]) -> list[int]:
-    """`shares` over a common denominator, as sums of whole numbers are much faster."""
-    common = math.lcm(*{share.denominator for share in shares})
-    return [share.numerator * (common // share.denominator) for share in shares]
 
 
 def window_end(step: int, window: int = WINDOW) -> int:
@@ -118,33 +71,15 @@ class Schedule:
         self._origin, self._window = origin, window
         self._at_once = WINDOW // window * window  # Small windows are worked out together.
         self._sorted = sorted((n for n, w in enumerate(weights) if w), key=names.__getitem__)
-        sources = [
-            _Node.over([_Node(weights[n], owed[n] if owed else 0, n) for n in numbers])
-            for _, numbers in itertools.groupby(self._sorted, lambda n: names[n][0])
-        ]
-        self._tree = _Node.over(sources) if sources else None
-        self._kept: _Kept | None = None
-
-    def quotas(self, steps: int) -> Ints:
-        """Each partition's part of the first `steps`. No part ever shrinks as `steps` grows."""
-        quotas = [0] * self._size
-        pending = [(self._tree, steps)] if self._tree else []
-        while pending:
-            node, count = pending.pop()
-            if isinstance(node.below, int):
-                quotas[node.below] = count
-            elif count:
-                left, right = node.below
-                part = node.part(left, count)
-                pending += [(left, part), (right, count - part)]
-        return np.array(quotas, np.int64)
+        self.quotas = Quotas.by_name(names, weights, owed)
+        self._kept: _Worked | None = None
 
     def counts(self, step: int, chooser: int = 0) -> Ints:
         """How often each partition is drawn before `step`."""
         into = (step - self._origin) % self._window
         start, choosers = step - self._origin - into, range(chooser, chooser + 1)
-        if not into or self._tree is None:
-            return self.quotas(step - self._origin)
+        if not into or not self._sorted:
+            return self.quotas.at(step - self._origin)
         kept = self._kept
         if kept is None or step - 1 not in kept.steps or kept.choosers != choosers:
             kept = self._kept = self._work_out(start, self._window, slice(0, WINDOW), choosers)
@@ -165,16 +100,18 @@ class Schedule:
         drawn = kept.drawn[:, columns].astype(np.int64)
         return Dealt(drawn, kept.before[drawn] + kept.turns[:, columns])
 
-    def windows_over(self, steps: range) -> range:
-        """The first steps of the windows that hold `steps`."""
-        first = steps.start - (steps.start - self._origin) % self._window
-        return range(first, steps.stop, self._window)
+    def step_of(self, number: int, turn: int, chooser: int = 0) -> int:
+        """The step that draws partition `number` when it has been drawn `turn` times."""
+        start = (self.quotas.count_for(number, turn + 1) - 1) // self._window * self._window
+        window = self._work_out(start, self._window, slice(0, WINDOW), range(chooser, chooser + 1))
+        places = np.flatnonzero(window.drawn[0] == number)
+        return window.steps[int(places[turn - window.before[number]])]
 
-    def _work_out(self, start: int, most: int, columns: slice, choosers: range) -> _Kept:
+    def _work_out(self, start: int, most: int, columns: slice, choosers: range) -> _Worked:
         """Of the whole windows in `most` steps from `start`, the steps that `columns` picks."""
         size = most if self._length is None else min(most, self._length - start)
         steps = range(self._origin + start, self._origin + start + size)[columns]
-        before = self.quotas(start)
+        before = self.quotas.at(start)
         due = self._due(start, size, before).astype(np.min_scalar_type(self._size))
         # Sorted by partition, all choosers' steps take the same turns: each partition's in order.
         counts = np.bincount(due, minlength=self._size)
@@ -187,30 +124,17 @@ class Schedule:
             counted = np.empty(shuffled.shape, np.uint16)
             np.put_along_axis(counted, shuffled.argsort(kind="stable"), turns_if_sorted, axis=1)
             drawn[rows], turns[rows] = shuffled[:, columns], counted[:, columns]
-        return _Kept(steps, choosers, before, drawn, turns)
+        return _Worked(steps, choosers, before, drawn, turns)
 
     def _due(self, start: int, size: int, before: Ints) -> Ints:
         """The partitions of `size` steps from `start`, sorted by name within each window."""
         if size <= self._window:
-            return np.repeat(self._sorted, (self.quotas(start + size) - before)[self._sorted])
+            return np.repeat(self._sorted, (self.quotas.at(start + size) - before)[self._sorted])
         # Each step goes down the tree, which costs less than the quotas of every small window.
-        due = [0] * size
-        pending = [(self._tree, start, list(range(size)))] if self._tree else []
-        while pending:
-            node, count, steps = pending.pop()
-            if isinstance(node.below, int):
-                for step in steps:
-                    due[step] = node.below
-            elif steps:
-                left, right = node.below
-                parts = [node.part(left, count + n) for n in range(len(steps) + 1)]
-                halves: tuple[list[int], list[int]] = [], []
-                for step, (part, following) in zip(steps, itertools.pairwise(parts), strict=True):
-                    halves[part == following].append(step)
-                pending += [(left, parts[0], halves[0]), (right, count - parts[0], halves[1])]
+        due = self.quotas.takers(start, size)
         places = np.empty(self._size, np.int64)  # Of each partition among the sorted ones.
         places[self._sorted] = np.arange(len(self._sorted))
-        return np.array(due)[np.lexsort((places[due], np.arange(size) // self._window))]
+        return due[np.lexsort((places[due], np.arange(size) // self._window))]
 
     def _shuffles(self, start: int, size: int, choosers: range) -> Ints:
         """For each chooser, a permutation of `size` steps that keeps each step in its window."""
@@ -240,6 +164,5 @@ class InTurn:
         drawn = np.searchsorted(self._ends, dealt, "right")
         return Dealt(drawn[None], (dealt - (self._ends - self._steps)[drawn])[None])
 
-    def windows_over(self, steps: range) -> range:
-        """Nothing is shuffled here, so any stretch of steps serves as a window."""
-        return range(steps.start, steps.stop, WINDOW)
+    def step_of(self, number: int, turn: int, chooser: int = 0) -> int:
+        return int(self._ends[number] - self._steps[number]) + turn

@@ -7,13 +7,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from mlindex.errors import StateError
-from mlindex.order.limits import MaxPasses, runs_out_at, within_limits
+from mlindex.order.limits import runs_out_at, within_limits
 from mlindex.order.passes import Numbering
-from mlindex.order.phase import Epoch, Fate, PartitionName, Phase, PhaseSchedule, Rules, Track
+from mlindex.order.phase import (
+    Epoch,
+    Fate,
+    MaxPasses,
+    PartitionName,
+    Phase,
+    PhaseSchedule,
+    Rules,
+    Track,
+)
 from mlindex.order.schedule import window_end
 
 # The tracks that are wanted from each step on. There is always an entry for step 0.
-Stages: TypeAlias = Mapping[int, Sequence[Track]]
+Curriculum: TypeAlias = Mapping[int, Sequence[Track]]
 
 # Past phases times partitions. With more, the oldest phases are forgotten, so that a job that keeps
 # changing its shares needs no more memory, and its states stay small enough to load.
@@ -26,11 +35,10 @@ def _only_appended(name: PartitionName, numbering: Numbering) -> Literal["same"]
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a sampler asks for. With `keep_debts`, each phase takes over what the last one owed."""
+    """What a sampler asks for."""
 
-    stages: Stages
+    stages: Curriculum
     max_passes: MaxPasses = field(default_factory=dict)
-    keep_debts: bool = False
 
 
 class Timeline:
@@ -45,7 +53,7 @@ class Timeline:
 
     @classmethod
     def of(cls, rules: Rules, wanted: Wanted) -> "Timeline":
-        first = within_limits(Phase.first(rules, wanted.stages[0]), wanted.max_passes)
+        first = within_limits(Phase.first(rules, wanted.stages[0], wanted.max_passes))
         return cls(_extended([first], 0, wanted, _only_appended))
 
     def continued(self, step: int, wanted: Wanted, fate: Fate = _only_appended) -> "Timeline":
@@ -119,35 +127,46 @@ class Timeline:
 
 def first_chance(rules: Rules, step: int) -> int:
     """When a change that is wanted at `step` takes effect."""
-    # Ranks and slots that choose for themselves have drawn equally often only at a window's end.
-    return step if rules.mix == "batch" else window_end(step, rules.window)
+    # Ranks that choose for themselves have drawn equally often only at a window's end.
+    return window_end(step, rules.window) if rules.mix == "rank" else step
+
+
+def changes_at(last: Phase, step: int) -> int:
+    """The first step from `step` on at which another phase can follow `last`."""
+    return step if last.chooser == "job" else window_end(step, last.rules.window)
 
 
 def _extended(phases: list[Phase], step: int, wanted: Wanted, fate: Fate) -> list[Phase]:
-    rules, stages = phases[0].rules, wanted.stages
+    rules, stages, step = phases[0].rules, wanted.stages, changes_at(phases[-1], step)
     # Later stages win where several fall on one step.
     changes = {first_chance(rules, max(step, start)): stages[start] for start in sorted(stages)}
     for first, stop in itertools.zip_longest(changes, list(changes)[1:]):
-        start: int | None = first
-        while start is not None and (stop is None or start < stop):
-            if phase := _changed(phases[-1], start, changes[first], wanted, fate):
-                phases.append(phase)
-            start = runs_out_at(phases[-1], wanted.max_passes)
+        tracks, last = changes[first], phases[-1]
+        if last.chooser == "slot" or _differs(last, tracks, wanted.max_passes):
+            phases.append(_following(last, first, tracks, wanted.max_passes, fate))
+        while (end := runs_out_at(phases[-1])) is not None and (stop is None or end < stop):
+            phases.append(_following(phases[-1], end, tracks, wanted.max_passes, fate))
     return phases
 
 
-def _changed(
-    last: Phase, start: int, tracks: Sequence[Track], wanted: Wanted, fate: Fate
-) -> Phase | None:
-    """The phase that follows `last` at `start`, or None if it would draw the same."""
-    if not wanted.max_passes and list(tracks) == last.drawn:
-        return None
-    phase = within_limits(last.followed_by(start, tracks, fate), wanted.max_passes)
-    if phase.drawn == last.drawn:
-        return None
-    if wanted.keep_debts:
-        return replace(phase, debts=phase.mixing.debts_after(last.mixing))
-    return phase
+def _differs(last: Phase, tracks: Sequence[Track], max_passes: MaxPasses) -> bool:
+    """Whether `tracks` are other than `last` draws, apart from sources that have run out."""
+    if last.max_passes != max_passes:
+        return True
+    pairs = zip(last.tracks, last.left, strict=True) if max_passes else ()
+    spent = {track for track, left in pairs if not left and not track.weight}
+    if spent:
+        tracks = [track for track in tracks if track._replace(weight=0) not in spent]
+    return list(tracks) != last.drawn
+
+
+def _following(
+    last: Phase, start: int, tracks: Sequence[Track], max_passes: MaxPasses, fate: Fate
+) -> Phase:
+    phase = within_limits(replace(last.followed_by(start, tracks, fate), max_passes=max_passes))
+    if not phase.rules.endless:
+        return phase
+    return replace(phase, debts=phase.mixing.debts_after(last.mixing))
 
 
 def _start(phase: Phase) -> int:

@@ -9,8 +9,6 @@ from typing import Any, TypeAlias
 import yaml
 
 from mlindex.errors import ArgumentError, unknown
-from mlindex.samplers.records.budget import Budget
-from mlindex.stream.options import ReadOptions
 
 ParaDict: TypeAlias = dict[str, Any]
 
@@ -22,12 +20,13 @@ _DESCRIPTIONS = {
     "BATCH_SIZE": "Records for each rank, or a budget: {FIELD: duration, LIMIT: 300}.",
     "BUCKET_NO_UPSCALE": "Must be false.",
     "BUCKET_RESO_STEPS": "The step between buckets' sides.",
+    "CHECK_RANKS": "Whether to check at the first batch that all ranks have the same settings.",
     "COLUMNS": "The fields and attributes to keep.",
     "DATA_FILE": "A plain list or manifest with width and height, or an index with these buckets.",
     "DATASET": "Anything with a length. Pass it to build as dataset=.",
     "DELIMITER": "What joins the fields of a plain list. By default a comma.",
     "DROP_LAST": "Whether to drop an epoch's uneven end.",
-    "ENDLESS": "Whether to go on from pass to pass, without epochs.",
+    "ENDLESS": "Whether to go on from pass to pass, without epochs. Not for a held-out split.",
     "FIELDS": "The fields of a plain list, by default [img_path, prompt]; or those to keep.",
     "GENERATOR": "Makes draws repeatable, and so not private. Pass it to build as generator=.",
     "IMAGE_SIZE": "A side or [height, width], for records without one. 512 for SCEPTER's files.",
@@ -40,14 +39,14 @@ _DESCRIPTIONS = {
     "MAX_RESO": "[width, height] of the area that buckets have.",
     "MIN_BUCKET": "Buckets with fewer records are left out.",
     "MIN_BUCKET_RESO": "The shortest side of a bucket.",
-    "MIX": "What picks a source: batch, rank or record.",
+    "MIX": "What has one source: each batch, each rank, or only each record.",
     "NUM_FOLDS": "Trips through the dataset in an epoch.",
     "NUM_REPLICAS": "The size of the data-parallel group. By default it is detected.",
     "NUM_SAMPLES": "The dataset's length for a Poisson sampler; otherwise a rank's most indices.",
     "NUM_SHARDS": "Another name for NUM_REPLICAS.",
     "OFFSET": "The rank that gets the first item. Any but -1 turns padding off.",
     "OSS_PREFIX": "Joined before paths that do not begin with it.",
-    "PADDING": "Whether a short share ends with a repeat.",
+    "PADDING": "Whether a rank that runs short repeats a record, or makes fewer steps.",
     "PATH_PREFIX": "A folder to join before the first field.",
     "PREFIXES": "Text to put before the values of some fields.",
     "PROBABILITIES": "Each source's share of the steps, or {first step: {source: share}}.",
@@ -58,6 +57,7 @@ _DESCRIPTIONS = {
     "SAMPLE_RATE": "The probability that an item is in a batch.",
     "SEED": "Decides the order. It must be the same on every rank.",
     "SELECT_SOURCES": "The sources to draw. By default, all.",
+    "SEQ_LEN": "Cuts each pack into rows of this length, or {first step: length}.",
     "SHARD_ID": "Another name for RANK.",
     "SHARE_BY": "What shares count in place of steps, such as len(input_ids).",
     "SHUFFLE": "Whether the order is random.",
@@ -121,13 +121,11 @@ def arguments_of(constructor: Any, name: str, cfg: Mapping[str, Any]) -> dict[st
         if needed and key not in given:
             raise ArgumentError(f"{name} needs {key}. {_DESCRIPTIONS[key]}")
         # YAML makes text of a quoted or misspelt "false", which would count as true.
-        if isinstance(parameter.default, bool) and given.get(key, True) not in (True, False):
+        is_switch = isinstance(parameter.default, bool) or parameter.annotation == bool | None
+        if is_switch and given.get(key, True) not in (True, False):
             raise ArgumentError(f"{key} must be true or false, not {given[key]!r}.")
-    if isinstance(given.get("READ"), Mapping):
-        given["READ"] = _made(ReadOptions, "READ", given["READ"])
-    if isinstance(given.get("BATCH_SIZE"), Mapping):
-        given["BATCH_SIZE"] = _with_budgets(given["BATCH_SIZE"])
-    return {key.lower(): value for key, value in given.items()}
+    names = {key: parameter.name for key, parameter in _keys(constructor)}
+    return {names.get(key, key.lower()): value for key, value in given.items()}
 
 
 def dict_to_yaml(
@@ -146,7 +144,7 @@ def dict_to_yaml(
     return "".join(f"{line}\n" for line in (f"{module_name}:", *(f"  {line}" for line in lines)))
 
 
-def _made(kind: Any, name: str, block: Mapping[Any, Any]) -> Any:
+def from_block(kind: Any, name: str, block: Mapping[Any, Any]) -> Any:
     """The dataclass `kind`, from a block that has its fields in either case."""
     given = {str(key).upper(): value for key, value in block.items()}
     fields = {field.name.upper(): field for field in dataclasses.fields(kind)}
@@ -158,19 +156,11 @@ def _made(kind: Any, name: str, block: Mapping[Any, Any]) -> Any:
     return kind(**{key.lower(): value for key, value in given.items()})
 
 
-def _with_budgets(size: Any) -> Any:
-    if not isinstance(size, Mapping):
-        return size
-    # A source may be called FIELD too, but its batch size is never text.
-    if any(str(key).upper() == "FIELD" and isinstance(size[key], str) for key in size):
-        return _made(Budget, "a budget", size)
-    return {key: _with_budgets(own) for key, own in size.items()}
-
-
 def _keys(constructor: Any) -> Iterator[tuple[str, inspect.Parameter]]:
+    renamed = getattr(constructor, "renamed_keys", {})
     for name, parameter in inspect.signature(constructor).parameters.items():
         if name != "self":
-            yield name.upper(), parameter
+            yield renamed.get(name, name.upper()), parameter
 
 
 def _lines(para_dict: Any, excluded: set[str]) -> Iterator[str]:

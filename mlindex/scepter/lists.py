@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mlindex.errors import ManifestError, NotFoundError
 from mlindex.inputs import (
     Input,
-    ReadingOptions,
+    InputOptions,
     decode_text,
     detect_options,
     extension,
@@ -149,14 +149,14 @@ class Reading(NamedTuple):
 def list_or_manifest(file: Input, fields: Sequence[str] | None, delimiter: str | None) -> Reading:
     """How to read a file that a sampler was given: as SCEPTER's plain list, or as any manifest."""
     detect_all = Reading(None, {})
-    if file.location is None or is_media(file, ReadingOptions()):
+    if file.location is None or is_media(file, InputOptions()):
         return detect_all
     line = first_line(file.location, file.size)
     lines = LineFormat.of(line, fields, delimiter)
     plain = Reading(lines, lines.reading_options(), lines.fields)
     tabular = extension(file.location.name) in ("csv", "tsv")
     try:
-        table = detect_options(file, ReadingOptions(delimiter=delimiter)).table
+        table = detect_options(file, InputOptions(delimiter=delimiter)).table
     except ManifestError:
         # Free captions can defeat detection. Anything else is for the build to explain.
         is_list = lines.delimiter in line and line[:1] not in "{[<" and "\0" not in line

@@ -7,14 +7,13 @@ import json
 import operator
 import os
 import posixpath
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.records import BUCKET, SOURCE, Record
-from mlindex.inputs import ReadingOptions
+from mlindex.inputs import InputOptions
 from mlindex.scepter.lists import size_pair, under
 
 DATA_KEY = "data_key"
@@ -44,7 +43,7 @@ class ScepterOptions:
         """Pick these arguments out of `given`, and check them."""
         known = [field.name for field in dataclasses.fields(cls)]
         values = {name: given[name] for name in known if given.get(name) is not None}
-        reading = ReadingOptions(fields=values.get("fields"), delimiter=values.get("delimiter"))
+        reading = InputOptions(fields=values.get("fields"), delimiter=values.get("delimiter"))
         values |= {"fields": reading.fields, "delimiter": reading.delimiter}
         if isinstance(values.get("path_prefix"), os.PathLike):
             values["path_prefix"] = os.fspath(values["path_prefix"])
@@ -119,10 +118,6 @@ class Finisher:
     def __call__(self, records: list[Record]) -> list[Any]:
         groups = itertools.groupby(records, operator.itemgetter(SOURCE))
         return [made for source, some in groups for made in self._finished(source, list(some))]
-
-    def each(self, batches: Generator[Any, None, None]) -> Generator[list[Any], None, None]:
-        with closing(batches):
-            yield from map(self, batches)
 
     def _finished(self, source: str, records: list[Record]) -> list[Any]:
         """`records` are of one source and one bucket, so they have the same keys."""

@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,8 @@ _MOST_LOOKED_UP = 1 << 20  # Of more slots, the empty ones are estimated from th
 class Intake:
     """What all ranks together draw from a partition of `rows` records, `batch` at a step.
 
-    `due` is the steps that its weights stand for. Records that an update has removed count
+    Where sources share a step, each has its part of it. `due` is the steps that the partition's
+    weights stand for. Records that an update has removed count
     neither in `rows` nor as `drawn`.
     """
 
@@ -24,7 +27,7 @@ class Intake:
     bucket: str | None
     rows: int
     batch: int
-    steps: int
+    steps: float
     drawn: int
     due: float
 
@@ -57,23 +60,55 @@ class Forecast:
     lanes_bytes: int
 
 
+class Consumption:
+    """Counts what a job has drawn so far. It keeps the sum over the phases that are over."""
+
+    def __init__(self) -> None:
+        self._next: Phase | None = None  # The first that is not in the sum.
+        self._records = Counter[PartitionName]()
+
+    def at(self, stream: Stream, step: int) -> tuple[Counter[PartitionName], dict[str, float]]:
+        """Each partition's records before `step`, and each source's passes."""
+        phases = stream.timeline.before(step)
+        start = next((phase.start for phase in phases if phase is self._next), None)
+        records = self._records
+        if start is None:  # If earlier phases are forgotten, their passes count at today's size.
+            start, places = phases[0].start, zip(phases[0].tracks, phases[0].cursors, strict=True)
+            records = Counter({t.name: c.pass_number * t.rows + c.offset for t, c in places})
+        last = phases[-1]
+        self._next, self._records = last, records + _records_in(stream, range(start, last.start))
+        passed, rows = defaultdict[str, float](float), Counter[str]()
+        for track, cursor in zip(last.tracks, last.cursors_at(step), strict=True):
+            if track.weight or cursor.pass_number or cursor.offset:
+                passed[track.source] += track.rows * (
+                    cursor.pass_number + cursor.offset / cursor.rows
+                )
+                rows[track.source] += track.rows
+        passes = {source: passed[source] / count for source, count in rows.items()}
+        return self._records + _records_in(stream, range(last.start, step)), passes
+
+
+class _Part(NamedTuple):
+    """Track `number` of a phase in some steps. Its `slots` count from its cursor."""
+
+    number: int
+    track: Track
+    steps: float
+    slots: range
+
+
 def forecast(stream: Stream, steps: range) -> Forecast:
-    turns, drawn = Counter[PartitionName](), Counter[PartitionName]()
-    due = defaultdict[PartitionName, float](float)
+    turns, due = defaultdict[PartitionName, float](float), defaultdict[PartitionName, float](float)
+    drawn = _records_in(stream, steps)
     tracks: dict[PartitionName, Track] = {}
     lanes_bytes = requests = bytes_read = 0.0
     for phase, span in stream.timeline.phases_over(steps):
-        held, total = 0.0, sum(track.weight for track in phase.tracks)
-        has_removals = bool(stream.renumbering.removals(phase))
-        for track, before, count in _turns(phase, span):
-            records = _records(phase, track, before + count) - _records(phase, track, before)
+        held, total = 0.0, sum(phase.weights)
+        for number, track, count, slots in _parts(phase, span):
+            records = len(slots)
             tracks[track.name] = track
             turns[track.name] += count
-            own = range(before, before + count)
-            drawn[track.name] += records - (
-                _empty_slots(stream, phase, track, own) if has_removals else 0
-            )
-            due[track.name] += len(span) * track.weight / total
+            due[track.name] += len(span) * phase.weights[number] / total
             meta = stream.partition_of(track).meta
             runs_held, runs_read, whole = _runs(phase, track, records, stream.share.num_replicas)
             part = min(1.0, track.run_rows / meta.rows)  # Of the partition, in one run.
@@ -81,10 +116,6 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
         lanes_bytes = max(lanes_bytes, held)
-    if (first := stream.timeline.phases[0]).start == 0:
-        # A bucket has no weight from the start if its max_passes do not fill one batch.
-        sources = {source for source, _ in tracks}
-        tracks = {t.name: t for t in first.tracks if not t.weight and t.source in sources} | tracks
     today = {name: partition.meta.rows for name, partition in stream.partitions.items()}
     intakes = [
         Intake(*name, today.get(name, 0), track.batch, turns[name], drawn[name], due[name])
@@ -95,39 +126,43 @@ def forecast(stream: Stream, steps: range) -> Forecast:
     return Forecast(steps, intakes, *map(round, (memory, requests, bytes_read, lanes_bytes)))
 
 
-def steps_by_partition(stream: Stream, steps: range) -> Counter[PartitionName]:
-    counts = Counter[PartitionName]()
+def steps_by_partition(stream: Stream, steps: range) -> defaultdict[PartitionName, float]:
+    counts = defaultdict[PartitionName, float](float)
     for phase, span in stream.timeline.phases_over(steps):
-        for track, _, count in _turns(phase, span):
-            counts[track.name] += count
+        for part in _parts(phase, span):
+            counts[part.track.name] += part.steps
     return counts
 
 
-def steps_by_source(stream: Stream, steps: range) -> Counter[str]:
-    counts = Counter[str]()
+def steps_by_source(stream: Stream, steps: range) -> defaultdict[str, float]:
+    counts = defaultdict[str, float](float)
     for (source, _), count in steps_by_partition(stream, steps).items():
         counts[source] += count
     return counts
 
 
-def _turns(phase: Phase, steps: range) -> list[tuple[Track, int, int]]:
-    """Each drawn track, with its turns in this phase before `steps` and in them."""
-    before = phase.turns_at(steps.start)
-    counts = (phase.turns_at(steps.stop) - before).tolist()
-    turns = zip(phase.tracks, before.tolist(), counts, strict=True)
-    return [turn for turn in turns if turn[0].weight]
+def _records_in(stream: Stream, steps: range) -> Counter[PartitionName]:
+    records = Counter[PartitionName]()
+    for phase, span in stream.timeline.phases_over(steps):
+        has_removals = bool(stream.renumbering.removals(phase))
+        for part in _parts(phase, span):
+            empty = _empty_slots(stream, phase, part) if has_removals else 0
+            records[part.track.name] += len(part.slots) - empty
+    return records
 
 
-def _records(phase: Phase, track: Track, turns: int) -> int:
-    """The records in a track's first `turns` turns of the phase."""
-    if phase.rules.endless or phase.rules.drop_last:
-        return turns * track.batch
-    cursor = phase.cursors[phase.tracks.index(track)]
-    first, left = phase.steps_left(track, cursor), cursor.rows - cursor.offset
-    if turns < first:
-        return turns * track.batch
-    passes, rest = divmod(turns - first, -(-track.rows // track.batch))
-    return left + passes * track.rows + rest * track.batch
+def _parts(phase: Phase, steps: range) -> Iterator[_Part]:
+    """Those of the drawn tracks."""
+    before, after = phase.progress_at(steps.start), phase.progress_at(steps.stop)
+    turns = (after.turns - before.turns).tolist()
+    slots = list(map(range, before.records.tolist(), after.records.tolist()))
+    pooled = Counter[str | None]()
+    for track, own in zip(phase.tracks, slots, strict=True) if phase.is_pooled else ():
+        pooled[track.bucket] += len(own)
+    for number, track in enumerate(phase.tracks):
+        if track.weight:
+            part = len(slots[number]) / (pooled[track.bucket] or 1) if phase.is_pooled else 1
+            yield _Part(number, track, turns[number] * part, slots[number])
 
 
 def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, float, bool]:
@@ -144,15 +179,15 @@ def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, 
     return held, opened + (streamed if track.lanes < all_runs else 0), False
 
 
-def _empty_slots(stream: Stream, phase: Phase, track: Track, turns: range) -> int:
-    """In these `turns` of `track`, the slots of records that an update has removed."""
-    cursor, rules = phase.cursors[phase.tracks.index(track)], phase.rules
-    start, stop = (cursor.offset + _records(phase, track, n) for n in (turns.start, turns.stop))
+def _empty_slots(stream: Stream, phase: Phase, part: _Part) -> int:
+    """Among the slots of `part`, those of records that an update has removed."""
+    track, cursor = part.track, phase.cursors[part.number]
+    start, stop = cursor.offset + part.slots.start, cursor.offset + part.slots.stop
     # The pass in progress ends at `end`, and each later one has `length` slots.
     end, length = cursor.rows, track.rows
-    if rules.drop_last:
-        end = cursor.offset + phase.steps_left(track, cursor) * track.batch
-        length -= length % track.batch
+    if phase.rules.drop_last:
+        end = cursor.offset + int(phase.progress_in(phase.epoch).records[part.number])
+        length = int(phase.progress_in(phase.epoch + 1).records[part.number])
     parts = [(cursor, cursor.rows, range(start, min(stop, end)))]
     later = Cursor.beginning(cursor.pass_number + 1, track)
     parts.append((later, length, range(max(0, start - end), stop - end)))

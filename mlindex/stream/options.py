@@ -4,16 +4,15 @@ import math
 import os
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.storage import DiskCache, FileReader, Location, RetryPolicy, StorageOptions
 
-_DISK_SETTINGS = ("concurrency", "retries")
+_THREADS = 64
 _LOCAL_THREADS = 4  # On a local disk, more only contend for the GIL.
-
-
-class _Default(int):
-    """A default, which can be told from the same number given by the user."""
+# A local path may be a network file system, so there the same numbers count if they are given.
+_BY_STORE = {"concurrency": _THREADS, "retries": RetryPolicy.retries}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,30 +24,28 @@ class ReadOptions:
             shuffle better and take more memory.
         memory_bytes: The most that a sampler keeps of what it has read. It is a limit: a sampler
             keeps only what its lanes still need.
-        concurrency: The most requests in flight. If it is not given, a local path gets 4.
+        concurrency: The most requests in flight. By default 64, or 4 for a local path.
         cache_dir: A local folder in which to keep what is read. Processes may share it.
         cache_bytes: The size limit of `cache_dir`.
-        retries: How often a failed request is tried again. If it is not given, a local path gets 2.
+        retries: How often a failed request is tried again. By default 10, or 2 for a local path.
         timeout: The seconds after which a request counts as stalled.
         deadline: The seconds after which a request is not tried again.
     """
 
     lanes: int = 512
     memory_bytes: int = 1 << 30
-    concurrency: int = _Default(64)
+    concurrency: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int = 10 << 30
-    retries: int = _Default(RetryPolicy.retries)
+    retries: int | None = None
     timeout: float = RetryPolicy.timeout
     deadline: float = RetryPolicy.deadline
 
     def __post_init__(self) -> None:
-        # A local path may be a network file system, which only the user knows.
-        given = [n for n in _DISK_SETTINGS if not isinstance(getattr(self, n), _Default)]
-        object.__setattr__(self, "_given", tuple(given))
         for name in ("lanes", "memory_bytes", "concurrency", "cache_bytes", "retries"):
-            number = whole_number(name, getattr(self, name), 0 if name == "retries" else 1)
-            object.__setattr__(self, name, int(number))
+            if getattr(self, name) is not None or name not in _BY_STORE:
+                number = whole_number(name, getattr(self, name), 0 if name == "retries" else 1)
+                object.__setattr__(self, name, number)
         for name in ("timeout", "deadline"):
             seconds = getattr(self, name)
             if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
@@ -58,16 +55,23 @@ class ReadOptions:
         if not isinstance(self.cache_dir, str | os.PathLike | None):
             raise ArgumentError(f"cache_dir must be a path, not {self.cache_dir!r}.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_given": tuple(_BY_STORE)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases stored the default's number, and listed those that the user had given.
+        given = state.pop("_given", ())
+        unset = [name for name in _BY_STORE if name not in given and state[name] == _BY_STORE[name]]
+        vars(self).update(state, **dict.fromkeys(unset))
+
     @property
     def retry_policy(self) -> RetryPolicy:
-        return RetryPolicy(
-            self.retries, self.timeout, self.deadline, on_disks=self._is_given("retries")
-        )
+        retries = RetryPolicy.retries if self.retries is None else self.retries
+        return RetryPolicy(retries, self.timeout, self.deadline, on_disks=self.retries is not None)
 
     def threads(self, folder: Location) -> int:
         """How many threads read the index in `folder`."""
-        is_plain_disk = folder.connection.is_local and not self._is_given("concurrency")
-        return _LOCAL_THREADS if is_plain_disk else self.concurrency
+        return self.concurrency or (_LOCAL_THREADS if folder.connection.is_local else _THREADS)
 
     def disk_cache(self) -> DiskCache | None:
         return DiskCache(self.cache_dir, self.cache_bytes) if self.cache_dir else None
@@ -77,12 +81,7 @@ class ReadOptions:
         return FileReader(
             storage_options,
             self.retry_policy,
-            self.concurrency,
+            self.concurrency or _THREADS,
             self.disk_cache(),
-            threads_on_disks=self._is_given("concurrency"),
+            threads_on_disks=self.concurrency is not None,
         )
-
-    def _is_given(self, name: str) -> bool:
-        # A pickle of version 0.1 does not say, so there only another number than the default is.
-        differs: bool = getattr(self, name) != getattr(ReadOptions, name)
-        return differs or name in vars(self).get("_given", ())

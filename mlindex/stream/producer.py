@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +27,7 @@ from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, MemoryLimits, Strea
 
 _CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is a local disk.
 _LOCAL_THREADS = 4
-# With mix="record", slots that share a lane drift this many steps apart at most, in practice.
+# With mix="record", a lane near the edge of a rank's part comes back to it within so many steps.
 _DRIFT_STEPS = 128
 
 _running: set["Producer"] = set()
@@ -48,6 +49,9 @@ class Producer:
 
     `kept` is done when its thread has ended its work.
     """
+
+    # An iterator that lives until the interpreter exits is closed when this module is empty.
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, stream: Stream, traffic: Traffic) -> None:
         self._stream, options = stream, stream.options
@@ -115,7 +119,7 @@ class Producer:
 
     def close(self) -> None:
         """Tell the threads to end, and do not wait. Requests in flight are abandoned."""
-        if self.process != os.getpid():
+        if self._is_finalizing() or self.process != os.getpid():
             return
         if threading.current_thread().name.startswith(THREAD_PREFIX):
             # The garbage collector can call from a thread that holds one of the locks below.

@@ -40,7 +40,7 @@ class Stream:
     def may_pad(self, step: int) -> bool:
         """Whether a rank can have nothing to draw from `step` on, on this many ranks or on more."""
         rules, (phase, _) = self.timeline.rules, self.timeline.phase_at(step)
-        if not (rules.endless or rules.drop_last):
+        if not (rules.endless or rules.drop_last) or self.timeline.phases[-1].max_passes:
             return True
         return bool(self.renumbering.removals(phase))
 

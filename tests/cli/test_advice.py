@@ -42,6 +42,12 @@ def remedies(note):
         ("repeated", f"{PAIR} --temperature 9 --batch-size 8 --steps 2000", "max-passes steps"),
         ("repeated", f"{PAIR} --temperature 9 --batch-size 8 --steps 14000", "steps"),
         ("repeated", f"{PAIR} --temperature 9 --batch-size 8 --steps 2048 --mix rank", "steps"),
+        (
+            "repeated",
+            f"{PAIR} --temperature 9 --batch-size 8 --steps 2000 --mix record",
+            "max-passes steps",
+        ),
+        ("smaller", "--select few --batch-size 8 --steps 1024 --mix record", "min-bucket"),
         ("repeated", "--batch-size 8 --steps 99000 --no-endless", "steps"),
         ("smaller", "--select few --batch-size 8 --steps 1024", "min-bucket"),
         ("smaller", "--select many --batch-size 8 --world-size 2 --steps 1024", "min-bucket " * 2),
@@ -53,8 +59,6 @@ def remedies(note):
         ),
         ("never drawn", "--batch-size 1 --steps 1024", "steps"),
         ("never drawn", "--batch-size 1 --steps 50 --start-step 70 --no-endless", "steps"),
-        ("unevenly", "--select few --batch-size 1 --steps 100", "window no-endless"),
-        ("unevenly", "--prob few=1 --batch-size 1 --steps 5", "steps"),
         ("lanes need", "--batch-size 8 --steps 1024 --memory-bytes 1000", "memory-bytes"),
         (
             "drop_last",
@@ -71,9 +75,9 @@ def test_following_a_remedy_removes_its_warning(url, fault, job, offered):
         assert warnings_of(fault, *words, *flags) == []
 
 
-def test_a_bucket_to_which_max_passes_leaves_no_batch_is_reported(url):
+def test_a_bucket_to_which_max_passes_leaves_no_record_is_reported(url):
     job = [url, "--select=big", "--select=few", "--batch-size=2", "--steps=1024"]
-    facts = mlindex("plan", *job, "--max-passes", "few=0.5", "--json").json
+    facts = mlindex("plan", *job, "--max-passes", "few=0.25", "--json").json
     assert facts["sources"]["few"]["buckets"]["b"]["steps"] == 0
     assert any("Raise --max-passes" in note for note in facts["warnings"])
 
@@ -108,7 +112,7 @@ def test_with_a_config_a_remedy_names_its_keys(url, tmp_path, fault, keys):
     assert warnings_of(fault, *words) == []
 
 
-@pytest.mark.parametrize("fault", ["smaller", "repeated", "unevenly"])
+@pytest.mark.parametrize("fault", ["smaller", "repeated"])
 def test_with_a_state_a_remedy_changes_only_what_may_change(url, tmp_path, fault):
     (sampler,) = on_ranks(url, 8, 1, probabilities={"few": 1, "tiny one": 1})
     (tmp_path / "state").write_text(json.dumps(sampler.state_dict(step=10)))

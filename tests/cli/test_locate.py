@@ -51,7 +51,7 @@ def test_a_state_is_enough_to_look_back_and_name_the_ranks_that_the_job_had(inde
     assert found(*job, "--source", "photos", "--row", 7) == expected
     assert found(*job, "--where", "id==107") == expected
     later = uses_of(second, 40, 107)
-    assert found(*job, "--where", "id==107", "--steps", 40) == expected + later
+    assert found(*job, "--where", "id==107", "--steps", 40) == later
     assert found(*job, "--where", "id==107", "--start-step", 90, "--steps", 40) == later != []
     step, rank, place = next(use for use in expected if use[1] == 3)
     assert mlindex("sample", *job, "--start-step", step, "--rank", rank).lines[place]["id"] == 107
@@ -135,7 +135,7 @@ def test_a_file_without_exactly_one_state_says_what_to_save(index, tmp_path):
         ([state, sampler.state_dict(step=1)], "holds 2 states"),
         ({"mlindex": "{"}, "damaged"),
         (state | {"world_sizes": [[0, 0]]}, "damaged"),
-        (state | {"state_version": 3, "phase": None}, "Upgrade"),
+        (state | {"state_version": 4, "phase": None}, "Upgrade"),
     ]:
         assert message in mlindex("sample", index.url, "--state", saved(tmp_path, content)).err
     torch.save(sampler, tmp_path / "whole.pt")

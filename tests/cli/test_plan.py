@@ -82,17 +82,10 @@ def warnings_of(tmp_path, steps, **keys):
     return " ".join(mlindex("plan", *job).json["warnings"])
 
 
-def test_plan_warns_of_a_curriculum_that_starves_a_source(tmp_path):
-    stages = {1024 * n: {"a": 1, "b": 100 * (n + 1)} for n in range(300)}
-    notes = warnings_of(tmp_path, 1024 * 300, PROBABILITIES=stages)
-    assert "Source 'a' gets 30 steps where its shares add up to 64" in notes
-
-
-def test_plan_reports_a_late_stage_and_no_drift_in_an_ordinary_curriculum(tmp_path):
+def test_plan_reports_a_late_stage(tmp_path):
     stages = {0: {"a": 1, "b": 1}, 700: {"a": 1, "b": 3}}
-    notes = warnings_of(tmp_path, 1500, PROBABILITIES=stages, MIX="record")
-    assert "step 700 begins at step 1,024. To begin on time, use --window 700" in notes
-    assert "add up to" not in notes
+    notes = warnings_of(tmp_path, 1500, PROBABILITIES=stages, MIX="rank")
+    assert "step 700 begins at step 704. To begin on time, use --window 700" in notes
 
 
 def test_many_buckets_keep_their_order_and_share_their_warnings(tmp_path):
@@ -103,12 +96,6 @@ def test_many_buckets_keep_their_order_and_share_their_warnings(tmp_path):
     assert repeated.startswith("Source 'default' is repeated 131 times.")
     assert small.startswith("9 buckets of 'default' are smaller than a batch")
     assert "57.7% of the records. At worst, bucket '0' of 'default'" in small
-
-
-def test_plan_warns_that_a_short_endless_job_is_uneven(index):
-    job = [index.url, "--batch-size", 2, "--steps", 100]
-    assert "use --no-endless" in mlindex("plan", *job).err
-    assert "unevenly" not in mlindex("plan", *job, "--no-endless").err
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from mlindex import SAMPLERS, ArgumentError, MlindexWarning
-from mlindex.config.building import index_steps_from
+from mlindex.config.building import arguments_from
+from mlindex.samplers.records.assembly import open_index_steps
 from tests.scepter.files import lines, multi_level, take, write
 
 TRAINING = """
@@ -39,16 +40,22 @@ def test_a_whole_training_config_gives_its_training_sampler(training):
     assert (child.seed, child.batch_size, len(child.index)) == (7, 3, 40)
 
 
+def steps_from(cfg, **overrides):
+    return open_index_steps(arguments_from(cfg, **overrides))
+
+
 def test_the_commands_sampler_draws_what_the_registrys_does(training):
     ranks = {"rank": 1, "num_replicas": 2}
-    ours = index_steps_from(training, seed=None, **ranks)
+    ours = steps_from(training, seed=None, **ranks)
     assert take(ours.items(0, None), 20) == take(SAMPLERS.build(training, **ranks), 20)
 
 
 def test_a_config_is_read_without_torch(training):
     code = (
-        "import sys; from mlindex.config.building import index_steps_from as make;"
-        "assert len(next(make(sys.argv[1]).items(0, 1))) == 3; assert 'torch' not in sys.modules"
+        "import sys; from mlindex.config.building import arguments_from;"
+        "from mlindex.samplers.records.assembly import open_steps;"
+        "assert len(next(open_steps(arguments_from(sys.argv[1])).items(0, 1))) == 3;"
+        "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, training], check=True)
 
@@ -56,12 +63,12 @@ def test_a_config_is_read_without_torch(training):
 def test_what_is_not_one_sampler_of_an_index_is_refused(tmp_path):
     loop = {"NAME": "LoopSampler"}
     with pytest.raises(ArgumentError, match="sampler of an index"):
-        index_steps_from(loop)
+        steps_from(loop)
     with pytest.raises(ArgumentError, match="mixes 2 samplers"):
-        index_steps_from({"NAME": "MixtureOfSamplers", "SUB_SAMPLERS": [loop, loop]})
+        steps_from({"NAME": "MixtureOfSamplers", "SUB_SAMPLERS": [loop, loop]})
     cfg = {"NAME": "MultiLevelBatchSampler", "INDEX_FILE": multi_level(tmp_path), "BATCH_SIZE": 1}
     with pytest.warns(MlindexWarning), pytest.raises(ArgumentError, match="mlindex build"):
-        index_steps_from(cfg)
+        steps_from(cfg)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_a_missing_prob_is_never_silent():
     loop, unshared = {"NAME": "LoopSampler"}, {"NAME": "LoopSampler", "PROB": None}
     with pytest.raises(ArgumentError, match="needs PROB"):
         SAMPLERS.build(mixture(unshared, unshared))
-    with pytest.warns(MlindexWarning, match="never drawn"):
+    with pytest.raises(ArgumentError, match="give it PROB: 0"):
         SAMPLERS.build(mixture(loop, unshared))
 
 

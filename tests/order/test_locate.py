@@ -22,7 +22,9 @@ CURRICULUM = {0: {"a": 1, "c": 1}, 700: {"b": 2, "c": 1}, 1100: {"a": 1, "b": 1}
         {"probabilities": CURRICULUM, "mix": "record", "window": 100},
         {"probabilities": CURRICULUM, "max_passes": {"b": 3}, "window": 48},
         {"endless": False, "window": 16},
-        {"endless": False, "shuffle": False},
+        {"endless": False, "shuffle": False, "padding": True},
+        {"endless": False, "mix": "record"},
+        {"max_passes": {"b": 2.5, "c": 7}},
         {"endless": False, "drop_last": True, "select_sources": ["a", "b"]},
     ],
 )

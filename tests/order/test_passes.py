@@ -62,7 +62,7 @@ def test_passes_end_on_different_rows():
     ],
 )
 def test_lanes_fit_the_global_batch(target, batch, runs, lanes):
-    assert choose_lanes(target, 1, batch, runs) == lanes
+    assert choose_lanes(target, 1, 1, batch, runs) == lanes
 
 
 @pytest.mark.parametrize(

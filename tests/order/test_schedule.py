@@ -5,7 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlindex.order.schedule import WINDOW, Schedule, integer_weights
+from mlindex.order.quotas import integer_weights
+from mlindex.order.schedule import WINDOW, Schedule
 
 weight_lists = st.lists(st.integers(0, 10**6), min_size=1, max_size=40).filter(any)
 
@@ -16,7 +17,7 @@ def schedule(weights, **options):
 
 @given(weight_lists, st.integers(0, 10**15))
 def test_quotas_are_near_their_shares_and_never_shrink(weights, steps):
-    quotas, following = (schedule(weights).quotas(steps + n).tolist() for n in (0, 1))
+    quotas, following = (schedule(weights).quotas.at(steps + n).tolist() for n in (0, 1))
     assert sum(quotas) == steps
     assert sorted(np.subtract(following, quotas))[-2:] in ([1], [0, 1])
     for quota, weight in zip(quotas, weights, strict=True):
@@ -38,7 +39,9 @@ def test_every_chooser_has_the_quotas_at_each_windows_end(weights, window):
     drawn = mixing.deal(range(7, 7 + WINDOW), range(2)).drawn
     for end in range(window, WINDOW + 1, window):
         for own in drawn:
-            assert np.bincount(own[:end], minlength=len(weights)).tolist() == [*mixing.quotas(end)]
+            assert np.bincount(own[:end], minlength=len(weights)).tolist() == [
+                *mixing.quotas.at(end)
+            ]
 
 
 def test_equal_shares_do_not_alternate():

@@ -12,7 +12,8 @@ from typing import Any
 from mlindex.errors import ArgumentError, StateError, warn, whole_number
 from mlindex.order.debts import Debts
 from mlindex.order.phase import Cursor, Phase, Rules, Track
-from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW, integer_weights
+from mlindex.order.quotas import integer_weights
+from mlindex.order.schedule import DEFAULT_WINDOW, SMALLEST_WINDOW, WINDOW
 from mlindex.order.timeline import Timeline, Wanted, first_chance
 from mlindex.samplers.mixture.children import Children, listed
 from mlindex.samplers.ranks import Ranks
@@ -40,7 +41,7 @@ class MixtureSteps(Steps[Any]):
         self._settings = {"seed": seed, "keep_order": keep_order}
         self._given_window = None if window is None else _checked_window(window)
         self._own = self._weights(probabilities)
-        window = self._given_window or SMALLEST_WINDOW
+        window = self._given_window or DEFAULT_WINDOW
         rules = Rules(seed, "batch" if keep_order else "rank", window=window, purpose="mixture")
         self._timeline = Timeline.of(rules, _wanted(self._own))
         self._changes: dict[int, list[int]] = {}  # The weights that were set live at each step.
@@ -168,7 +169,7 @@ def _checked_window(value: Any) -> int:
 
 def _wanted(weights: Sequence[int]) -> Wanted:
     tracks = [_track(child, weight) for child, weight in enumerate(weights) if weight]
-    return Wanted({0: tracks}, keep_debts=True)
+    return Wanted({0: tracks})
 
 
 def _track(child: int, weight: int) -> Track:

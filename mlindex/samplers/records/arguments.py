@@ -1,49 +1,57 @@
-"""The arguments of the samplers of records. Configs and commands make steps of them without torch.
+"""The arguments of the samplers of records, which constructors, configs and commands all fill.
 
-`MultiLevelBatchSampler` and its kin document them.
+`MultiLevelBatchSampler` and its kin document them. Nothing here needs torch.
 """
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
-from mlindex.errors import ArgumentError, whole_number
-from mlindex.order.phase import Mix, Rules
-from mlindex.order.schedule import WINDOW
-from mlindex.samplers.records.budget import BatchSize
-from mlindex.samplers.records.opening import IndexFile
-from mlindex.samplers.records.shares import Blend, Probabilities
+from mlindex.errors import ArgumentError, unknown, whole_number
+from mlindex.order.phase import Mix
+from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
+from mlindex.samplers.keys import from_block
+from mlindex.samplers.opening import IndexFile
+from mlindex.samplers.records.budget import BatchSize, Budget
+from mlindex.samplers.records.shares import Blend
 from mlindex.scepter.lists import size_pair
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
+from mlindex.stream.packs import SeqLen
 
 RecordFormat: TypeAlias = Literal["dict", "arrow", "numpy", "torch", "scepter"]
 
-DEFAULT_READ = ReadOptions()
+_DEFAULT_READ = ReadOptions()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RecordArguments:
-    """What every sampler of records takes."""
+    """What every sampler of records takes. None leaves a choice to the data, or to a state."""
 
+    index_file: IndexFile
     batch_size: BatchSize
     rank: int | None = None
     seed: int = 8888
+    _: KW_ONLY
     num_replicas: int | None = None
+    check_ranks: bool = True
     split: str | None = None
-    endless: bool = True
+    mix: Mix | None = None
+    endless: bool | None = None
     shuffle: bool = True
     drop_last: bool = False
+    padding: bool | None = None
     min_bucket: int | None = None
-    window: int = WINDOW
+    window: int | None = None
+    seq_len: SeqLen = None
     with_ids: bool = False
     with_seeds: bool = False
     columns: Sequence[str] | None = None
     prefixes: Mapping[str, str] | None = None
     record_format: RecordFormat = "dict"
-    read: ReadOptions = DEFAULT_READ
+    read: ReadOptions = _DEFAULT_READ
     storage_options: StorageOptions | None = dataclasses.field(default=None, repr=False)
     # SCEPTER's
     fields: Sequence[str] | None = None
@@ -55,22 +63,30 @@ class RecordArguments:
     sub_resolution_map: Mapping[str, Any] | None = None
     kargs: Mapping[str, Any] | None = None
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """From a constructor's `locals()`."""
-        return cls(**{field.name: given[field.name] for field in dataclasses.fields(cls)})
-
-    @property
-    def file(self) -> IndexFile:
-        raise NotImplementedError
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(self.seed, "batch", self.shuffle, self.endless, self.drop_last, self.window)
+    def __post_init__(self) -> None:
+        """The checks that need no data."""
+        whole_number("seed", self.seed, None)
+        if self.mix not in (None, *get_args(Mix)):
+            raise unknown("mix", self.mix, get_args(Mix))
+        if self.record_format not in get_args(RecordFormat):
+            raise unknown("record_format", self.record_format, get_args(RecordFormat))
+        for field in dataclasses.fields(self):
+            value, is_switch = getattr(self, field.name), field.type in (bool, bool | None)
+            if is_switch and value not in (True, False, field.default):
+                raise ArgumentError(f"{field.name} must be True or False, not {value!r}.")
+        if self.min_bucket is not None:
+            whole_number("min_bucket", self.min_bucket, 1)
+        window = WINDOW if self.window is None else whole_number("window", self.window, None)
+        if not SMALLEST_WINDOW <= window <= WINDOW:
+            raise ArgumentError(
+                f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}."
+            )
+        if not isinstance(self.read, ReadOptions):
+            raise ArgumentError(f"read must be a ReadOptions, not {self.read!r}.")
 
     @property
     def blend(self) -> Blend:
-        return Blend(min_bucket=self.min_bucket)
+        return Blend()
 
     @property
     def bucket(self) -> str | None:
@@ -78,54 +94,22 @@ class RecordArguments:
         return None
 
 
-@dataclass(frozen=True, kw_only=True)
-class SingleSource(RecordArguments):
-    index_file: IndexFile
-
-    @property
-    def file(self) -> IndexFile:
-        return self.index_file
-
-
-@dataclass(frozen=True, kw_only=True)
-class MultiSource(SingleSource):
-    select_sources: str | Iterable[str] | None = None
-    probabilities: Probabilities | None = None
-    weights: Mapping[str, float] | None = None
-    temperature: float | None = None
-    share_by: str | None = None
-    max_passes: Mapping[str, float] | None = None
-    mix: Mix = "batch"
-
-    @property
-    def rules(self) -> Rules:
-        return super().rules._replace(mix=self.mix)
-
+@dataclass(frozen=True)
+class MultiSourceArguments(RecordArguments, Blend):
     @property
     def blend(self) -> Blend:
-        return Blend(
-            self.select_sources,
-            self.probabilities,
-            self.weights,
-            self.temperature,
-            self.share_by,
-            self.max_passes,
-            self.min_bucket,
-        )
+        return Blend(**{one.name: getattr(self, one.name) for one in dataclasses.fields(Blend)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class ByResolution(RecordArguments):
-    data_file: IndexFile
+class ResolutionArguments(RecordArguments):
+    renamed_keys: ClassVar[Mapping[str, str]] = {"index_file": "DATA_FILE"}
+
     max_reso: int | Sequence[int] = (1024, 1024)
     min_bucket_reso: int = 256
     max_bucket_reso: int = 1024
     bucket_reso_steps: int = 64
     bucket_no_upscale: bool = False
-
-    @property
-    def file(self) -> IndexFile:
-        return self.data_file
 
     @property
     def bucket(self) -> str:
@@ -143,3 +127,20 @@ class ByResolution(RecordArguments):
         high = whole_number("MAX_BUCKET_RESO", self.max_bucket_reso, low)
         size = "x".join(map(str, dict.fromkeys(sides)))
         return f"aspect:{size},min={low},max={high},step={step}"
+
+
+def with_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's `arguments`, with a `ReadOptions` and `Budget`s in place of their blocks."""
+    made = dict(arguments)
+    if isinstance(made.get("read"), Mapping):
+        made["read"] = from_block(ReadOptions, "READ", made["read"])
+    return made | {"batch_size": _with_budgets(made["batch_size"])}
+
+
+def _with_budgets(size: Any) -> Any:
+    if not isinstance(size, Mapping):
+        return size
+    # A source may be called FIELD too, but its batch size is never text.
+    if any(str(key).upper() == "FIELD" and isinstance(size[key], str) for key in size):
+        return from_block(Budget, "a budget", size)
+    return {key: _with_budgets(own) for key, own in size.items()}

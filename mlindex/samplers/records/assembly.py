@@ -1,27 +1,42 @@
 """From a sampler's arguments to its steps: those of an index, or a walk through SCEPTER's lists."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import get_args
+from functools import partial
 
-from mlindex.errors import ArgumentError, unknown, warn
+from mlindex.errors import ArgumentError, warn
 from mlindex.index.index import Index
+from mlindex.samplers.opening import Opened, open_index_file
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.records.arguments import MultiSource, RecordArguments, RecordFormat
+from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
 from mlindex.samplers.records.layout import RecordOptions
-from mlindex.samplers.records.opening import Opened, open_index_file
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.records.walk import WalkSteps, require_walkable
 from mlindex.scepter.lists import ScepterIndex
 from mlindex.scepter.records import DEFAULT_IMAGE_SIZE, Finisher, Form, ScepterOptions
-from mlindex.stream.options import ReadOptions
+from mlindex.storage.web_records import is_on_the_web
 
 
 def open_steps(given: RecordArguments) -> IndexSteps | WalkSteps:
-    ranks = find_ranks(given.rank, given.num_replicas)
-    if given.record_format not in get_args(RecordFormat):
-        raise unknown("record_format", given.record_format, get_args(RecordFormat))
-    if not isinstance(given.read, ReadOptions):
-        raise ArgumentError(f"read must be a ReadOptions, not {given.read!r}.")
+    ranks = find_ranks(given.rank, given.num_replicas, check_ranks=given.check_ranks)
+    return _open(given, ranks, may_shuffle=given.shuffle)
+
+
+def open_index_steps(given: RecordArguments) -> IndexSteps:
+    """`open_steps`, for the commands."""
+    steps = open_steps(given)
+    if not isinstance(steps, IndexSteps):
+        raise ArgumentError(steps.cannot("Looking at a job's steps"))
+    return steps
+
+
+def _unshuffled(given: RecordArguments, ranks: Ranks) -> IndexSteps:
+    steps = _open(given, ranks, may_shuffle=False)
+    assert isinstance(steps, IndexSteps)
+    return steps
+
+
+def _open(given: RecordArguments, ranks: Ranks, *, may_shuffle: bool) -> IndexSteps | WalkSteps:
     scepter = ScepterOptions.of(vars(given))
     in_columns = given.record_format not in ("dict", "scepter")
     if in_columns and scepter.change_records:
@@ -30,32 +45,38 @@ def open_steps(given: RecordArguments) -> IndexSteps | WalkSteps:
             f"{given.record_format!r}. Use `prefixes`, or another format."
         )
     opened = open_index_file(
-        given.file,
+        given.index_file,
         given.storage_options,
         given.read.retry_policy,
         scepter,
         as_text=given.record_format == "scepter",
         bucket=given.bucket,
+        may_shuffle=may_shuffle,
     )
+    data = opened.data
     options = RecordOptions(
         given.columns or (scepter.fields if in_columns else given.columns),
         given.prefixes,
-        with_source=isinstance(given, MultiSource),
+        with_source=isinstance(given, MultiSourceArguments),
         with_ids=given.with_ids,
         with_seeds=given.with_seeds,
         record_format=given.record_format if in_columns else "dict",
     )
+    if is_on_the_web(data.folder if isinstance(data, Index) else data.location):
+        own = given.prefixes.values() if isinstance(given.prefixes, Mapping) else ()
+        options = replace(options, web_prefixes=tuple(filter(None, [*own, scepter.path_prefix])))
     if not in_columns:
         scepter = replace(scepter, oss_prefix=scepter.oss_prefix or opened.oss_prefix)
         if opened.lines and not (options.with_source or options.columns or scepter.image_size):
             scepter = replace(scepter, image_size=[DEFAULT_IMAGE_SIZE] * 2)
-    if isinstance(opened.data, ScepterIndex):
-        return _walk(opened.data, opened, given, ranks, options, scepter)
-    return _of_index(opened.data, given, ranks, options, scepter)
+    if isinstance(data, ScepterIndex):
+        return _walk(data, opened, given, ranks, options, scepter)
+    return _of_index(data, opened, given, ranks, options, scepter)
 
 
 def _of_index(
     index: Index,
+    opened: Opened,
     given: RecordArguments,
     ranks: Ranks,
     options: RecordOptions,
@@ -69,9 +90,9 @@ def _of_index(
         fields = {source.name: source.schema.names for source in index.root.sources}
         finisher = _finisher(given, options, scepter, fields)
         options = replace(options, with_source=True)
-    return IndexSteps(
-        index, given.batch_size, ranks, given.rules, given.blend, options, given.read, finisher
-    )
+    is_shuffled = opened.command and any(source.shuffled for source in index.root.sources)
+    unshuffled = partial(_unshuffled, given, ranks) if is_shuffled else None
+    return IndexSteps(index, given, ranks, options, finisher, unshuffled)
 
 
 def _walk(
@@ -86,7 +107,7 @@ def _walk(
     require_walkable(given, opened.command)
     fields = {entry.source: list(opened.lines.fields) for entry in index.entries}
     finisher = _finisher(given, options, scepter, fields)
-    steps = WalkSteps(index, opened.lines, given, ranks, finisher, opened.command)
+    steps = WalkSteps(index, opened.lines, given, ranks, options, finisher, opened.command)
     warn(
         f"{index.location} holds no counts, so it is drawn with replacement, as in SCEPTER: there "
         "are no epochs, ranks overlap, records of short lists come more often, shares are not "

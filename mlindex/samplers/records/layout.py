@@ -2,16 +2,21 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, unknown
+from mlindex.index.packs import check_tokenizers
 from mlindex.index.records import RecordMaker
 from mlindex.index.root import SourceMeta
 from mlindex.order.phase import PartitionName
-from mlindex.stream.formats import RECORD_FORMATS, tensor_schema
+from mlindex.scepter.records import Finisher
+from mlindex.storage.web_records import marked
+from mlindex.stream.formats import tensor_schema
 from mlindex.stream.partition import Partition
 from mlindex.wording import option
 
@@ -20,7 +25,8 @@ from mlindex.wording import option
 class RecordOptions:
     """What a sampler's records hold, and in which format its batches come.
 
-    A column or prefix applies to the sources that have that field or attribute.
+    A column or prefix applies to the sources that have that field or attribute. `web_prefixes`
+    is set if the index is on the web, and holds what the user puts before its paths.
     """
 
     columns: Sequence[str] | None = None
@@ -29,6 +35,19 @@ class RecordOptions:
     with_ids: bool = False
     with_seeds: bool = False
     record_format: str = "dict"
+    web_prefixes: tuple[str, ...] | None = None
+
+    def finished(
+        self, batches: Generator[Any, None, None], finisher: Finisher | None
+    ) -> Generator[Any, None, None]:
+        """`batches` as they are handed out. None stands for a step that this rank sits out."""
+        with closing(batches):
+            for batch in batches:
+                if batch is not None and finisher:
+                    batch = finisher(batch)
+                if batch is not None and self.web_prefixes is not None:
+                    batch = marked(batch, self.web_prefixes)
+                yield batch
 
     def partitions(self, sources: Iterable[SourceMeta]) -> dict[PartitionName, Partition]:
         found = {}
@@ -50,16 +69,13 @@ class RecordOptions:
 
     def check(self, sources: Sequence[SourceMeta]) -> None:
         """Refuse bad options, and columns and prefixes that do not fit `sources`."""
-        if self.record_format not in RECORD_FORMATS:
-            raise unknown("record_format", self.record_format, RECORD_FORMATS)
         if self.record_format == "torch" and importlib.util.find_spec("torch") is None:
             raise MissingExtraError.of("record_format='torch'", "torch", "torch")
-        if self.with_seeds not in (True, False):
-            raise ArgumentError(f"with_seeds must be True or False, not {self.with_seeds!r}.")
         if isinstance(self.columns, str) or not isinstance(self.columns, Sequence | None):
             raise ArgumentError(f"columns must be a list of names, not {self.columns!r}.")
         if not isinstance(self.prefixes, Mapping | None):
             raise ArgumentError(f"prefixes must map fields to text, not be {self.prefixes!r}.")
+        check_tokenizers(sources, self.columns)
         is_text = {source.name: _is_text(source) for source in sources}
         known = dict.fromkeys(name for names in is_text.values() for name in names)
         for name in [*(self.columns or ()), *(self.prefixes or ())]:
@@ -81,14 +97,9 @@ class RecordOptions:
 
 def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:
     """Refuse partitions whose records cannot share a batch."""
-    first = partitions[0]
+    firsts: dict[str | None, Partition] = {}
     for partition in partitions:
-        name = partition.source.name
-        if partition.meta.bucket is not None:
-            raise ArgumentError(
-                f"{option('mix', 'record')} would put the buckets of {name!r} in one batch. Use "
-                f"{option('mix', 'batch')} or 'rank'."
-            )
+        name, first = partition.source.name, firsts.setdefault(partition.meta.bucket, partition)
         differing = set(first.maker.keys) ^ set(partition.maker.keys)
         if same_types and not differing:
             ours, theirs = _arrow_schema(first), _arrow_schema(partition)

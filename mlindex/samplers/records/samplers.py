@@ -1,40 +1,36 @@
 """The samplers of an index's records."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
-from mlindex.order.phase import Mix
-from mlindex.order.schedule import WINDOW
 from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
-from mlindex.samplers.mistakes import explains_unknown_arguments
+from mlindex.samplers.mistakes import takes
 from mlindex.samplers.records.arguments import (
-    DEFAULT_READ,
-    ByResolution,
-    MultiSource,
+    MultiSourceArguments,
     RecordArguments,
-    RecordFormat,
-    SingleSource,
+    ResolutionArguments,
+    with_objects,
 )
 from mlindex.samplers.records.assembly import open_steps
-from mlindex.samplers.records.budget import BatchSize
-from mlindex.samplers.records.opening import IndexFile
-from mlindex.samplers.records.shares import Probabilities
+from mlindex.samplers.records.shares import Blend, Probabilities
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.records.walk import WalkSteps
 from mlindex.samplers.stepped import SteppedSampler, described_shares
 from mlindex.scepter.config import as_config
-from mlindex.storage import StorageOptions
-from mlindex.stream.options import ReadOptions
 
 
 class RecordSampler(SteppedSampler[Any]):
     """What the samplers of records share."""
 
     _steps: IndexSteps | WalkSteps
-    _read_once = ("batch_size", "seed", "probabilities", "weights", "temperature", "max_passes")
+    _read_once = (
+        *(field.name for field in dataclasses.fields(Blend)),
+        *("batch_size", "seed", "split", "mix", "endless", "shuffle", "drop_last", "padding"),
+        *("min_bucket", "window", "seq_len"),
+    )
 
     def __init__(self, arguments: RecordArguments) -> None:
         steps = open_steps(arguments)
@@ -62,6 +58,11 @@ class RecordSampler(SteppedSampler[Any]):
         self._steps.set_probabilities(probabilities, self.step)
         self.machine.refresh()
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if isinstance(self._steps, IndexSteps):  # A manifest may have been converted again.
+            self.index = self._steps.index
+
     def _described(self) -> list[str]:
         return [described_shares(self._steps.shares_at(self.step))]
 
@@ -69,8 +70,8 @@ class RecordSampler(SteppedSampler[Any]):
 class MultiLevelBatchSampler(RecordSampler):
     """Batches of an index's records, read lazily. Give it to a `Loader`.
 
-    In each pass every record is drawn once, over all ranks together. A batch holds one source and
-    one bucket, and those are drawn so that their passes take equally long.
+    In each pass every record is drawn once, over all ranks together. A batch holds one bucket, and
+    sources and buckets are drawn so that their passes take equally long.
 
     Args:
         index_file: An `Index` or one of its sources, or the path or URL of an index, one of
@@ -80,12 +81,20 @@ class MultiLevelBatchSampler(RecordSampler):
         rank: This process in the data-parallel group. By default it is detected.
         seed: Decides the order. It must be the same on every rank.
         num_replicas: The size of the data-parallel group. By default it is detected.
+        check_ranks: Whether to check at the first batch that all ranks have the same settings.
         split: The split to draw. By default it is "train", or that of the `Index`.
-        endless: Whether to go on from pass to pass. Otherwise an iteration is one epoch.
+        mix: What has one source: each step ("batch", the default), each rank's batch ("rank"), or
+            only each record ("record").
+        endless: Whether to go on from pass to pass. Otherwise an iteration is one epoch, which is
+            the default for a held-out split.
         shuffle: If false, rows come in their stored order.
         drop_last: With `endless=False`, whether to drop each partition's short last step.
+        padding: Whether a rank that has no record in a short step repeats another's, marked with
+            `__padding__`, or makes fewer steps. Evaluation that needs it must choose.
         min_bucket: Buckets with fewer records are left out, and `stats()` counts them.
-        window: The steps over which shares are exact, from 16 to 1,024.
+        window: The steps over which shares are exact, from 16 (the default) to 1,024.
+        seq_len: Cuts each pack into rows of this length, or `{first_step: length}`. `batch_size`
+            still counts packs.
         with_ids: Whether to add `__source__` and `__row__`, which find a record in the index.
         with_seeds: Whether to add `__seed__`, for augmentations that repeat after a resume.
         columns: The fields and attributes to keep.
@@ -98,45 +107,16 @@ class MultiLevelBatchSampler(RecordSampler):
     The arguments from `fields` on are SCEPTER's. docs/migrating.md says what each does.
     """
 
-    @explains_unknown_arguments
-    def __init__(
-        self,
-        index_file: IndexFile,
-        batch_size: BatchSize,
-        rank: int | None = None,
-        seed: int = 8888,
-        *,
-        num_replicas: int | None = None,
-        split: str | None = None,
-        endless: bool = True,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        min_bucket: int | None = None,
-        window: int = WINDOW,
-        with_ids: bool = False,
-        with_seeds: bool = False,
-        columns: Sequence[str] | None = None,
-        prefixes: Mapping[str, str] | None = None,
-        record_format: RecordFormat = "dict",
-        read: ReadOptions = DEFAULT_READ,
-        storage_options: StorageOptions | None = None,
-        fields: Sequence[str] | None = None,
-        delimiter: str | None = None,
-        image_size: int | Sequence[int] | None = None,
-        path_prefix: str | os.PathLike[str] | None = None,
-        prompt_prefix: str | None = None,
-        oss_prefix: str | None = None,
-        sub_resolution_map: Mapping[str, Any] | None = None,
-        kargs: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(SingleSource.of(locals()))
+    @takes(RecordArguments)
+    def __init__(self, arguments: RecordArguments) -> None:
+        super().__init__(arguments)
 
 
 class MultiLevelBatchSamplerMultiSource(RecordSampler):
     """`MultiLevelBatchSampler` with a say in how sources mix. Records gain `__source__`.
 
-    Shares are exact at the end of every `window` of steps. Give at most one of `probabilities`,
-    `weights` and `temperature`.
+    Give at most one of `probabilities`, `weights` and `temperature`. Wherever a source is named, a
+    folder of sources may be, as "web" for "web/en" and "web/de".
 
     Args:
         select_sources: The sources to draw. By default, all.
@@ -146,49 +126,11 @@ class MultiLevelBatchSamplerMultiSource(RecordSampler):
         temperature: Shares in proportion to `size ** (1 / temperature)`.
         share_by: What shares and sizes count in place of steps, such as "len(input_ids)".
         max_passes: The most passes of some sources. The others then share their steps.
-        mix: What picks a source: each step ("batch"), each rank's batch ("rank"), or each record
-            ("record").
     """
 
-    @explains_unknown_arguments
-    def __init__(
-        self,
-        index_file: IndexFile,
-        batch_size: BatchSize,
-        rank: int | None = None,
-        seed: int = 8888,
-        *,
-        select_sources: str | Iterable[str] | None = None,
-        probabilities: Probabilities | None = None,
-        weights: Mapping[str, float] | None = None,
-        temperature: float | None = None,
-        share_by: str | None = None,
-        max_passes: Mapping[str, float] | None = None,
-        mix: Mix = "batch",
-        num_replicas: int | None = None,
-        split: str | None = None,
-        endless: bool = True,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        min_bucket: int | None = None,
-        window: int = WINDOW,
-        with_ids: bool = False,
-        with_seeds: bool = False,
-        columns: Sequence[str] | None = None,
-        prefixes: Mapping[str, str] | None = None,
-        record_format: RecordFormat = "dict",
-        read: ReadOptions = DEFAULT_READ,
-        storage_options: StorageOptions | None = None,
-        fields: Sequence[str] | None = None,
-        delimiter: str | None = None,
-        image_size: int | Sequence[int] | None = None,
-        path_prefix: str | os.PathLike[str] | None = None,
-        prompt_prefix: str | None = None,
-        oss_prefix: str | None = None,
-        sub_resolution_map: Mapping[str, Any] | None = None,
-        kargs: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(MultiSource.of(locals()))
+    @takes(MultiSourceArguments)
+    def __init__(self, arguments: MultiSourceArguments) -> None:
+        super().__init__(arguments)
 
 
 class ResolutionBatchSampler(RecordSampler):
@@ -201,9 +143,10 @@ class ResolutionBatchSampler(RecordSampler):
         logger: Kept as the attribute `logger`.
     """
 
-    para_dict = para_dict_of(ByResolution)
+    para_dict = para_dict_of(ResolutionArguments)
 
     def __init__(self, cfg: Mapping[str, Any], logger: Any = None) -> None:
         self.cfg, self.logger, name = as_config(cfg), logger, type(self).__name__
         check_keys(name, self.cfg, self.para_dict)
-        super().__init__(ByResolution(**arguments_of(ByResolution, name, self.cfg)))
+        given = with_objects(arguments_of(ResolutionArguments, name, self.cfg))
+        super().__init__(ResolutionArguments(**given))

@@ -1,25 +1,32 @@
-"""From the arguments that describe a mix to each source's share, at each stage of a job."""
+"""From the arguments that describe a mix to each source's share, at each stage of a job.
+
+Wherever those name a source, they may name a *folder* of sources: "web" for "web/en" and "web/de".
+Once checked, such a name ends in a slash. A source belongs to the longest name that fits it.
+"""
 
 import decimal
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from mlindex.errors import ArgumentError, unknown, warn, whole_number
+from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.order.hashing import derive_key
-from mlindex.order.schedule import integer_weights
+from mlindex.order.quotas import integer_weights
+from mlindex.samplers.steps import damaged
 from mlindex.wording import option
 
 Probabilities: TypeAlias = Mapping[str, float] | Mapping[int, Mapping[str, float]]
 Shares: TypeAlias = dict[str, Fraction]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Blend:
-    """Which sources and buckets to draw, and how often. By default all passes take equally long."""
+    """Which sources to draw, and how often. By default all passes take equally long."""
 
     select_sources: str | Iterable[str] | None = None
     probabilities: Probabilities | None = None
@@ -27,7 +34,6 @@ class Blend:
     temperature: float | None = None
     share_by: str | None = None
     max_passes: Mapping[str, float] | None = None
-    min_bucket: int | None = None
 
     @property
     def given(self) -> list[str]:
@@ -35,39 +41,165 @@ class Blend:
         names = ("probabilities", "weights", "temperature")
         return [name for name in names if getattr(self, name) is not None]
 
-    def checked(self, sources: Collection[str]) -> "Blend":
+    def checked(self, sources: Collection[str]) -> "CheckedBlend":
         """This blend in plain values that the caller can no longer change, or an ArgumentError."""
         if len(self.given) > 1:
             raise ArgumentError(f"Pass only one of {' and '.join(self.given)}.")
         if not isinstance(self.share_by, str | None):
             raise ArgumentError(f"share_by must name a field, not be {self.share_by!r}.")
-        exact: dict[str, Any] = {}
-        if self.select_sources is not None:
-            exact["select_sources"] = _selected(self.select_sources, sources)
-        if self.probabilities is not None:
-            exact["probabilities"] = _curriculum(self.probabilities, sources)
-        for name in ("weights", "max_passes"):
-            if getattr(self, name) is not None:
-                exact[name] = _by_source(name, getattr(self, name), sources)
+        names = _Names(sources)
+        limits = names.shares("max_passes", {} if self.max_passes is None else self.max_passes)
+        blend = CheckedBlend(
+            None if self.select_sources is None else names.selection(self.select_sources),
+            {} if self.probabilities is None else names.curriculum(self.probabilities),
+            {} if self.weights is None else names.shares("weights", self.weights),
+            None if self.temperature is None else exact_share("temperature", self.temperature),
+            self.share_by,
+            {name: limits[key] for name in sources if (key := owner(name, limits)) is not None},
+        )
+        if blend.temperature == 0:
+            raise ArgumentError("temperature must be above 0.")
+        if blend.temperature and len(chosen := list(filter(blend.selects, sources))) == 1:
+            raise ArgumentError(
+                f"{option('temperature')} balances sources, and only {chosen[0]!r} is drawn. To "
+                "balance its languages or classes, build with `--source-by FIELD`. Otherwise "
+                "leave it out."
+            )
+        return blend
+
+
+@dataclass(frozen=True)
+class CheckedBlend:
+    """`curriculum` has the probabilities from each first step on. `max_passes` has no folders."""
+
+    selected: frozenset[str] | None
+    curriculum: Mapping[int, Shares]
+    weights: Shares
+    temperature: Fraction | None
+    share_by: str | None
+    max_passes: Shares
+
+    @property
+    def starts(self) -> list[int]:
+        """The first step of each stage."""
+        return list(self.curriculum) or [0]
+
+    def selects(self, source: str) -> bool:
+        return self.selected is None or owner(source, self.selected) is not None
+
+    def names(self, source: str) -> bool:
+        """Whether the user has chosen `source`, or has given it a share."""
+        given = (self.selected or (), self.weights, *self.curriculum.values())
+        return any(owner(source, names) is not None for names in given)
+
+    def stage(self, start: int) -> Shares:
+        """The probabilities from step `start` on, or else the weights."""
+        return self.curriculum[start] if self.curriculum else self.weights
+
+    def drawn(self, start: int, sources: Iterable[str]) -> list[str]:
+        """Those of `sources` that have a share above 0 in a stage."""
+        stage, found = self.stage(start), []
+        for name in filter(self.selects, sources):
+            key = owner(name, stage)
+            if not self.curriculum if key is None else stage[key]:
+                found.append(name)
+        return found
+
+    def shares(self, start: int, sizes: Mapping[str, Fraction]) -> Shares:
+        """A stage's shares that are above 0, given the sizes of the sources that are `drawn`."""
+        if not sizes:
+            when = f" from step {start:,}" if len(self.starts) > 1 else ""
+            raise ArgumentError(f"No source has both records and a share above 0{when}.")
         if self.temperature is not None:
-            exact["temperature"] = exact_share("temperature", self.temperature)
-            if not exact["temperature"]:
-                raise ArgumentError("temperature must be above 0.")
-        if self.min_bucket is not None:
-            exact["min_bucket"] = whole_number("min_bucket", self.min_bucket, 1)
-        return replace(self, **exact)
+            largest = max(sizes.values())
+            roots = {name: _root(size / largest, self.temperature) for name, size in sizes.items()}
+            return {name: root for name, root in roots.items() if root}
+        stage = self.stage(start)
+        keys = {name: owner(name, stage) or name for name in sizes}
+        if not self.curriculum:
+            return {name: stage.get(key, 1) * sizes[name] for name, key in keys.items()}
+        folders = defaultdict[str, Fraction](Fraction)
+        for name in (name for name, key in keys.items() if name != key):
+            folders[keys[name]] += sizes[name]
+        return {
+            name: stage[key] if name == key else stage[key] * sizes[name] / folders[key]
+            for name, key in keys.items()
+        }
+
+    def with_probabilities(self, given: Probabilities, sources: Collection[str]) -> "CheckedBlend":
+        """This blend with the probabilities `given` in place of its own shares."""
+        blend = replace(self, curriculum=_Names(sources).curriculum(given), weights={})
+        for stage in blend.curriculum.values() if self.selected is not None else ():
+            reached = {owner(name, stage) for name in sources if self.selects(name)}
+            for name in (name for name, share in stage.items() if share and name not in reached):
+                raise ArgumentError(f"Source {name!r} has a share, but is not in select_sources.")
+        return replace(blend, temperature=None)
 
     def digest(self) -> str:
-        """Equal for checked blends that ask for the same shares, whatever the data."""
-        stages: Mapping[Any, Any] = self.probabilities or {}
+        """Equal for blends that ask for the same shares, whatever the data."""
         parts = [
-            None if self.select_sources is None else sorted(set(self.select_sources)),
-            [(start, _normalised(stages[start])) for start in sorted(stages)],
-            sorted((name, str(weight)) for name, weight in (self.weights or {}).items()),
+            None if self.selected is None else sorted(self.selected),
+            [(start, _normalised(stage)) for start, stage in sorted(self.curriculum.items())],
+            sorted((name, str(weight)) for name, weight in self.weights.items()),
             str(self.temperature),
             self.share_by,
         ]
         return f"{derive_key(repr(parts)):016x}"
+
+
+class _LiveChange(NamedTuple):
+    step: int
+    curriculum: Mapping[int, Shares]
+
+
+@dataclass(frozen=True)
+class LiveShares:
+    """What `set_probabilities` has given a job at each step, which its states carry on."""
+
+    changes: tuple[_LiveChange, ...] = ()
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any], digest: str) -> "LiveShares":
+        """The live shares of `state`, unless the constructor's, which have `digest`, are new."""
+        if state.get("shares_digest", digest) != digest or "live_shares" not in state:
+            return cls()
+        try:
+            curriculum = {
+                int(start): {name: Fraction(share) for name, share in stage.items()}
+                for start, stage in state["live_shares"].items()
+            }
+        except (AttributeError, ValueError, ZeroDivisionError):
+            raise damaged("its live shares cannot be read") from None
+        return cls((_LiveChange(0, curriculum),))
+
+    @property
+    def latest(self) -> Any:
+        """The probabilities that replace the constructor's, or None."""
+        return self.changes[-1].curriculum if self.changes else None
+
+    def changed(self, step: int, curriculum: Any, remembered_from: int) -> "LiveShares":
+        """With `curriculum` from `step` on, and without the changes whose steps are forgotten."""
+        first = max(0, bisect_right(self.changes, remembered_from, key=_step) - 1)
+        kept = self.changes[first : bisect_left(self.changes, step, key=_step)]
+        return LiveShares((*kept, _LiveChange(step, curriculum)))
+
+    def written(self, step: int) -> dict[str, Any]:
+        """What a state at `step` holds of this. Shares are text, so that they stay exact."""
+        count = bisect_right(self.changes, step, key=_step)
+        if not count:
+            return {}
+        stages = {
+            str(start): {name: str(share) for name, share in stage.items()}
+            for start, stage in self.changes[count - 1].curriculum.items()
+        }
+        return {"live_shares": stages}
+
+
+def owner(source: str, names: Collection[str]) -> str | None:
+    """Which of the checked `names` stands for `source`."""
+    if source in names:
+        return source
+    return next((folder for folder in _folders_of(source) if folder in names), None)
 
 
 def exact_share(name: str, value: Any) -> Fraction:
@@ -82,68 +214,56 @@ def exact_share(name: str, value: Any) -> Fraction:
     return Fraction(decimal.Decimal(str(value)))
 
 
-def shares_by_stage(
-    blend: Blend, sources: Collection[str], size: Callable[[str], Fraction]
-) -> dict[int, Shares]:
-    """Of a checked `blend`, each first step with the shares that are above 0 from there on.
+class _Names:
+    """Checks arguments that name `sources` or their folders."""
 
-    `sources` are those that have records. `size` is asked only for those that may be drawn.
-    """
-    chosen = sources if blend.select_sources is None else set(blend.select_sources)
-    selected = [name for name in sources if name in chosen]
-    stages: Mapping[Any, Any] = blend.probabilities or {0: _by_size(blend, selected, size)}
-    found = {}
-    for start, stage in stages.items():
-        found[start] = {name: stage[name] for name in selected if stage.get(name)}
-        if not found[start]:
-            when = f" from step {start:,}" if len(stages) > 1 else ""
-            raise ArgumentError(f"No source has both records and a share above 0{when}.")
-    return found
+    def __init__(self, sources: Collection[str]) -> None:
+        self._sources = sources
+        self._folders = {folder for name in sources for folder in _folders_of(name)}
 
+    def selection(self, names: Any) -> frozenset[str]:
+        is_one = isinstance(names, str) or not isinstance(names, Iterable)
+        chosen = frozenset(map(self._checked, [names] if is_one else names))
+        if not chosen:
+            raise ArgumentError("select_sources is empty. Leave it out to draw from all sources.")
+        return chosen
 
-def _selected(names: Any, sources: Collection[str]) -> list[str]:
-    chosen = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-    if not chosen:
-        raise ArgumentError("select_sources is empty. Leave it out to draw from all sources.")
-    _require_known(chosen, sources)
-    return chosen
-
-
-def _curriculum(given: Any, sources: Collection[str]) -> dict[int, Shares]:
-    is_curriculum = isinstance(given, Mapping) and any(
-        isinstance(v, Mapping) for v in given.values()
-    )
-    stages = {}
-    for key, stage in given.items() if is_curriculum else [(0, given)]:
-        # JSON has only text for keys.
-        number = int(key) if isinstance(key, str) and key.isdecimal() else key
-        start = whole_number("A curriculum's first step", number)
-        name = f"probabilities[{key!r}]" if is_curriculum else "probabilities"
-        stages[start] = _by_source(name, stage, sources)
-    if 0 not in stages:
-        raise ArgumentError(f"A curriculum must begin at step 0, not at {min(stages):,}.")
-    return stages
-
-
-def _by_source(argument: str, given: Any, sources: Collection[str]) -> Shares:
-    if not isinstance(given, Mapping):
-        raise ArgumentError(f"{argument} must map source names to numbers, not be {given!r}.")
-    _require_known(given, sources)
-    return {name: exact_share(f"{argument}[{name!r}]", value) for name, value in given.items()}
-
-
-def _by_size(blend: Blend, selected: list[str], size: Callable[[str], Fraction]) -> Shares:
-    factors: Mapping[str, Any] = blend.weights or {}
-    sizes = {name: factors.get(name, 1) * size(name) for name in selected if factors.get(name) != 0}
-    if blend.temperature is None or not any(sizes.values()):
-        return sizes
-    if len(sizes) == 1:
-        warn(
-            f"{option('temperature')} balances sources, and only {selected[0]!r} is drawn. To "
-            "balance its languages or classes, build with `--source-by FIELD`."
+    def curriculum(self, given: Any) -> dict[int, Shares]:
+        is_curriculum = isinstance(given, Mapping) and any(
+            isinstance(v, Mapping) for v in given.values()
         )
-    largest, temperature = max(sizes.values()), Fraction(blend.temperature)
-    return {name: _root(size / largest, temperature) for name, size in sizes.items()}
+        stages = {}
+        for key, stage in given.items() if is_curriculum else [(0, given)]:
+            # JSON has only text for keys.
+            number = int(key) if isinstance(key, str) and key.isdecimal() else key
+            start = whole_number("A curriculum's first step", number)
+            name = f"probabilities[{key!r}]" if is_curriculum else "probabilities"
+            stages[start] = self.shares(name, stage)
+        if 0 not in stages:
+            raise ArgumentError(f"A curriculum must begin at step 0, not at {min(stages):,}.")
+        return stages
+
+    def shares(self, argument: str, given: Any) -> Shares:
+        if not isinstance(given, Mapping):
+            raise ArgumentError(f"{argument} must map source names to numbers, not be {given!r}.")
+        return {
+            self._checked(name): exact_share(f"{argument}[{name!r}]", value)
+            for name, value in given.items()
+        }
+
+    def _checked(self, name: Any) -> str:
+        if isinstance(name, str) and name in self._sources:
+            return name
+        if isinstance(name, str) and (folder := f"{name.removesuffix('/')}/") in self._folders:
+            return folder
+        raise unknown("source", name, self._sources)
+
+
+def _folders_of(source: str) -> Iterable[str]:
+    """The innermost first."""
+    while (cut := source.rfind("/")) >= 0:
+        source = source[:cut]
+        yield f"{source}/"
 
 
 def _root(ratio: Fraction, degree: Fraction) -> Fraction:
@@ -161,7 +281,5 @@ def _normalised(shares: Shares) -> list[tuple[str, int]]:
     return sorted((name, weight) for name, weight in weights if weight)
 
 
-def _require_known(names: Iterable[Any], sources: Collection[str]) -> None:
-    for name in names:
-        if not isinstance(name, str) or name not in sources:
-            raise unknown("source", name, sources)
+def _step(change: _LiveChange) -> int:
+    return change.step

@@ -1,88 +1,118 @@
 """One rank's batches of an index, step by step. The samplers and the commands share this."""
 
-from collections.abc import Generator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
-from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
-from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
+from mlindex.errors import ArgumentError, StateError, warn
 from mlindex.index.index import Index
-from mlindex.order.phase import Epoch, Mix, PartitionName, Rules, Track
-from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
-from mlindex.order.timeline import Stages, Timeline, Wanted, first_chance
+from mlindex.order.phase import Epoch, PartitionName, Track, weights_by_source
+from mlindex.order.timeline import Curriculum, Timeline, Wanted, changes_at
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.records import notices
-from mlindex.samplers.records.budget import BatchSize
+from mlindex.samplers.records import checks
+from mlindex.samplers.records.arguments import RecordArguments
 from mlindex.samplers.records.layout import RecordOptions, check_mixable
-from mlindex.samplers.records.shares import Blend, Probabilities
-from mlindex.samplers.records.shares_live import LiveShares, live_blend
-from mlindex.samplers.records.state import differences, other_data, require_same_batches
-from mlindex.samplers.records.state_codec import (
+from mlindex.samplers.records.rules import Choices
+from mlindex.samplers.records.shares import CheckedBlend, LiveShares, Probabilities, owner
+from mlindex.samplers.records.state import (
+    NOT_THIS_WALK,
     PhaseWriter,
     WorldSizes,
+    differences,
+    encode_limits,
     encode_track,
+    other_data,
     read_phases,
+    require_same_batches,
+    saved_rules,
 )
 from mlindex.samplers.records.tracks import TrackMaker
-from mlindex.samplers.records.walk import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.records import Finisher
 from mlindex.stream.batches import Usage, batches
-from mlindex.stream.options import ReadOptions
+from mlindex.stream.forecast import Consumption
+from mlindex.stream.packs import SeqLens
 from mlindex.stream.renumbering import Renumbering
 from mlindex.stream.stream import Stream
 from mlindex.wording import option
 
 
 class IndexSteps(Steps[Any]):
-    """`stream` is what is read, and in which order. `finisher` applies SCEPTER's options."""
+    """`stream` is what is read, and in which order. `finisher` applies SCEPTER's options.
+
+    If `index` was converted on opening, and shuffled, `unshuffled` makes the same steps over the
+    input's order. A state that was saved before conversions were shuffled needs those.
+    """
 
     kind = "index"
 
     def __init__(
         self,
         index: Index,
-        batch_size: BatchSize,
+        given: RecordArguments,
         ranks: Ranks,
-        rules: Rules,
-        blend: Blend,
         options: RecordOptions,
-        read: ReadOptions,
         finisher: Finisher | None = None,
+        unshuffled: Callable[[], "IndexSteps"] | None = None,
     ) -> None:
         super().__init__(ranks)
-        self.index, self.seed = index, whole_number("seed", rules.seed, None)
+        self.index, self.seed = index, int(given.seed)
         self.yields = "record lists" if options.record_format == "dict" else "columns"
-        self._options, self._finisher, self._usage = options, finisher, Usage()
-        self._rules = rules = _checked(rules, blend)._replace(seed=ranks.stream_seed(self.seed))
-        self.maker = TrackMaker(index, blend, batch_size, ranks.share.num_replicas, read.lanes)
-        limits = self.maker.blend.max_passes or {}
-        self.max_passes = {name: Fraction(passes) for name, passes in limits.items()}
-        self._stages = self._plan(self.maker.blend)
-        self._writer, self._live = PhaseWriter(), LiveShares()
-        self._foreign: Mapping[PartitionName, str] = {}
-        self._largest_batch = 1
+        self.held_out, self.shuffle = index.root.is_held_out, bool(given.shuffle)
+        self.maker = TrackMaker(index, given, ranks.share.num_replicas)
+        self._options, self._finisher, self._unshuffled = options, finisher, unshuffled
+        self._usage, self._writer, self._live = Usage(), PhaseWriter(), LiveShares()
+        self._digest, self._consumption = self.maker.blend.digest(), Consumption()
         self._world_sizes = WorldSizes().continued(0, ranks.share.num_replicas)
-        timeline = Timeline.of(rules, Wanted(self._stages, self.max_passes))
+        self._largest_batch, self._seq_len = 1, given.seq_len
+        self._own_steps: tuple[Timeline, Epoch, int] | None = None  # The latest.
+        self._given = Choices.of(given, ranks.stream_seed(self.seed), held_out=self.held_out)
+        self._choose(self._given)
+        self._stages = self._plan(self.maker.blend)
+        self._empty = self.maker.empty(self.maker.blend)
+        if index.root.base_version == 1:  # No update has emptied them, so no state has drawn them.
+            checks.refuse_empty(self._empty)
+        timeline = Timeline.of(self._rules, Wanted(self._stages, self.maker.blend.max_passes))
         renumbering = Renumbering(index.folder, index.root)
-        self.stream = Stream(index.folder, {}, timeline, ranks.share, read, renumbering)
+        self.stream = Stream(index.folder, {}, timeline, ranks.share, given.read, renumbering)
         self._adopt(timeline, 0, {})
-        if rules.drop_last:
-            notices.check_dropped(self._stages[0])
-        notices.warn_of_late_stages(rules, self._stages)
+        if self._rules.drop_last:
+            checks.check_dropped(self._rules, self._stages[0])
+        checks.warn_of_late_stages(self._rules, self._stages)
         if (end := timeline.empty_from(0)) is not None:
-            warn(notices.nothing_left(end))
+            warn(checks.nothing_left(end))
 
     def warn_of_repeats(self) -> None:
         """Warn if some partition cannot fill a step. `mlindex plan` lists them all by itself."""
         if self._rules.endless:
-            ranks = self.ranks.share.num_replicas
-            notices.warn_of_repeats(self._rules, self._stages, ranks)
+            checks.warn_of_repeats(self._rules, self._stages, self.ranks.share.num_replicas)
+
+    def check_start(self) -> None:
+        self._choices.refuse_unchosen_end()
+        checks.refuse_empty(self._empty)
+        phase = self.stream.timeline.phases[-1]
+        if self._rules.endless or not self.evaluates:
+            if self._choices.mix is None:
+                checks.refuse_unchosen_mix(self.maker.sources, self.stream.timeline)
+        elif self.padding is None:
+            checks.refuse_unchosen_padding(phase, self.ranks.share.num_replicas)
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        made = self._batches(step, stop)
-        return made if self._finisher is None else self._finisher.each(made)
+        end = self.stream.timeline.empty_from(step)
+        runs_out = end is not None and (stop is None or end < stop)
+        made = batches(
+            self.stream,
+            step,
+            end if runs_out else stop,
+            self._usage,
+            record_format=self._options.record_format,
+            seq_lens=self._seq_lens,
+            skip_padding=self.padding is False,
+        )
+        yield from self._options.finished(made, self._finisher)
+        if end is not None and runs_out:
+            raise ArgumentError(checks.nothing_left(self.stream.timeline.phase_at(end)[0].start))
 
     def epoch_at(self, step: int) -> Epoch | None:
         return None if self._rules.endless else self.stream.timeline.epoch_at(step)
@@ -90,111 +120,152 @@ class IndexSteps(Steps[Any]):
     def epoch_start(self, number: int) -> int:
         return self.stream.timeline.numbered_epoch(number).start
 
+    def own_steps(self, epoch: Epoch) -> int:
+        timeline, steps = self.stream.timeline, range(epoch.start, epoch.stop)
+        if self.padding is not False:
+            return len(steps)
+        if self._own_steps is None or self._own_steps[:2] != (timeline, epoch):
+            sat_out = sum(
+                step in span and records <= self.ranks.share.rank
+                for phase, span in timeline.phases_over(steps)
+                for step, records in phase.short_steps(epoch.number).items()
+            )
+            self._own_steps = timeline, epoch, len(steps) - sat_out
+        return self._own_steps[2]
+
     @property
     def largest_step(self) -> int:
         return self._largest_batch
 
     def stats(self) -> dict[str, Any]:
-        left_out = {"left_out": self.maker.left_out()} if self.maker.blend.min_bucket else {}
+        left_out = {"left_out": self.maker.left_out(self._rules)} if self.maker.min_bucket else {}
         return self._usage.report() | left_out
+
+    def consumed(self, step: int) -> dict[str, dict[str, float]]:
+        """Each source's `records` and `passes` before `step`, on all ranks and in the whole job.
+
+        With `share_by` there is also `amount`, which is estimated from each bucket's mean.
+        """
+        records, passes = self._consumption.at(self.stream, step)
+        found = {name: {"records": 0, "passes": count} for name, count in sorted(passes.items())}
+        for (name, _), count in records.items():
+            found[name]["records"] += count
+        if (field := self.maker.blend.share_by) is not None:
+            for name, own in found.items():
+                own["amount"] = 0.0
+                if (source := self.maker.sources.get(name)) and own["records"]:
+                    totals = self.maker.totals(source, field)
+                    for one in source.partitions:
+                        own["amount"] += records[name, one.bucket] * totals[one.bucket] / one.rows
+        return found
 
     def shares_at(self, step: int) -> Mapping[str, int]:
         """Each source's weight at `step`."""
-        return notices.weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
+        return weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
 
     def set_probabilities(self, probabilities: Probabilities, step: int) -> None:
         """Draw these shares from `step` on, or raise and change nothing."""
         blend, timeline = self._live_blend(probabilities), self.stream.timeline
-        stages = self._plan(blend)
-        require_same_batches(timeline.before(step)[-1], stages)
-        wanted = Wanted(stages, self.max_passes, keep_debts=True)
+        stages, last = self._plan(blend), timeline.before(step)[-1]
+        checks.refuse_empty(self._never_drawn(blend, last.tracks))
+        require_same_batches(last, step, stages)
+        wanted = Wanted(stages, blend.max_passes)
         timeline = timeline.continued(step, wanted, self.stream.renumbering.fate)
         self._adopt(timeline, step, self._foreign)
-        self._live = self._live.changed(step, blend.probabilities, timeline.phases[0].start)
+        self._live = self._live.changed(step, blend.curriculum, timeline.phases[0].start)
+        self._empty = []
 
     def keep_drawing(self, tracks: Sequence[Track]) -> None:
         """After a restore, draw `tracks` and not the mix that these steps were made with."""
         self._stages = {0: tracks}
 
-    def loader_state(self) -> dict[str, Any]:
-        """With this in a state, a restore that changes the shares counts as a live change."""
-        return {"shares_digest": self._digest}
-
     def state(self, step: int) -> dict[str, Any]:
-        timeline = self.stream.timeline
-        phases, newer = timeline.before(step), dict[str, Any]()
-        if self._rules.window != WINDOW:
-            newer["window"] = self._rules.window
-        if self.max_passes:
-            newer["max_passes"] = {name: str(passes) for name, passes in self.max_passes.items()}
-        if live := self._live.written(step):
-            newer |= self.loader_state() | live
-            coming = timeline.phase_at(first_chance(self._rules, step))[0]
-            if coming is not phases[-1]:  # Only the commands need it, as they have no sampler.
-                newer["next_partitions"] = list(map(encode_track, coming.drawn))
-        state = self._settings() | self._writer.written(phases)
-        # The order depends on neither of these, so they need no new version. The commands use them.
-        if sizes := self._world_sizes.written(step + 1 if "next_partitions" in newer else step):
+        timeline, live = self.stream.timeline, self._live.written(step)
+        phases = timeline.before(step)
+        state = self._settings() | {"shares_digest": self._digest} | live
+        if self.padding is not None:
+            state["padding"] = self.padding
+        # The rest is for the commands, which have no sampler.
+        coming = timeline.phase_at(changes_at(phases[-1], step))[0] if live else phases[-1]
+        if coming is not phases[-1]:
+            state["next_partitions"] = [[*encode_track(t), t.clumped] for t in coming.drawn]
+        if sizes := self._world_sizes.written(step if coming is phases[-1] else step + 1):
             state["world_sizes"] = sizes
-        if self.maker.blend.min_bucket:
-            state["min_bucket"] = self.maker.blend.min_bucket
-        return state | newer | {"state_version": 2} if newer else state
+        if self.maker.blend.max_passes:
+            state["max_passes"] = encode_limits(self.maker.blend.max_passes)
+        if self.maker.min_bucket:
+            state["min_bucket"] = self.maker.min_bucket
+        return state | self._writer.written(phases)
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         if "walk" in state:
             raise StateError(NOT_THIS_WALK)
-        require_same({"window": WINDOW, **state}, **self._settings(), window=self._rules.window)
+        twin = copy.copy(self)
+        if self._unshuffled and differences(state, self.stream.renumbering, self.index.root):
+            twin = self._unshuffled()
+        twin._go_on_from(state, step)
+        vars(self).update(vars(twin))
+
+    def _go_on_from(self, state: Mapping[str, Any], step: int) -> None:
+        """`restore`, except that it may have changed these steps when it raises."""
+        rules, made_with, blend = saved_rules(state), self._rules, self.maker.blend
+        # Before version 3, padding was not a choice.
+        padding = state.get("padding", True if state["state_version"] < 3 else None)
+        self._choose(replace(self._given, padding=self.padding).completed_by(rules, padding))
+        require_same({"window": rules.window, **state}, **self._settings())
+        if self._rules._replace(window=0) != made_with._replace(window=0):
+            self._stages = self._plan(blend)
         saved = Timeline(read_phases(state, self._rules))
-        last = saved.phases[-1]
-        live = LiveShares.restored(state, self._digest) if self._rules.endless else LiveShares()
-        stages = self._stages if live.latest is None else self._saved_stages(live.latest)
-        wanted = Wanted(stages, self.max_passes, keep_debts=bool(live.changes))
-        foreign = differences(last, self.stream.renumbering, self.index.root)
+        last, stages = saved.phases[-1], self._stages
+        self._live = LiveShares.restored(state, self._digest)
+        if self._live.latest is not None:
+            blend, stages = self._saved_stages(self._live.latest)
+        foreign = differences(state, self.stream.renumbering, self.index.root)
         # A source that is no longer drawn may have changed, but something must be the same.
         if len(foreign) == len(last.tracks):
             raise other_data(next(iter(foreign.values())))
-        require_same_batches(last, stages)
-        if state.get("shares_digest") != self._digest:
-            notices.warn_of_other_shares(last, step, wanted, self.maker.blend)
-        sizes = WorldSizes.read(state).continued(step, self.ranks.share.num_replicas)
+        require_same_batches(last, step, stages)
+        wanted = Wanted(stages, blend.max_passes)
         self._adopt(saved.continued(step, wanted, self.stream.renumbering.fate), step, foreign)
-        self._world_sizes, self._live = sizes, live
+        self._world_sizes = WorldSizes.read(state).continued(step, self.ranks.share.num_replicas)
         earlier = (track.batch for phase in saved.phases for track in phase.tracks)
         self._largest_batch = max(self._largest_batch, *earlier)
+        self._empty = self._never_drawn(blend, last.tracks)
+        if emptied := [name for name in self.maker.empty(blend) if name not in self._empty]:
+            checks.warn_of_emptied(emptied)
+        elif state.get("shares_digest") != self._digest:
+            checks.warn_of_other_shares(last, step, wanted, blend)
 
-    @cached_property
-    def _digest(self) -> str:
-        return self.maker.blend.digest()
+    def _choose(self, choices: Choices) -> None:
+        self._choices, self._rules, self.padding = choices, choices.rules(), choices.padding
 
-    def _batches(self, step: int, stop: int | None) -> Generator[Any, None, None]:
-        end = self.stream.timeline.empty_from(step)
-        runs_out = end is not None and (stop is None or end < stop)
-        record_format = self._options.record_format
-        yield from batches(
-            self.stream, step, end if runs_out else stop, self._usage, record_format=record_format
-        )
-        if end is not None and runs_out:
-            raise ArgumentError(notices.nothing_left(self.stream.timeline.phase_at(end)[0].start))
+    def _never_drawn(self, blend: CheckedBlend, tracks: Sequence[Track]) -> list[str]:
+        """What `blend` gives a share, although it has no records and has had none in this job."""
+        empty = self.maker.empty(blend)
+        known = {owner(track.source, empty) for track in tracks} if empty else set()
+        return [name for name in empty if name not in known]
 
-    def _live_blend(self, probabilities: Probabilities) -> Blend:
-        blend = live_blend(self.maker.blend, probabilities, self.maker.sources)
-        _checked(self._rules, blend)
-        return blend
+    def _live_blend(self, probabilities: Probabilities) -> CheckedBlend:
+        self._choices.require_endless("probabilities")
+        return self.maker.blend.with_probabilities(probabilities, self.maker.sources)
 
-    def _saved_stages(self, probabilities: Probabilities) -> Stages:
+    def _saved_stages(self, probabilities: Probabilities) -> tuple[CheckedBlend, Curriculum]:
         try:
-            return self._plan(self._live_blend(probabilities))
+            blend = self._live_blend(probabilities)
+            return blend, self._plan(blend)
         except ArgumentError as error:
             raise StateError(
                 f"The shares that set_probabilities gave this job cannot go on: {error} Make the "
                 f"sampler with new {option('probabilities')}, which replace them."
             ) from None
 
-    def _plan(self, blend: Blend) -> Stages:
+    def _plan(self, blend: CheckedBlend) -> Curriculum:
         stages = self.maker.stages(blend, self._rules)
         names = {track.source for tracks in stages.values() for track in tracks}
         drawn = [source for source in self.index.root.sources if source.name in names]
+        checks.check_sources(drawn, blend, self.index.root, self._rules)
         self._options.check(drawn)
+        self._seq_lens = SeqLens.of(self._seq_len, drawn)
         if self._finisher:
             for source in drawn:
                 for partition in source.partitions:
@@ -210,6 +281,7 @@ class IndexSteps(Steps[Any]):
             "shuffle": rules.shuffle,
             "endless": rules.endless,
             "drop_last": rules.drop_last,
+            "window": rules.window,
         } | ({"num_replicas": self.ranks.num_replicas} if rules.mix == "rank" else {})
 
     def _adopt(self, timeline: Timeline, step: int, foreign: Mapping[PartitionName, str]) -> None:
@@ -230,33 +302,5 @@ class IndexSteps(Steps[Any]):
         if self._rules.mix == "record":
             mixed = [found for name, found in partitions.items() if name in drawn]
             check_mixable(mixed, same_types=self.yields == "columns")
-            if len(batch_sizes) > 1:
-                raise ArgumentError("mix='record' needs one batch_size for all sources.")
         self.stream = replace(self.stream, timeline=timeline, partitions=partitions)
         self._foreign, self._largest_batch = foreign, max([self._largest_batch, *batch_sizes])
-
-
-def _checked(rules: Rules, blend: Blend) -> Rules:
-    if rules.mix not in get_args(Mix):
-        raise unknown("mix", rules.mix, get_args(Mix))
-    for name in ("shuffle", "endless", "drop_last"):
-        if getattr(rules, name) not in (True, False):
-            raise ArgumentError(f"{name} must be True or False, not {getattr(rules, name)!r}.")
-    window = whole_number("window", rules.window, None)
-    if not SMALLEST_WINDOW <= window <= WINDOW:
-        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
-    excluded = [*blend.given, *(n for n in ("share_by", "max_passes") if getattr(blend, n))]
-    excluded += [option("mix", rules.mix)] if rules.mix != "batch" else []
-    if excluded and not rules.endless:
-        raise ArgumentError(
-            f"{option('endless', False)} draws each record once an epoch, so it excludes "
-            f"{excluded[0]}."
-        )
-    if blend.max_passes and rules.mix != "batch":
-        raise ArgumentError(
-            f"{option('max_passes')} needs {option('mix', 'batch')}: with {rules.mix!r}, a source "
-            "could stop only at the end of a window."
-        )
-    # An endless job has no short step to drop.
-    drop_last = bool(rules.drop_last and not rules.endless)
-    return Rules(rules.seed, rules.mix, bool(rules.shuffle), bool(rules.endless), drop_last, window)

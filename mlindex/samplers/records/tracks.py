@@ -1,18 +1,21 @@
 """From each source's share to the tracks of its partitions: their weights, batches and lanes."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
+from mlindex.index.packs import real_tokens
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.order.lanes import choose_lanes
+from mlindex.order.lanes import choose_clumped_lanes, choose_lanes
 from mlindex.order.phase import Rules, Track
-from mlindex.order.schedule import integer_weights, whole_parts
-from mlindex.order.timeline import Stages
-from mlindex.samplers.records.budget import BatchSize, BatchSizes
-from mlindex.samplers.records.shares import Blend, Shares, shares_by_stage
+from mlindex.order.quotas import integer_weights, whole_parts
+from mlindex.order.timeline import Curriculum
+from mlindex.samplers.records.arguments import RecordArguments
+from mlindex.samplers.records.budget import BatchSizes
+from mlindex.samplers.records.shares import CheckedBlend, Shares, owner
 from mlindex.wording import option
 
 if TYPE_CHECKING:
@@ -31,42 +34,62 @@ class _Sized(NamedTuple):
 
 
 class TrackMaker:
-    """Makes the tracks of one index for the `blend` it is given, or for other shares of that."""
+    """Makes the tracks of one index for the `blend` that is `given`, or for other shares of it."""
 
-    def __init__(
-        self, index: Index, blend: Blend, batch_size: BatchSize, num_replicas: int, lanes: int
-    ) -> None:
+    def __init__(self, index: Index, given: RecordArguments, num_replicas: int) -> None:
         self.sources = {source.name: source for source in index.root.sources}
-        self.blend, self.batch_sizes = (
-            blend.checked(self.sources),
-            BatchSizes(batch_size, self.sources),
-        )
-        self._folder, self._num_replicas, self._lanes = index.folder, num_replicas, lanes
-        self._sized: dict[str, _Sized] = {}
+        self.blend = given.blend.checked(self.sources)
+        self.batch_sizes = BatchSizes(given.batch_size, self.sources)
+        self.min_bucket = int(given.min_bucket or 0)
+        self._folder, self._num_replicas, self._lanes = index.folder, num_replicas, given.read.lanes
+        self._with_rows = [name for name, source in self.sources.items() if source.rows]
+        self._clumped = {
+            name
+            for name, source in self.sources.items()
+            if source.clumped and not source.is_held_out(index.split)
+        }
+        self._alone: dict[str, _Sized | None] = {}
+        self._pooled: tuple[list[str], dict[str, _Sized]] = [], {}  # The latest.
         self._measures: dict[tuple[str, str], Mapping[str | None, Measure]] = {}
-        self._with_records = {n: None for n, source in self.sources.items() if self._kept(source)}
+        self._totals: dict[tuple[str, str], Mapping[str | None, float]] = {}
 
-    def stages(self, blend: Blend, rules: Rules) -> Stages:
-        """The tracks that a checked `blend` draws from each first step on."""
-        self._require_records(blend)
-        shares = shares_by_stage(blend, self._with_records, lambda name: self._size(name).size)
-        # The order of the index's sources matters only to an epoch in row order.
-        in_row_order = not (rules.shuffle or rules.endless)
-        stages = {start: self._tracks(stage, rules) for start, stage in shares.items()}
-        for tracks in () if in_row_order else stages.values():
-            tracks.sort(key=lambda track: track.name)
+    def stages(self, blend: CheckedBlend, rules: Rules) -> Curriculum:
+        """The tracks that `blend` draws from each first step on."""
+        for name in sorted(
+            self.sources.keys() & (blend.selected or ()) if blend.curriculum else ()
+        ):
+            if all(owner(name, stage) is None for stage in blend.curriculum.values()):
+                raise ArgumentError(f"Source {name!r} is selected, but has no probability.")
+        stages = {}
+        for start in blend.starts:
+            drawn = blend.drawn(start, self._with_rows)
+            sized = self._sized(drawn, rules)
+            self._require_buckets(blend.stage(start), drawn, sized)
+            shares = blend.shares(start, {name: one.size for name, one in sized.items()})
+            stages[start] = tracks = self._tracks(shares, sized, rules)
+            # The order of the index's sources matters only to an epoch in row order.
+            if rules.shuffle or rules.endless:
+                tracks.sort(key=lambda track: track.name)
         return stages
 
-    def left_out(self) -> dict[str, dict[str, int]]:
-        """For each selected source that `min_bucket` takes from, its buckets and records."""
-        found = {}
-        for name in self.blend.select_sources or self.sources:
-            source, kept = self.sources[name], self._kept(self.sources[name])
-            if buckets := len(source.partitions) - len(kept):
-                found[name] = {
-                    "buckets": buckets,
-                    "records": source.rows - sum(p.rows for p in kept),
-                }
+    def empty(self, blend: CheckedBlend) -> list[str]:
+        """The sources and folders that `blend` gives a share, and that have no records."""
+        found = set()
+        for stage in map(blend.stage, blend.starts) if self._with_rows != [*self.sources] else ():
+            shared = {owner(name, stage) for name in self.sources if blend.selects(name)}
+            shared -= {owner(name, stage) for name in self._with_rows}
+            found |= {name for name in shared if name is not None and stage[name]}
+        return sorted(found)
+
+    def left_out(self, rules: Rules) -> dict[str, dict[str, int]]:
+        """For each drawn source that `min_bucket` takes from, its buckets and records."""
+        blend, found = self.blend, {}
+        for drawn in (blend.drawn(start, self._with_rows) for start in blend.starts):
+            for name, kept in self._kept(drawn, rules).items():
+                source = self.sources[name]
+                if buckets := len(source.partitions) - len(kept):
+                    records = source.rows - sum(partition.rows for partition in kept)
+                    found[name] = {"buckets": buckets, "records": records}
         return found
 
     def measures(self, source: SourceMeta, field: str) -> Mapping[str | None, "Measure"]:
@@ -77,64 +100,101 @@ class TrackMaker:
             self._measures[source.name, field] = measures(self._folder, source, field)
         return self._measures[source.name, field]
 
-    def _kept(self, source: SourceMeta) -> list[PartitionMeta]:
-        fewest = self.blend.min_bucket or 0
-        return [p for p in source.partitions if p.bucket is None or p.rows >= fewest]
+    def totals(self, source: SourceMeta, field: str) -> Mapping[str | None, float]:
+        """The sum of `field` in each bucket. That of packs leaves their padding out."""
+        if (source.name, field) not in self._totals:
+            self._totals[source.name, field] = real_tokens(self._folder, source, field) or {
+                bucket: one.total for bucket, one in self.measures(source, field).items()
+            }
+        return self._totals[source.name, field]
 
-    def _require_records(self, blend: Blend) -> None:
-        curriculum: Mapping[Any, Any] = blend.probabilities or {}
-        stages: Iterable[Mapping[str, Any]] = curriculum.values() or [blend.weights or {}]
-        selected = list(blend.select_sources or self.sources)
-        for name in selected:
-            if curriculum and blend.select_sources and not any(name in stage for stage in stages):
-                raise ArgumentError(f"Source {name!r} is selected, but has no probability.")
-            if name in self._with_records:
-                continue
-            is_named = any(stage.get(name) for stage in stages)
-            if self.sources[name].rows and (
-                is_named or self._with_records.keys().isdisjoint(selected)
-            ):
-                largest = max(partition.rows for partition in self.sources[name].partitions)
+    def _kept(self, names: Collection[str], rules: Rules) -> dict[str, list[PartitionMeta]]:
+        """The partitions that `min_bucket` leaves to sources that are drawn together."""
+        pooled = Counter[str | None]()
+        for name in names if rules.mix == "record" else ():
+            pooled.update({p.bucket: p.rows for p in self.sources[name].partitions})
+        return {
+            name: [
+                partition
+                for partition in self.sources[name].partitions
+                if partition.bucket is None
+                or pooled.get(partition.bucket, partition.rows) >= self.min_bucket
+            ]
+            for name in names
+        }
+
+    def _require_buckets(self, stage: Shares, drawn: list[str], left: Collection[str]) -> None:
+        """Refuse a `min_bucket` that leaves nothing, or nothing of what has been given a share."""
+        if len(left) == len(drawn):
+            return
+        given = {owner(name, stage) for name in left} | ({None} if left else set())
+        for name in (name for name in drawn if owner(name, stage) not in given):
+            largest = max(partition.rows for partition in self.sources[name].partitions)
+            raise ArgumentError(
+                f"{option('min_bucket', self.min_bucket)} leaves out every bucket of {name!r}, "
+                f"whose largest has {largest:,} records."
+            )
+
+    def _sized(self, names: list[str], rules: Rules) -> dict[str, _Sized]:
+        """Those of these sources that have a partition to draw."""
+        if rules.mix != "record":
+            for name in (name for name in names if name not in self._alone):
+                self._alone[name] = self._together([name], rules).get(name)
+            return {name: sized for name in names if (sized := self._alone[name])}
+        if self._pooled[0] != names:
+            self._pooled = names, self._together(names, rules)
+        return self._pooled[1]
+
+    def _together(self, names: list[str], rules: Rules) -> dict[str, _Sized]:
+        """Sources whose buckets of one name share their steps, and so their batch size."""
+        kept, sizes = self._kept(names, rules), defaultdict[str | None, set[int]](set)
+        for name, partitions in kept.items():
+            for bucket in (partition.bucket for partition in partitions):
+                sizes[bucket].add(self.batch_sizes.of(self.sources[name], bucket, self.measures))
+        for bucket, own in sizes.items():
+            if len(own) > 1 and not self.batch_sizes.counted:
+                where = "" if bucket is None else f" in the bucket {bucket!r}"
                 raise ArgumentError(
-                    f"{option('min_bucket', blend.min_bucket)} leaves out every bucket of "
-                    f"{name!r}, whose largest has {largest:,} records."
+                    f"{option('mix', 'record')} needs one batch_size for all sources{where}."
                 )
-            if is_named:
+        return {
+            name: self._size(self.sources[name], [(p, min(sizes[p.bucket])) for p in partitions])
+            for name, partitions in kept.items()
+            if partitions
+        }
+
+    def _size(self, source: SourceMeta, partitions: list[tuple[PartitionMeta, int]]) -> _Sized:
+        steps = [Fraction(partition.rows, batch) for partition, batch in partitions]
+        size = sum(steps, Fraction())
+        if (field := self.blend.share_by) is not None:
+            totals = self.totals(source, field)
+            size = sum((Fraction(totals[p.bucket]) for p, _ in partitions), Fraction())
+            if size <= 0:
                 raise ArgumentError(
-                    f"Source {name!r} is empty, but {blend.given[0]} gives it a share."
+                    f"Source {source.name!r} has a total {field} of {float(size):g}, so no number "
+                    f"of steps gives it a share. Leave it out, or change {option('share_by')}."
                 )
+        return _Sized(size, partitions, [count / size for count in steps])
 
-    def _size(self, name: str) -> _Sized:
-        if name not in self._sized:
-            source, field = self.sources[name], self.blend.share_by
-            kept = self._kept(source)
-            partitions = [(p, self.batch_sizes.of(source, p.bucket, self.measures)) for p in kept]
-            steps = [Fraction(partition.rows, batch) for partition, batch in partitions]
-            size = sum(steps, Fraction())
-            if field is not None:
-                measures = self.measures(source, field)
-                size = sum((Fraction(measures[p.bucket].total) for p in kept), Fraction())
-                if size <= 0:
-                    raise ArgumentError(
-                        f"Source {name!r} has a total {field} of {float(size):g}, so no number of "
-                        f"steps gives it a share. Leave it out, or change {option('share_by')}."
-                    )
-            self._sized[name] = _Sized(size, partitions, [count / size for count in steps])
-        return self._sized[name]
-
-    def _tracks(self, shares: Shares, rules: Rules) -> list[Track]:
+    def _tracks(self, shares: Shares, sized: Mapping[str, _Sized], rules: Rules) -> list[Track]:
         partitions, steps = [], []
         for name, share in shares.items():
-            sized = self._size(name)
-            partitions += [(name, *partition) for partition in sized.partitions]
-            steps += [share * count for count in sized.steps]
+            partitions += [(name, *partition) for partition in sized[name].partitions]
+            steps += [share * count for count in sized[name].steps]
         parts = whole_parts(steps)
+        clumped = self._clumped if rules.shuffle else set()
         tracks, total = [], sum(parts)
+        in_clumps = sum(
+            part for one, part in zip(partitions, parts, strict=True) if one[0] in clumped
+        )
         for (name, meta, local), part, weight in zip(
             partitions, parts, integer_weights(parts), strict=True
         ):
-            batch, runs = local * self._num_replicas, meta.rows // meta.run_rows
-            lanes = choose_lanes(self._lanes * part, total, batch, runs) if rules.shuffle else 1
+            batch, lanes = local * self._num_replicas, 1
+            if name in clumped:
+                lanes = choose_clumped_lanes(self._lanes, part, in_clumps, batch, meta.rows)
+            elif rules.shuffle:
+                lanes = choose_lanes(self._lanes, part, total, batch, meta.rows // meta.run_rows)
             stored = (meta.fingerprint, meta.rows, meta.run_rows)
-            tracks.append(Track(name, meta.bucket, *stored, lanes, batch, weight))
+            tracks.append(Track(name, meta.bucket, *stored, lanes, batch, weight, name in clumped))
         return tracks

@@ -8,20 +8,17 @@ from typing import Any
 
 from mlindex.errors import ArgumentError, StateError, unknown, whole_number
 from mlindex.order.hashing import derive_key
-from mlindex.order.schedule import WINDOW, integer_weights
+from mlindex.order.quotas import integer_weights
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records.arguments import RecordArguments
 from mlindex.samplers.records.budget import Budget
-from mlindex.samplers.records.shares import Blend, shares_by_stage
+from mlindex.samplers.records.layout import RecordOptions
+from mlindex.samplers.records.shares import Blend
+from mlindex.samplers.records.state import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
 from mlindex.scepter.lists import LineFormat, ScepterIndex
 from mlindex.scepter.records import Finisher
 from mlindex.scepter.walker import Walker
-
-NOT_THIS_WALK = (
-    "The state is for other data: a multi-level index of SCEPTER's shares states only with itself, "
-    "and not with its conversion. Open the data that it was saved for, or start the data over."
-)
 
 
 class WalkSteps(Steps[list[Any]]):
@@ -36,11 +33,13 @@ class WalkSteps(Steps[list[Any]]):
         lines: LineFormat,
         given: RecordArguments,
         ranks: Ranks,
+        options: RecordOptions,
         finisher: Finisher,
         command: str,
     ) -> None:
         super().__init__(ranks)
-        self.seed = whole_number("seed", given.seed, None)
+        self.seed = int(given.seed)
+        self._options = options
         self._index, self._finisher, self._command = index, finisher, command
         self._size = whole_number("batch_size", given.batch_size, 1)
         trees = (f"{entry.key}:{entry.level}:{entry.items}" for entry in index.entries)
@@ -48,7 +47,7 @@ class WalkSteps(Steps[list[Any]]):
         self._weights = walk_weights(index, given.blend)
         self._walker = Walker(index, lines, self._weights)
         self._own_key = derive_key(self.seed, "walk", ranks.rank)
-        self._mix_key = derive_key(self._own_key if given.rules.mix == "rank" else self.seed, "mix")
+        self._mix_key = derive_key(self._own_key if given.mix == "rank" else self.seed, "mix")
         self._prefixes = given.prefixes or {}
         for name in self._prefixes:
             if name not in lines.fields:
@@ -59,6 +58,9 @@ class WalkSteps(Steps[list[Any]]):
         self._records: Counter[str] = Counter()
 
     def items(self, step: int, stop: int | None) -> Generator[list[Any], None, None]:
+        return self._options.finished(self._batches(step), self._finisher)
+
+    def _batches(self, step: int) -> Generator[list[Any], None, None]:
         while True:
             entry = self._walker.entry(derive_key(self._mix_key, step))
             records = self._walker.batch(entry, self._size, derive_key(self._own_key, step))
@@ -67,7 +69,7 @@ class WalkSteps(Steps[list[Any]]):
                     record[name] = prefix + record[name]
             self._records[entry.source] += self._size
             step += 1
-            yield self._finisher(records)
+            yield records
 
     def state(self, step: int) -> dict[str, Any]:
         return {"seed": self.seed, "walk": self._name}
@@ -96,21 +98,23 @@ class WalkSteps(Steps[list[Any]]):
 
 
 def require_walkable(given: RecordArguments, command: str) -> None:
-    rules, blend = given.rules, given.blend
+    blend = given.blend
     shares = blend.probabilities.values() if isinstance(blend.probabilities, Mapping) else ()
     asked = {
-        "endless=False": not rules.endless,
-        "shuffle=False": not rules.shuffle,
-        f"mix={rules.mix!r}": rules.mix not in ("batch", "rank"),
+        "endless=False": given.endless not in (None, True),
+        "shuffle=False": not given.shuffle,
+        "mix='record'": given.mix == "record",
+        "padding": given.padding is not None,
         "split": given.split is not None,
+        "seq_len": given.seq_len is not None,
         "with_ids": given.with_ids,
         "with_seeds": given.with_seeds,
         "columns": given.columns is not None,
         "temperature": blend.temperature is not None,
         "share_by": blend.share_by is not None,
         "max_passes": blend.max_passes is not None,
-        "min_bucket": blend.min_bucket is not None,
-        "window": rules.window != WINDOW,
+        "min_bucket": given.min_bucket is not None,
+        "window": given.window is not None,
         "A Budget": isinstance(given.batch_size, Budget),
         "A curriculum": any(isinstance(share, Mapping) for share in shares),
         "A batch_size for each source": isinstance(given.batch_size, Mapping),
@@ -133,7 +137,8 @@ def walk_weights(index: ScepterIndex, blend: Blend) -> list[int]:
     totals: dict[str, Fraction] = {}
     for entry in index.entries:
         totals[entry.source] = totals.get(entry.source, Fraction()) + Fraction(entry.total)
-    with_records = [name for name, total in totals.items() if total]
-    shares = shares_by_stage(blend.checked(totals), with_records, totals.__getitem__)[0]
+    checked = blend.checked(totals)
+    drawn = checked.drawn(0, (name for name, total in totals.items() if total))
+    shares = checked.shares(0, {name: totals[name] for name in drawn})
     factors = {name: share / totals[name] for name, share in shares.items()}
     return integer_weights([factors.get(e.source, 0) * Fraction(e.total) for e in index.entries])

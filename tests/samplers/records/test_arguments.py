@@ -48,7 +48,7 @@ def index(tmp_path_factory):
         ({"probabilities": {0: {"art": 1}, 9: {"art": 0}}}, "from step 9"),
         ({"temperature": 0}, "above 0"),
         ({"mix": "records"}, "Did you mean 'record'"),
-        ({"mix": "record"}, "buckets of 'clips'"),
+        ({"padding": "no"}, "padding must be True or False"),
         ({"endless": False, "temperature": 2}, "excludes temperature"),
         ({"endless": False, "mix": "rank"}, "excludes mix='rank'"),
         ({"endless": "no"}, "True or False"),

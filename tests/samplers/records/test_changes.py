@@ -119,9 +119,9 @@ def test_frequent_restarts_do_not_starve_a_small_source(index):
     assert 15 <= step_counts(itertools.chain(*chain(*legs)))["c"] <= 25
 
 
-@pytest.mark.parametrize("mix", ["rank", "record"])
-def test_slots_that_choose_alone_take_new_shares_at_the_windows_end(index, mix):
-    old, new = ({"mix": mix, "probabilities": p} for p in ({"a": 1, "b": 1}, {"b": 1, "c": 1}))
+def test_ranks_that_choose_alone_take_new_shares_at_the_windows_end(index):
+    rules = {"mix": "rank", "window": 1024}
+    old, new = (rules | {"probabilities": p} for p in ({"a": 1, "b": 1}, {"b": 1, "c": 1}))
     batches = list(
         itertools.chain(
             *chain((index, 4, 2, 100, old), (index, 4, 2, 9, new), (index, 4, 2, 1939, new))
@@ -205,7 +205,6 @@ def test_an_unrelated_index_is_refused(index, tmp_path):
         ((4, 2, {}), (4, 2, {"endless": False}), "endless=True"),
         ((4, 2, {"mix": "rank"}), (4, 4, {"mix": "rank"}), "num_replicas=2"),
         ((4, 2, {"mix": "rank"}), (8, 2, {"mix": "rank"}), "global batch of 4"),
-        ((4, 2, {"mix": "record"}), (6, 2, {"mix": "record"}), "global batch of 4"),
     ],
 )
 def test_a_change_that_cannot_be_exact_is_refused(index, saved, loaded, message):

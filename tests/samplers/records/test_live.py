@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlindex import ArgumentError, Loader, MlindexWarning, StateError
+from mlindex.samplers.records.state import encode_phase
 from tests.indexes import write_index
 from tests.sampling import (
     assert_whole_passes,
@@ -59,13 +60,13 @@ def test_a_change_equals_a_restart_and_survives_one(index, mix, changes):
         resumed = on_ranks(index, 4, 2, resumed[0].state_dict(), **first, **options)
         state = as_a_loader_saves(restarted[0])
         restarted = on_ranks(index, 4, 2, state, probabilities=probabilities, **options)
-    if mix == "batch":
+    if mix != "rank":
         for name, steps in rows_by_partition(drawn).items():
             assert_whole_passes(steps, [SIZES[name]])
 
 
 def test_a_running_iterator_takes_the_new_shares_and_repays_the_old(index):
-    (sampler,) = on_ranks(index, 1, 1, **FIRST)
+    (sampler,) = on_ranks(index, 1, 1, window=1024, **FIRST)
     batches = iter(sampler)
     before = Counter(batch[0]["__source__"] for batch in take(batches, 400))
     assert abs(before["a"] - 200) > 4  # As a shuffled window may be.
@@ -91,13 +92,12 @@ def test_new_shares_in_the_constructor_replace_the_live_ones(index):
 
 @pytest.mark.parametrize("mix", ["batch", "record"])
 @pytest.mark.parametrize("step", [96, 100])
-@pytest.mark.filterwarnings("error", "ignore:With mix=")
+@pytest.mark.filterwarnings("error")
 def test_a_loaders_restart_keeps_a_curriculums_order(index, mix, step):
     options = {"probabilities": {0: {"a": 1, "b": 1}, 96: {"a": 1, "c": 3}}, "mix": mix}
     (sampler,) = on_ranks(index, 2, 1, **options)
     sampler.seek(step)
     (resumed,) = on_ranks(index, 2, 1, as_a_loader_saves(sampler), **options)
-    assert resumed.state_dict()["state_version"] == 1
     assert take(resumed, 1000) == take(sampler, 1000)
 
 
@@ -142,10 +142,8 @@ def changed_often(index, changes):
 
 
 def test_saving_encodes_each_phase_once_and_equals_saving_afresh(index, monkeypatch):
-    from mlindex.samplers.records import state_codec
-
-    encoded, encode = [], state_codec.encode_phase
-    monkeypatch.setattr(state_codec, "encode_phase", lambda p: encoded.append(p) or encode(p))
+    encoded, target = [], "mlindex.samplers.records.state.encode_phase"
+    monkeypatch.setattr(target, lambda phase: encoded.append(phase) or encode_phase(phase))
     for sampler in changed_often(index, 200):
         state = sampler.state_dict()
     assert len(encoded) == 200
@@ -171,7 +169,7 @@ def test_a_job_that_keeps_changing_forgets_its_oldest_steps(index, monkeypatch):
 
 
 def test_the_order_after_a_change_is_pinned(index):
-    (sampler,) = on_ranks(index, 1, 1, seed=1, **FIRST)
+    (sampler,) = on_ranks(index, 1, 1, seed=1, window=1024, **FIRST)
     sampler.seek(300)
     sampler.set_probabilities({"a": 1, "b": 1, "c": 2})
     assert " ".join(itertools.chain(*global_batches([sampler], 12))) == (

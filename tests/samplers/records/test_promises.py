@@ -44,7 +44,7 @@ def test_every_record_comes_once_in_each_pass(
     index = write_index("memory://once", sizes, block_rows=block_rows, fanout=fanout)
     everything = sorted(texts(index))
     options = {"read": ReadOptions(lanes=lanes), "shuffle": shuffle}
-    samplers = on_ranks(index, local * ranks, ranks, endless=False, **options)
+    samplers = on_ranks(index, local * ranks, ranks, endless=False, padding=True, **options)
     for _ in range(2):
         epoch = global_batches(samplers)  # It also checks that all ranks make as many steps.
         assert sorted(itertools.chain(*epoch)) == everything
@@ -161,7 +161,7 @@ def test_a_small_source_comes_in_a_new_order_on_each_pass(mixed):
 
 def test_unshuffled_epochs_are_in_row_order(tmp_path):
     index = write_index(tmp_path, {"z": {"b": 11, "a": 2500}, "y": 5})
-    epoch = global_batches(on_ranks(index, 2, 2, endless=False, shuffle=False))
+    epoch = global_batches(on_ranks(index, 2, 2, endless=False, shuffle=False, padding=True))
     assert list(itertools.chain(*epoch)) == texts(index)
 
 

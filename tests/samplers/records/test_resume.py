@@ -33,7 +33,7 @@ MAKERS = {
     "endless": lambda index: m.MultiLevelBatchSampler(index, 2, **PLACE),
     "epochs": lambda index: m.MultiLevelBatchSampler(index, 2, endless=False, **PLACE),
     "drop_last": lambda index: multi_source(index, endless=False, drop_last=True),
-    "row_order": lambda index: multi_source(index, endless=False, shuffle=False),
+    "row_order": lambda index: multi_source(index, endless=False, shuffle=False, padding=True),
     "curriculum": lambda index: multi_source(index, probabilities={0: {"a": 1}, 9: {"b": 1}}),
     "mix_rank": lambda index: multi_source(index, mix="rank"),
     "mix_record": lambda index: multi_source(index, mix="record"),

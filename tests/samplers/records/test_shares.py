@@ -9,7 +9,6 @@ from mlindex import (
     ArgumentError,
     MlindexWarning,
     MultiLevelBatchSampler,
-    StateError,
     build_index,
 )
 from tests.indexes import with_rows, write_index
@@ -54,18 +53,19 @@ def test_shares_count_tokens(corpora, options, expected):
     assert found == pytest.approx(expected, abs=0.005)
 
 
-@pytest.mark.parametrize(("passes", "steps"), [(4, 51), (1, 12), (0.5, 6), (2.25, 28)])
-def test_a_source_stops_at_its_last_whole_batch(index, passes, steps):
+@pytest.mark.parametrize(("passes", "steps"), [(4, 52), (1, 13), (0.5, 7), (2.25, 29)])
+def test_a_source_stops_with_a_short_step(index, passes, steps):
     options = {"probabilities": {"big": 3, "math": 1}, "max_passes": {"math": passes}}
     batches = global_batches(on_ranks(index, 8, 2, **options), 400)
     assert step_counts(batches) == {"math": steps, "big": 400 - steps}
+    assert sum(map(len, rows_by_partition(batches)["math"])) == int(103 * passes)
     for name, rows in rows_by_partition(batches).items():
         assert_whole_passes(rows, [SIZES[name]])
     # Up to there it is the order without a limit.
-    end = max(step for step, batch in enumerate(batches) if batch[0].startswith("math")) + 1
+    end = max(step for step, batch in enumerate(batches) if batch[0].startswith("math"))
     plain = on_ranks(index, 8, 1, probabilities=options["probabilities"])
     assert global_batches(plain, end) == batches[:end]
-    for step in (end - 1, end, end + 1):
+    for step in (end, end + 1, end + 2):
         state = on_ranks(index, 8, 1, **options)[0].state_dict(step=step)
         assert global_batches(on_ranks(index, 8, 4, state, **options), 9) == batches[step:][:9]
 
@@ -77,8 +77,7 @@ def test_a_limit_holds_for_each_bucket_through_stages_and_restarts(index):
     batches = global_batches(first, 70)
     batches += global_batches(on_ranks(index, 8, 2, first[0].state_dict(), **options), 300)
     drawn = {name: sum(map(len, steps)) for name, steps in rows_by_partition(batches).items()}
-    assert 400 - 8 < drawn["photos/tall"] <= 400
-    assert 100 - 8 < drawn["photos/wide"] <= 100
+    assert (drawn["photos/tall"], drawn["photos/wide"]) == (400, 100)
 
 
 def test_a_limit_far_away_is_found_without_drawing(index):
@@ -89,11 +88,11 @@ def test_a_limit_far_away_is_found_without_drawing(index):
 
 
 def test_a_job_whose_sources_all_run_out_says_so_before_and_then(index):
-    with pytest.warns(MlindexWarning, match="At step 20, every source"):
+    with pytest.warns(MlindexWarning, match="At step 21, every source"):
         (sampler,) = on_ranks(index, 10, 1, select_sources="math", max_passes={"math": 2})
     batches = iter(sampler)
-    assert len(take(batches, 20)) == 20
-    with pytest.raises(ArgumentError, match="At step 20, every source"):
+    assert len(take(batches, 21)) == 21
+    with pytest.raises(ArgumentError, match="At step 21, every source"):
         next(batches)
     sampler.seek(25)
     raised = on_ranks(index, 10, 1, sampler.state_dict(), select_sources="math", max_passes={})
@@ -148,15 +147,7 @@ def test_a_window_shuffles_an_epoch_without_losing_a_record(index):
 def test_a_stage_that_cannot_begin_on_time_names_its_real_step(index, starts, message):
     stages = {0: {"big": 1}} | {start: {"big": start, "math": 1} for start in starts}
     with pytest.warns(MlindexWarning, match=message):
-        on_ranks(index, 4, 1, probabilities=stages, mix="record")
-
-
-def test_a_state_is_for_one_window(index):
-    narrow, wide = (on_ranks(index, 2, 1, **options)[0] for options in ({"window": 16}, {}))
-    with pytest.raises(StateError, match="window=16, and this sampler has window=1024"):
-        wide.load_state_dict(narrow.state_dict())
-    with pytest.raises(StateError, match="window=1024, and this sampler has window=16"):
-        narrow.load_state_dict(wide.state_dict())
+        on_ranks(index, 4, 1, probabilities=stages, mix="rank", window=1024)
 
 
 def test_a_restore_warns_of_other_shares_but_not_of_more_rows(tmp_path):
@@ -168,7 +159,7 @@ def test_a_restore_warns_of_other_shares_but_not_of_more_rows(tmp_path):
 
 
 def test_temperature_with_one_source_points_to_source_by(index):
-    with pytest.warns(MlindexWarning, match="only 'big' is drawn.*--source-by"):
+    with pytest.raises(ArgumentError, match=r"only 'big' is drawn.*--source-by"):
         on_ranks(index, 2, 1, select_sources="big", temperature=2)
 
 
@@ -200,10 +191,10 @@ def test_a_mistake_is_refused(index, options, message):
         ({"window": 16}, "math-91 big-1189 math-49 math-23 math-72 big-1551 big-1742"),
         (
             {"window": 100, "mix": "record"},
-            "big-96 math-87 math-93 math-53 math-38 big-1390 big-1909",
+            "math-48 big-230 big-1993 big-1189 math-45 math-72 big-1415",
         ),
         (
-            {"max_passes": {"math": 20}},
+            {"max_passes": {"math": 20}, "window": 1024},
             "math-49 math-23 big-230 big-1189 big-1551 big-1742 big-757",
         ),
     ],

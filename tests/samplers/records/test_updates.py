@@ -95,7 +95,6 @@ def test_a_state_saved_after_an_update_is_refused_by_the_version_before_it(tmp_p
     state = on_ranks(index, 10, 1)[0].state_dict(step=7)
     (resumed,) = on_ranks(without_rows(index, {("a", None): [3]}), 10, 1, state)
     later = resumed.state_dict(step=7 + len(take(resumed, 2)))
-    assert (state["state_version"], later["state_version"]) == (1, 2)
     with pytest.raises(StateError, match="other data"):
         on_ranks(index, 10, 1, later)
 

@@ -140,7 +140,7 @@ def check_passes(name, draws, versions, version_at):
             assert len(numbers) == max(numbers) - min(numbers) + 1, f"{n} missed a pass"
     earliest = 0
     for number, following in itertools.pairwise(sorted(passes)):
-        # Ranks and slots that choose for themselves are in step only at the end of a window.
+        # Ranks that choose for themselves are in step only at the end of a window.
         over = version_at(passes[following][0][0].step // WINDOW * WINDOW + WINDOW - 1)
         seen = {drawn.id for drawn, _ in passes[number]}
         assert any(
@@ -162,19 +162,25 @@ def check_epochs(draws, versions, version_at):
 
 
 def run_chain(random, folder, mix, endless):
-    data = Data(f"{folder}/index", bucketed=mix != "record" and random.random() < 0.5)
+    data = Data(f"{folder}/index", bucketed=random.random() < 0.5)
     options = {
         "mix": mix,
         "endless": endless,
         "shuffle": random.random() < 0.75,
     }
-    options |= {"seed": SEED, "window": WINDOW, "with_ids": True, "with_seeds": True}
+    options |= {
+        "seed": SEED,
+        "window": WINDOW,
+        "with_ids": True,
+        "with_seeds": True,
+        "padding": True,
+    }
     state, draws, versions_by_step, jobs = None, [], [], random.randint(2, 5)
     for job in range(jobs):
         for _ in range(random.randint(1, 2) if job else 0):
             data.change(random)
         ranks = 3 if mix == "rank" else random.choice([1, 2, 3, 6])
-        batch = random.choice([6, 12]) if mix == "batch" else 6
+        batch = random.choice([6, 12]) if mix != "rank" else 6
         shares = {source: random.randint(source == "a", 3) for source in "ab" if data.rows(source)}
         flags = [f"--prob={s}={n}" if endless else f"--select={s}" for s, n in shares.items()]
         own = {"probabilities": shares} if endless else {}
@@ -215,7 +221,7 @@ def run_chain(random, folder, mix, endless):
 
 
 @pytest.mark.parametrize(
-    ("mix", "endless"), [("batch", True), ("rank", True), ("record", True), ("batch", False)]
+    ("mix", "endless"), [("rank", True), *itertools.product(["batch", "record"], [True, False])]
 )
 @pytest.mark.parametrize(
     "chain", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 10))]
