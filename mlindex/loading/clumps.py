@@ -22,6 +22,7 @@ from mlindex.storage.ranges import Range
 from mlindex.storage.reader import Finished, can_join, neighbours
 
 _PATIENCE = 10.0  # Seconds for which a batch waits for what an earlier one is to leave.
+_REACH = 1.8
 
 
 class Handover(NamedTuple):
@@ -72,7 +73,8 @@ class _FileNeeds:
 class ClumpPlanner:
     """Decides which batch reads what. Each batch is added, planned and released, all in order.
 
-    What waits in the spool never takes more than `memory_bytes`: reads get shorter instead.
+    What waits for the batches that are not yet planned never takes more than `memory_bytes`: reads
+    get shorter instead.
     """
 
     def __init__(self, spool: Spool, memory_bytes: int) -> None:
@@ -80,6 +82,9 @@ class ClumpPlanner:
         self._files = defaultdict[str, _FileNeeds](_FileNeeds)
         self._unplanned, self._planned = deque[list[_Need]](), deque[list[_Need]]()
         self._next_place = 0
+        # Of the bytes that are needed soon, about half wait at any time. Keeping all reads within
+        # this reach takes far fewer requests than long reads until the room is used up.
+        self._reach = memory_bytes * _REACH
 
     def add(self, parts: Sequence[Range]) -> None:
         needs = []
@@ -94,12 +99,13 @@ class ClumpPlanner:
         needs = self._unplanned.popleft()
         self._planned.append(needs)
         own = [need for need in needs if not need.is_left]
+        self._room += sum(room_for(need.part.length) for need in needs if need.is_left)
         for need in own:
             self._files[need.part.url].remove_earliest(need.part.start)
         leave: list[tuple[Range, int]] = []
         if own and self._spool.is_open:
             for start, end, (first, *_) in neighbours(own, _Need.span):
-                leave += self._claim(self._files[first.part.url], start, end)
+                leave += self._claim(self._files[first.part.url], start, end, own[-1].place)
         for url in {need.part.url for need in own}:
             if not self._files[url]:
                 del self._files[url]
@@ -109,13 +115,15 @@ class ClumpPlanner:
     def release(self) -> None:
         """The earliest planned batch has been loaded."""
         if left := [need for need in self._planned.popleft() if need.is_left]:
-            self._room += sum(room_for(need.part.length) for need in left)
             self._spool.free(left[0].place, left[-1].place + room_for(left[-1].part.length))
 
-    def _claim(self, file: _FileNeeds, start: int, end: int) -> Iterator[tuple[Range, int]]:
-        """The needs that a request from `start` to `end` is extended for."""
+    def _claim(
+        self, file: _FileNeeds, start: int, end: int, place: int
+    ) -> Iterator[tuple[Range, int]]:
+        """The needs that a request from `start` to `end` is extended for, as of `place`."""
         while (need := file.first_from(end)) and can_join(start, end, *need.span()[1:]):
-            if (room := room_for(need.part.length)) > self._room:
+            room = room_for(need.part.length)
+            if room > self._room or need.place - place > self._reach:
                 return
             file.remove_earliest(need.part.start)
             need.is_left, end, self._room = True, need.part.end, self._room - room

@@ -118,7 +118,7 @@ def test_with_little_memory_reads_get_shorter(index, http):
 
     loader = loader_of(index, read=ReadOptions(memory_bytes=room))
     assert len(numbers_in(watched(loader))) == RECORDS
-    assert 0 < max(held) <= room
+    assert 0 < max(held) <= room + 2 * BATCH * room_for(SIZE)  # Two batches are being loaded.
     assert RECORDS // CLUMP + LANES < len(http.requests) < RECORDS * 0.75
 
 
@@ -239,8 +239,8 @@ def test_what_is_taken_was_left_by_an_earlier_batch_within_the_limit(batches, ah
             _, leave, take = planner.plan() or (None, [], {})
             assert set(take) <= {part[:3] for part in batch}
             assert all(waiting[place] == stretch for stretch, place in take.items())
+            waiting = {place: part for place, part in waiting.items() if place not in take.values()}
             waiting |= {place: part[:3] for part, place in leave}
             assert len(waiting) <= pieces
-            waiting = {place: part for place, part in waiting.items() if place not in take.values()}
             planner.release()
         assert waiting == {}
