@@ -10,8 +10,6 @@ RANKS = {kind: rank for rank, kind in enumerate(f"{_VIDEOS} {_SOUNDS} {_IMAGES}"
 MEDIA = frozenset(RANKS)
 IMAGES = frozenset(_IMAGES.split())
 SOUNDS = frozenset(_SOUNDS.split())
-TABLES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv")
-MANIFESTS = (*TABLES, "json", "txt")
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _BOOKKEEPING = (

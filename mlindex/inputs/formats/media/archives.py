@@ -15,22 +15,23 @@ from typing import IO
 
 from mlindex.errors import ManifestError, MlindexError, StorageError
 from mlindex.inputs.base.input import Input
-from mlindex.inputs.base.kinds import MANIFESTS, MEDIA, METADATA, TABLES, extension, is_hidden
+from mlindex.inputs.base.kinds import MEDIA, METADATA, extension, is_hidden
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.copying import Shards, copying, needs_copy
 from mlindex.inputs.formats.media.grouping import (
     MAX_PARTS,
     SIDECARS,
-    Grouping,
+    FileGrouper,
     LeftOut,
     is_medium,
 )
+from mlindex.inputs.formats.media.listing import MANIFESTS, TABLES
 from mlindex.inputs.formats.media.members import IN_MEMORY_BYTES, DamageError, Member
 from mlindex.inputs.formats.media.metadata import Metadata
 from mlindex.inputs.formats.media.probing import probe
-from mlindex.inputs.formats.media.records import BadFileError, Part, records_of
+from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
 from mlindex.inputs.formats.media.tars import tar_members
 from mlindex.inputs.formats.media.zips import zip_members
 from mlindex.inputs.formats.memory import spill_records
@@ -46,7 +47,7 @@ _DAMAGE = (
 )
 
 
-def survey_archive(archive: Input, context: Context) -> tuple[Manifest, LeftOut]:
+def survey_archive(archive: Input, context: MediaContext) -> tuple[Manifest, LeftOut]:
     """An archive's records, in the order of their first members. A damaged one gives none."""
     assert archive.location is not None
     options, name = context.options, str(archive.location)
@@ -54,13 +55,13 @@ def survey_archive(archive: Input, context: Context) -> tuple[Manifest, LeftOut]
     manifest = Manifest(name, "an archive", faults=[faults], path_field="key")
     try:
         with (
-            contextlib.closing(Grouping(name, options, is_folder=False)) as grouping,
+            contextlib.closing(FileGrouper(name, options, is_folder=False)) as grouper,
             contextlib.closing(Metadata(manifest, context)) as metadata,
         ):
             reader = _ArchiveReader(archive.location, archive.size, context, metadata)
             with copying(options, archive.name, archive.stamp) as shards:
-                grouping.add(reader.parts(shards))
-            records, types = reader.records(grouping, manifest), options.types or {}
+                grouper.add(reader.parts(shards))
+            records, types = reader.records(grouper, manifest), options.types or {}
             spill_records(manifest, records, types, context.scratch, context.piece_bytes)
             metadata.finish()
     except DamageError as error:
@@ -73,18 +74,20 @@ def survey_archive(archive: Input, context: Context) -> tuple[Manifest, LeftOut]
             f"Could not list the members of {name} in a temporary file ({error}). Set TMPDIR to a "
             "folder with more room."
         ) from error
-    return manifest, grouping.left_out
+    return manifest, grouper.left_out
 
 
 class _ArchiveReader:
-    def __init__(self, location: Location, size: int, context: Context, metadata: Metadata) -> None:
+    def __init__(
+        self, location: Location, size: int, context: MediaContext, metadata: Metadata
+    ) -> None:
         self._location, self._size, self._name = location, size, str(location)
         self._context, self._options, self._metadata = context, context.options, metadata
         self._kinds: set[str] = set()  # The first extensions.
         self._count = 0
 
     def parts(self, shards: Shards | None) -> Iterator[tuple[str, bytes]]:
-        """Each member's name, and its Part or the target of its link, in marshal's format."""
+        """Each member's name, and its FileData or the target of its link, in marshal's format."""
         for member in self._members():
             name = member.name
             if is_hidden(name) or (name.startswith("__") and name.split("/")[0].endswith("__")):
@@ -94,10 +97,10 @@ class _ArchiveReader:
             else:
                 yield name, marshal.dumps(member.link or tuple(self._part(member, shards)))
 
-    def records(self, grouping: Grouping, manifest: Manifest) -> Iterator[Record]:
-        self._check_contents(grouping, manifest)
+    def records(self, grouper: FileGrouper, manifest: Manifest) -> Iterator[Record]:
+        self._check_contents(grouper, manifest)
         faults, archive = manifest.faults[-1], self._location.name
-        for group in grouping.groups(partial(_loaded, grouping)):
+        for group in grouper.groups(partial(_loaded, grouper)):
             try:
                 for record in records_of(group, self._metadata, self._options.encoding, self._name):
                     if not self._options.earlier_rules:
@@ -135,14 +138,14 @@ class _ArchiveReader:
         options = self._options
         return bool(options.probe or options.copy_media) or name.endswith(METADATA)
 
-    def _part(self, member: Member, shards: Shards | None) -> Part:
+    def _part(self, member: Member, shards: Shards | None) -> FileData:
         name, size, content, place, problem, _ = member
         kind, options = name.rpartition(".")[2].lower(), self._options
         self._count += 1
         if kind not in self._kinds and len(self._kinds) < MAX_PARTS:
             self._kinds.add(extension(posixpath.basename(name)))
         if content is None:
-            return Part(None, problem=problem)
+            return FileData(None, problem=problem)
         data = content.read() if kind in SIDECARS and size <= IN_MEMORY_BYTES else None
         probed = None
         if options.probe and kind in MEDIA and is_medium(name, options.media):
@@ -154,7 +157,7 @@ class _ArchiveReader:
             place = shards.add(name.partition(".")[0], name, size, content)
         elif place is None and is_medium(name, options.media):  # Now, and not at the archive's end.
             raise needs_copy(f"In {self._name}, {name} is compressed or sparse")
-        return Part(place and str(place), data, probed, problem)
+        return FileData(place and str(place), data, probed, problem)
 
     def _add_table(self, name: str, content: IO[bytes]) -> None:
         copy = self._context.scratch / f"metadata-{uuid.uuid4().hex}.{extension(name)}"
@@ -163,11 +166,11 @@ class _ArchiveReader:
         table = Input(name, size, "", copy)
         self._metadata.add(table, f"{self._name}/{name}", posixpath.dirname(name))
 
-    def _check_contents(self, grouping: Grouping, manifest: Manifest) -> None:
+    def _check_contents(self, grouper: FileGrouper, manifest: Manifest) -> None:
         """Refuse manifests that were only packed, and note a choice of media that is not there."""
         chosen, kinds = self._options.media, self._kinds - {""}
         if chosen is not None:
-            if kinds and not grouping.media_kinds:  # The error for an empty source gives this.
+            if kinds and not grouper.media_kinds:  # The error for an empty source gives this.
                 manifest.description = (
                     f"{option('media', list(chosen))} matches no member. They end in "
                     f"{', '.join(sorted(kinds)[:10])}"
@@ -181,12 +184,12 @@ class _ArchiveReader:
             )
 
 
-def _loaded(grouping: Grouping, payload: bytes) -> Part:
-    """A member's Part. That of a link is its target's."""
+def _loaded(grouper: FileGrouper, payload: bytes) -> FileData:
+    """A member's FileData. That of a link is its target's."""
     for _ in range(_MOST_LINKS):
         found = marshal.loads(payload)
         if not isinstance(found, str):
-            return Part._make(found)
-        if (payload := grouping.payload_of(found)) is None:
+            return FileData._make(found)
+        if (payload := grouper.payload_of(found)) is None:
             break
-    return Part(None, problem=f"it is a link to {found}, which is no file of the archive")
+    return FileData(None, problem=f"it is a link to {found}, which is no file of the archive")

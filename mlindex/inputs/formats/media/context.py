@@ -12,7 +12,7 @@ from mlindex.storage import Location
 
 
 @dataclass(frozen=True)
-class Context:
+class MediaContext:
     """It is picklable, so a task can have it.
 
     `schema` is the source's own on an append. `scan` is the scan itself, for metadata files.
@@ -27,3 +27,6 @@ class Context:
     def faults(self, name: str) -> Faults:
         """A place for the bad rows of the input `name`."""
         return Faults(self.scratch if self.options.on_error == "skip" else None, name)
+
+
+Context = MediaContext

@@ -15,7 +15,7 @@ import xxhash
 from mlindex.engine.pieces import key_of
 from mlindex.errors import ArgumentError, ManifestError, MlindexError, StorageError
 from mlindex.inputs.base.options import InputOptions
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.members import Watched
 from mlindex.storage import Location, Locator
 from mlindex.storage.ranges import Range
@@ -44,7 +44,7 @@ def check_address(location: Location, options: InputOptions) -> None:
         raise needs_copy(f"{location} is chosen by its URL's query, which an index does not store")
 
 
-def ready_to_copy(context: Context) -> Context:
+def ready_to_copy(context: MediaContext) -> MediaContext:
     """`context` with a `copy_media` that can be written, and is the same place in every worker."""
     folder = _folder(context.options)
     if folder is None:

@@ -19,7 +19,7 @@ from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.inputs.base.manifest import Manifest, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.copying import (
     Shards,
     check_address,
@@ -44,7 +44,9 @@ _MAGIC = re.compile(
 )
 
 
-def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -> list[Manifest]:
+def locate_media(
+    manifests: Sequence[Manifest], context: MediaContext, run: Runner
+) -> list[Manifest]:
     """The manifests, with paths in place of the media that their fields hold."""
     chosen = [_chosen(manifest, context) for manifest in manifests]
     _remark(manifests, chosen, context)
@@ -62,8 +64,7 @@ def locate_media(manifests: Sequence[Manifest], context: Context, run: Runner) -
     for manifest, fields in work:
         if fields:
             columns = manifest.columns | {name: _paths_type(t) for name, t in fields.items()}
-            new = replace(manifest, columns=columns, faults=list(manifest.faults))
-            new.pieces = []
+            new = replace(manifest, columns=columns, pieces=[], faults=list(manifest.faults))
             for _ in manifest.pieces:
                 pieces, found, faults = next(results)
                 new.pieces += pieces
@@ -81,7 +82,7 @@ def _first_rows(manifest: Manifest) -> Iterator[int]:
     return itertools.accumulate((piece.rows for piece in manifest.pieces), initial=0)
 
 
-def _chosen(manifest: Manifest, context: Context) -> dict[str, pa.DataType]:
+def _chosen(manifest: Manifest, context: MediaContext) -> dict[str, pa.DataType]:
     """The fields to turn into paths, with their types. An append repeats its source's choice."""
     holding = _holding_bytes(manifest)
     if (named := context.options.media) is None:
@@ -100,7 +101,7 @@ def _chosen(manifest: Manifest, context: Context) -> dict[str, pa.DataType]:
     return {name: holding[name] for name in named if name in holding}
 
 
-def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Context) -> None:
+def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: MediaContext) -> None:
     """Say which options had no effect, and which media is about to be stored in the index."""
     options = context.options
     if manifests and not any(chosen) and not any(m.path_field for m in manifests):
@@ -178,7 +179,7 @@ def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
 
 
 def _locate(
-    piece: Piece, first_row: int, name: str, fields: Types, context: Context
+    piece: Piece, first_row: int, name: str, fields: Types, context: MediaContext
 ) -> tuple[list[Piece], set[str], Faults]:
     """A piece's records with paths, spilled; the fields that probing added; and its bad rows."""
     options, faults = context.options, context.faults(name)

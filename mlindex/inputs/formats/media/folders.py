@@ -11,12 +11,12 @@ from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.copying import copying
-from mlindex.inputs.formats.media.grouping import SIDECARS, File, Group
+from mlindex.inputs.formats.media.grouping import SIDECARS, File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
 from mlindex.inputs.formats.media.probing import probe
-from mlindex.inputs.formats.media.records import BadFileError, Part, records_of
+from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
 from mlindex.inputs.formats.memory import spill_records
 from mlindex.inputs.types.shapes import Record
 from mlindex.storage import FileInfo, Pool
@@ -27,7 +27,7 @@ _FILES_PER_COPY = 4096
 
 
 def survey_folder(
-    files: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
+    files: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
 ) -> Manifest:
     """Records follow the files' order. A file with several rows of metadata gets one for each."""
     options = context.options
@@ -74,7 +74,7 @@ def _only_known(records: Iterator[Record], known: set[str], manifest: Manifest) 
         manifest.warnings.append(f"left out {count} that the source lacks, such as {example!r}")
 
 
-def _read_all(files: Sequence[Input], options: InputOptions) -> list[Group]:
+def _read_all(files: Sequence[Input], options: InputOptions) -> list[FileGroup]:
     read = partial(_read, options=options)
     if files[0].location is None or files[0].location.on_disk:
         groups = list(map(read, files))
@@ -92,23 +92,23 @@ def _read_all(files: Sequence[Input], options: InputOptions) -> list[Group]:
     return groups
 
 
-def _read(file: Input, options: InputOptions) -> Group:
+def _read(file: Input, options: InputOptions) -> FileGroup:
     assert file.media is not None
     assert file.location is not None
     path = str(file.location)
-    part = Part(path)
+    part = FileData(path)
     if options.probe and extension(path) in MEDIA:
         with file.location.open(file.size, ahead=64 << 10) as content:
             try:
-                part = Part(path, probed=probe(content, extension(path)))
+                part = FileData(path, probed=probe(content, extension(path)))
             except ValueError as error:
-                part = Part(path, problem=str(error))
+                part = FileData(path, problem=str(error))
     main = File(path, file.media.suffix, part)
     others = [_other(suffix, info) for suffix, info in file.media.parts]
-    return Group(path, main, [main, *others], file.media.label)
+    return FileGroup(path, main, [main, *others], file.media.label)
 
 
 def _other(suffix: str, file: FileInfo) -> File:
     is_read = suffix.rpartition(".")[2] in SIDECARS and file.size <= MAX_RECORD_BYTES
     path = str(file.location)
-    return File(path, suffix, Part(path, file.location.read() if is_read else None))
+    return File(path, suffix, FileData(path, file.location.read() if is_read else None))

@@ -62,7 +62,7 @@ class File(NamedTuple):
     payload: Any
 
 
-class Group(NamedTuple):
+class FileGroup(NamedTuple):
     """One record's files. `main` is its medium, and is among them. `label` is its folder's name."""
 
     key: str
@@ -126,7 +126,7 @@ def is_medium(name: str, chosen: Sequence[str] | None) -> bool:
     return rank(name[name.rfind("/") + 1 :].partition(".")[2].lower(), chosen) is not None
 
 
-class Grouping:
+class FileGrouper:
     """The files of the folder or archive `name`. First `add` them all, and then take `groups`."""
 
     def __init__(self, name: str, options: InputOptions, *, is_folder: bool) -> None:
@@ -157,7 +157,7 @@ class Grouping:
         query = "SELECT max(payload) FROM files WHERE name IN (?1, './' || ?1)"
         return self._database.execute(query, [posixpath.normpath(name)]).fetchone()[0]
 
-    def groups(self, load: Callable[[Any], Any]) -> Iterator[Group]:
+    def groups(self, load: Callable[[Any], Any]) -> Iterator[FileGroup]:
         """The records, in the order of their first files. Raises ManifestError if in doubt.
 
         Each file's payload is what `load` makes of the one that was added.
@@ -189,9 +189,9 @@ class Grouping:
             label = labels.get(key.rpartition("/")[0])
             if self._splits_media and len(media) > 1:
                 others = [file for file in files if file not in media]
-                yield from (Group(key, main, [main, *others], label) for main in media)
+                yield from (FileGroup(key, main, [main, *others], label) for main in media)
             else:
-                yield Group(key, media[0] if media else None, files, label)
+                yield FileGroup(key, media[0] if media else None, files, label)
         if self.left_out.suffixes.total() > used and not (options.media or options.earlier_rules):
             raise self._mostly_left_out()
 

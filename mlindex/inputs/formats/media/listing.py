@@ -10,22 +10,23 @@ from typing import NamedTuple
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import (
-    MANIFESTS,
     METADATA,
-    TABLES,
     archive_suffix,
     extension,
     is_bookkeeping,
     is_hidden,
 )
 from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.formats import EXTENSIONS
 from mlindex.inputs.formats.media.copying import is_copy
-from mlindex.inputs.formats.media.grouping import SIDECARS, Grouping, is_medium, split_kind
+from mlindex.inputs.formats.media.grouping import SIDECARS, FileGrouper, is_medium, split_kind
 from mlindex.inputs.formats.media.members import name_as_text
 from mlindex.storage import FileInfo, Location
 from mlindex.wording import option
 
-_TOKEN_KINDS = {"idx", "bin", "npy"}
+_TOKEN_KINDS = {"idx", "bin", "npy"}  # Beside other files, these may be anything.
+MANIFESTS = set(EXTENSIONS) - _TOKEN_KINDS
+TABLES = MANIFESTS - set(SIDECARS)
 
 
 class Listing(NamedTuple):
@@ -108,22 +109,22 @@ def _of_media(files: Sequence[FileInfo], root: Location, options: InputOptions) 
         return _of_media(files, root, replace(options, media=None)) if options.media else None
     if options.media is None and not options.earlier_rules:
         _check_rivals(files, media, root)
-    with contextlib.closing(Grouping(str(root), options, is_folder=True)) as grouping:
-        grouping.add(
+    with contextlib.closing(FileGrouper(str(root), options, is_folder=True)) as grouper:
+        grouper.add(
             (name_as_text(_relative(file, root)), number)
             for number, file in enumerate(files)
             if file.location.name not in METADATA
         )
-        inputs = sorted(_inputs(grouping, files, root, options), key=lambda one: str(one.name))
-    is_told = grouping.left_out.suffixes and options.media is None
-    return Listing(inputs, f"In {root}, {grouping.left_out}." if is_told else None)
+        inputs = sorted(_inputs(grouper, files, root, options), key=lambda one: str(one.name))
+    is_told = grouper.left_out.suffixes and options.media is None
+    return Listing(inputs, f"In {root}, {grouper.left_out}." if is_told else None)
 
 
 def _inputs(
-    grouping: Grouping, files: Sequence[FileInfo], root: Location, options: InputOptions
+    grouper: FileGrouper, files: Sequence[FileInfo], root: Location, options: InputOptions
 ) -> Iterator[Input]:
     tables = {file.location.parent.path: file for file in files if file.location.name in METADATA}
-    for _, main, group, label in grouping.groups(files.__getitem__):
+    for _, main, group, label in grouper.groups(files.__getitem__):
         assert main is not None
         file = main.payload
         parts = [(other.suffix, other.payload) for other in group if other is not main]

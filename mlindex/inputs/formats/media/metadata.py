@@ -17,7 +17,7 @@ from mlindex.inputs.base.input import Input
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.scan import Scan
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.types.shapes import Record
 from mlindex.wording import counted, option
 
@@ -37,7 +37,7 @@ class Metadata:
     What there is to say about the tables goes to `manifest`.
     """
 
-    def __init__(self, manifest: Manifest, context: Context) -> None:
+    def __init__(self, manifest: Manifest, context: MediaContext) -> None:
         self._manifest, self._context = manifest, context
         self._folders: set[bytes] = set()
         self._described = self._lacking = 0

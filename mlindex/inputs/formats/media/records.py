@@ -11,7 +11,7 @@ from mlindex.inputs.base.kinds import MEDIA
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import TOO_LONG, decode_text
 from mlindex.inputs.formats.media.copying import needs_copy
-from mlindex.inputs.formats.media.grouping import File, Group
+from mlindex.inputs.formats.media.grouping import File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
 from mlindex.inputs.types.shapes import Record
 
@@ -22,7 +22,7 @@ _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{19}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
-class Part(NamedTuple):
+class FileData(NamedTuple):
     """What was read of a file. It is the payload of each `File` that is given to `records_of`.
 
     It has no `path` if it cannot be read where it lies. `data` is the content of what may be a
@@ -44,7 +44,7 @@ class BadFileError(Exception):
 
 
 def records_of(
-    group: Group, metadata: Metadata, encoding: str | None, archive: str | None = None
+    group: FileGroup, metadata: Metadata, encoding: str | None, archive: str | None = None
 ) -> Iterator[Record]:
     """A group's record, or one for each of its rows of metadata. It may raise BadFileError."""
     main, files = group.main, {file.suffix: file for file in group.files}

@@ -11,7 +11,7 @@ from mlindex.inputs.base.kinds import archive_suffix
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats.media.archives import survey_archive
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.copying import check_address, ready_to_copy
 from mlindex.inputs.formats.media.embedded import locate_media
 from mlindex.inputs.formats.media.folders import survey_folder
@@ -34,7 +34,7 @@ def is_media(one: Input, options: InputOptions) -> bool:
 
 
 def survey_media(
-    files: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
+    files: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     """The records of media files and archives, in their order. Each archive has a manifest."""
     for file in files:
@@ -50,7 +50,7 @@ def survey_media(
 
 
 def _survey_archives(
-    archives: Sequence[Input], context: Context, run: Runner, progress: Callable[[int], None]
+    archives: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     manifests, left_out, concerned = [], LeftOut(), []
     for archive, (manifest, more) in zip(archives, _surveys(archives, context, run), strict=True):
@@ -66,7 +66,7 @@ def _survey_archives(
 
 
 def _surveys(
-    archives: Sequence[Input], context: Context, run: Runner
+    archives: Sequence[Input], context: MediaContext, run: Runner
 ) -> Iterator[tuple[Manifest, LeftOut]]:
     tasks = [partial(survey_archive, archive, context) for archive in archives]
     size = sum(archive.size for archive in archives)
