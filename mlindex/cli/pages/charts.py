@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlindex.cli.pages.page import COLOURS, Content, Element, Page, folded
-from mlindex.cli.text import Row, Table
+from mlindex.cli.text import Row, TextTable
 from mlindex.wording import counted
 
 _MOST_ROWS = 5000  # Folded rows in one table.
@@ -22,7 +22,7 @@ class Column(NamedTuple):
     faint: bool = False
 
 
-def table(source: Table) -> Element:
+def table(source: TextTable) -> Element:
     def row(tag: str, cells: Sequence[str]) -> Element:
         kinds = (tag if n < source.labels else f"{tag}.number" for n in range(len(cells)))
         return Element("tr", map(Element, kinds, cells))
