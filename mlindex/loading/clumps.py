@@ -88,7 +88,7 @@ class ClumpPlanner:
 
     def add(self, parts: Sequence[Range]) -> None:
         needs = []
-        for part in parts:
+        for part in {part[:3]: part for part in parts}.values():  # Each stretch once.
             needs.append(_Need(part, self._next_place))
             self._files[part.url].add(needs[-1])
             self._next_place += room_for(part.length)

@@ -114,16 +114,16 @@ def read(path: str, start: int, end: int | None) -> bytes:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):  # Such as /dev/zero, which would fill the memory.
             raise ValueError("it is not a regular file")
-        if end is not None and end - start <= _SMALL_BYTES and hasattr(os, "pread"):
+        length = max(0, (status.st_size if end is None else min(end, status.st_size)) - start)
+        if 0 < length <= _SMALL_BYTES and hasattr(os, "pread"):
             # Each system call lets go of the GIL and must win it back, so this makes the fewest.
-            data = os.pread(descriptor, end - start, start)
-            if len(data) == end - start:
+            # One more byte shows a file that is longer than it says, as on a mount that lags.
+            data = os.pread(descriptor, length if end is not None else length + 1, start)
+            if len(data) == length:
                 return data
-        with open(descriptor, "rb", buffering=0 if end is None else -1, closefd=False) as file:
-            if start:
-                file.seek(min(start, status.st_size))
-            # `read` would allocate whatever it is asked for.
-            return file.read(-1 if end is None else max(0, min(end, status.st_size) - start))
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(min(start, status.st_size))
+            return file.read(-1 if end is None else length)
     finally:
         os.close(descriptor)
 

@@ -12,7 +12,6 @@ from mlindex import (
     ArgumentError,
     Index,
     ManifestError,
-    MlindexWarning,
     MultiLevelBatchSampler,
     NotFoundError,
     ReadOptions,
@@ -105,12 +104,11 @@ def test_an_append_sees_new_files_and_changed_ones(hub, tmp_path):
         build_index(f"{repository.url}/data", tmp_path, append=True)
 
 
-def test_train_and_test_files_are_not_merged_without_a_warning(hub, tmp_path):
+def test_train_and_test_files_become_splits(hub, tmp_path):
     repository = hub.create()
     names = ("data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl", "README.md")
     repository.push(dict.fromkeys(names, lines(1)))
-    with pytest.warns(MlindexWarning, match="train"):
-        build_index(repository.url, tmp_path)
+    assert build_index(repository.url, tmp_path).splits == {"train": 1, "test": 1}
 
 
 @pytest.mark.parametrize("spelling", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet"])
