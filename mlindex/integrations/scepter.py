@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from mlindex.config.registry import SAMPLERS
+from mlindex.errors import ArgumentError
 from mlindex.samplers.stepped import SteppedSampler
 from mlindex.scepter.config import Config, as_config
 
@@ -35,6 +36,8 @@ def install() -> None:
         overrides |= {"dataset": dataset} if "DATASET" in keys or not names else {}
         overrides |= {"record_format": "scepter"} if "RECORD_FORMAT" in keys else {}
         sampler = SAMPLERS.build(block, data.logger, **overrides)
+        if not names:
+            _check_default(sampler)
         if isinstance(sampler, SteppedSampler):
             in_batches = sampler.machine.steps.yields != "positions"
         else:
@@ -43,6 +46,17 @@ def install() -> None:
         data.shuffle = data.drop_last = False
 
     DataObject.registry_sampler = registry_sampler
+
+
+def _check_default(sampler: Any) -> None:
+    """Stop now, and not at the first evaluation, where a block has no SAMPLER to hold a choice."""
+    try:
+        sampler.machine.steps.check_start()
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"{error} In the data block, write SAMPLER: {{NAME: {type(sampler).__name__}, "
+            "SHUFFLE: false, PADDING: true}, which is what SCEPTER does, or PADDING: false."
+        ) from None
 
 
 def _names(block: Any) -> list[str]:

@@ -34,14 +34,33 @@ def sampler_key() -> str:
     return f"{made_at}/{_made[made_at]}"
 
 
-def check_ranks_agree(steps: Steps[Any], step: int, key: str) -> None:
+def check_ranks_agree(steps: Steps[Any], step: int, key: str, resumed_at: int | None) -> None:
+    """Compare the settings with those of the ranks that start at the same step.
+
+    Steps may differ, since one rank alone may look at a batch before all of them move on. But a
+    Loader has `peek` for that, so it also compares `resumed_at`, which is 0 for a fresh job.
+    """
     distributed = process_group()
     if distributed is None or distributed.get_backend() in _WITHOUT_A_STORE:
         return
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # A restart may keep the store.
     key, process = f"mlindex/{attempt}/{key}", distributed.get_rank()
     store = distributed.distributed_c10d._get_default_store()
-    ours = {"kind": steps.kind, "step": step} | steps.shared_settings(step)
+    if resumed_at is not None:
+        _require_same(store, f"{key}/resumed", process, {"step": resumed_at})
+    settings = {"kind": steps.kind} | steps.shared_settings(step)
+    _require_same(store, f"{key}/step/{step}", process, settings)
+    rank = steps.ranks.rank
+    if steps.ranks.num_replicas == distributed.get_world_size():
+        holder = int(store.compare_set(f"{key}/rank/{rank}", "", str(process)))
+        if holder != process:
+            raise ArgumentError(
+                f"Processes {process} and {holder} both draw the records of rank {rank}. "
+                f"Leave `rank` out, or give each its own. {_WAY_OUT}"
+            )
+
+
+def _require_same(store: Any, key: str, process: int, ours: dict[str, Any]) -> None:
     first, theirs = json.loads(store.compare_set(key, "", json.dumps([process, ours])))
     for name, value in ours.items():
         if theirs.get(name) != value:
@@ -51,12 +70,4 @@ def check_ranks_agree(steps: Steps[Any], step: int, key: str) -> None:
                 f"Ranks {process} and {first} disagree on the sampler's {name}{values}. They would "
                 "repeat some records and miss others. Give every rank the same index, arguments "
                 f"and state: the sampler shares the records out by itself. {_WAY_OUT}"
-            )
-    rank = steps.ranks.rank
-    if steps.ranks.num_replicas == distributed.get_world_size():
-        holder = int(store.compare_set(f"{key}/{rank}", "", str(process)))
-        if holder != process:
-            raise ArgumentError(
-                f"Processes {process} and {holder} both draw the records of rank {rank}. "
-                f"Leave `rank` out, or give each its own. {_WAY_OUT}"
             )

@@ -139,9 +139,7 @@ class Machine(Generic[T]):
         if self.placed:
             guards.refuse_second_skip(self.step - (epoch.start if epoch else 0))
             self._resumed = self.step if epoch else None
-        if self._unchecked is not None and not self.is_child and guards.worker_count() == 0:
-            check_ranks_agree(self.steps, self.step, self._unchecked)
-            self._unchecked = None
+        self._check_ranks()
         self.placed, self._asked, self._begun = False, None, epoch.number if epoch else None
         self._taken = 0
         if not self.is_child:
@@ -163,6 +161,15 @@ class Machine(Generic[T]):
         """Make a new iterator go on from the step that failed."""
         self._stand_at(step)
         self.placed = True
+
+    def _check_ranks(self) -> None:
+        # A worker must not use the connection to the store that it has inherited.
+        if self._unchecked is None or self.is_child or guards.worker_count():
+            return
+        resumed_at = self.step if self.placed else 0
+        is_loader = self.loop is not None
+        check_ranks_agree(self.steps, self.step, self._unchecked, resumed_at if is_loader else None)
+        self._unchecked = None
 
     def _numbered_items(self, step: int, stop: int | None) -> Iterator[tuple[T, int]]:
         items = zip(self.steps.items(step, stop), itertools.count(step + 1))

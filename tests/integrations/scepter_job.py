@@ -31,10 +31,10 @@ class TheirOwnBatchSampler(BaseSampler):
 @DATASETS.register_class()
 class Numbers:
     def __init__(self, cfg, logger=None):
-        pass
+        self.length = cfg.get("LENGTH", 8)
 
     def __len__(self):
-        return 8
+        return self.length
 
     def __getitem__(self, index):
         return {"meta": {"img_path": str(index)}}
@@ -47,7 +47,11 @@ for name, block in json.loads(sys.argv[1]).items():
     found[name] = []
     for we.rank in range(2):
         we.world_size = 2
-        data = DATASETS.build(Config(cfg_dict=block, load=False), logger=logging.getLogger())
+        try:
+            data = DATASETS.build(Config(cfg_dict=block, load=False), logger=logging.getLogger())
+        except Exception as error:  # SCEPTER wraps ours.
+            found[name].append(str(error))
+            continue
         batches = itertools.islice(data.dataloader, 5)
         found[name] += [path for batch in batches for path in batch["meta"]["img_path"]]
 print(json.dumps(found))

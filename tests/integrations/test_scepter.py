@@ -24,14 +24,20 @@ def test_scepters_datasets_load_what_our_samplers_draw(tmp_path, monkeypatch):
     ours = {"NAME": "MultiLevelBatchSampler", "INDEX_FILE": index.url}
     pairs = {"NAME": "ImageTextPairDataset", "MODE": "train", "BATCH_SIZE": 4, "NUM_WORKERS": 0}
     mixture = {"NAME": "MixtureOfSamplers", "SUB_SAMPLERS": [ours | {"PROB": 1}]}
+    uneven = {"NAME": "Numbers", "MODE": "eval", "NUM_WORKERS": 0, "LENGTH": 3}
+    advised = {"NAME": "DistributedSampler", "SHUFFLE": False, "PADDING": True}
     blocks = {
         "index": pairs | {"SAMPLER": ours, "NUM_WORKERS": 1},
         "mixture": pairs | {"SAMPLER": mixture},
         "theirs": pairs | {"SAMPLER": {"NAME": "TheirOwnBatchSampler"}},
         "default": {"NAME": "Numbers", "MODE": "eval", "NUM_WORKERS": 0},
+        "uneven": uneven,
+        "advised": uneven | {"SAMPLER": advised},
     }
     output = output_of(Path(__file__).with_name("scepter_job.py"), json.dumps(blocks))
     found = json.loads(next(line for line in output.splitlines() if line.startswith('{"index')))
     assert sorted(found["index"]) == sorted(found["mixture"]) == paths
     assert found["theirs"] == ["their.jpg"] * 2
     assert found["default"] == list("02461357")
+    assert "{NAME: DistributedSampler, SHUFFLE: false, PADDING: true}" in found["uneven"][0]
+    assert found["advised"] == list("0210")

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -296,6 +297,34 @@ def test_positions_are_batched_as_a_dataloader_does_and_keep_their_rule(drop_las
     assert found + list(restored(make(Loader), ours.state_dict())) == list(theirs)
     ours.seek(4 * len(theirs) + 1)
     assert list(ours) == list(theirs)[1:]
+
+
+def test_consumed_counts_what_the_loops_of_all_ranks_have_taken_through_a_restart(index):
+    def job(ranks, steps, state=None):
+        loaders = [loader_of(index, FORK, rank=n, num_replicas=ranks) for n in range(ranks)]
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+        batches = [batch for loader in loaders for batch in take(loader, steps)]
+        assert loaders[0].consumed() == loaders[-1].consumed()
+        return loaders[0], Counter(text[0] for batch in batches for text in batch)
+
+    first, before = job(2, 5)
+    second, after = job(1, 6, first.state_dict())
+    assert second.consumed() == {
+        name: {"records": count, "passes": pytest.approx(count / len(index.sources[name]))}
+        for name, count in (before + after).items()
+    }
+
+
+@pytest.mark.parametrize(("keep_order", "counted"), [(True, 20), (False, 16)])
+def test_a_mixtures_consumed_names_each_childs_sources(index, keep_order, counted):
+    children = [sampler_of(index, select_sources=name) for name in "ab"]
+    loader = Loader(m.MixtureOfSamplers(children, [3, 1], keep_order=keep_order))
+    drawn = Counter(batch["__source__"][0] for batch in take(loader, 20)[:counted])
+    found = {name: figures["records"] for name, figures in loader.consumed().items()}
+    assert found == {"0/a": 4 * drawn["a"], "1/b": 4 * drawn["b"]}
+    with pytest.raises(m.ArgumentError, match="knows its sources"):
+        Loader(m.MixtureOfSamplers([m.LoopSampler()], [1]), range(9)).consumed()
 
 
 def test_positions_go_on_with_another_batch_size_and_steps_count_on():

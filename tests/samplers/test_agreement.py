@@ -34,6 +34,12 @@ def outcomes(rank, folder):
         sampler.seek(7)
         return sampler
 
+    def looked_at(batches, move):
+        if rank == 0:
+            next(iter(batches))
+        move(batches)
+        return batches
+
     def poisson():
         generator = np.random.default_rng(rank)
         return m.DistributedUniformWithReplacementSampler(
@@ -58,6 +64,10 @@ def outcomes(rank, folder):
         ),
         "mixture": lambda: m.MixtureOfSamplers(["a", "b"], [1, 1], seed=rank),
         "mixture in mid-window": mid_window,
+        "a look, then a resume": lambda: looked_at(mixed(), lambda sampler: sampler.seek(9)),
+        "a look, then an epoch": lambda: looked_at(
+            m.Loader(mixed(endless=False)), lambda loader: loader.set_epoch(1)
+        ),
         "index": lambda: m.Loader(mixed(["index", "other"][rank])),
         "shares": lambda: m.Loader(mixed(probabilities=late)),
         "step": lambda: m.Loader(restored()),
