@@ -136,7 +136,12 @@ class SourceSchema:
         except _TypesDifferError:
             kind = self._unified(column, self._with_values(column, having), None)
         text = self._merged.get((column, Cells), Cells())
-        if text.seen & NUMBERS and text.example and text.type == pa.string():
+        if (
+            text.seen & NUMBERS
+            and text.example
+            and kind == pa.string()
+            and column not in self._forced
+        ):
             self.notes.append(
                 f"{column!r} has numbers, but stays text because of {text.example[:60]!r}; "
                 f"{option('types')} sets a field's type"

@@ -155,7 +155,7 @@ class Delimited:
     def _settle_numbers(self, manifest: Manifest) -> dict[str, str]:
         """Each field's mark of thousands. Semicolons are used where commas mark decimals."""
         semicolons, columns, marks = self.dialect.delimiter == ";", manifest.columns, {}
-        local = {name for name in columns if semicolons and columns[name].has_decimal_commas}
+        local = {n: c for n in columns if semicolons and (c := columns[n].between_semicolons())}
         shown = any(Seen.COMMA_DECIMAL in columns[name].seen for name in local)
         for name, column in columns.items():
             kind = self.types.get(name)
@@ -166,8 +166,7 @@ class Delimited:
             if mark is None:
                 raise self._unclear_number(manifest.name, name, column)
             marks[name] = mark
-            if name in local:
-                columns[name] = Cells(Seen.DECIMAL)
+            columns[name] = local.get(name, column)
         return marks
 
     def _unclear_number(self, file: str, name: str, column: Cells) -> ManifestError:
@@ -263,7 +262,7 @@ class Delimited:
                 f"inside a value, or if quotes are text, pass {advice}"
             )
         if len(row.cells) != self.dialect.width:
-            return self._wrong_width(len(row.cells))
+            return self._wrong_width(row.cells)
         if self.layout.paths_first and row.cells[0] in _TOTALS:
             return "this is a spreadsheet's row of totals, not a record"
         for name, cell in zip(self.names, row.cells, strict=True):
@@ -273,14 +272,17 @@ class Delimited:
                 return f"in the field {name!r}, {error}"
         return None
 
-    def _wrong_width(self, width: int) -> str:
+    def _wrong_width(self, found: list[bytes]) -> str:
+        width = len(found)
+        lone = f", in {found[0].decode()[:40]!r}" if width == 1 else ""
         fields = list(self.layout.advised_fields)
         advice = spelled(ragged=True, fields=fields) if fields else spelled(ragged=True)
         if width > len(fields or self.names):
             remedy = "Quote the value, or let the last field take the rest of the line"
         else:
             remedy = "Check the row, or give short rows empty values"
-        return f"{counted(width, 'field')}, expected {self.dialect.width}. {remedy} with {advice}"
+        fault = f"{counted(width, 'field')}, expected {self.dialect.width}{lone}"
+        return f"{fault}. {remedy} with {advice}"
 
     def _arrow_table(self, data: bytes) -> pa.Table:
         return pyarrow.csv.read_csv(

@@ -47,6 +47,7 @@ _POINT_GROUPS = Seen.ROUND | Seen.POINT_GROUP
 _DECIMALS = Seen.DECIMAL | _POINT_GROUPS
 _COMMAS = Seen.COMMA_GROUP | Seen.COMMA_DECIMAL
 _BESIDE_DECIMALS = Seen.INT | Seen.FLOATISH | Seen.MISSING
+_SIGNS_OF_THOUSANDS = {",": Seen.DECIMAL | Seen.THOUSANDS, ".": Seen.COMMA_DECIMAL | Seen.GROUPS}
 NUMBERS = Seen.INT | _DECIMALS | _COMMAS | Seen.THOUSANDS | Seen.GROUPS
 
 _WHOLE = r"(?:0|[1-9][0-9]{0,15})"
@@ -118,12 +119,12 @@ class Cells:
             return pa.float64()
         return pa.bool_() if present == Seen.BOOL else pa.string()
 
-    @property
-    def has_decimal_commas(self) -> bool:
-        """Whether it is a column of numbers, if commas mark decimals."""
-        return bool(self.seen & _COMMAS) and (
-            self.seen in _COMMAS | _POINT_GROUPS | Seen.GROUPS | _BESIDE_DECIMALS
-        )
+    def between_semicolons(self) -> "Cells | None":
+        """The column as numbers, if it is so only where commas mark decimals."""
+        local = _COMMAS | Seen.GROUPS
+        if not self.seen & local or self.seen not in local | _POINT_GROUPS | _BESIDE_DECIMALS:
+            return None
+        return Cells(Seen.DECIMAL if self.seen & (_COMMAS | Seen.FLOATISH) else Seen.INT)
 
     def thousands_mark(self, kind: str | None, usual: str | None) -> str | None:
         """Whether "." or "," marks thousands in a column of numbers. None if that is in doubt.
@@ -132,11 +133,7 @@ class Cells:
         the mark of the column's file, if that has one.
         """
         seen = self.seen
-        shown = {
-            mark
-            for mark, signs in ((",", Seen.DECIMAL | Seen.THOUSANDS), (".", Seen.COMMA_DECIMAL))
-            if seen & signs
-        }
+        shown = {mark for mark, signs in _SIGNS_OF_THOUSANDS.items() if seen & signs}
         has_point, has_comma = bool(seen & _POINT_GROUPS), Seen.COMMA_GROUP in seen
         if len(shown) == 1:
             return shown.pop()
@@ -223,7 +220,7 @@ def parse(cell: str, kind: str, thousands: str = "") -> Any:
     if not text or (kind != "json" and re.fullmatch(_MISSING, text)):
         return None
     if kind in ("int", "float"):
-        text = _with_point(text, kind, thousands)
+        text = _with_point(text.replace("\u2212", "-"), kind, thousands)
     try:
         if kind == "json":
             return json.loads(text)

@@ -71,6 +71,7 @@ def test_a_float_never_changes_a_value(read, cells):
         (["0,5", "-12,25", "3", "NA", "1,5E-05"], [0.5, -12.25, 3.0, None, 1.5e-5]),
         (["1.024,5", "2.048", "1,024", "1.048.576"], [1024.5, 2048.0, 1.024, 1048576.0]),
         (["1\xa0024,5"], [1024.5]),
+        (["1\xa0024", "512", "1.048.576", "2.048"], [1024, 512, 1048576, 2048]),
         (["1,024", "2,560"], [1.024, 2.56]),
         (["1.024", "2.560"], [1.024, 2.56]),
         (["0,5", "0.5"], ["0,5", "0.5"]),
@@ -96,6 +97,10 @@ def test_commas_mark_decimals_between_semicolons(read, cells, values):
 @pytest.mark.parametrize("piece_bytes", [12, 1 << 20])
 def test_types_read_commas_and_points_as_the_column_shows(read, kind, cells, values, piece_bytes):
     assert column(read, cells, types={"x": kind}, piece_bytes=piece_bytes) == values
+
+
+def test_a_field_whose_type_is_set_gets_no_note(read):
+    assert "stays text" not in read.text("path|x\na.jpg|5\nb.jpg|1,024\n", types="x=int").notes
 
 
 @pytest.mark.parametrize(
