@@ -23,7 +23,7 @@ from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, mem
 from mlindex.inputs.formats.csv import CsvFormat, Delimited
 from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import LineFile
-from mlindex.inputs.formats.media.context import Context
+from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.survey import is_media, locate_media, survey_media
 from mlindex.inputs.formats.spans import survey_files
 from mlindex.inputs.formats.tokens import spare_halves
@@ -65,7 +65,7 @@ def scan(
     """
     if options.format and options.format not in ARCHIVES:
         format_named(options.format)
-    context = Context(options, scratch, piece_bytes, schema, scan)
+    context = MediaContext(options, scratch, piece_bytes, schema, scan)
     manifests = locate_media(_survey(inputs, context, run, progress), context, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
@@ -110,7 +110,7 @@ def detect_options(file: Input, options: InputOptions) -> types.SimpleNamespace:
 
 def _survey(
     inputs: Sequence[Input],
-    context: Context,
+    context: MediaContext,
     run: Runner,
     progress: Callable[[int], None],
 ) -> list[Manifest]:
@@ -141,7 +141,7 @@ def _survey(
 
 def _open_files(
     files: Sequence[Input],
-    context: Context,
+    context: MediaContext,
     skipped: Location | None,
     run: Runner,
     progress: Callable[[int], None],

@@ -19,7 +19,7 @@ import pyarrow.json
 from mlindex.index.arrays import as_numpy
 from mlindex.inputs.base.manifest import Manifest, Types, Values, values_in
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.base.text import undecodable
+from mlindex.inputs.base.text import positions, undecodable
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import BlockSurvey, LineFile
@@ -140,11 +140,10 @@ def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
     if not fields or "json" in fields.values():
         return None
     text = np.frombuffer(data, np.uint8)
-    ends = text == ord("\n")
-    lines = np.count_nonzero(ends)
-    if text[0] != ord("{") or np.count_nonzero(ends[:-1] & (text[1:] == ord("{"))) != lines - 1:
+    ends = positions(text, b"\n")
+    if text[0] != ord("{") or (text[ends[:-1] + 1] != ord("{")).any():
         return None
-    if lines * len(fields) > 2 * len(data):
+    if len(ends) * len(fields) > 2 * len(data):
         return None  # Most keys are missing from most records, and Arrow would hold all the nulls.
     try:
         table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
@@ -153,7 +152,7 @@ def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
     except pa.ArrowException:
         return None
     exact = all(_is_exact(part, s) for name, s in fields.items() for part in table[name].chunks)
-    return table if exact and table.num_rows == lines else None
+    return table if exact and table.num_rows == len(ends) else None
 
 
 def _is_exact(array: pa.Array, shape: Shape) -> bool:

@@ -5,9 +5,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from mlindex import Index, ManifestError, build_index
+from mlindex import Index, ManifestError, Source, build_index
 from mlindex.inputs.formats import tokens
 from mlindex.storage import Location
+from tests.engine.cluster import ray_cluster
 
 # Each document is a list of sequences, as Megatron stores one that is split into sentences.
 DOCUMENTS = [[[5, 6, 7]], [[8], [9, 60_000]], [], [[]], *([[n] * (n % 7)] for n in range(40))]
@@ -165,3 +166,17 @@ def test_a_document_over_the_limit_is_refused(read, monkeypatch):
 def test_a_build_stores_the_tokens(read):
     build_index(megatron(read), read.folder / "index")
     assert [record["input_ids"] for record in Index.open(read.folder / "index")] == JOINED
+
+
+@pytest.mark.ray
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning",
+    "ignore::FutureWarning",
+    "ignore::pytest.PytestUnraisableExceptionWarning",
+)
+def test_a_cluster_reads_the_same_tokens(read, tmp_path_factory):
+    flat = read.write("train.bin", np.array([4, 0, 5, 6, 0], "<u2").tobytes())
+    sources = {"pair": megatron(read), "flat": Source(flat, format="tokens:uint16", eos=0)}
+    with ray_cluster(tmp_path_factory.mktemp("home"), nodes=1) as address:
+        index = build_index(sources, read.folder / "index", engine="ray", ray_address=address)
+    assert [record["input_ids"] for record in index] == [*JOINED, [4, 0], [5, 6, 0]]
