@@ -32,9 +32,9 @@ UNITS = {"local": "worker", "ray": "Ray node"}
 def marked_build(arguments: list[str]) -> None:
     """Run the command, and print when each of its phases began."""
     import mlindex.cli.build
-    from mlindex.builder.report import Report
+    from mlindex.engine.report import Report
 
-    marks, stage = [("Start", time.time())], Report.stage
+    marks, stage = [("Start", time.time())], Report.bar
 
     @contextlib.contextmanager
     def marking(report: Report, title: str, *rest: Any) -> Iterator[Any]:
@@ -43,7 +43,7 @@ def marked_build(arguments: list[str]) -> None:
             yield progress
         marks.append(("Driver", time.time()))
 
-    Report.stage = marking
+    Report.bar = marking
     status = mlindex.cli.main(["build", "--quiet", *arguments])
     print(json.dumps([*marks, ("Exit", time.time())]))
     sys.exit(status)

@@ -20,7 +20,7 @@ from .loading.dataset import RecordDataset as RecordDataset
 from .loading.loader import Loader as Loader
 from .maintenance.export import export_index as export_index
 from .maintenance.gc import gc_index as gc_index
-from .maintenance.update import update_index as update_index
+from .builder.update import update_index as update_index
 from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
 from .samplers.keys import dict_to_yaml as dict_to_yaml

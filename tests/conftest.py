@@ -103,7 +103,7 @@ def out(tmp_path):
 @pytest.fixture
 def small_tasks(monkeypatch):
     """Makes a few thousand records as much work to divide as many gigabytes."""
-    monkeypatch.setattr("mlindex.builder.tasks.TASK_BYTES", 8_000)
+    monkeypatch.setattr("mlindex.engine.tasks.TASK_BYTES", 8_000)
 
 
 @dataclass

@@ -19,11 +19,11 @@ import pytest
 
 import mlindex
 import mlindex.integrations
-from mlindex.builder.options import UPDATE_OPTIONS
 from mlindex.builder.source import SOURCE_OPTIONS
 from mlindex.cli import COMMANDS
 from mlindex.index.index import SourceView
 from mlindex.maintenance.verify import Verification
+from mlindex.stages.pipeline import UPDATE_FLAGS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = (ROOT / "docs" / "reference.md").read_text()
@@ -38,7 +38,7 @@ ERRORS = {n for n, one in PUBLIC.items() if isinstance(one, type) and issubclass
 OPTIONS = {
     "Source": SOURCE_OPTIONS,
     "build_index": SOURCE_OPTIONS,
-    "update_index": (*UPDATE_OPTIONS, "on"),
+    "update_index": UPDATE_FLAGS,
 }
 # These have no underscore, as other modules or frameworks use them, but are not for users.
 INTERNAL = {

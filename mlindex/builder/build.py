@@ -4,20 +4,21 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from mlindex.builder import summary
+from mlindex.builder.agreement import check_holdouts, check_trailing_lists
 from mlindex.builder.commit import Mode, Transaction
-from mlindex.builder.partitions import Sizes, write_partitions
-from mlindex.builder.report import Report
-from mlindex.builder.running import Running, Work
+from mlindex.builder.expanding import expanded
+from mlindex.builder.plan import SourceBuild
 from mlindex.builder.source import Source, named_sources
-from mlindex.builder.sources import outcome
-from mlindex.builder.sources.building import SourceBuild
-from mlindex.builder.sources.expanding import expanded
-from mlindex.builder.values import switch
+from mlindex.builder.write import Sizes, write_partitions
+from mlindex.engine.report import Report
+from mlindex.engine.work import Engine, Work
 from mlindex.errors import ArgumentError, ManifestError, whole_number
 from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree_writer import DEFAULT_FANOUT
+from mlindex.stages.values import switch
 from mlindex.storage import Location, StorageOptions
 from mlindex.wording import counted, in_bytes, option
 
@@ -56,7 +57,7 @@ def build_index(
         None if leaf_rows is None else whole_number("leaf_rows", leaf_rows, 1),
         _within("fanout", fanout, 2, MAX_FANOUT),
     )
-    running = Running.of(workers=workers, engine=engine, ray_address=ray_address)
+    runner = Engine.of(engine, workers, ray_address)
     folder = _output_folder(output, storage_options)
 
     report = Report(shown=switch("progress", progress))
@@ -65,16 +66,19 @@ def build_index(
     growing = [build for build in builds if build.inputs]
     if transaction.base is not None and not growing:
         root = transaction.base
-        lines = list(outcome.summary_lines(builds))
+        lines = list(summary.summary_lines(builds))
         report.close(lines, f"Nothing to add to {folder}: {_contents(root)}.")
         return Index(folder, root)
 
-    with running.work(transaction, report, *(build.needs for build in growing)) as work:
+    needs = [one for build in growing for one in build.needs]
+    with transaction.writing() as scratch, runner.work(folder, scratch, report, needs) as work:
         _write(growing, sizes, transaction, work)
         made = [source for build in growing for source in build.finish()]
         rebuilt = {name for build in growing if not build.appends for name in build.family}
-        root = transaction.commit(made, work.writer, dropped=rebuilt - {s.name for s in made})
-    lines = [*outcome.summary_lines(builds), *outcome.lost_sources(transaction, root)]
+        root = transaction.commit(
+            made, work.writer, dropped=set() if overwrite else rebuilt - {s.name for s in made}
+        )
+    lines = [*summary.summary_lines(builds), *summary.lost_sources(transaction, root)]
     if work.journal.reused:
         lines.append(f"Reused {counted(work.journal.reused, 'finished task')} of an earlier build.")
     verb = "Built" if not transaction.base else "Appended to" if append else "Replaced sources of"
@@ -89,19 +93,19 @@ def _write(
     total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
         build.read(work, total_bytes)
-    partitions = [partition for build in builds for partition in build.divide(work)]
+    check_holdouts(builds, transaction)
+    check_trailing_lists(builds)
+    partitions = [partition for build in builds for partition in build.divide()]
     if not partitions and not (transaction.base and transaction.mode == "append"):
-        reasons = "; ".join(f"source {one.name!r}: {outcome.why_empty(one)}" for one in builds)
+        reasons = "; ".join(f"source {one.name!r}: {summary.why_empty(one)}" for one in builds)
         raise ManifestError(f"There are no records to index ({reasons}).")
     _check_names(builds, transaction)
-    warnings = [message for build in builds for message in outcome.source_warnings(build)]
-    for message in (*warnings, *outcome.index_warnings(builds, transaction)):
+    for message in (message for build in builds for message in summary.warnings(build)):
         work.report.warn(message)
     if sizes == Sizes(None, None, DEFAULT_FANOUT):
         copied = {partition for build in builds for partition in build.copy(work)}
         partitions = [partition for partition in partitions if partition not in copied]
-    with work.report.stage("Writing", sum(p.new_rows for p in partitions)) as progress:
-        write_partitions(partitions, sizes, work.journal, progress)
+    write_partitions(partitions, sizes, work)
 
 
 def _check_names(builds: Sequence[SourceBuild], transaction: Transaction) -> None:

@@ -166,8 +166,9 @@ def _by_name(root: Root | None) -> dict[str, SourceMeta]:
 
 def _exists(folder: Location) -> IndexExistsError:
     return IndexExistsError(
-        f"There is already an index at {folder}. Pass {option('append', True)} to add to it, or "
-        f"{option('overwrite', True)} to replace it."
+        f"There is already an index at {folder}. Pass {option('append', True)} to add to it, "
+        f"{option('replace', True)} to build these sources again and keep the others, or "
+        f"{option('overwrite', True)} to drop all its sources."
     )
 
 

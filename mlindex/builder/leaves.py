@@ -3,25 +3,21 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from mlindex.builder.fingerprint import Digest
 from mlindex.builder.statistics import statistics_of
-from mlindex.builder.tasks import Output, key_of, read_pieces
-from mlindex.engine.pieces import Piece
+from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.engine.tasks import Block, Output, Task
 from mlindex.index.arrays import join
+from mlindex.index.fingerprint import Digest
 from mlindex.index.leaf import encode_leaf
-from mlindex.index.node import encode_branch
 from mlindex.index.statistics import Statistics, combined, encode_statistics
-from mlindex.storage import Location
 
-# The sampling order depends on these five, through `run_rows`.
+# The sampling order depends on these three, through `run_rows`.
 _RUN_ROWS = 1024
 _RUN_BYTES = 256 << 10
-_SAMPLE_ROWS = (16, 256, 4096)
-_SAMPLE_BYTES = 4 << 20
 _MISJUDGED_RUN_BYTES = 4 << 20
 
 _BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
@@ -32,23 +28,6 @@ _COLUMN_BYTES, _JOINED_BYTES = 8 << 10, 32 << 20
 _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 
 _Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.
-
-
-def record_bytes(pieces: Sequence[Piece], columns: Sequence[str]) -> float:
-    """The mean size of the first few thousand records, or of fewer if they are large.
-
-    It depends on those records alone, and not on the batches that they come in.
-    """
-    digest, rows = Digest(), 0
-    for whole in read_pieces(pieces):
-        batch = whole.select(columns)
-        while batch.num_rows:
-            stop = next(count for count in _SAMPLE_ROWS if count > rows)
-            head, batch = batch[: stop - rows], batch[stop - rows :]
-            digest, rows = digest.extended(head), rows + len(head)
-            if rows == _SAMPLE_ROWS[-1] or (rows == stop and digest.nbytes >= _SAMPLE_BYTES):
-                return digest.nbytes / rows
-    return digest.nbytes / rows
 
 
 def run_rows_for(record_size: float) -> int:
@@ -80,15 +59,20 @@ def _widening(columns: int) -> float:
     return max(1, columns / _BLOCK_COLUMNS)
 
 
+class LeafFacts(NamedTuple):
+    """What is known of the records that a task wrote. `statistics` are as their file has them."""
+
+    digest: Digest
+    statistics: dict[str, list[Any]]
+
+
 @dataclass(frozen=True)
-class WriteLeaves:
+class WriteLeaves(Task[LeafFacts]):
     """Writes consecutive pieces, whose first record is row `first_row` of its partition.
 
-    Blocks end at multiples of `block_rows` in the partition's numbering, as runs do. The output's
-    details are the digest's streams, the decoded bytes and the statistics.
+    Blocks end at multiples of `block_rows` in the partition's numbering, as runs do.
     """
 
-    folder: Location
     schema: pa.Schema
     pieces: Sequence[Piece]
     first_row: int
@@ -96,41 +80,41 @@ class WriteLeaves:
     leaf_rows: int | None
 
     @property
-    def key(self) -> str:
-        layout = (self.first_row, self.block_rows, self.leaf_rows)
-        keys = [piece.key for piece in self.pieces]
-        return key_of("leaves and statistics", keys, self.schema.serialize().to_pybytes(), layout)
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
 
-    def __call__(self) -> Output:
-        digest, decoded, row = Digest(), 0, self.first_row
+    def __call__(self) -> Output[LeafFacts]:
+        digest, row = Digest(), self.first_row
         statistics: Statistics = {}
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal digest, statistics
             names = self.schema.names
-            for batch in _joined(whole.select(names) for whole in read_pieces(self.pieces)):
+            for batch in _joined(whole.select(names) for whole in read_pieces(self.pieces, names)):
                 digest = digest.extended(batch)
                 statistics = combined(statistics, statistics_of(batch))
                 yield batch
 
-        def one_leaf(blocks: Iterator[_Sized]) -> Iterator[pa.RecordBatch]:
-            nonlocal decoded, row
-            full = decoded + _LEAF_BYTES
+        def one_leaf(blocks: Iterator[_Sized], sizes: list[int]) -> Iterator[pa.RecordBatch]:
+            nonlocal row
+            decoded = 0
             for block, size in blocks:
                 yield block
+                sizes.append(size)
                 decoded, row = decoded + size, row + len(block)
-                if decoded >= full or row % self._leaf_period == 0:
+                if decoded >= _LEAF_BYTES or row % self._leaf_period == 0:
                     return
 
-        packed = []
-        blocks = self._blocks(batches())
+        written, blocks = list[Block](), self._blocks(batches())
         for first in blocks:
-            data, nodes = encode_leaf(self.schema, one_leaf(itertools.chain([first], blocks)))
+            sizes: list[int] = []
+            data, nodes = encode_leaf(
+                self.schema, one_leaf(itertools.chain([first], blocks), sizes)
+            )
             (self.folder / nodes[0].path).write(data)
-            packed.append(encode_branch(nodes))
+            written += map(Block, nodes, sizes)
             del data  # Or it would stay beside the next leaf.
-        details = [digest.streams, decoded, encode_statistics(statistics)]
-        return Output(b"".join(packed), row - self.first_row, details)
+        return Output(written, LeafFacts(digest, encode_statistics(statistics)))
 
     @property
     def _leaf_period(self) -> int:

@@ -1,157 +1,99 @@
-"""What an append needs to know about a source. Readers never open it.
-
-The first release of mlindex appends by `inputs/ID.json`, and repeats only `where`, `columns` and
-simple buckets. A source with any other stage has `ledgers/ID.json` instead, which that release
-does not find, so it refuses to append.
-"""
+"""What an append needs to know about a source. Readers never open it."""
 
 import base64
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import pyarrow as pa
-import xxhash
 
-from mlindex.builder import options as stages
-from mlindex.builder.fingerprint import Digest
-from mlindex.builder.options import Options
-from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError, NotFoundError
-from mlindex.index.node import file_id
+from mlindex.builder.known_files import KnownFiles
+from mlindex.builder.replay import Update
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
+from mlindex.index.fingerprint import Digest
+from mlindex.index.node import file_id, read_checked
 from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
-from mlindex.inputs import Input
-from mlindex.stages.buckets import stored_bucketing
-from mlindex.stages.key_lists import key_lists_in, read_checked
-from mlindex.stages.splits import Splitting
+from mlindex.stages.bucket import Bucket
+from mlindex.stages.holdout import Holdout, HoldoutRule
+from mlindex.stages.key_lists import Exclude
+from mlindex.stages.operands import Operand
+from mlindex.stages.pipeline import Pipeline
+from mlindex.stages.rename import Rename
+from mlindex.stages.shuffle import Shuffle
+from mlindex.stages.splits import Splits
 from mlindex.storage import Location
-from mlindex.wording import option
 
 PartitionKey: TypeAlias = tuple[str, str]  # A split, and a bucket or "".
 
-_DAMAGED = "damaged:"  # Goes before the name of an input that was left out whole.
-
-
-class Update(NamedTuple):
-    """The stages of the update that `writer` made."""
-
-    writer: str
-    options: Options
-
 
 @dataclass(frozen=True)
-class SeenFiles:
-    """The stamp of each input, by its name. Both are `hashed` where a name may be a removed key."""
+class StoredFiles:
+    """The IDs of the files in INDEX/keys/ that hold `KnownFiles`, which are read only if needed."""
 
-    stamps: Mapping[str, str]
-    hashed: bool = False
-
-    def unseen(self, inputs: Sequence[Input]) -> list[Input]:
-        """The inputs that are not in the source yet. Data in memory never is.
-
-        One that was left out as damaged is among them once it has changed.
-        """
-        stamps = [self._stamp_of(one) for one in inputs]
-        pairs = list(zip(inputs, stamps, strict=True))
-        changed = [one.name for one, old in pairs if old is not None and self._differs(one, old)]
-        if changed:
-            more = f" (and {len(changed) - 1:,} more)" if len(changed) > 1 else ""
-            raise ManifestError(
-                f"{changed[0]}{more} has changed since it was indexed. Put new records in a new "
-                f"file, or build the source again with {option('replace', True)}."
-            )
-        return [one for one, old in pairs if old is None and not self.is_still_damaged(one)]
-
-    def is_still_damaged(self, one: Input) -> bool:
-        stamp = self.stamps.get(self._text(f"{_DAMAGED}{one.name}"))
-        return stamp is not None and stamp == self._text(one.stamp) and not self._stamp_of(one)
-
-    def extended(self, inputs: Sequence[Input], damaged: Collection[str | None]) -> "SeenFiles":
-        """With `inputs`, of which those named in `damaged` gave nothing."""
-        new = {
-            self._text(_DAMAGED * (one.name in damaged) + one.name): self._text(one.stamp)
-            for one in inputs
-            if one.name
-        }
-        return replace(self, stamps={**self.stamps, **new})
-
-    def encoded(self) -> bytes:
-        """The hashes of each name and stamp, 32 bytes an input."""
-        pairs = (name + stamp for name, stamp in self.stamps.items())
-        if not self.hashed:
-            pairs = (_hash(name) + _hash(stamp) for name, stamp in self.stamps.items())
-        return bytes.fromhex("".join(sorted(pairs)))
+    stamps: bytes
+    contents: bytes | None
+    roots: tuple[str, ...]
 
     @classmethod
-    def decode(cls, data: bytes) -> "SeenFiles":
-        text = data.hex()
-        return cls({text[i : i + 32]: text[i + 32 : i + 64] for i in range(0, len(text), 64)}, True)
+    def of(cls, index: Location, files: KnownFiles) -> "StoredFiles":
+        stamps, contents = (_write(index, key_list_path, data) for data in files.encoded())
+        return cls(stamps, contents, files.roots)
 
-    def _differs(self, one: Input, old: str) -> bool:
-        # A file whose store gave no time or ETag, as the Hub did to version 0.1, has only its size.
-        return old not in (self._text(one.stamp), self._text(f"{one.size}:None"))
+    def read(self, index: Location) -> KnownFiles:
+        def content(name: bytes) -> bytes:
+            return read_checked(index / key_list_path(name), name)
 
-    def _stamp_of(self, one: Input) -> str | None:
-        if one.name is None:
-            return None
-        stamp = self.stamps.get(self._text(one.name))
-        if stamp is None and one.location is not None and one.name == one.location.identity:
-            return self.stamps.get(self._text(one.location.former_identity))
-        return stamp
-
-    def _text(self, text: str) -> str:
-        return _hash(text) if self.hashed else text
-
-
-def _hash(text: str) -> str:
-    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+        return KnownFiles.decode(
+            content(self.stamps), self.contents and content(self.contents), self.roots
+        )
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """How a source was made from inputs of `schema`: by the stages `options`, and then `updates`.
+    """How a source was made from inputs of `schema`: by `stages`, and then `updates`.
 
     `name` is the one that the build was given, which `source_by` makes several sources of.
-    `splitting` is the rule of its splits, even if those came from another index. `files` is the ID
-    of the file of `SeenFiles`, until `seen` has read it. `shown` is as in `Scan`.
+    `reading` are the options that its inputs were read with, and `shown` is as in `Scan`.
+    `removals` were taken over from the source that this one replaced or was derived from.
     """
 
     name: str
-    files: SeenFiles | bytes
+    files: KnownFiles | StoredFiles
     schema: pa.Schema
-    options: Options
-    splitting: Splitting | None
-    updates: Sequence[Update]
-    digests: Mapping[PartitionKey, Digest]
-    shown: pa.Schema | None = None
+    shown: pa.Schema | None
+    reading: Mapping[str, Any]
+    stages: Pipeline
+    removals: Sequence[Update] = ()
+    updates: Sequence[Update] = ()
+    digests: Mapping[PartitionKey, Digest] = field(default_factory=dict)
 
     @classmethod
     def read(cls, index: Location, source: SourceMeta) -> "Ledger | None":
+        files: KnownFiles | StoredFiles
         if source.ledger is not None:
             saved = json.loads(read_checked(index / ledger_path(source.ledger), source.ledger))
-            return cls(
-                saved["name"],
-                bytes.fromhex(saved["files"]),
-                _decoded(saved["schema"]),
-                stages.loaded(saved["stages"]),
-                saved["splitting"] and Splitting.load(saved["splitting"]),
-                [Update(one["writer"], stages.loaded(one["stages"])) for one in saved["updates"]],
-                {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
-                _decoded(saved["shown"]) if "shown" in saved else None,
+            contents = bytes.fromhex(saved["contents"]) if saved.get("contents") else None
+            files = StoredFiles(
+                bytes.fromhex(saved["files"]), contents, tuple(saved.get("roots", ()))
             )
-        if source.inputs is None:
+        elif source.inputs is not None:
+            saved = json.loads(read_checked(index / inputs_path(source.inputs), source.inputs))
+            files, saved = KnownFiles.of_names(saved["files"]), _from_format_1(saved, source)
+        else:
             return None
-        saved = json.loads(read_checked(index / inputs_path(source.inputs), source.inputs))
-        stored = {"where": saved["where"], "columns": saved["columns"], "bucket": source.bucket_by}
+        saved = saved if "reading" in saved else _from_format_2(saved, source)
         return cls(
-            source.name,
-            SeenFiles(saved["files"]),
+            saved["name"],
+            files,
             _decoded(saved["schema"]),
-            stages.loaded({name: value for name, value in stored.items() if value}),
-            None,
-            (),
-            {(TRAIN, bucket): Digest(streams) for bucket, streams in saved["digests"].items()},
             _decoded(saved["shown"]) if "shown" in saved else None,
+            saved["reading"],
+            Pipeline.load(saved["stages"]),
+            list(map(Update.load, saved["removals"])),
+            list(map(Update.load, saved["updates"])),
+            {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
         )
 
     @classmethod
@@ -162,60 +104,94 @@ class Ledger:
         except (CorruptIndexError, NotFoundError, ArgumentError):
             return None
 
-    def seen(self, index: Location) -> SeenFiles:
-        if isinstance(self.files, SeenFiles):
-            return self.files
-        return SeenFiles.decode(read_checked(index / key_list_path(self.files), self.files))
+    def known_files(self, index: Location) -> KnownFiles:
+        return self.files if isinstance(self.files, KnownFiles) else self.files.read(index)
 
-    def stored_splitting(self, schema: pa.Schema) -> Splitting | None:
-        """`splitting`, for the fields of `schema`, which the source has today."""
-        splitting = self.splitting
+    def renames(self) -> Iterator[dict[str, str]]:
+        """What each update renamed."""
         for update in self.updates:
-            splitting = splitting and splitting.renamed(update.options.get("rename", ()))
-        return splitting and splitting.within(schema)
+            rename = update.stages.get(Rename)
+            yield rename.new_names if rename else {}
+
+    def today(self, operand: Operand | None, schema: pa.Schema) -> Operand | None:
+        """What the build's `operand` is called in the source's `schema`, if that still has it."""
+        for new_names in self.renames():
+            operand = operand and operand.renamed(new_names)
+        return operand if operand and operand.top_field(schema) in schema.names else None
+
+    def holdout_rules(self, schema: pa.Schema) -> list[HoldoutRule]:
+        holdout = self.stages.get(Holdout)
+        rules = holdout.rules or () if holdout else ()
+        return [replace(rule, key=self.today(rule.key, schema)) for rule in rules]
+
+    def all_removals(self, *, as_built: bool) -> list[Update]:
+        """All that was taken out on purpose, with the fields' names `as_built`, or as of today."""
+        exclude = self.stages.get(Exclude)
+        lists = [Update("", Pipeline.of([exclude]))] if exclude else []
+        found, built_names = [*self.removals, *lists], dict[str, str]()
+        for update, new_names in zip(self.updates, self.renames(), strict=True):
+            own = replace(update, stages=update.stages.only(lambda stage: stage.removes))
+            if as_built:
+                built_names |= {new: built_names.get(old, old) for old, new in new_names.items()}
+                own = own.renamed(built_names)
+            elif new_names:
+                found = [one.renamed(new_names) for one in found]
+            found += [own] if own.stages else []
+        return found
 
     def stored_in(self, index: Location, source: SourceMeta) -> SourceMeta:
         """Write the ledger, and return `source` with its ID."""
-        schemas = {"schema": _encoded(self.schema)}
-        if self.shown is not None and self.shown != self.schema:
-            schemas["shown"] = _encoded(self.shown)
-        if isinstance(self.files, SeenFiles) and self._fits_first_release(source):
-            document: dict[str, Any] = {
-                "files": self.files.stamps,
-                **schemas,
-                "where": list(map(str, self.options.get("where", ()))),
-                "columns": self.options.get("columns"),
-                "digests": {bucket: one.streams for (_, bucket), one in self.digests.items()},
-            }
-            name = _write(index, inputs_path, json.dumps(document).encode())
-            return replace(source, inputs=name, ledger=None, key_lists=())
-        files = self.files if isinstance(self.files, bytes) else store_files(index, self.files)
+        files = (
+            self.files if isinstance(self.files, StoredFiles) else StoredFiles.of(index, self.files)
+        )
         document = {
             "name": self.name,
-            "files": files.hex(),
-            **schemas,
-            "stages": stages.saved(self.options),
-            "splitting": self.splitting and self.splitting.saved(),
-            "updates": [{"writer": w, "stages": stages.saved(o)} for w, o in self.updates],
+            "files": files.stamps.hex(),
+            "contents": files.contents and files.contents.hex(),
+            "roots": files.roots,
+            "schema": _encoded(self.schema),
+            "reading": self.reading,
+            "stages": self.stages.saved(),
+            "removals": [one.saved() for one in self.removals],
+            "updates": [one.saved() for one in self.updates],
             "digests": [[*key, digest.streams] for key, digest in self.digests.items()],
         }
-        every = [self.options, *(update.options for update in self.updates)]
-        hashed = [one.hashed for options in every for one in key_lists_in(options) if one.hashed]
-        lists = [bytes.fromhex(name) for one in hashed for name in one.files.values()]
+        if self.shown is not None and self.shown != self.schema:
+            document["shown"] = _encoded(self.shown)
+        every = [self.stages, *(one.stages for one in (*self.removals, *self.updates))]
+        lists = (bytes.fromhex(name) for stages in every for name in stages.key_files())
+        key_lists = tuple(dict.fromkeys(filter(None, [files.stamps, files.contents, *lists])))
         name = _write(index, ledger_path, json.dumps(document).encode())
-        return replace(source, inputs=None, ledger=name, key_lists=(files, *dict.fromkeys(lists)))
-
-    def _fits_first_release(self, source: SourceMeta) -> bool:
-        simple = source.bucket_by is None or (
-            "bucket" in self.options and stored_bucketing(source.bucket_by).released
-        )
-        plain = self.options.keys() <= {"where", "columns", "bucket"} and not self.updates
-        hashed = isinstance(self.files, bytes) or self.files.hashed
-        return simple and plain and self.splitting is None and not hashed
+        return replace(source, inputs=None, ledger=name, key_lists=key_lists)
 
 
-def store_files(index: Location, files: SeenFiles) -> bytes:
-    return _write(index, key_list_path, files.encoded())
+def _from_format_1(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, Any]:
+    return {
+        **saved,
+        "name": source.name,
+        "stages": {name: saved[name] for name in ("where", "columns") if saved[name]},
+        "splitting": None,
+        "updates": [],
+        "digests": [(TRAIN, bucket, streams) for bucket, streams in saved["digests"].items()],
+    }
+
+
+def _from_format_2(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, Any]:
+    """With the stages that such a source goes on by, which are not the defaults of a new one."""
+    stages, splitting = dict(saved["stages"]), saved["splitting"]
+    shares, key, _ = (stages.pop(name, None) for name in ("holdout", "holdout_key", "split_field"))
+    splits = Splits(found="unknown")
+    if splitting and splitting["shares"]:
+        stages[Holdout.name] = {"shares": shares, "key": key, "rules": [splitting]}
+    elif splitting:
+        named_by = splitting["field"] and Operand.parse(splitting["field"])
+        splits = Splits(named_by, choice=True if named_by else None, found="splits")
+    seeds = (re.fullmatch(r"--shuffle --seed (-?\d+)", line) for line in source.recipe)
+    seed = next((int(found[1]) for found in seeds if found), None)
+    stages |= Pipeline.of([splits, Shuffle(source.shuffle, seed)]).saved()
+    if source.bucket_by:
+        stages[Bucket.name] = source.bucket_by
+    return {**saved, "stages": stages, "reading": {"earlier_rules": True}, "removals": []}
 
 
 def _write(index: Location, path_of: Callable[[bytes], str], data: bytes) -> bytes:

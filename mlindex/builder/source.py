@@ -6,47 +6,44 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlindex.builder.options import OPTIONS, Options, merged, parse_options
-from mlindex.builder.values import is_name, is_reserved, mapping, switch, texts
-from mlindex.errors import ArgumentError, unknown, whole_number
-from mlindex.inputs import ReadingOptions
-from mlindex.stages.tables import READING_OPTIONS, Inputs, reading_options
+from mlindex.builder.known_files import Copies
+from mlindex.errors import ArgumentError, unknown
+from mlindex.inputs import INPUT_FLAGS
+from mlindex.stages.holdout import Holdout
+from mlindex.stages.pipeline import FLAGS, Pipeline
+from mlindex.stages.side_inputs import Inputs, reading_options
+from mlindex.stages.splits import Splits
+from mlindex.stages.values import is_name, is_reserved, mapping, switch, texts
 from mlindex.storage import StorageOptions
 
 DEFAULT_SOURCE = "default"
+COPIES = ("skip", "add")
 SOURCE_OPTIONS = (
-    *READING_OPTIONS,
-    *OPTIONS,
-    *("on", "select", "shuffle", "seed", "attributes", "bucket_attributes", "storage_options"),
+    *INPUT_FLAGS,
+    *FLAGS,
+    *("select", "copies", "keep_removals", "allow_unmatched"),
+    *("attributes", "bucket_attributes", "storage_options"),
 )
-
-_DEFAULT_SEED = 8888
 
 
 class Source(Inputs):
     """One source's inputs, with options of its own. They win over those given to `build_index`.
 
     `inputs` is a path, glob, URL or folder, a list of those, the path of an index, an Arrow table
-    or stream, or an iterable of dicts. The options are:
-
-    - for reading: `format`, `fields`, `delimiter`, `header`, `encoding`, `quoting`, `types`,
-      `records`, `probe`, `media`, `copy_media`, `dotted_names`, `select`, `on_error` and
-      `storage_options`;
-    - the stages, in the order in which they run: `rename`, `join` with `on`, `compute`,
-      `transform`, `where`, `include`, `exclude`, `holdout` with `holdout_key`, `split_field`,
-      `source_by`, `tokenize`, `shuffle` with `seed`, `pack`, `bucket` and `columns`;
-    - `attributes`, JSON values that every record gets, and `bucket_attributes`, which maps a
-      bucket's name to more of them.
+    or stream, or an iterable of dicts. docs/reference.md lists the options: those for reading, the
+    stages, and `attributes` and `bucket_attributes`, which are JSON values that records get.
 
     Attributes, and the stages from `rename` to `exclude`, add to those given to `build_index`.
     """
+
+    is_last = False  # Whether its options were the end of a command that has other sources.
 
     def __init__(self, inputs: Any, **options: Any) -> None:
         super().__init__(inputs, options)
         for name in options:
             if name not in SOURCE_OPTIONS:
                 raise unknown("option", name, SOURCE_OPTIONS)
-        self.stages = parse_options(self.options)
+        self.stages = Pipeline.parse(self.options)
         Settings.of(self, self)
 
     def __repr__(self) -> str:
@@ -55,12 +52,14 @@ class Source(Inputs):
 
 @dataclass(frozen=True)
 class Settings:
-    """A source's options, checked. `seed` is None unless its records are shuffled."""
+    """A source's options, checked. `reading` has only those that were given."""
 
-    reading: ReadingOptions
+    reading: Mapping[str, Any] = dataclasses.field(repr=False)
     select: tuple[str, ...]
-    stages: Options
-    seed: int | None
+    stages: Pipeline
+    copies: Copies
+    keep_removals: bool | None
+    allow_unmatched: bool
     attributes: Mapping[str, Any]
     bucket_attributes: Mapping[str, Mapping[str, Any]]
     storage_options: StorageOptions | None = dataclasses.field(repr=False)
@@ -68,18 +67,33 @@ class Settings:
     @classmethod
     def of(cls, own: Source, shared: Source) -> "Settings":
         given = {**shared.options, **own.options}
-        seed = whole_number("seed", given.get("seed", _DEFAULT_SEED), None)
+        reading_options(given)
+        if given.get("copies") not in (None, *COPIES):
+            raise unknown("copies", given["copies"], COPIES)
         first, second = (_attributes(one.options.get("attributes", {})) for one in (shared, own))
         by_bucket = mapping("bucket_attributes", given.get("bucket_attributes", {}))
+        keep_removals = given.get("keep_removals")
         return cls(
-            reading_options(given),
+            {name: given[name] for name in (*INPUT_FLAGS, "storage_options") if name in given},
             tuple(texts("select", given.get("select", ()))),
-            merged(shared.stages, own.stages),
-            seed if switch("shuffle", given.get("shuffle", False)) else None,
+            own.stages.after(_shared_stages(own, shared)),
+            given.get("copies"),
+            None if keep_removals is None else switch("keep_removals", keep_removals),
+            switch("allow_unmatched", given.get("allow_unmatched", False)),
             first | second,
             {bucket: _attributes(values) for bucket, values in by_bucket.items()},
             given.get("storage_options"),
         )
+
+
+def _shared_stages(own: Source, shared: Source) -> Pipeline:
+    """A source's own way to split its records takes the place of the shared one."""
+    stages, splits = shared.stages, shared.stages.get(Splits)
+    if "split_field" in own.options:
+        return stages.only(lambda stage: not isinstance(stage, Holdout))
+    if splits and (own.stages.get(Holdout) or Holdout()).shares:
+        return stages.with_stages(dataclasses.replace(splits, field=None))
+    return stages
 
 
 def named_sources(sources: Any) -> dict[str, Source]:

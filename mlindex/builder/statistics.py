@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import as_numpy, is_number, lengths_of
+from mlindex.index.arrays import as_numpy, empty_batch, is_number, lengths_of
 from mlindex.index.root import SourceMeta
 from mlindex.index.statistics import FieldStatistics, Statistics, read_statistics
-from mlindex.stages.buckets import stored_bucketing
+from mlindex.stages.bucketing import stored_bucketing
 from mlindex.stages.operands import Operand
 from mlindex.storage import Location
 
@@ -40,14 +40,16 @@ class Measure:
 def measures(folder: Location, source: SourceMeta, field: str) -> dict[str | None, Measure]:
     """`field`, such as `duration` or `len(input_ids)`, in each bucket of `source`."""
     operand = Operand.parse(field)
-    empty = pa.record_batch([pa.nulls(0, one.type) for one in source.schema], schema=source.schema)
+    empty = empty_batch(source.schema)
     try:
         kind = operand.values(empty).type
     except ArgumentError as error:
         raise ArgumentError(f"Source {source.name!r}: {error}") from None
     if not (is_number(kind) or pa.types.is_null(kind)):
         has_length = lengths_of(operand.values(empty)) is not None
-        advice = f" For its length, write {Operand(operand.field, length=True)}." * has_length
+        advice = (
+            f" For its length, write {Operand(operand.field, length=True)}." if has_length else ""
+        )
         raise ArgumentError(f"Source {source.name!r}: {operand} holds {kind}, not numbers.{advice}")
     stored = read_statistics(folder, source)
     bucketing = stored_bucketing(source.bucket_by) if source.bucket_by else None

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlindex.builder.build import build_index
-from mlindex.builder.options import OPTIONS
-from mlindex.builder.source import DEFAULT_SOURCE, Source
-from mlindex.builder.sources.expanding import taken_apart
+from mlindex.builder.expanding import taken_apart
+from mlindex.builder.source import COPIES, DEFAULT_SOURCE, Source
 from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT
+from mlindex.stages.pipeline import FLAGS
 
 USAGE = "[INPUT ...] [--source NAME=INPUT ...] -o INDEX [flags]"
 EXAMPLES = {
@@ -56,8 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--append", action="store_true", help="add sources, or new files of a source")
     mode("--replace", action="store_true", help="build these sources again, and keep the others")
     mode("--overwrite", action="store_true", help="keep no source; old versions stay readable")
-    add("--shuffle", action="store_true", help="store every source's records in a random order")
-    add("--seed", type=int, metavar="N", help="the seed of --shuffle (default: 8888)")
+    add("--copies", choices=COPIES, help="what to do with a file that is a copy of another input")
+    add(
+        "--keep-removals",
+        action=argparse.BooleanOptionalAction,
+        help="whether a source that is built again still leaves out what was removed from it",
+    )
+    flags.add_allow_unmatched(parser, "append a file even if no record of it has a joined value")
     add(
         "--attr",
         action="append",
@@ -70,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
     scope = "After a --source, these apply to that source; before any, to all."
     stage_flags.add_reading_flags(parser, scope)
-    stage_flags.add_stage_flags(parser, OPTIONS, scope)
+    stage_flags.add_stage_flags(parser, FLAGS.values(), scope)
     stage_flags.add_running_flags(parser)
     count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
     add = parser.add_argument_group("layout").add_argument
@@ -91,8 +96,6 @@ def run(args: argparse.Namespace) -> None:
         inputs.setdefault(name, []).extend(locations)
     if not inputs:
         raise UsageError("name at least one INPUT or --source NAME=INPUT")
-    if args.seed is not None and not args.shuffle:
-        raise UsageError("--seed needs --shuffle")
     if args.ray_address is not None and args.engine != "ray":
         raise UsageError("--ray-address needs --engine ray")
     try:
@@ -114,6 +117,8 @@ def run(args: argparse.Namespace) -> None:
             sources[name] = Source(sources[name].inputs, **sources[name].options, attributes=values)
     except ArgumentError as error:
         raise UsageError(str(error)) from None
+    if args.current in sources:
+        sources[args.current].is_last = True
     build_index(
         sources,
         args.output,
@@ -127,8 +132,9 @@ def run(args: argparse.Namespace) -> None:
         leaf_rows=args.leaf_rows,
         fanout=args.fanout,
         progress=not args.quiet,
-        shuffle=args.shuffle,
-        seed=args.seed,
+        copies=args.copies,
+        keep_removals=args.keep_removals,
+        allow_unmatched=args.allow_unmatched,
         **shared.options,
     )
 

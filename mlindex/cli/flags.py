@@ -5,12 +5,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from mlindex.storage.redact import redact
+
 
 def pair(text: str) -> tuple[str, str]:
     """NAME=VALUE, split at the first equals sign."""
     name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    if not (name and equals) or "://" in name:  # A signed URL has an equals sign of its own.
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {redact(text)!r}")
     return name, value
 
 
@@ -44,6 +46,10 @@ def add_opening(parser: argparse.ArgumentParser) -> None:
 def add_split(parser: argparse.ArgumentParser) -> None:
     """For a command that reads records. The value is None unless the flag is given."""
     parser.add_argument("--split", metavar="NAME", help="read this split (default: train)")
+
+
+def add_allow_unmatched(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--allow-unmatched", action="store_true", help=help)
 
 
 def add_reports(parser: argparse.ArgumentParser) -> None:

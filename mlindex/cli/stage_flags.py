@@ -1,20 +1,23 @@
 """The flags of the stages and of reading, which `build` and `update` share."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlindex.builder.options import OPTIONS, UPDATE_OPTIONS, parse_options
-from mlindex.builder.running import ENGINES
 from mlindex.builder.source import Source
+from mlindex.builder.update import update_stages
 from mlindex.cli import UsageError, flags
+from mlindex.engine.work import ENGINES
 from mlindex.errors import ArgumentError
-from mlindex.inputs import FORMATS, QUOTINGS, TYPES
+from mlindex.inputs import INPUT_FLAGS
+from mlindex.stages.base import Flag
+from mlindex.stages.pipeline import FLAGS, UPDATE_FLAGS
 
-_REPEATABLE = {"select", "on", *(name for name, one in OPTIONS.items() if one.repeatable)}
+_REPEATABLE = {"select", *(name for name, one in FLAGS.items() if one.repeatable)}
 
 
-class Flag(NamedTuple):
+class GivenFlag(NamedTuple):
     """A flag as it was given. `scope` is the latest --source, or None before the first."""
 
     scope: str | None
@@ -24,7 +27,10 @@ class Flag(NamedTuple):
 
 class _Scoped(argparse.Action):
     def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
-        given = Flag(args.current, self.dest, self.const if value == [] else value)
+        is_shared = self.dest in FLAGS and FLAGS[self.dest].shared
+        given = GivenFlag(
+            None if is_shared else args.current, self.dest, self.const if value == [] else value
+        )
         args.scoped = [*args.scoped, given]
 
 
@@ -40,39 +46,35 @@ def _group(parser: argparse.ArgumentParser, title: str, description: str) -> Cal
 
 def add_reading_flags(parser: argparse.ArgumentParser, description: str) -> None:
     add = _group(parser, "reading", description)
-    on: dict[str, Any] = {"nargs": 0, "const": True}
-    add("--format", f"one of {', '.join(FORMATS)}", metavar="FORMAT")
-    add("--fields", "the names of a delimited file's columns", metavar="A,B")
-    add("--delimiter", "any text, or tab, space or none", metavar="D")
-    add("--header", "the first row names the columns", **on)
-    add("--no-header", "the first row is a record", nargs=0, const=False, dest="header")
-    add("--encoding", "the text's encoding, such as cp1252", metavar="E")
-    add("--quoting", "whether quotes are CSV's, or text", choices=QUOTINGS)
-    add("--ragged", "fill short rows; a long row's last field takes the rest", **on)
-    add("--types", f"fields' types, among {', '.join(TYPES)}", metavar="A=int,B=str")
-    add("--records", "the key of a JSON object's array of records", metavar="KEY")
-    add("--probe", "add media's width, height, frames and duration", **on)
-    add("--media", "the fields that hold media, or an archive's extensions", metavar="A,B")
-    add("--copy-media", "copy the media into plain tars in this folder", metavar="URL")
-    add("--dotted-names", "in an archive, a.1.jpg and a.2.jpg are two records", **on)
+    for name, one in INPUT_FLAGS.items():
+        if one.metavar or one.choices:
+            add(_flag(name), one.help, metavar=one.metavar, choices=one.choices, type=one.type)
+        else:
+            _add_switch(add, name, one.help, one.negation)
     add("--select", "of an input that is an index, only this source; repeatable", metavar="NAME")
-    add("--on-error", "stop at a bad row, or list it and go on", choices=("fail", "skip"))
 
 
 def add_stage_flags(
-    parser: argparse.ArgumentParser, names: Iterable[str], description: str
+    parser: argparse.ArgumentParser, given: Iterable[Flag], description: str
 ) -> None:
     add = _group(parser, "stages, in the order in which they run", description)
-    for option in map(OPTIONS.__getitem__, names):
-        kind = flags.pair if "=" in option.metavar else str
-        help = option.help + "; repeatable" * option.repeatable
-        add(option.flag, help, metavar=option.metavar, type=kind)
-        if option.name == "join":
-            add("--on", "the key of the --join before it", metavar="KEY[=THEIRS]")
+    for one in given:
+        help = f"{one.help}; repeatable" if one.repeatable else one.help
+        if one.metavar is None:
+            _add_switch(add, one.name, help, one.negation)
+        else:
+            is_pair = re.fullmatch(r"[A-Z]+=[A-Z]+", one.metavar)
+            add(_flag(one.name), help, metavar=one.metavar, type=flags.pair if is_pair else str)
+
+
+def _add_switch(add: Callable[..., None], name: str, help: str, negation: str | None) -> None:
+    add(_flag(name), help, nargs=0, const=True)
+    if negation:
+        add(_flag(f"no_{name}"), negation, nargs=0, const=False, dest=name)
 
 
 def add_update_flags(parser: argparse.ArgumentParser) -> None:
-    add_stage_flags(parser, UPDATE_OPTIONS, "They apply to every split.")
+    add_stage_flags(parser, UPDATE_FLAGS.values(), "They apply to every split, or to each --split.")
     add_reading_flags(parser, "These go between --join and --on, and say how to read its file.")
 
 
@@ -88,15 +90,15 @@ def update_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `update_index`."""
     try:
         options = options_of(args.scoped)
-        for name in options.keys() - {*UPDATE_OPTIONS, "on"}:
+        for name in options.keys() - UPDATE_FLAGS.keys():
             raise UsageError(f"{_flag(name)} must come between --join and --on")
-        parse_options(options)
+        update_stages(options)
     except ArgumentError as error:
         raise UsageError(str(error)) from None
     return options
 
 
-def options_of(given: Sequence[Flag]) -> dict[str, Any]:
+def options_of(given: Sequence[GivenFlag]) -> dict[str, Any]:
     """The keywords for one source's flags."""
     options: dict[str, Any] = {}
     for _, name, value in _with_joins(given):
@@ -110,7 +112,7 @@ def options_of(given: Sequence[Flag]) -> dict[str, Any]:
     return options
 
 
-def _with_joins(given: Sequence[Flag]) -> Iterator[Flag]:
+def _with_joins(given: Sequence[GivenFlag]) -> Iterator[GivenFlag]:
     """The flags, with those from each --join to its --on folded into that join's file."""
     rest = iter(given)
     for flag in rest:
@@ -119,7 +121,7 @@ def _with_joins(given: Sequence[Flag]) -> Iterator[Flag]:
         if flag.name != "join":
             yield flag
             continue
-        files, own = [flag.value], list[Flag]()
+        files, own = [flag.value], list[GivenFlag]()
         for inner in rest:
             if inner.name == "on":
                 yield flag._replace(value=Source(files, **options_of(own)))

@@ -5,9 +5,9 @@ Without any stage, it adds statistics to the sources that have none.
 
 import argparse
 
+from mlindex.builder.update import update_index
 from mlindex.cli import flags
 from mlindex.cli.stage_flags import add_running_flags, add_update_flags, update_options
-from mlindex.maintenance.update import update_index
 
 USAGE = "INDEX [flags]"
 EXAMPLES = {
@@ -23,6 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", action="append", metavar="NAME", help="update only this source; repeatable"
     )
+    parser.add_argument(
+        "--split", action="append", metavar="NAME", help="update only this split; repeatable"
+    )
+    flags.add_allow_unmatched(parser, "succeed even if no record has a key of an --exclude")
     add_update_flags(parser)
     add_running_flags(parser)
     parser.add_argument(
@@ -34,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
     update_index(
         args.index,
         args.source,
+        split=[name for names in args.split or () for name in names.split(",")],
+        allow_unmatched=args.allow_unmatched,
         workers=args.workers,
         engine=args.engine,
         ray_address=args.ray_address,

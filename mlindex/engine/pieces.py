@@ -13,6 +13,8 @@ from mlindex.storage import Location
 
 T = TypeVar("T")
 
+BATCH_ROWS = 32_768
+
 Columns: TypeAlias = Sequence[str] | None
 
 
@@ -41,6 +43,12 @@ class Runner(Protocol):
 def read_pieces(pieces: Iterable[Piece], columns: Columns = None) -> Iterator[pa.RecordBatch]:
     """The pieces' batches, none of them empty."""
     for piece in pieces:
+        if not piece.rows:
+            continue
+        if columns is not None and not columns:  # Only the rows count, so nothing need be read.
+            for start in range(0, piece.rows, BATCH_ROWS):
+                yield pa.record_batch({"": pa.nulls(min(BATCH_ROWS, piece.rows - start))})
+            continue
         rows = 0
         for batch in piece.read(columns):
             rows += batch.num_rows
@@ -51,6 +59,10 @@ def read_pieces(pieces: Iterable[Piece], columns: Columns = None) -> Iterator[pa
                 f"An input changed during the build: a part with {piece.rows:,} records now has "
                 f"{rows:,}. Build again once nothing is writing to it."
             )
+
+
+def without(columns: Columns, *names: str) -> Columns:
+    return None if columns is None else [one for one in columns if one not in names]
 
 
 def key_of(*parts: object) -> str:

@@ -70,8 +70,6 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
     except Exception:
         wait()
         raise
-    else:
-        wait()  # For the tasks of an attempt that was given up.
     finally:
         if ours:
             ray.shutdown()

@@ -60,6 +60,11 @@ def strings(values: Sequence[bytes]) -> pa.Array:
     return _over(b"".join(values), offsets)
 
 
+def named(codes: ArrayLike, names: Sequence[str]) -> pa.Array:
+    """`names[code]` for each of `codes`."""
+    return strings([name.encode() for name in names]).take(int_array(codes))
+
+
 def substrings(data: bytes, starts: Ints, ends: Ints) -> pa.Array:
     """`data[start:end]` for each of one or more ranges, which ascend and do not overlap."""
     offsets = np.empty(2 * len(starts), np.int32)

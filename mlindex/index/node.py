@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from mlindex.errors import CorruptIndexError
+from mlindex.storage import Location
 
 MAX_HEIGHT = 64
 MAX_FANOUT = 65_536
@@ -98,3 +99,14 @@ class Branch:
                 f"a branch of height {self._height} has a child of height {child.height}."
             )
         return child
+
+
+def read_checked(file: Location, name: bytes) -> bytes:
+    """The content of a file whose ID is `name`."""
+
+    def checked(data: bytes) -> bytes:
+        if file_id(data) != name:
+            raise CorruptIndexError("it fails its checksum.")
+        return data
+
+    return file.read_as(checked)

@@ -177,7 +177,10 @@ def _decode_source(members: Members) -> SourceMeta:
     schema = pa.ipc.read_schema(pa.py_buffer(encoded))
     check_distinct(schema.names, "fields")
     recipe, holdouts = members.take_texts("recipe"), members.take_texts("holdouts")
-    family, clumped = members.take_optional("family", str), bool(members.take_optional("clumped", bool))
+    family, clumped = (
+        members.take_optional("family", str),
+        bool(members.take_optional("clumped", bool)),
+    )
     if stored := members.take_optional("order", dict):
         order = Members(stored)
         shuffle, shuffled = order.take_nullable("shuffle", bool), order.take("shuffled", bool)

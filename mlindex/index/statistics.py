@@ -59,7 +59,7 @@ def combined(first: Statistics, second: Statistics) -> Statistics:
     """The statistics of two sets of records with the same fields."""
     if not first or not second:
         return first or second
-    return {name: field + second[name] for name, field in first.items()}
+    return {name: field + second[name] for name, field in first.items() if name in second}
 
 
 def encode_statistics(statistics: Statistics) -> dict[str, list[Any]]:

@@ -20,6 +20,7 @@ from mlindex.storage.ranges import Range
 
 # A clump's 16 records come from one of max(1,024, 4 G) lanes, which take turns.
 _RECORDS_AHEAD, _BATCHES_AHEAD = 16 * 1024, 16 * 4
+_DRAWN_AT_ONCE = 16  # Batches. No step waits for all the records ahead.
 
 
 class Begun(Protocol):
@@ -94,53 +95,26 @@ def hinted(
     At most `in_flight` batches are being loaded at a time, including the one that is asked for.
     """
     turn = max(1, workers)
-    window = _Window(batches, foresight, spool)
-    handovers = deque[Handover | None]()  # Those of the window's first batches.
+    drawn = deque[tuple[Any, list[Any] | None]]()  # Batches with their paths.
+    handovers = deque[Handover | None]()  # Those of the first batches in `drawn`.
     with contextlib.closing(Lookahead()) as lookahead:
+        planner, wanted = ClumpPlanner(spool, foresight.memory_bytes), turn + 1
         for number in itertools.count():
             if number >= in_flight:
-                window.planner.release()
-            window.draw(turn + 1 - len(window.drawn))
-            if number:  # The first batch does not wait for this.
-                window.look_further(turn)
-            if not window.drawn:
+                planner.release()
+            lacking = max(0, wanted - len(drawn))
+            for batch in itertools.islice(batches, min(lacking, turn + _DRAWN_AT_ONCE)):
+                paths = None
+                with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
+                    paths = foresight.paths_of(batch)
+                drawn.append((batch, paths))
+                parts = foresight.remote_ranges(paths) if paths and spool.is_open else []
+                planner.add(parts)
+                if paths and parts:
+                    wanted = turn + max(_BATCHES_AHEAD, _RECORDS_AHEAD // len(paths))
+            if not drawn:
                 return
-            while len(handovers) < min(len(window.drawn), turn + 1):
-                handovers.append(window.planner.plan())
-            upcoming = (
-                (window.drawn[turn][1], handovers[turn]) if len(handovers) > turn else (None, None)
-            )
-            yield Hinted(window.pop(), Hint(lookahead, handovers.popleft(), *upcoming))
-
-
-class _Window:
-    """The batches that have been `drawn` and not yet sent, with their paths."""
-
-    def __init__(self, batches: Iterator[Any], foresight: Foresight, spool: Spool) -> None:
-        self._batches, self._foresight, self._spool = batches, foresight, spool
-        self.planner = ClumpPlanner(spool, foresight.memory_bytes)
-        self.drawn = deque[tuple[Any, list[Any]]]()
-        self._records, self._has_ranges = 0, False
-
-    def draw(self, count: int) -> None:
-        for batch in itertools.islice(self._batches, max(0, count)):
-            paths = []
-            with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
-                paths = self._foresight.paths_of(batch)
-            parts = self._foresight.remote_ranges(paths) if self._spool.is_open else []
-            self.planner.add(parts)
-            self.drawn.append((batch, paths))
-            self._records += len(paths)
-            self._has_ranges |= bool(parts)
-
-    def look_further(self, turn: int) -> None:
-        """Draw towards the ends of the clumps. Small batches get there over a few steps."""
-        for _ in range(_BATCHES_AHEAD if self._has_ranges else 0):
-            if len(self.drawn) >= turn + _BATCHES_AHEAD and self._records >= _RECORDS_AHEAD:
-                return
-            self.draw(1)
-
-    def pop(self) -> Any:
-        batch, paths = self.drawn.popleft()
-        self._records -= len(paths)
-        return batch
+            while len(handovers) < min(len(drawn), turn + 1):
+                handovers.append(planner.plan())
+            upcoming = (drawn[turn][1], handovers[turn]) if len(drawn) > turn else (None, None)
+            yield Hinted(drawn.popleft()[0], Hint(lookahead, handovers.popleft(), *upcoming))

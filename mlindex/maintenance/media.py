@@ -9,11 +9,11 @@ from functools import partial
 
 import pyarrow as pa
 
-from mlindex.builder.ledger import Ledger, SeenFiles
+from mlindex.builder.known_files import KnownFiles
+from mlindex.builder.ledger import Ledger
 from mlindex.errors import (
     ArgumentError,
     CorruptIndexError,
-    ManifestError,
     NotFoundError,
     StorageError,
     unknown,
@@ -73,7 +73,7 @@ def verify_media(
     for source in sources:
         whole = _whole_file_fields(source, lookup) if named is None else named
         ledger = Ledger.read(index.folder, source) if whole else None
-        seen = ledger.seen(index.folder) if ledger else None
+        seen = ledger.known_files(index.folder) if ledger else None
         for batch in _batches(source, lookup, None if rows is None else [r - first for r in rows]):
             if len(checker.problems) >= MOST_PROBLEMS:
                 break
@@ -166,7 +166,7 @@ class _Checker:
         self.problems: dict[str, str] = {}
         self.paths = self.bytes = 0
 
-    def check(self, paths: Iterator[str], seen: SeenFiles | None) -> None:
+    def check(self, paths: Iterator[str], seen: KnownFiles | None) -> None:
         files, parts, size = [], [], 0
         for path in paths:
             self.paths += 1
@@ -191,13 +191,13 @@ class _Checker:
                     with self._noting(part.url):
                         self.bytes += len(result.result())
 
-    def _check_file(self, path: str, seen: SeenFiles | None) -> None:
+    def _check_file(self, path: str, seen: KnownFiles | None) -> None:
         with self._noting(path):
             location = self._reader.locate(path)
             if location.on_disk and location.is_folder():
                 raise NotFoundError(f"{location} is a folder.")
             file = location.info()
-            if seen is not None and not any(_is_as_seen(file, m, seen) for m in _captions(file)):
+            if seen and all(seen.has_changed(as_input(file, one)) for one in _captions(file)):
                 raise CorruptIndexError(
                     f"{location}, or its caption, has changed since it was indexed."
                 )
@@ -217,11 +217,3 @@ def _captions(file: FileInfo) -> Iterator[Media]:
     for caption in (f"{path.rpartition('.')[0]}.txt", f"{path}.txt"):
         with contextlib.suppress(NotFoundError):
             yield Media(caption=replace(file.location, path=caption).info())
-
-
-def _is_as_seen(file: FileInfo, media: Media, seen: SeenFiles) -> bool:
-    try:
-        seen.unseen([as_input(file, media)])
-    except ManifestError:
-        return False
-    return True

@@ -15,9 +15,9 @@ import pyarrow as pa
 import xxhash
 
 from mlindex.engine.pieces import Piece, Runner
+from mlindex.engine.steps import Constant, Mapped
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.arrays import text_scalar
-from mlindex.inputs import Input, ReadingOptions, Scan, scan
+from mlindex.inputs import Input, InputOptions, Origin, Scan, scan
 from mlindex.scepter.lists import Entry, ScepterIndex
 from mlindex.scepter.records import DATA_KEY
 from mlindex.storage import Location, Pool, StorageOptions
@@ -34,14 +34,14 @@ class ImportedSource:
 
     name: str | None
     lists: "ScepterLists"
-    reading: ReadingOptions
+    reading: Mapping[str, Any]
     attributes: Mapping[str, Any]
     bucket: str | None
     bucket_attributes: Mapping[str, Mapping[str, Any]]
 
 
 def scepter_index_in(
-    inputs: Any, reading: ReadingOptions, storage_options: StorageOptions | None
+    inputs: Any, reading: InputOptions, storage_options: StorageOptions | None
 ) -> ScepterIndex | None:
     """The index that a source's `inputs` are, if they are one of SCEPTER's."""
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -57,11 +57,9 @@ def scepter_index_in(
     return index
 
 
-def imported_sources(index: ScepterIndex, reading: ReadingOptions) -> Iterator[ImportedSource]:
+def imported_sources(index: ScepterIndex, reading: InputOptions) -> Iterator[ImportedSource]:
     lines = index.line_format(reading.fields, reading.delimiter).reading_options()
-    reading = replace(
-        reading, **{name: value for name, value in lines.items() if value is not None}
-    )
+    options = {name: value for name, value in lines.items() if value is not None}
     groups = defaultdict(list)
     for entry in index.entries:
         groups[entry.source].append(entry)
@@ -70,10 +68,10 @@ def imported_sources(index: ScepterIndex, reading: ReadingOptions) -> Iterator[I
         name = None if first.key is None else data_name
         if len(entries) > 1:
             by_key = {str(entry.key): entry.attributes for entry in entries}
-            yield ImportedSource(name, lists, reading, {}, DATA_KEY, by_key)
+            yield ImportedSource(name, lists, options, {}, DATA_KEY, by_key)
         else:
             attributes = {} if first.key is None else first.attributes | {DATA_KEY: first.key}
-            yield ImportedSource(name, lists, reading, attributes, None, {})
+            yield ImportedSource(name, lists, options, attributes, None, {})
 
 
 class ScepterLists:
@@ -95,7 +93,7 @@ class ScepterLists:
     def scan(
         self,
         inputs: Sequence[Input],
-        options: ReadingOptions,
+        options: InputOptions,
         *,
         run: Runner,
         scratch: Location,
@@ -104,14 +102,14 @@ class ScepterLists:
         shown: pa.Schema | None,
         progress: Callable[[int], None],
     ) -> Scan:
-        """As `manifests.scan`, but if there are several keys, records gain `data_key`."""
+        """As `inputs.scan`, but if there are several keys, records gain `data_key`."""
         files = [_as_file(one, scratch / f"list-{n}.txt") for n, one in enumerate(inputs)]
         read = partial(scan, run=run, scratch=scratch)
         if self._keyed and schema is not None and DATA_KEY in schema.names:
             schema = schema.remove(schema.get_field_index(DATA_KEY))
         whole = read(files, options, rejects=rejects, schema=schema, shown=shown, progress=progress)
         if not self._keyed:
-            return whole
+            return replace(whole, origins=[Origin(None)] * len(whole.pieces))
         # Types come from all the lists, but only a scan of one key's lists tells its pieces.
         by_key = defaultdict(list)
         for file in files:
@@ -119,20 +117,13 @@ class ScepterLists:
         pieces: list[Piece] = []
         for number, (key, some) in enumerate(by_key.items()):
             part = read(some, options, rejects=scratch / f"rejects-{number}", schema=whole.schema)
-            pieces += [_Keyed(p, key, p.rows, f"{p.key}#{key}") for p in part.pieces]
-        return replace(whole, schema=whole.schema.append(_KEY_FIELD), pieces=pieces)
-
-
-@dataclass(frozen=True)
-class _Keyed:
-    piece: Piece
-    data_key: str
-    rows: int
-    key: str
-
-    def read(self) -> Iterator[pa.RecordBatch]:
-        for batch in self.piece.read():
-            yield batch.append_column(_KEY_FIELD, pa.repeat(text_scalar(self.data_key), len(batch)))
+            pieces += [Mapped(piece, Constant(DATA_KEY, (), key)) for piece in part.pieces]
+        return replace(
+            whole,
+            schema=whole.schema.append(_KEY_FIELD),
+            pieces=pieces,
+            origins=[Origin(None)] * len(pieces),
+        )
 
 
 def _listed(suffix: str, file: Location) -> Input:

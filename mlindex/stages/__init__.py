@@ -1,1 +1,1 @@
-"""What becomes of records between reading and storing."""
+"""What becomes of records between reading and storing. `pipeline.py` lists the stages in order."""

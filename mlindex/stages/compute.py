@@ -5,16 +5,19 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
+from mlindex.engine.records import Records
+from mlindex.engine.steps import SetField
 from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
-from mlindex.index.arrays import empty_batch, with_column
+from mlindex.index.arrays import empty_batch
 from mlindex.inputs import plain_batches, plain_type
-from mlindex.stages.records import Records
+from mlindex.stages.base import Context, Flag, ListStage
+from mlindex.stages.values import Pair, field_name, pairs
 from mlindex.wording import option
 
 _SETTINGS = {
@@ -43,14 +46,38 @@ _idle: dict[int, list[Any]] = {}  # Connections, by process: those from before a
 
 
 @dataclass(frozen=True)
-class Compute:
-    """Sets the field `name` to `sql`, which needs only `fields`."""
+class Compute(ListStage[Pair]):
+    name = "compute"
+    flags = (Flag("compute", "NAME=SQL", "set a field by DuckDB's SQL", repeatable=True),)
+    sets_fields = True
+    idempotent = False
 
-    name: str
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        found = pairs("compute", options["compute"], distinct=False)
+        for name, sql in found:
+            field_name("compute", name)
+            if not isinstance(sql, str) or not sql.strip():
+                raise ArgumentError(
+                    f"{option('compute')} needs SQL as text for {name!r}, not {sql!r}."
+                )
+        return cls(found)
+
+    def apply(self, records: Records, context: Context) -> Records:
+        for name, sql in self.items:
+            context.protect([name], records.schema, "compute")
+            records = computed(records, name, sql, option("compute", {name: sql}))
+        return records
+
+
+@dataclass(frozen=True)
+class _Expression(SetField):
+    """`shown` is the option that gave `sql`, for messages."""
+
     sql: str
-    fields: tuple[str, ...]
+    shown: str
 
-    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def values(self, batch: pa.RecordBatch) -> pa.Array:
         duckdb = _duckdb()
         # DuckDB cannot scan a table without columns.
         given = batch.select(self.fields) if self.fields else pa.table({"_": pa.nulls(len(batch))})
@@ -60,32 +87,29 @@ class Compute:
                 column = pa.table(connection.sql(_query(self.sql) + " FROM records")).column(0)
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 raise (ManifestError if len(batch) else ArgumentError)(
-                    f"In {option('compute', {self.name: self.sql})}: {_first_lines(error)}"
+                    f"In {self.shown}: {_first_lines(error)}"
                 ) from None
             finally:
                 connection.unregister("records")
         result = pa.record_batch([column.combine_chunks()], ["_"])
         parts = [part.column(0) for part in plain_batches(result)]
         whole = pa.concat_arrays(parts) if parts else pa.nulls(0, plain_type(column.type))
-        return with_column(batch, self.name, whole.cast(_without_decimals(whole.type)))
-
-    def origins(self, names: Sequence[str]) -> Sequence[str] | None:
-        return None if self.name in names else names
+        return whole.cast(_without_decimals(whole.type))
 
 
-def computed(records: Records, name: str, sql: str) -> Records:
-    references = check_expression(name, sql)
-    known = records.schema.names
+def computed(records: Records, name: str, sql: str, shown: str) -> Records:
+    references = _check_expression(sql, shown)
+    known = records.fields.names
     exact = [one for one in known if one in references]
     # DuckDB ignores case, so of two fields that differ only in that, it gets the one that is named.
     loose = {one.lower() for one in references} - {one.lower() for one in exact}
     fields = [*exact, *(one for one in known if one.lower() in loose)]
     if len({one.lower() for one in fields}) < len(fields):
         raise ArgumentError(
-            f"In {option('compute', {name: sql})}, SQL cannot tell fields apart that differ only "
-            f"in case. Use {option('rename')} first."
+            f"In {shown}, SQL cannot tell fields apart that differ only in case. "
+            f"Use {option('rename')} first."
         )
-    step = Compute(name, sql, tuple(fields))
+    step = _Expression(name, tuple(fields), sql, shown)
     try:
         schema = step(empty_batch(records.schema)).schema
     except ArgumentError as error:
@@ -94,9 +118,9 @@ def computed(records: Records, name: str, sql: str) -> Records:
 
 
 @functools.cache
-def check_expression(name: str, sql: str) -> frozenset[str]:
+def _check_expression(sql: str, shown: str) -> frozenset[str]:
     """The names that `sql` mentions, once it is seen to be an expression of one record."""
-    where = f"In {option('compute', {name: sql})}"
+    where = f"In {shown}"
     statement = _parsed(sql)
     if statement is None:
         raise ArgumentError(f"{where}: {_syntax_error(sql)}")

@@ -1,136 +1,226 @@
 """`--include` and `--exclude`: lists of keys, which an index stores only as hashes."""
 
-import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.builder.annotations import Annotations
-from mlindex.builder.running import Work
-from mlindex.builder.spills import SORT_KEY, Spilled, keys_of
-from mlindex.builder.tasks import key_of, read_pieces
-from mlindex.builder.values import pairs
-from mlindex.engine.pieces import Piece
-from mlindex.errors import ArgumentError, CorruptIndexError, ManifestError
-from mlindex.index.arrays import bool_array, empty_batch, join
-from mlindex.index.node import file_id
-from mlindex.index.root import key_list_path
+from mlindex.engine.lookup import Used
+from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.engine.records import Records
+from mlindex.engine.steps import Step
+from mlindex.engine.work import Needs, Work
+from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.arrays import empty_batch, is_number
 from mlindex.inputs import Input, extension
-from mlindex.stages.keys import Entries, Key, hash_order
-from mlindex.stages.lookup import LOW, Table, divide, look_up
+from mlindex.stages.base import Context, Flag, ListStage
+from mlindex.stages.key_files import KeyFiles, unlisted
+from mlindex.stages.keys import Key
 from mlindex.stages.operands import Operand
-from mlindex.stages.records import Records, only
-from mlindex.stages.tables import FoundInput, Inputs, SideInput
-from mlindex.storage import Location, StorageOptions
-from mlindex.wording import option
+from mlindex.stages.side_inputs import FoundInput, Inputs, SideInput
+from mlindex.stages.values import pairs
+from mlindex.storage import StorageOptions
+from mlindex.wording import counted, option
 
 _WITH_NAMES = ("parquet", "arrow", "feather", "jsonl", "ndjson", "json")
-_NO_FIELDS = pa.schema([])
-_SHORT_LIST = 16_384  # Arrow indexes the texts anew for each batch, which has about as many rows.
 _VALUE = "value"
-_NO_KEYS = Records(pa.schema({_VALUE: pa.string()}), [])
+_NO_KEYS = Records.of(pa.schema({_VALUE: pa.string()}))
 _ACCESS = ("storage_options", "encoding")  # Any other option says how to read a manifest.
+_EXAMPLES = 3
 
 
-@dataclass(frozen=True)
-class Hashed:
-    """A list as it is stored: for each cell, the ID of a file of sorted hashes of 16 bytes.
+class Unmatched(NamedTuple):
+    """How many of a list's keys were not found, and some of them."""
 
-    `digest` is the same for the same `entries`, in any order. `numerals` is as in `Key`.
-    A short list has its `texts` at hand while the build that was given it runs.
-    """
-
-    entries: int
-    digest: str
-    numerals: bool
-    depth: int
-    files: Mapping[str, str]
-    texts: pa.Array | None = dataclasses.field(default=None, repr=False, compare=False)
+    keys: int
+    examples: list[object]
 
 
 @dataclass(frozen=True)
 class KeyList:
-    """The values of `field` in any of `given`, or in `hashed` once that is known."""
+    """The values of `operand` in any of `given`, or in `stored` once that is known."""
 
-    field: Operand
+    operand: Operand
     label: str
     given: Sequence[SideInput] = ()
-    hashed: Hashed | None = None
+    stored: KeyFiles | None = None
 
     def __str__(self) -> str:
-        return f"{self.field}={self.label}"
+        return f"{self.operand}={self.label}"
 
     def saved(self) -> dict[str, Any]:
-        hashed = {name: value for name, value in vars(self.hashed).items() if name != "texts"}
-        return {"field": str(self.field), "label": self.label, **hashed}
+        assert self.stored is not None
+        return {"field": str(self.operand), "label": self.label, **self.stored.saved()}
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "KeyList":
         rest = dict(saved)
-        return cls(Operand.parse(rest.pop("field")), rest.pop("label"), (), Hashed(**rest))
+        return cls(Operand.parse(rest.pop("field")), rest.pop("label"), (), KeyFiles.load(rest))
 
-    def stored(self, numerals: bool, storage_options: StorageOptions | None, work: Work) -> Hashed:
+    def files(self, numerals: bool, plain_paths: bool, context: Context) -> KeyFiles:
         """Read and hash the list, unless that has been done."""
-        if self.hashed is not None:
-            return self.hashed
-        make = partial(self._store, numerals, storage_options, work)
-        return work.once((*self.given, numerals), make)
 
-    def marking(self, records: Records, name: str, work: Work) -> tuple[Records, int]:
-        """`records` with a flag `name` for those that are listed, and how many entries matched."""
-        assert self.hashed is not None
-        files = self.hashed.files.items()
-        cells = {bits: _File(work.journal.index, bytes.fromhex(file)) for bits, file in files}
-        table = Table(self.hashed.depth, cells, _NO_FIELDS)
-        key = Key(self.field, among=self.hashed.texts)
-        matches, used = look_up(records, key, table, work, f"Finding {self}")
-        pieces = [
-            _Marked(piece, row, matches.around(row, row + piece.rows), name)
-            for row, piece in records.numbered()
-        ]
-        schema = records.schema.append(pa.field(name, pa.bool_()))
-        return replace(records, schema=schema, pieces=pieces), used
+        def store() -> KeyFiles:
+            parts = self._parts(numerals, plain_paths, context)
+            return KeyFiles.store(parts, context.work, f"Hashing {self.label}")
 
-    def _store(self, numerals: bool, storage_options: StorageOptions | None, work: Work) -> Hashed:
+        return self.stored or context.work.once((*self.given, numerals, plain_paths), store)
+
+    def unmatched(
+        self, used: Sequence[Used], earlier: Sequence[KeyFiles], context: Context
+    ) -> Unmatched:
+        """The keys that are not among the `used` ones of any source, nor in an `earlier` list."""
+        assert self.stored is not None
+        work, count, examples = context.work, 0, list[object]()
+        for bits in self.stored.files:
+            left = self.stored.cell(work.index, bits)
+            matched = [flags[bits] for flags in used if bits in flags]
+            left = left.at(
+                np.flatnonzero(~np.any([np.zeros(len(left.high), bool), *matched], axis=0))
+            )
+            for old, theirs in ((one, cell) for one in earlier for cell in one.files):
+                if len(left.high) and (bits.startswith(theirs) or theirs.startswith(bits)):
+                    places = old.cell(work.index, theirs).find(left.high, left.low)
+                    left = left.at(np.flatnonzero(places < 0))
+            count += len(left.high)
+            if len(left.high) and not examples:
+                wanted = left.at(np.arange(len(left.high))[:_EXAMPLES])
+                for records, key in self._parts(self.stored.numerals, True, context):
+                    for texts in work.each(partial(key.texts_of, wanted), records.pieces):
+                        examples += texts
+        return Unmatched(count, list(dict.fromkeys(examples))[:_EXAMPLES])
+
+    def _parts(
+        self, numerals: bool, plain_paths: bool, context: Context
+    ) -> list[tuple[Records, Key]]:
         parts = []
         for side in self.given:
             try:
-                records, field = _entries(side, self.field, storage_options, work)
+                records, field = _entries(side, self.operand, context.storage_options, context.work)
                 Key(field).hashes(empty_batch(records.schema))
             except (ArgumentError, ManifestError) as error:
                 raise type(error)(f"{option(side.flag)} {self}: {error}") from None
-            parts.append((records.measured(work), Key(field, numerals)))
-        depth, cells = divide(parts, _NO_FIELDS, work, f"Hashing {self.label}")
-        tasks = (partial(_write, work.journal.index, piece) for piece in cells.values())
-        written = list(work.journal.run(tasks))
-        digest = f"{sum(total for _, _, total in written) % 2**64:016x}"
-        files = {bits: name for bits, (name, _, _) in zip(cells, written, strict=True)}
-        texts = None
-        if files and sum(records.rows for records, _ in parts) <= _SHORT_LIST:
-            (texts,) = work.journal.run([partial(_texts, parts)])
-        return Hashed(sum(count for _, count, _ in written), digest, numerals, depth, files, texts)
+            parts.append((records, Key(field, numerals, plain_paths)))
+        return parts
 
 
-def key_lists_in(options: Mapping[str, Any]) -> Sequence[KeyList]:
-    return (*options.get("include", ()), *options.get("exclude", ()))
+@dataclass(frozen=True)
+class KeyFilter(ListStage[KeyList]):
+    removes = True
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """One list for each field. Several files for one field make one list."""
+        by_field: dict[str, list[SideInput]] = defaultdict(list)
+        for field, value in pairs(cls.name, options[cls.name], distinct=False):
+            by_field[field].append(SideInput.of(cls.name, _as_inputs(cls.name, value)))
+        return cls(
+            tuple(
+                KeyList(Operand.parse(field), ",".join(map(str, sides)), tuple(sides))
+                for field, sides in by_field.items()
+            )
+        )
+
+    def saved(self) -> Any:
+        return [one.saved() for one in self.items]
+
+    @classmethod
+    def load(cls, saved: Any) -> Self:
+        return cls(tuple(map(KeyList.load, saved)))
+
+    def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
+        return stored  # The lists are compared by their keys, in `check_known`.
+
+    def check_known(self, stored: Iterable[Self | None], context: Context) -> None:
+        """Refuse a list that is not among those that the source was made with."""
+        olds = [old for stage in stored if stage for old in stage.items]
+        for listed in self.items:
+            known = (old.stored for old in olds if old.stored and old.operand == listed.operand)
+            if not any(
+                listed.files(old.numerals, old.plain_paths, context).digest == old.digest
+                for old in known
+            ):
+                raise ArgumentError(
+                    f"It was not made with the keys of {option(self.name)} {listed}, and an append "
+                    "would apply them to its new records alone. Apply them to the old ones with "
+                    "`mlindex update` first. Every later append then repeats that."
+                )
+
+    def needs(self, storage_options: StorageOptions | None) -> Needs:
+        sides = (side for listed in self.items for side in listed.given)
+        return Needs([file for side in sides for file in side.locations(storage_options)])
+
+    def key_files(self) -> Iterable[str]:
+        return (name for one in self.items if one.stored for name in one.stored.files.values())
+
+    def schema(self, schema: pa.Schema, context: Context) -> pa.Schema:
+        for listed in self.items:
+            Key(listed.operand).hashes(empty_batch(schema))
+        return schema
+
+    def apply(self, records: Records, context: Context) -> Records:
+        self.schema(records.schema, context)
+        batch, lists = empty_batch(records.schema), []
+        for one in self.items:
+            numerals = is_number(one.operand.values(batch).type)
+            lists.append(replace(one, stored=one.files(numerals, True, context)))
+        context.settle(replace(self, items=tuple(lists)))
+        return self._filtered(records, lists, context)
+
+    def _filtered(self, records: Records, lists: Sequence[KeyList], context: Context) -> Records:
+        keeps = self.name == "include"
+        for listed in lists:
+            assert listed.stored is not None
+            before, title, entries = records.rows, f"Finding {listed}", listed.stored.entries
+            records, used = unlisted(
+                records, listed.operand, [listed.stored], context.work, title, listed=keeps
+            )
+            dropped, matched = before - records.rows, sum(int(one.sum()) for one in used.values())
+            context.notes.append(
+                f"dropped {counted(dropped, 'record')} whose {listed.operand} is "
+                f"{'not in' if keeps else 'in'} {listed.label}; {entries - matched:,} of its "
+                f"{counted(entries, 'key')} matched nothing"
+            )
+            if context.mode == "update" and not keeps:
+                context.used.append((listed, used))  # The update judges all its sources together.
+                continue
+            why = "all are listed" if matched else f"none of its {counted(entries, 'key')} matched"
+            context.effect(f"{option(self.name)} {listed}", dropped, f"dropped no record: {why}")
+        return records
 
 
-def parse_key_lists(flag: str, given: Any) -> tuple[KeyList, ...]:
-    """One list for each field. Several files for one field make one list."""
-    by_field: dict[str, list[SideInput]] = {}
-    for field, value in pairs(flag, given, distinct=False):
-        by_field.setdefault(field, []).append(SideInput.of(flag, _as_inputs(flag, value)))
-    return tuple(
-        KeyList(Operand.parse(field), ",".join(map(str, sides)), tuple(sides))
-        for field, sides in by_field.items()
+@dataclass(frozen=True)
+class Include(KeyFilter):
+    name = "include"
+    flags = (
+        Flag(name, "FIELD=FILE", "keep the records whose value is in this list or manifest", True),
     )
+
+
+@dataclass(frozen=True)
+class Exclude(KeyFilter):
+    name = "exclude"
+    flags = (
+        Flag(name, "FIELD=FILE", "drop the records whose value is in this list or manifest", True),
+    )
+
+    def _filtered(self, records: Records, lists: Sequence[KeyList], context: Context) -> Records:
+        if context.mode != "replay":
+            return super()._filtered(records, lists, context)
+        # A replay may have the lists of a thousand updates.
+        by_operand: dict[Operand, list[KeyFiles]] = defaultdict(list)
+        for one in lists:
+            by_operand[one.operand] += filter(None, [one.stored])
+        for operand, stored in by_operand.items():
+            records, _ = unlisted(records, operand, stored, context.work, context.title)
+        return records
 
 
 def _as_inputs(flag: str, value: Any) -> Any:
@@ -183,7 +273,7 @@ def _lines(found: FoundInput, kind: str, field: Operand, work: Work) -> Records 
     """A text file as one value a line, or None if its first line is a header with `field`."""
     as_text = {"format": "csv", "header": False, "types": {"f0": "str"}}
     lines = found.read(work, **as_text, delimiter="none", quoting="none")
-    (first,) = work.journal.run([partial(_first_value, lines.pieces[:1])])
+    (first,) = work.each(_first_value, [lines.pieces[:1]])
     if field.field in (name.strip('" ') for name in re.split(r"[,;|\t]", first)):
         return None if lines.rows > 1 else _NO_KEYS
     if kind in ("csv", "tsv"):
@@ -200,79 +290,6 @@ def _first_value(pieces: Sequence[Piece]) -> str:
 
 
 @dataclass(frozen=True)
-class _Trim:
+class _Trim(Step):
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return pa.record_batch({_VALUE: pc.utf8_trim_whitespace(batch.column(0))})
-
-    def origins(self, names: Sequence[str]) -> None:
-        return None
-
-
-def _texts(parts: Sequence[tuple[Records, Key]]) -> pa.Array:
-    batches = ((batch, key) for records, key in parts for batch in read_pieces(records.pieces))
-    return pa.concat_arrays([key.text(batch).cast(pa.binary()) for batch, key in batches])
-
-
-def _write(index: Location, cell: Spilled) -> tuple[str, int, int]:
-    """Store a cell's distinct hashes, and return the file's ID, their number and their sum."""
-    whole = join(list(cell.read()))
-    high, low = keys_of(whole, SORT_KEY), keys_of(whole, LOW)
-    order, repeats = hash_order(high, low)
-    hashes = np.stack([high[order[~repeats]], low[order[~repeats]]], axis=1)
-    data = hashes.astype(">u8").tobytes()
-    (index / key_list_path(file_id(data))).write(data)
-    return file_id(data).hex(), len(hashes), int(hashes.sum(dtype=np.uint64))
-
-
-def read_checked(file: Location, name: bytes) -> bytes:
-    """The content of a file whose ID is `name`."""
-
-    def checked(data: bytes) -> bytes:
-        if file_id(data) != name:
-            raise CorruptIndexError("it fails its checksum.")
-        return data
-
-    return file.read_as(checked)
-
-
-@dataclass(frozen=True)
-class _File:
-    index: Location
-    name: bytes
-
-    @property
-    def key(self) -> str:
-        return self.name.hex()
-
-    def load(self) -> Entries:
-        data = read_checked(self.index / key_list_path(self.name), self.name)
-        halves = np.frombuffer(data, ">u8").reshape(-1, 2)
-        return Entries(*halves.T.astype(np.uint64, order="C"))
-
-
-@dataclass(frozen=True)
-class _Marked:
-    """A piece that begins at row `first_row`, with a flag `name` for the rows in `matches`."""
-
-    piece: Piece
-    first_row: int
-    matches: Annotations
-    name: str
-
-    @property
-    def rows(self) -> int:
-        return self.piece.rows
-
-    @property
-    def key(self) -> str:
-        return key_of("marked", self.piece.key, self.first_row, self.matches.piece.key, self.name)
-
-    def only(self, names: Sequence[str]) -> Piece:
-        rest = only(self.piece, [name for name in names if name != self.name])
-        return replace(self, piece=rest) if self.name in names else rest
-
-    def read(self) -> Iterator[pa.RecordBatch]:
-        for batch, places, _ in self.matches.beside(read_pieces([self.piece]), self.first_row):
-            flags = np.zeros(len(batch), bool)
-            flags[places] = True
-            yield batch.append_column(self.name, bool_array(flags))

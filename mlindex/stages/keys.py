@@ -4,9 +4,9 @@ With 128 bits, the chance that two of a trillion keys share a hash is below 1 in
 """
 
 import dataclasses
+import itertools
 import json
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,31 +14,30 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from mlindex.errors import ArgumentError
-from mlindex.index.arrays import as_numpy, bool_array, strings, true_flags
+from mlindex.engine.lookup import Entries, Hashes
+from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.arrays import as_numpy, bool_array, named, strings, true_flags
 from mlindex.order.hashing import hashed
 from mlindex.stages.operands import Operand
+from mlindex.wording import option
 
-
-class Hashes(NamedTuple):
-    """The two halves of the hashes of the keys at `rows`. A null has no hash."""
-
-    rows: NDArray[np.int64]
-    high: NDArray[np.uint64]
-    low: NDArray[np.uint64]
+_NUMERAL = r"^\+?(-?)0*(\d+)(?:(\.\d*[1-9])0*|\.0*)?$"
 
 
 @dataclass(frozen=True)
 class Key:
     """A field whose values are hashed.
 
-    With `numerals`, text such as "007" or "7.0" stands for the whole number. `integers` asks for a
-    faster hash of whole numbers, which is equal only to itself, and is never stored. If only the
-    texts `among` can match, the others are taken for null, which saves hashing them.
+    With `numerals`, text such as "007" or "7.0" stands for the number. With `plain_paths`, "./a"
+    stands for "a". `integers` asks for a faster hash of whole numbers, which is equal only to
+    itself, and is never stored. If only the texts `among` can match, the others are taken for null,
+    which saves hashing them.
     """
 
     operand: Operand
     numerals: bool = False
+    plain_paths: bool = False
     integers: bool = False
     among: pa.Array | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -47,7 +46,7 @@ class Key:
         return not self.integers and self.among is None
 
     def field(self, schema: pa.Schema) -> str:
-        return top_field(self.operand, schema)
+        return self.operand.top_field(schema)
 
     def hashes(self, batch: pa.RecordBatch) -> Hashes:
         column = self.operand.values(batch)
@@ -68,59 +67,50 @@ class Key:
         column = self.operand.values(batch)
         text = text_of(column, self.operand)
         if self.numerals and pa.types.is_string(column.type):
-            return pc.replace_substring_regex(text, r"^\+?(-?)0*(\d+)(\.0*)?$", r"\1\2")
+            return pc.replace_substring_regex(text, _NUMERAL, r"\1\2\3")
+        if self.plain_paths and pa.types.is_string(column.type):
+            return pc.replace_substring_regex(text, r"^(\./)+", "")
         return text
 
-
-class Entries(NamedTuple):
-    """One cell of a table in memory, sorted by hash. `values` has the keys' fields, if any."""
-
-    high: NDArray[np.uint64]
-    low: NDArray[np.uint64]
-    values: pa.RecordBatch | None = None
-
-    def find(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """Each hash's place among the entries, or -1."""
-        found = np.full(len(high), -1)
-        asking = np.argsort(high)  # A search in order stays in the processor's cache.
-        places = np.searchsorted(self.high, high[asking])
-        while len(asking):  # Again only for those whose high half several entries share.
-            near = places < len(self.high)
-            near[near] = self.high[places[near]] == high[asking[near]]
-            asking, places = asking[near], places[near]
-            same = self.low[places] == low[asking]
-            found[asking[same]] = places[same]
-            asking, places = asking[~same], places[~same] + 1
+    def texts_of(self, wanted: Entries, piece: Piece) -> list[object]:
+        """The keys in `piece` whose hashes are `wanted`."""
+        found = []
+        for batch in read_pieces([piece]):
+            rows, high, low = self.hashes(batch)
+            values = self.operand.values(batch)
+            found += [
+                values[row].as_py() for row in rows[wanted.find(high, low) >= 0][:10].tolist()
+            ]
         return found
 
 
-def hash_order(
-    high: NDArray[np.uint64], low: NDArray[np.uint64]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The order that sorts hashes, and which of them then equal the one before."""
-    order = np.argsort(high)
-    ascending = high[order]
-    repeats = np.concatenate([[False], ascending[1:] == ascending[:-1]])[: len(order)]
-    if repeats.any():
-        tied = np.flatnonzero(repeats | np.roll(repeats, -1))
-        order[tied] = order[tied][np.lexsort((low[order[tied]], ascending[tied]))]
-        repeats[1:] &= low[order[1:]] == low[order[:-1]]
-    return order, repeats
+def text_unless_blank(operand: Operand, batch: pa.RecordBatch) -> pa.Array:
+    """The keys' text. A blank one is missing, since CSV has no other way to say so."""
+    text = text_of(operand.values(batch), operand)
+    trimmed = pc.utf8_trim_whitespace(text) if pa.types.is_string(text.type) else text
+    has_text = pc.binary_length(trimmed).cast(pa.bool_())
+    return pc.if_else(has_text, text, pa.nulls(len(text), text.type))
 
 
-def at_most_twice(hashes: Hashes) -> Hashes:
-    """So that a key that a table repeats a million times does not overfill its cell."""
-    ascending = np.sort(hashes.high)
-    if not (ascending[2:] == ascending[:-2]).any():
-        return hashes
-    order, repeats = hash_order(hashes.high, hashes.low)
-    kept = order[~(repeats & np.roll(repeats, 1))]
-    return Hashes(hashes.rows[kept], hashes.high[kept], hashes.low[kept])
+def names_in(operand: Operand, batch: pa.RecordBatch, flag: str, most: int, blank: str) -> pa.Array:
+    """The values as the names of sources or splits, with `blank` for one that is missing."""
+    text = text_of(operand.values(batch), operand)
+    if not pa.types.is_string(text.type):
+        raise ArgumentError(f"{option(flag)} needs text or numbers, not bytes.")
+    encoded = text.dictionary_encode(null_encoding="encode")
+    if len(encoded.dictionary) > most:
+        raise ArgumentError(too_many_values(flag, most))
+    names = [(one or "").strip() for one in encoded.dictionary.to_pylist()]
+    for name in itertools.filterfalse(str.isprintable, names):
+        raise ManifestError(f"{option(flag)} found {name!r:.200}, but a name must be printable.")
+    return named(as_numpy(encoded.indices, np.int32), [name or blank for name in names])
 
 
-def top_field(operand: Operand, schema: pa.Schema) -> str:
-    """The field of `schema` that holds what `operand` looks at."""
-    return operand.field if operand.field in schema.names else operand.field.partition(".")[0]
+def too_many_values(flag: str, most: int) -> str:
+    return (
+        f"The field of {option(flag)} has more than {most:,} values. Use one with fewer, or make "
+        f"one with {option('compute')}."
+    )
 
 
 def text_of(column: pa.Array, name: object) -> pa.Array:

@@ -1,7 +1,9 @@
 """What a condition or a bucket looks at: a field, a member of one, or a length."""
 
+import itertools
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.arrays import is_number, lengths_of
+from mlindex.stages.values import is_reserved
 from mlindex.wording import option
 
 
@@ -29,11 +32,25 @@ class Operand:
         name = (call[1] if call else text).strip()
         return cls(name[1:-1] if is_quoted(name) else name, bool(call))
 
+    @classmethod
+    def of_option(cls, name: str, given: object) -> "Operand":
+        if not isinstance(given, str) or not given.strip():
+            raise ArgumentError(f"{option(name)} must name a field, not {given!r}.")
+        return cls.parse(given)
+
     def __str__(self) -> str:
         plain = re.fullmatch(r"[\w.-]+", self.field) and self.field != "aspect"
         quote = "" if plain else "'" if '"' in self.field else '"'
         name = f"{quote}{self.field}{quote}"
         return f"len({name})" if self.length else name
+
+    def top_field(self, schema: pa.Schema) -> str:
+        """The field of `schema` that holds what this looks at."""
+        return self.field if self.field in schema.names else self.field.partition(".")[0]
+
+    def renamed(self, new: Mapping[str, str]) -> "Operand":
+        first, dot, rest = (self.field, "", "") if self.field in new else self.field.partition(".")
+        return replace(self, field=new.get(first, first) + dot + rest)
 
     def values(self, batch: pa.RecordBatch) -> pa.Array:
         column = self._column(batch)
@@ -63,7 +80,7 @@ class Operand:
             return batch[self.field]
         first, *members = self.field.split(".")
         if first not in names:
-            raise unknown("field", self.field, names)
+            raise unknown("field", self.field, itertools.filterfalse(is_reserved, names))
         column = batch[first]
         for member in members:
             known = column.type.names if pa.types.is_struct(column.type) else []

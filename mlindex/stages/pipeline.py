@@ -1,189 +1,139 @@
-"""The stages that only a build has, from the filters on: where each record goes, and in what form.
+"""The stages in their order, and `Pipeline`: those that one source goes through."""
 
-A record is filtered, gets its split and its source, is tokenized, and then gets its bucket and its
-stored columns. A shuffle's key comes from its place in the input.
-"""
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
 import pyarrow as pa
 
-from mlindex.builder.running import Work
-from mlindex.builder.spills import (
-    Cells,
-    Place,
-    Routed,
-    Tally,
-    keyed,
-    with_keys,
+from mlindex.engine.annotations import with_rows
+from mlindex.engine.records import Records
+from mlindex.engine.work import Needs
+from mlindex.errors import ArgumentError
+from mlindex.stages.base import Context, ListStage, Stage
+from mlindex.stages.bucket import Bucket
+from mlindex.stages.columns import KeepColumns
+from mlindex.stages.compute import Compute
+from mlindex.stages.holdout import Holdout
+from mlindex.stages.join import Join
+from mlindex.stages.key_lists import Exclude, Include
+from mlindex.stages.pack import Pack
+from mlindex.stages.rename import Rename
+from mlindex.stages.repeat import Repeat
+from mlindex.stages.shuffle import Shuffle
+from mlindex.stages.source_by import SourceBy
+from mlindex.stages.splits import Splits
+from mlindex.stages.tokenize import Tokenize
+from mlindex.stages.transform import Transform
+from mlindex.stages.unique import Unique
+from mlindex.stages.where import Where
+from mlindex.storage import StorageOptions
+
+STAGES: tuple[type[Stage], ...] = (
+    Rename,
+    Join,
+    Compute,
+    Transform,
+    Where,
+    Include,
+    Exclude,
+    Splits,
+    Holdout,
+    Unique,
+    Repeat,
+    SourceBy,
+    Tokenize,
+    Bucket,
+    KeepColumns,
+    Shuffle,
+    Pack,
 )
-from mlindex.builder.tasks import key_of
-from mlindex.engine.pieces import Piece
-from mlindex.errors import ArgumentError, unknown
-from mlindex.index.arrays import bool_array, empty_batch
-from mlindex.order.hashing import derive_key, hashed
-from mlindex.stages import splits
-from mlindex.stages.buckets import Assignment, Bucketing
-from mlindex.stages.filters import Filter, kept_by, without_flags
-from mlindex.stages.operands import Operand
-from mlindex.stages.packing import Documents
-from mlindex.stages.records import Records, Share
-from mlindex.stages.splits import Splitting
-from mlindex.stages.tokenizing import Tokenizing
+FLAGS = {flag.name: flag for kind in STAGES for flag in kind.flags}
+UPDATE_FLAGS = {flag.name: flag for kind in STAGES if kind.in_updates for flag in kind.flags}
 
-MAX_PLACES = 32_768  # A root has room for about as many partitions.
+S = TypeVar("S", bound=Stage)
 
 
 @dataclass(frozen=True)
-class Shaping:
-    """`seed` is None unless the records are shuffled.
+class Pipeline:
+    """At most one stage of each kind, by its name."""
 
-    Without `splitting` or `bucket`, records stay in the split or the bucket that they come from.
-    """
+    stages: Mapping[str, Stage] = field(default_factory=dict)
 
-    filters: tuple[Filter, ...] = ()
-    splitting: Splitting | None = None
-    source_by: Operand | None = None
-    seed: int | None = None
-    bucket: Bucketing | None = None
-    columns: tuple[str, ...] | None = None
-    tokenizing: Tokenizing | None = None
-    documents: Documents | None = None  # In place of `columns`, for records that are to be packed.
+    @classmethod
+    def of(cls, stages: Iterable[Stage | None]) -> "Pipeline":
+        """A later stage takes the place of an earlier one of its kind."""
+        found = {stage.name: stage for stage in stages if stage}
+        return cls({kind.name: found[kind.name] for kind in STAGES if kind.name in found})
 
-    @property
-    def divides(self) -> bool:
-        """Whether records that come from one place can go to several."""
-        return any(one is not None for one in (self.splitting, self.source_by, self.bucket))
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "Pipeline":
+        """The stages among `options`. An empty list of conditions, say, makes none."""
+        kinds = (kind for kind in STAGES if any(flag.name in options for flag in kind.flags))
+        stages = (kind.parse(options) for kind in kinds)
+        return cls.of(one for one in stages if not isinstance(one, ListStage) or one.items)
 
-    @property
-    def needs_spill(self) -> bool:
-        """Whether the records must be written out before they are stored, even if all are kept."""
-        return self.divides or self.seed is not None or bool(self.tokenizing or self.documents)
-
-    def stored_schema(self, schema: pa.Schema) -> pa.Schema:
-        """The fields that are stored, once `schema` is seen to have all that is needed."""
-        return replace(self, seed=None).apply(empty_batch(schema), 0, Place(), {})[0].schema
-
-    def apply(self, batch: pa.RecordBatch, first: int, place: Place, tally: Tally) -> Routed:
-        """The records to keep and their places. `first` numbers the batch's first record."""
-        rows = np.arange(first, first + len(batch))
-        if self.filters:
-            kept = kept_by(self.filters, batch, tally)
-            batch, rows = batch.filter(bool_array(kept)), rows[kept]
-        parts: dict[str, Assignment] = {}
-        if self.splitting is not None:
-            parts["split"] = self.splitting.assign(batch, tally)
-        if self.source_by is not None:
-            parts["source"] = splits.sources_by(self.source_by, batch)
-        if self.tokenizing is not None:
-            batch = self.tokenizing.apply(batch)
-        if self.bucket is not None:
-            parts["bucket"] = self.bucket.assign(batch)
-        if self.documents is not None:
-            batch = self.documents(batch, rows)
-        else:
-            batch = batch.select(self._columns(batch.schema))
-        if self.seed is not None:
-            # The hash is a bijection, so no two records have one key.
-            batch = with_keys(batch, hashed(derive_key("shuffle", self.seed), rows))
-        return batch, *_combined(parts, place)
-
-    def check_counts(self, places: Sequence[Place]) -> None:
-        sources, names, buckets = (len({place[at] for place in places}) for at in range(3))
-        splits.check_count("source_by", sources, splits.MAX_SOURCES)
-        splits.check_count("split_field", names, splits.MAX_SPLITS)
-        if self.bucket is not None:
-            self.bucket.check_count(buckets)
-        if len(places) > MAX_PLACES:
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "Pipeline":
+        kinds = {kind.name: kind for kind in STAGES}
+        for name in saved.keys() - kinds.keys():
             raise ArgumentError(
-                f"Its sources, splits and buckets make more than {MAX_PLACES:,} combinations."
+                f"It was made with the stage {name!r}, which needs a newer mlindex."
             )
+        return cls.of(kinds[name].load(value) for name, value in saved.items())
 
-    def _columns(self, schema: pa.Schema) -> Sequence[str]:
-        names = without_flags(schema).names
-        for name in self.columns or ():
-            if name not in names:
-                raise unknown("column", name, names)
-        return self.columns or names
+    def saved(self) -> dict[str, Any]:
+        return {stage.name: stage.saved() for stage in self}
 
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.stages.values())
 
-def _combined(
-    parts: Mapping[str, Assignment], place: Place
-) -> tuple[np.ndarray | None, Sequence[Place]]:
-    """The places that some record has, and each record's number among those."""
-    if not parts:
-        return None, [place]
-    sizes = [max(1, len(names)) for _, names in parts.values()]
-    mixed = np.ravel_multi_index([codes for codes, _ in parts.values()], sizes)
-    if np.prod(sizes) <= MAX_PLACES:  # Counting is much faster than sorting.
-        occurs = np.bincount(mixed) > 0
-        present, codes = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[mixed]
-    else:
-        present, codes = np.unique(mixed, return_inverse=True)
-    columns = zip(parts.values(), np.unravel_index(present, sizes), strict=True)
-    named = zip(*([names[n] for n in some.tolist()] for (_, names), some in columns), strict=True)
-    return codes, [place._replace(**dict(zip(parts, one, strict=True))) for one in named]
+    def __len__(self) -> int:
+        return len(self.stages)
 
+    def get(self, kind: type[S]) -> S | None:
+        stage = self.stages.get(kind.name)
+        return stage if isinstance(stage, kind) else None
 
-@dataclass(frozen=True)
-class _Shaped:
-    """The feed of a share of the records that come from `place`."""
+    def with_stages(self, *stages: Stage | None) -> "Pipeline":
+        return Pipeline.of([*self, *stages])
 
-    share: Share
-    shaping: Shaping
-    place: Place
+    def only(self, wanted: Callable[[Stage], bool]) -> "Pipeline":
+        return Pipeline.of(stage for stage in self if wanted(stage))
 
-    @property
-    def rows(self) -> int:
-        return self.share.rows
+    def after(self, shared: "Pipeline") -> "Pipeline":
+        """The stages of a source that has these of its own, beside those of the whole build."""
+        both = (one.after(shared.stages[one.name]) for one in self if one.name in shared.stages)
+        return Pipeline.of([*shared, *self, *both])
 
-    @property
-    def key(self) -> str:
-        return key_of("shaped", self.share.key, self.shaping, self.place)
+    def lines(self) -> list[str]:
+        return [line for stage in self for line in stage.lines()]
 
-    def __call__(self, tally: Tally) -> Iterator[Routed]:
-        seen: set[Place] = set()
-        for first, whole in self.share.read():
-            batch, codes, places = self.shaping.apply(whole, first, self.place, tally)
-            if not seen.issuperset(places):
-                seen.update(places)
-                self.shaping.check_counts(list(seen))
-            yield batch, codes, places
+    def key_files(self) -> Iterator[str]:
+        return (name for stage in self for name in stage.key_files())
 
+    def needs(self, storage_options: StorageOptions | None) -> list[Needs]:
+        return [stage.needs(storage_options) for stage in self]
 
-def reshape(
-    records: Records,
-    origins: Sequence[Place],
-    shaping: Shaping,
-    *,
-    first_row: int,
-    work: Work,
-    title: str,
-) -> tuple[Mapping[Place, list[Piece]], list[Tally]]:
-    """Each place's pieces, in order, and the tasks' tallies. Piece i comes from `origins[i]`."""
-    records, shuffled = records.measured(work), shaping.seed is not None
-    feeds = []
-    for place, group in itertools.groupby(
-        zip(origins, records.pieces, strict=True), lambda p: p[0]
-    ):
-        part = replace(records, pieces=[piece for _, piece in group])
-        feeds += [_Shaped(share, shaping, place) for share in part.shares(first_row)]
-        first_row += part.rows
-    schema, size = shaping.stored_schema(records.schema), records.size * records.rows
-    cells, tallies = Cells(work, keyed(schema) if shuffled else schema, title, size), []
-    # Where the places' sizes are not known yet, their keys are left to later rounds.
-    at_once = shuffled and not shaping.divides and len(set(origins)) == 1
-    bits = cells.sorting_bits if at_once else 0
-    holds_gil = records.many and bool(
-        records.costly or (shaping.splitting and shaping.splitting.key)
-    )
-    for tally in cells.fill(((feed, bits) for feed in feeds), holds_gil=holds_gil):
-        tallies.append(tally)
-        if shaping.divides:
-            shaping.check_counts([place for place, _ in cells.blocks])
-    if shuffled:
-        cells.split_to_fit()
-    return cells.pieces(sort=shuffled), tallies
+    def check(self, schema: pa.Schema, context: Context) -> pa.Schema | None:
+        """Try the stages on no records, and return the fields that come out, if that is known."""
+        trial, shaped = context.checking(self.stages), with_rows(schema)
+        for stage in self:
+            if (shaped := stage.schema(shaped, trial)) is None:
+                return None
+        return Records.of(shaped).fields
+
+    def apply(self, records: Records, context: Context) -> Records:
+        """The first half of a run, on numbered records. `context.stages` gets what is settled."""
+        context.stages = {**self.stages, **context.stages}
+        for stage in self:
+            records = stage.apply(records, context)
+            context.changes_values |= stage.sets_fields
+        return records
+
+    def arrange(self, records: Records, context: Context) -> Records:
+        """The second half: one scatter, and then the work on each partition."""
+        records = records.placed(context.work, context.title)
+        for name in self.stages:
+            records = context.stages[name].arrange(records, context)
+        return records

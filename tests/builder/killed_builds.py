@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from mlindex import build_index
-from mlindex.builder import tasks
+from mlindex.engine import tasks
 
 
 def die_at(fatal):

@@ -100,7 +100,7 @@ def test_rows_that_do_not_fit_the_sources_fields_are_refused(out):
 def test_a_damaged_list_of_inputs_is_not_trusted(out, tmp_path):
     glob = write_parts(tmp_path / "in", records(0, 10))
     build_index(glob, out)
-    (ledger,) = (out / "inputs").iterdir()
+    (ledger,) = (out / "ledgers").iterdir()
     ledger.write_text(json.dumps({**json.loads(ledger.read_text()), "files": {}}))
     with pytest.raises(CorruptIndexError, match=ledger.name):
         build_index(glob, out, append=True)

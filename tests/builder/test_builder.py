@@ -81,7 +81,7 @@ def test_a_build_is_quiet_and_leaves_no_working_files(out, capsys):
     build_index(iter(records(0, 100)), out, shuffle=True)
     assert capsys.readouterr() == ("", "")
     kinds = {path.split("/")[0] for path in files(out)}
-    assert kinds == {"index.json", "roots", "branches", "leaves", "inputs", "statistics"}
+    assert kinds == {"index.json", "roots", "branches", "leaves", "ledgers", "keys", "statistics"}
 
 
 def test_two_sources_may_hold_the_same_file(out, tmp_path, capsys):

@@ -11,7 +11,7 @@ import pytest
 from mlindex import Index, IndexExistsError, NotFoundError, build_index, verify_index
 from mlindex.builder.commit import Transaction
 from mlindex.builder.leaves import WriteLeaves
-from mlindex.builder.spills import Scatter
+from mlindex.engine.spills import Scatter
 from tests.builder.helpers import files, records, write_parts
 
 

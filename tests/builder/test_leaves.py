@@ -3,7 +3,7 @@ import pytest
 
 from mlindex import ManifestError, build_index, verify_index
 from mlindex.builder import leaves
-from mlindex.builder.tasks import read_pieces
+from mlindex.engine.pieces import read_pieces
 from tests.builder.helpers import blocks, files, partitions, records, write_parts
 
 
@@ -39,7 +39,9 @@ def test_run_length_is_judged_from_the_first_4096_records_alone(out, tmp_path, c
 @pytest.mark.parametrize("cuts", [[], [100, 4100, 4333]])
 def test_runs_are_shortened_when_later_records_are_far_larger(out, tmp_path, cuts):
     texts = ["x"] * 4096 + [f"{n:060000}" for n in range(500)]
-    index = build_index(write_parts(tmp_path / "in", pa.table({"text": texts}), cuts), out)
+    index = build_index(
+        write_parts(tmp_path / "in", pa.table({"text": texts}), cuts), out, shuffle=False
+    )
     assert partitions(index)[0].run_rows == 32
     starts = [row for row, _ in blocks(index) if row >= 4096]
     assert set(range(4096, 4596, 8)) <= set(starts)
@@ -92,7 +94,7 @@ def test_an_input_that_changes_between_passes_is_an_error():
     class Shrunk:
         rows = 3
 
-        def read(self):
+        def read(self, columns):
             yield pa.record_batch({"id": [1, 2]})
 
     with pytest.raises(ManifestError, match="changed during the build"):

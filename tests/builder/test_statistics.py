@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, CorruptIndexError, Index, build_index, gc_index, update_index
-from mlindex.builder import tasks
 from mlindex.builder.statistics import Measure, measures, statistics_of
+from mlindex.engine import tasks
 from mlindex.index.statistics import FieldStatistics, read_statistics
 from tests.builder.helpers import write_parts
 from tests.test_released import FORMAT_1

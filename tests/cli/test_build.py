@@ -46,7 +46,7 @@ def test_a_terminal_gets_progress_bars_unless_quiet(monkeypatch):
     assert build("a.csv -q") == 0
     assert sys.stderr.getvalue() == ""
     assert build("a.csv --overwrite --shuffle") == 0
-    for stage in ("Reading default:", "Shaping default:", "Writing:"):
+    for stage in ("Reading default:", "Shuffling default:", "Writing:"):
         assert stage in sys.stderr.getvalue()
 
 
@@ -92,7 +92,7 @@ def test_storage_options_reach_the_store_and_no_message(moto, capsys):
         ("", "at least one INPUT"),
         ("--source a.csv", "expected NAME=VALUE"),
         ("a.csv --append --overwrite", "not allowed with"),
-        ("a.csv --seed 1", "--seed needs --shuffle"),
+        ("a.csv --seed x", "seed must be a whole number"),
         ("a.csv --ray-address auto", "needs --engine ray"),
         ("a.csv --where width", "Expected FIELD OP VALUE"),
         ("a.csv --types width=long", "Unknown type"),

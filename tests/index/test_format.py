@@ -50,14 +50,6 @@ def test_a_split_survives_pickling_and_a_source_can_stand_alone(split):
     assert (list(alone.sources), alone.split, list(alone)) == (["a"], "val", list(val))
 
 
-def test_only_an_index_with_splits_needs_format_2(split):
-    assert stored(split)["format_version"] == 2
-    build_index({"c": [{"id": 1}]}, split, append=True)
-    assert (stored(split)["format_version"], len(Index.open(split, split="val"))) == (2, 2)
-    build_index([{"id": 1}], split, overwrite=True)
-    assert stored(split)["format_version"] == 1
-
-
 def test_gc_and_verify_cover_every_split(split):
     assert gc_index(split, keep_days=0).removed == {}
     assert verify_index(split).records == 9
@@ -70,8 +62,6 @@ def test_an_export_holds_one_split_and_says_so(split, tmp_path):
     out = tmp_path / "out.jsonl"
     assert export_index(split, out, split="val").records == 2
     assert export_index(Index.open(split, split="val"), out, overwrite=True).records == 2
-    assert "--split exports val" in mlindex("export", split, "-o", out, "--overwrite").err
-    assert "a/y" not in out.read_text()
     assert mlindex("export", split, "-o", out, "--overwrite", "--split", "val").status == 0
     assert texts(map(json.loads, out.read_text().splitlines())) == ["a/y-0", "a/y-1"]
 

@@ -2,7 +2,6 @@ import os
 import shutil
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ from mlindex import (
     ArgumentError,
     CorruptIndexError,
     Index,
-    MlindexWarning,
     NotFoundError,
     StorageError,
     build_index,
@@ -47,7 +45,8 @@ def pass_time(folder, days):
 def replaced(tmp_path):
     """The files of version 1 alone, in an index that was overwritten 40 days ago."""
     build_index(rows("old"), tmp_path, **SMALL)
-    old = files(tmp_path) - {"index.json", "roots/1.json"}
+    # Neither version has read a file, so they share their lists of those.
+    old = {one for one in files(tmp_path) if not one.startswith(("index", "roots", "keys"))}
     build_index(rows("new"), tmp_path, overwrite=True, **SMALL)
     pass_time(tmp_path, 40)
     return old
@@ -196,8 +195,8 @@ class Lifetime(RuleBasedStateMachine):
     def update(self, number):
         old, texts = self.versions[-1][1], [f"x-{number}", f"y-{number}"]
         self.excluded |= {(name, text) for name in old for text in texts}
-        with warnings.catch_warnings(action="ignore", category=MlindexWarning):  # If none match.
-            self.record(update_index(self.folder, exclude={"text": texts}), self.left(old))
+        index = update_index(self.folder, exclude={"text": texts}, allow_unmatched=True)
+        self.record(index, self.left(old))
 
     def left(self, sources):
         return {
@@ -208,9 +207,8 @@ class Lifetime(RuleBasedStateMachine):
     @rule(sources=SOURCES)
     def overwrite(self, sources):
         self.excluded = set()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* without the removals of its updates")
-            self.record(build_index(sources, self.folder, overwrite=True, **SMALL), sources)
+        index = build_index(sources, self.folder, overwrite=True, keep_removals=False, **SMALL)
+        self.record(index, sources)
 
     @rule(days=st.sampled_from([1, 20, 40]))
     def wait(self, days):

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, MlindexWarning, MultiLevelBatchSampler, build_index
-from mlindex.stages.buckets import parse_bucketing, stored_bucketing
-from mlindex.stages.buckets.ranges import AUTO_EDGES
+from mlindex.stages.bucketing import AUTO_EDGES, parse_bucketing, stored_bucketing
 from tests.builder.helpers import ids, records, write_parts
 
 

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mlindex import ArgumentError, ManifestError, MissingExtraError, build_index
+from mlindex.engine.records import Records
 from mlindex.stages.compute import computed
-from mlindex.stages.records import Records
 
 NOON = datetime.datetime(2024, 3, 1, 12, tzinfo=datetime.UTC)
 TABLE = pa.table(
@@ -28,9 +28,9 @@ TABLE = pa.table(
 def values(sql, table=TABLE):
     class Piece:
         rows = len(table)
-        read = staticmethod(table.to_batches)
+        read = staticmethod(lambda columns: table.to_batches())
 
-    (piece,) = computed(Records(table.schema, [Piece]), "new", sql).pieces
+    (piece,) = computed(Records.of(table.schema, [Piece]), "new", sql, f"`compute` {sql}").pieces
     return pa.Table.from_batches(piece.read())["new"]
 
 

@@ -15,7 +15,8 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.stages import key_lists, keys
+from mlindex.engine import lookup
+from mlindex.stages import key_files
 from tests.builder.helpers import ids, records, write_parts
 
 NAMES = ["a, b", 'say "hi"', "007", "7", "é", "url"]
@@ -85,11 +86,13 @@ def test_shared_and_own_lists_both_apply_and_one_fields_files_are_one_list(out, 
 def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
     out, tmp_path, small_tasks, monkeypatch, capsys
 ):
-    monkeypatch.setattr(key_lists, "_SHORT_LIST", 100)
+    monkeypatch.setattr(key_files, "_SHORT_LIST", 100)
     listed = random.Random(0).choices(range(4000), k=3000)
     table = [{"text": f"record {n}"} for n in listed]
-    held, find = [], keys.Entries.find
-    monkeypatch.setattr(keys.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a))
+    held, find = [], lookup.Entries.find
+    monkeypatch.setattr(
+        lookup.Entries, "find", lambda s, *a: held.append(len(s.high)) or find(s, *a)
+    )
     glob = write_parts(tmp_path / "in", records(0, 1500), [400, 800])
     exclude = {"text": write_parts(tmp_path / "list", table, [1000])}
     build_index(glob, out, exclude=exclude, progress=True)
@@ -102,8 +105,8 @@ def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
 
 
 def test_a_key_that_is_listed_very_often_takes_no_more_room(out, monkeypatch):
-    held, write = [], key_lists._write
-    monkeypatch.setattr(key_lists, "_write", lambda *a: held.append(a[1].rows) or write(*a))
+    held, write = [], key_files._write
+    monkeypatch.setattr(key_files, "_write", lambda *a: held.append(a[1].rows) or write(*a))
     assert ids(build_index(records(0, 4), out, exclude={"id": [1, 2] * 5000 + [3]})) == [0]
     assert held == [5]
 

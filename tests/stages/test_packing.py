@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, Index, ManifestError, MlindexWarning, Source, build_index
-from mlindex.builder import tasks
+from mlindex.engine import tasks
 from mlindex.stages import packing
 from tests.builder.helpers import write_parts
 from tests.commands import mlindex
@@ -101,7 +101,10 @@ def test_documents_are_shuffled_before_they_are_packed(out, tmp_path):
 def test_the_same_documents_always_give_the_same_packs(out, whole, pinned):
     lengths = [n * n % 7 + 1 for n in range(60_000)]  # More than one group.
     lists = [[n % 251] * length for n, length in enumerate(lengths)]
-    assert build_index(table(lists), out, pack=f"input_ids:7{whole}").fingerprint == pinned
+    assert (
+        build_index(table(lists), out, pack=f"input_ids:7{whole}", shuffle=False).fingerprint
+        == pinned
+    )
 
 
 def test_lists_of_the_same_length_are_packed_alike_and_the_rest_is_dropped(out, tmp_path):

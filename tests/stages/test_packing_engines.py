@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mlindex import Index, build_index
-from mlindex.builder import running
+from mlindex.engine import work as running
 from tests.commands import mlindex
 from tests.engine import test_ray
 from tests.tokenizer import make_tokenizer, saved, texts

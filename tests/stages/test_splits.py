@@ -41,8 +41,10 @@ def test_one_more_split_leaves_the_earlier_as_they_were(tmp_path):
 
 def test_a_field_may_name_the_splits(out):
     rows = [{"id": n, "part": part} for n, part in enumerate(["val", "train", None, " val ", "7"])]
-    with pytest.warns(MlindexWarning, match="1 record without part, all in 'train'"):
-        index = build_index(rows, out, split_field="part", columns="id")
+    with pytest.raises(ManifestError, match=r"no part, so its split is not known.*len\(part\) > 0"):
+        build_index(rows, out, split_field="part", columns="id")
+    assert len(build_index(rows, out / "dropped", split_field="part", where="len(part) > 0")) == 1
+    index = build_index(rows, out, split_field="part", columns="id", splits=True)
     assert by_split(index) == {"train": [1, 2], "7": [4], "val": [0, 3]}
 
 
@@ -56,14 +58,6 @@ def test_a_field_may_name_the_splits(out):
 def test_an_empty_split_gets_a_warning(out, options, message):
     with pytest.warns(MlindexWarning, match=message):
         build_index(records(0, 9), out, **options)
-
-
-def test_a_new_source_that_would_train_on_held_out_keys_gets_a_warning(out):
-    build_index({"a": records(0, 50)}, out, **HOLDOUT)
-    build_index({"other": [{"word": "x"}]}, out, append=True)
-    build_index({"alike": records(0, 50)}, out, append=True, **HOLDOUT)
-    with pytest.warns(MlindexWarning, match="'b' is all in 'train'.*holdout_key='id'"):
-        build_index({"b": records(0, 50)}, out, append=True)
 
 
 def test_splits_sources_buckets_and_a_shuffle_combine(out, tmp_path, small_tasks):
@@ -99,7 +93,9 @@ def test_a_value_cannot_take_another_sources_name(out):
 
 
 def test_a_sources_own_way_of_splitting_replaces_the_shared_one(out):
-    own = Source([{"id": 1, "part": "dev"}, {"id": 2, "part": "train"}], split_field="part")
+    own = Source(
+        [{"id": 1, "part": "dev"}, {"id": 2, "part": "train"}], split_field="part", holdout={}
+    )
     assert "dev" in build_index({"a": records(0, 50), "b": own}, out, **HOLDOUT).splits
 
 
@@ -112,7 +108,6 @@ def test_a_sources_own_way_of_splitting_replaces_the_shared_one(out):
         ({"holdout": {"val": "1%"}}, "0.01 for 1%"),
         ({"holdout": {"train": 0.9}}, "cannot name a split 'train'"),
         ({"holdout": {"val": 0.5, "test": 0.5}}, "must leave a share"),
-        ({**HOLDOUT, "split_field": "id"}, "not both"),
         ({**HOLDOUT, "holdout_key": "tags"}, "a key must be text"),
         ({"split_field": "id"}, "more than 64 values"),
         ({"source_by": "id"}, "more than 4,096 values"),

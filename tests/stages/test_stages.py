@@ -3,7 +3,7 @@
 import pytest
 
 from mlindex import build_index, update_index
-from mlindex.stages import records as shaped
+from mlindex.engine import records as shaped
 from tests.builder.helpers import by_split, records, write_parts
 from tests.engine.test_ray import cluster, pytestmark  # noqa: F401
 

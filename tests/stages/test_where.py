@@ -1,11 +1,12 @@
 import datetime
 import decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from mlindex import ArgumentError, build_index
-from mlindex.stages.filters import kept_by
+from mlindex.index.arrays import true_flags
 from mlindex.stages.where import Condition
 from tests.builder.helpers import records, write_parts
 
@@ -28,7 +29,8 @@ BATCH = pa.record_batch(
 
 
 def kept(*texts):
-    return BATCH["id"].filter(kept_by(list(map(Condition.parse, texts)), BATCH, {})).to_pylist()
+    masks = [true_flags(Condition.parse(text).mask(BATCH)) for text in texts]
+    return BATCH["id"].filter(np.all(masks, axis=0)).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,8 @@ def kept(*texts):
         ("width>-1", [0, 1, 2]),
         ("width=512", [1]),
         ("width != 512", [0, 2]),
+        ("width != 512 or null", [0, 2, 3]),
+        ("width > 512 or null", [2, 3]),
         ("width == null", [3]),
         ("width != null", [0, 1, 2]),
         ("width in 100, 1024,null", [0, 2, 3]),

@@ -1,0 +1,371 @@
+"""`update_index`: a new version with records removed or changed, in which a run keeps its place.
+
+Records keep their order, splits and buckets. A partition that changes is written again in full, so
+no file of the new version holds what was removed, and its entry in the lineage tells a sampler how
+the old rows are numbered now.
+"""
+
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlindex.builder.commit import Transaction
+from mlindex.builder.ledger import Ledger
+from mlindex.builder.plan import named_errors
+from mlindex.builder.replay import Update
+from mlindex.builder.statistics import statistics_of
+from mlindex.builder.targets import check_attributes
+from mlindex.builder.write import PartitionDraft, Sizes, write_partitions
+from mlindex.engine.pieces import BATCH_ROWS, Piece, read_pieces
+from mlindex.engine.report import Report
+from mlindex.engine.work import Engine, Work
+from mlindex.errors import ArgumentError, ConflictError, CorruptIndexError, unknown
+from mlindex.index.arrays import as_numpy
+from mlindex.index.drops import DropsWriter
+from mlindex.index.fingerprint import Digest
+from mlindex.index.index import Index, index_folder
+from mlindex.index.records import ROW
+from mlindex.index.root import Change, PartitionMeta, Root, SourceMeta
+from mlindex.index.root_file import read_root
+from mlindex.index.selection import chosen
+from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
+from mlindex.index.tree_writer import DEFAULT_FANOUT
+from mlindex.stages.base import Context
+from mlindex.stages.key_lists import Exclude, KeyList, Unmatched
+from mlindex.stages.pipeline import UPDATE_FLAGS, Pipeline
+from mlindex.stages.rename import Rename
+from mlindex.stages.stored import StoredSource, place_of, stored_pieces
+from mlindex.stages.values import switch, texts
+from mlindex.storage import Location, Pool, StorageOptions
+from mlindex.wording import counted, option
+
+_TREES_AT_ONCE = 16
+
+
+def update_index(
+    url: str | os.PathLike[str],
+    sources: Sequence[str] | None = None,
+    *,
+    split: str | Sequence[str] | None = None,
+    allow_unmatched: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    ray_address: str | None = None,
+    storage_options: StorageOptions | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Index:
+    """Change the records of the index at `url`, or those of `sources`, and return the new version.
+
+    `options` are the stages `rename`, `join` with `on`, `compute`, `transform`, `where`, `include`,
+    `exclude`, `unique` and `columns`, as for `build_index`. They apply to every split, or to those
+    in `split`, and later appends repeat them. With or without any, a source that lacks statistics
+    gets them. A list to exclude of which no key is found raises once it is stored, unless
+    `allow_unmatched`.
+
+    States that were saved on earlier versions still load. Those versions keep the removed records
+    until `gc_index` collects them. `progress` shows bars and a summary on stderr.
+    """
+    if isinstance(sources, Mapping) or not isinstance(sources, Iterable | None):
+        raise ArgumentError(
+            f"sources must be names, not of type {type(sources).__name__}. To add records, call "
+            "build_index with append=True."
+        )
+    stages, runner = update_stages(options), Engine.of(engine, workers, ray_address)
+    report = Report(shown=switch("progress", progress))
+    folder = index_folder(Location.of(url, storage_options))
+    folder.check_writable()
+    visible = read_root(folder)
+    transaction = Transaction.begin(folder, "update")
+    base = transaction.base or visible
+    if base.version > visible.version and base.lineage and not all(s.idempotent for s in stages):
+        raise ConflictError(
+            f"An earlier update of {folder} was committed as version {base.version}, but readers "
+            "could not see it until now. Nothing else was changed, in case this is the same "
+            "update. If it is another, run it again."
+        )
+    by_name = {source.name: source for source in base.all_sources}
+    names = list(by_name) if sources is None else chosen("source", sources, list(by_name))
+    splits = tuple(texts("split", () if split is None else split))
+    for name in splits:
+        base.for_split(name)
+    updates = [_SourceUpdate(folder, by_name[name]) for name in names]
+    if not stages:
+        updates = [update for update in updates if update.unmeasured()]
+    if not updates:
+        report.close([], f"Nothing to update in {folder}: version {base.version} has statistics.")
+        return Index(folder, base)
+
+    needs, unmatched = stages.needs(storage_options), []
+    with transaction.writing() as scratch, runner.work(folder, scratch, report, needs) as work:
+        if stages:
+            _plan(updates, Update(work.writer, stages, splits), work, storage_options)
+            _check_what_is_left(base, updates, splits, report)
+            unmatched = list(_unmatched(updates))
+        partitions = [p for update in updates for p in update.rewritten.values() if p.pieces]
+        write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
+        _add_statistics(updates, work)
+        lineage = [change for update in updates for change in update.write_lineage()]
+        root = transaction.commit([u.finish() for u in updates], work.writer, lineage=lineage)
+
+    lines = [line for update in updates for line in update.summary()]
+    outcome = f"Updated {folder}: version {root.version}, "
+    outcome += f"{counted(sum(root.splits.values()), 'record')}."
+    if any(change.drops for change in lineage):
+        lines.append("Earlier versions keep the removed records until `mlindex gc` collects them.")
+    failures = list(_judged(unmatched, switch("allow_unmatched", allow_unmatched), report))
+    report.close(lines, outcome)
+    if failures:
+        raise ArgumentError(
+            f"{failures[0]} The update is committed as version {root.version}, and later appends "
+            f"apply the list. If that is all it is for, pass {option('allow_unmatched', True)}."
+        )
+    return Index(folder, root)
+
+
+def update_stages(options: Mapping[str, Any]) -> Pipeline:
+    for name in options.keys() - UPDATE_FLAGS.keys():
+        raise unknown("option of an update:", name, UPDATE_FLAGS)
+    return Pipeline.parse({name: value for name, value in options.items() if value is not None})
+
+
+class _SourceUpdate:
+    """One source's way through an update. `rewritten` is keyed by place in `old.partitions`."""
+
+    def __init__(self, folder: Location, old: SourceMeta) -> None:
+        self._folder, self.old = folder, old
+        self.context: Context | None = None
+        self.ledger: Ledger | None = None
+        self.rewritten: dict[int, PartitionDraft] = {}
+        self._added_statistics = False
+        try:
+            self._statistics = read_statistics(folder, old)
+        except CorruptIndexError:  # They are worked out again, which mends them.
+            self._statistics = {}
+
+    @property
+    def dropped_rows(self) -> int:
+        return sum(self.old.partitions[n].rows - new.new_rows for n, new in self.rewritten.items())
+
+    def plan(self, update: Update, work: Work, storage_options: StorageOptions | None) -> None:
+        old, rename = self.old, update.stages.get(Rename)
+        self.ledger = Ledger.read(self._folder, old)
+        rules = self.ledger.holdout_rules(old.schema) if self.ledger else []
+        keys = [r.key.renamed(rename.new_names if rename else {}) for r in rules if r.key]
+        context = Context(old.name, work, "update", storage_options, protected=keys)
+        context.holdouts.update(old.holdouts)
+        update.stages.check(old.schema, context)
+        records = update.apply(StoredSource(self._folder, old).records().numbered(), context)
+        records = records.rereadable(work)
+        self.context, self._schema, found = context, records.fields, records.by_place()
+        self._update = replace(update, stages=Pipeline.of(context.stages.values()))
+        for attributes in (old.attributes, *(p.attributes for p in old.partitions)):
+            check_attributes(attributes, self._schema)
+        for number, partition in enumerate(old.partitions):
+            pieces = found.get(place_of(partition), [])
+            changes = context.changes_values and partition.split in (
+                update.splits or [partition.split]
+            )
+            if (
+                changes
+                or self._schema != old.schema
+                or sum(p.rows for p in pieces) < partition.rows
+            ):
+                self.rewritten[number] = PartitionDraft(
+                    self._schema,
+                    partition.bucket,
+                    partition.attributes,
+                    pieces,
+                    None,
+                    Digest(),
+                    run_rows=partition.run_rows,
+                    split=partition.split,
+                )
+
+    def rows_left(self) -> Counter[str]:
+        """By split."""
+        left = Counter[str]()
+        for number, old in enumerate(self.old.partitions):
+            new = self.rewritten.get(number)
+            left[old.split] += new.new_rows if new else old.rows
+        return left
+
+    def unmeasured(self) -> list[PartitionMeta]:
+        """The partitions that stay as they are, and have no statistics."""
+        return [
+            partition
+            for number, partition in enumerate(self.old.partitions)
+            if number not in self.rewritten and partition.fingerprint not in self._statistics
+        ]
+
+    def add_statistics(self, partition: PartitionMeta, statistics: Statistics) -> None:
+        self._statistics[partition.fingerprint] = statistics
+        self._added_statistics = True
+
+    def write_lineage(self) -> list[Change]:
+        """Once the partitions are written, store the dropped rows and say what has changed."""
+        changed = [
+            number
+            for number, new in self.rewritten.items()
+            if new.meta is None or new.meta.fingerprint != self.old.partitions[number].fingerprint
+        ]
+        with Pool(_TREES_AT_ONCE) as pool:
+            return list(pool.in_order(self._write_change, changed))
+
+    def _write_change(self, number: int) -> Change:
+        old, new = self.old.partitions[number], self.rewritten[number]
+        drops = DropsWriter(self._folder, old.rows)
+        if new.new_rows < old.rows:
+            first = sum(partition.rows for partition in self.old.partitions[:number])
+            for rows in _missing_rows(new.pieces, first, first + old.rows):
+                drops.add(rows - first)
+        return Change(self.old.name, old.split, old.bucket, old.fingerprint, drops.finish())
+
+    def finish(self) -> SourceMeta:
+        """Store the statistics and the ledger, and describe the source."""
+        partitions, statistics, digests = [], {}, {}
+        for number, old in enumerate(self.old.partitions):
+            new, key = self.rewritten.get(number), (old.split, old.bucket or "")
+            if new is None:
+                partitions.append(old)
+                statistics[old.fingerprint] = self._statistics[old.fingerprint]
+                digests[key] = self.ledger.digests[key] if self.ledger else Digest()
+            elif new.meta is not None:
+                partitions.append(new.meta)
+                statistics[new.meta.fingerprint] = new.new_statistics
+                digests[key] = new.digest
+        stored = write_statistics(self._folder, statistics) if statistics else None
+        source = replace(self.old, partitions=tuple(partitions), statistics=stored)
+        if self.context is None:
+            return source
+        source = replace(source, schema=self._schema, recipe=(*source.recipe, str(self._update)))
+        if self.ledger is None:
+            return source
+        updates = [*self.ledger.updates, self._update]
+        return replace(self.ledger, updates=updates, digests=digests).stored_in(
+            self._folder, source
+        )
+
+    def summary(self) -> list[str]:
+        notes = list(self.context.notes) if self.context else []
+        notes += ["added statistics"] if self._added_statistics else []
+        head = f"{self.old.name}: {counted(self.old.rows - self.dropped_rows, 'record')}"
+        head += f", after removing {self.dropped_rows:,}" if self.dropped_rows else ""
+        return [head, *(f"  {note}" for note in notes)]
+
+
+def _missing_rows(pieces: Sequence[Piece], start: int, stop: int) -> Iterator[NDArray[np.int64]]:
+    """The numbers from `start` to `stop` that no record has as its ROW, in batches."""
+    batches = (as_numpy(batch[ROW], np.int64) for batch in read_pieces(pieces, [ROW]))
+    for kept in itertools.chain(batches, [np.array([stop])]):
+        for first in range(start, int(kept[-1]), BATCH_ROWS):
+            rows = np.arange(first, min(first + BATCH_ROWS, kept[-1]))
+            if len(missing := rows[kept[np.searchsorted(kept, rows)] != rows]):
+                yield missing
+        start = int(kept[-1]) + 1
+
+
+def _plan(
+    updates: Sequence[_SourceUpdate], update: Update, work: Work, storage: StorageOptions | None
+) -> None:
+    try:
+        for one in updates:
+            with named_errors(one.old.name):
+                one.plan(update, work, storage)
+    except ArgumentError as error:  # Such as a field that one of the sources lacks.
+        if len(updates) > 1:
+            flag = option("sources", flag="--source")
+            error.args = (f"{error} To update only some sources, name them with {flag}.",)
+        raise
+
+
+def _check_what_is_left(
+    root: Root, updates: Sequence[_SourceUpdate], splits: Sequence[str], report: Report
+) -> None:
+    rows, left = sum(root.splits.values()), Counter(root.splits)
+    if rows and rows == sum(update.dropped_rows for update in updates):
+        raise ArgumentError(
+            f"The update would remove all of the index's {counted(rows, 'record')}, so nothing was "
+            f"changed. {option('where')} and {option('include')} say which records to keep."
+        )
+    emptied: dict[str, str] = {}
+    for update in updates:
+        own = update.rows_left()
+        left.update(own)
+        for partition in update.old.partitions:
+            left[partition.split] -= partition.rows
+        if own.total():
+            emptied |= {name: f" of {update.old.name!r}" for name in own if not own[name]}
+        elif update.old.rows:
+            report.warn(f"Source {update.old.name!r} is empty: the update removed all its records.")
+    emptied |= {name: "" for name, had in root.splits.items() if had and not left[name]}
+    for name, where in emptied.items() if not splits else ():
+        others = [one for one in root.splits if one not in emptied]
+        raise ArgumentError(
+            f"The update would empty the split {name!r}{where}, so nothing was changed. To leave "
+            f"that split alone, pass {option('split', others)}. To empty it, pass "
+            f"{option('split', list(root.splits))}."
+        )
+
+
+def _unmatched(updates: Sequence[_SourceUpdate]) -> Iterator[tuple[KeyList, Unmatched]]:
+    """For each list to exclude, the keys that no source has, and that were not excluded before."""
+    searches, earlier = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+    for update in updates:
+        for listed, used in update.context.used if update.context else ():
+            searches[listed.operand, listed.stored.digest].append((listed, used, update.context))
+        for removal in update.ledger.all_removals(as_built=False) if update.ledger else ():
+            for old in (removal.stages.get(Exclude) or Exclude(())).items:
+                earlier[old.operand][repr(old.stored)] = old.stored
+    found = defaultdict(list)
+    # A list is hashed in two ways if its field has numbers in one source, and text in another.
+    for (operand, _), same in searches.items():
+        listed, _, context = same[0]
+        left = listed.unmatched(
+            [used for _, used, _ in same], [*earlier[operand].values()], context
+        )
+        found[operand].append((listed, left))
+    return (min(both, key=lambda one: one[1].keys) for both in found.values())
+
+
+def _judged(
+    unmatched: Iterable[tuple[KeyList, Unmatched]], allowed: bool, report: Report
+) -> Iterator[str]:
+    """Warn of the lists that matched in part, and give a message for each that matched nothing."""
+    for listed, (count, examples) in unmatched:
+        entries = listed.stored.entries if listed.stored else 0
+        message = (
+            f"{option('exclude')} {listed}: no record has {count:,} of its "
+            f"{counted(entries, 'key')}, such as {', '.join(f'{one!r:.200}' for one in examples)}."
+        )
+        if count and not allowed:
+            if count == entries:
+                yield message
+            else:
+                report.warn(message)
+
+
+def _add_statistics(updates: Sequence[_SourceUpdate], work: Work) -> None:
+    plans = [
+        (update, partition, stored_pieces(work.index, update.old.schema, partition))
+        for update in updates
+        for partition in update.unmeasured()
+    ]
+    results = work.each(_measure, (piece for _, _, pieces in plans for piece in pieces))
+    with work.report.bar("Measuring", sum(partition.rows for _, partition, _ in plans)) as advance:
+        for update, partition, pieces in plans:
+            update.add_statistics(
+                partition, reduce(combined, itertools.islice(results, len(pieces)))
+            )
+            advance(partition.rows)
+
+
+def _measure(piece: Piece) -> Statistics:
+    return reduce(combined, map(statistics_of, read_pieces([piece])))

@@ -1,0 +1,254 @@
+"""`Stage`: one step that shapes a source's records, with all that the builder must know of it."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+import pyarrow as pa
+
+from mlindex.engine.lookup import Used
+from mlindex.engine.records import Records
+from mlindex.engine.work import Needs, Work
+from mlindex.errors import ArgumentError
+from mlindex.index.root import HELD_OUT_NAMES, SourceMeta
+from mlindex.inputs import Origin
+from mlindex.stages.operands import Operand
+from mlindex.stages.values import quoted
+from mlindex.storage import StorageOptions
+from mlindex.wording import option
+
+T = TypeVar("T")
+
+# These bits of ROW number a record in the input. `repeat` numbers its copies in those above.
+INPUT_BITS = 42
+INPUT_ROW = (1 << INPUT_BITS) - 1
+
+
+class Flag(NamedTuple):
+    """An option of a stage. Without a `metavar` it is a switch, whose --no- form is `negation`.
+
+    One whose `metavar` is NAME=VALUE is given as pairs. A `shared` one applies to the whole build,
+    wherever it stands on the command line.
+    """
+
+    name: str
+    metavar: str | None
+    help: str
+    repeatable: bool = False
+    shared: bool = False
+    negation: str | None = None
+
+
+@dataclass
+class Context:
+    """One source's way through the stages: what they are told, and then what they found.
+
+    A `replay` puts new records through an earlier update. `origins` has an entry for each piece,
+    and `first_rows` has the number of each input's first record. `olds` are the sources that an
+    append adds to, by their value of `source_by`. `roots` are the folders whose files' paths a
+    build made into values. `protected` are the keys that the records' splits were made by.
+    An append `awaits_joins` if its records are to get values from a joined file.
+    """
+
+    name: str
+    work: Work
+    mode: Literal["build", "append", "replay", "update"]
+    storage_options: StorageOptions | None = None
+    skips_bad_rows: bool = False
+    awaits_joins: bool = False
+    derived: bool = False
+    origins: Sequence[Origin] = ()
+    first_rows: Sequence[tuple[int, str]] = ()
+    read_fields: Sequence[str] = ()
+    known_inputs: Sequence[str] = ()
+    olds: Mapping[str, SourceMeta] = field(default_factory=dict)
+    roots: Sequence[str] = ()
+    protected: Sequence[Operand] = ()
+
+    stages: dict[str, "Stage"] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    changes_values: bool = False
+    holdouts: set[str] = field(default_factory=set)
+    wants_shuffle: bool | None = None  # Overrules the source's size.
+    shuffled: set[str] = field(default_factory=set)
+    used: list[tuple[Any, Used]] = field(default_factory=list)  # By each list of keys to exclude.
+    is_check: bool = False
+
+    @property
+    def first_row(self) -> int:
+        return sum(source.rows for source in self.olds.values())
+
+    @property
+    def title(self) -> str:
+        return f"Shaping {self.name}"
+
+    def checking(self, stages: Mapping[str, "Stage"]) -> "Context":
+        """A copy, for a run on no records that leaves no trace."""
+        own = replace(self, stages=dict(stages), notes=[], holdouts=set(), used=[])
+        return replace(own, origins=(), is_check=True)
+
+    @property
+    def held_out_names(self) -> set[str]:
+        return {*HELD_OUT_NAMES, *self.holdouts}
+
+    def is_held_out(self, split: str) -> bool:
+        return split in self.held_out_names
+
+    def settle(self, stage: "Stage") -> None:
+        """Have the ledger keep `stage`, which holds what an append must do alike."""
+        self.stages[stage.name] = stage
+
+    def warn(self, phrase: str) -> None:
+        if not self.is_check:
+            self.work.report.warn(f"Source {self.name!r} {phrase}")
+
+    def tell(self, note: str) -> None:
+        """Add a note that is a warning where no summary is shown."""
+        self.notes.append(note)
+        if not self.work.report.shown:
+            self.warn(f"{note}.")
+
+    def effect(self, stage: str, count: int, otherwise: str) -> None:
+        """Warn if `stage` changes no source. An append's few records may well pass every filter."""
+        if self.mode in ("build", "update") and not self.is_check:
+            self.work.report.effect(stage, changed=bool(count), otherwise=f"{stage} {otherwise}.")
+
+    def protect(self, names: Iterable[str], schema: pa.Schema, stage: str) -> None:
+        """Refuse a stage that would set `names`, if one of them is protected."""
+        for key in {one.top_field(schema) for one in self.protected} & set(names):
+            raise ArgumentError(
+                f"{option(stage)} would change {key!r}, the key that the splits were made by, so a "
+                "key could end up in two splits. Give the new values another name, or build from "
+                f"this index with {option('splits', False)} and {option('holdout')}."
+            )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stage's fields are its checked options, and what it has settled in a build.
+
+    Attributes:
+        name: Its entry in a ledger.
+        flags: Its options, from which the command line and the keywords of `Source` are made.
+        in_updates: Whether an update may have it.
+        sets_fields: Whether it is among the first stages, which change values and keep every row.
+        removes: Whether all that it does is to drop records, each by its own values.
+        given_again: Whether an append must be given it, as an index holds no files or code.
+        idempotent: Whether it does no harm to apply it twice.
+    """
+
+    name: ClassVar[str]
+    flags: ClassVar[tuple[Flag, ...]]
+    in_updates: ClassVar[bool] = False
+    sets_fields: ClassVar[bool] = False
+    removes: ClassVar[bool] = False
+    given_again: ClassVar[bool] = False
+    idempotent: ClassVar[bool] = True
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """From what the user gave, which has one or more of `flags`."""
+        raise NotImplementedError
+
+    def given(self) -> list[tuple[str, Any]]:
+        """Each flag's name with its value, as a command line has them."""
+        raise NotImplementedError
+
+    def saved(self) -> Any:
+        """Plain JSON, for `load`. By default it is the value of the only flag."""
+        return self.given()[0][1]
+
+    @classmethod
+    def load(cls, saved: Any) -> Self:
+        return cls.parse({cls.name: saved})
+
+    def apply(self, records: Records, context: Context) -> Records:
+        """Shape `records`, in the input's order. It is first tried on none, to check the fields."""
+        return records
+
+    def arrange(self, records: Records, context: Context) -> Records:
+        """Shape `records` once every stage is applied, and each piece lies in one partition."""
+        return records
+
+    def schema(self, schema: pa.Schema, context: Context) -> pa.Schema | None:
+        """What `apply` makes of `schema`, or None if that is not known until it has records."""
+        return self.apply(Records.of(schema), context).schema
+
+    def after(self, shared: Self) -> Self:
+        """This stage of one source, beside that of the whole build. Its own options win."""
+        own = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
+        return replace(shared, **{name: value for name, value in own.items() if value is not None})
+
+    def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
+        """What an append that was given this stage runs for the build, and for each update.
+
+        By default it may repeat the stored options, or leave them out.
+        """
+        for name in dict(self.given()):
+            now, built, every = (
+                sorted(
+                    str(value) for one in some if one for flag, value in one.given() if flag == name
+                )
+                for some in ([self], stored[:1], stored)
+            )
+            if now not in (built, every):
+                raise ArgumentError(
+                    f"It was built with {_spelled(name, built)}, but this append has "
+                    f"{_spelled(name, now)}. Leave that out, add a new source, or build this one "
+                    f"again with {option('replace', True)}."
+                )
+        return stored
+
+    def lines(self) -> Iterator[str]:
+        """The stage as it is written on a command line."""
+        for name, value in self.given():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                yield f"--{flag}" if value else f"--no-{flag}"
+            else:
+                yield f"--{flag} {quoted(str(value))}"
+
+    def needs(self, storage_options: StorageOptions | None) -> Needs:
+        return Needs()
+
+    def key_files(self) -> Iterable[str]:
+        """The IDs of the files in INDEX/keys/ that `saved` names."""
+        return ()
+
+    def routes_by(self) -> Iterable[Operand]:
+        """The fields by which it sends records to their places."""
+        return ()
+
+
+@dataclass(frozen=True)
+class ListStage(Stage, Generic[T]):
+    """A stage that can be given several times. A source has the shared items and its own."""
+
+    items: tuple[T, ...]
+
+    in_updates = True
+
+    def given(self) -> list[tuple[str, Any]]:
+        return [(self.name, str(item)) for item in self.items]
+
+    def saved(self) -> Any:
+        return list(self.items)
+
+    def after(self, shared: Self) -> Self:
+        others = (item for item in shared.items if item not in self.items)
+        return replace(self, items=(*others, *self.items))
+
+    def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
+        if not self.given_again:
+            return super().continuing(stored)
+        rest = iter(self.items)  # Each stored stage gets its share of those that were given again.
+        return [one and replace(one, items=tuple(next(rest) for _ in one.items)) for one in stored]
+
+    def outline(self) -> list[object]:
+        """What must be the same of each item that is given again."""
+        return [None] * len(self.items)
+
+
+def _spelled(name: str, values: Sequence[str]) -> str:
+    return " and ".join(option(name, one) for one in values) or f"no {option(name)}"

@@ -1,0 +1,221 @@
+"""`--join`: fields from another input, found by a key."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import pyarrow as pa
+
+from mlindex.engine.lookup import Entries, TableCell, look_up, table_of
+from mlindex.engine.records import Records, common_type
+from mlindex.engine.work import Needs, Work
+from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.arrays import empty_batch
+from mlindex.stages.base import Context, Flag, ListStage
+from mlindex.stages.columns import KeepColumns
+from mlindex.stages.keys import Key
+from mlindex.stages.operands import Operand
+from mlindex.stages.rename import Rename
+from mlindex.stages.side_inputs import SideInput, reading_flags
+from mlindex.stages.values import quoted
+from mlindex.storage import StorageOptions
+from mlindex.wording import counted, option
+
+
+@dataclass(frozen=True)
+class JoinedFile:
+    """Matches our key `ours` with the key `theirs` of `table`.
+
+    `rename` and `columns` apply to the table. A join that a ledger remembers has no table, but
+    only its `label` and the `flags` that it was read with.
+    """
+
+    ours: Operand
+    theirs: Operand
+    label: str
+    flags: str
+    table: SideInput | None = None
+    rename: Rename | None = None
+    columns: KeepColumns | None = None
+
+    @classmethod
+    def of(cls, inputs: Any, on: Any) -> "JoinedFile":
+        table = SideInput.of("join", inputs, ("rename", "columns"))
+        rename = Rename.parse(table.options) if "rename" in table.options else None
+        columns = KeepColumns.parse(table.options) if "columns" in table.options else None
+        own = (line for stage in (rename, columns) if stage for line in stage.lines())
+        flags = " ".join([*reading_flags(table.options), *own])
+        return cls(*_parse_on(on), str(table), flags, table, rename, columns)
+
+    @property
+    def on(self) -> str:
+        return str(self.ours) + ("" if self.ours == self.theirs else f"={self.theirs}")
+
+    def __str__(self) -> str:
+        return f"{option('join')} {self.label}"
+
+
+@dataclass(frozen=True)
+class Join(ListStage[JoinedFile]):
+    name = "join"
+    flags = (
+        Flag(
+            "join",
+            "FILE",
+            "add or replace fields from any input; flags from here to --on say how to read it",
+            repeatable=True,
+        ),
+        Flag("on", "KEY[=THEIRS]", "the key of the --join before it", repeatable=True),
+    )
+    sets_fields = given_again = True
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        join, on = options.get("join"), options.get("on")
+        if join is None or on is None:
+            raise ArgumentError(f"{option('join')} and {option('on')} must be given together.")
+        if not isinstance(on, list | tuple):
+            join, on = [join], [on]
+        elif len(on) == 1 and not isinstance(join, list | tuple):
+            join = [join]
+        if not isinstance(join, list | tuple) or len(join) != len(on):
+            raise ArgumentError(f"Each {option('join')} takes exactly one field in {option('on')}.")
+        return cls(tuple(map(JoinedFile.of, join, on)))
+
+    def lines(self) -> Iterator[str]:
+        for one in self.items:
+            words = ["--join", quoted(one.label), one.flags, "--on", quoted(one.on)]
+            yield " ".join(filter(None, words))
+
+    def saved(self) -> Any:
+        return [[one.on, one.label, one.flags] for one in self.items]
+
+    @classmethod
+    def load(cls, saved: Any) -> Self:
+        return cls(tuple(JoinedFile(*_parse_on(on), *rest) for on, *rest in saved))
+
+    def outline(self) -> list[object]:
+        return [one.on for one in self.items]
+
+    def needs(self, storage_options: StorageOptions | None) -> Needs:
+        tables = (one.table for one in self.items if one.table)
+        return Needs([file for table in tables for file in table.locations(storage_options)])
+
+    def apply(self, records: Records, context: Context) -> Records:
+        for given in self.items:
+            opened = _OpenJoin.of(given, records.fields, context)
+            context.protect(opened.fields.names, records.schema, "join")
+            records = opened.apply(records, context)
+        return records
+
+
+def _parse_on(text: Any) -> tuple[Operand, Operand]:
+    ours, equals, theirs = text.partition("=") if isinstance(text, str) else ("", "", "")
+    if not ours.strip() or (equals and not theirs.strip()):
+        raise ArgumentError(
+            f"{option('on')} must be one field, as KEY or OURS=THEIRS, not {text!r}."
+        )
+    return Operand.parse(ours), Operand.parse(theirs or ours)
+
+
+@dataclass(frozen=True)
+class _OpenJoin:
+    """A join whose table has had its first pass. `fields` are those that it brings."""
+
+    join: JoinedFile
+    table: Records
+    fields: pa.Schema
+    ours: Key
+    theirs: Key
+
+    @classmethod
+    def of(cls, given: JoinedFile, schema: pa.Schema, context: Context) -> "_OpenJoin":
+        """Read the table, and check that it can be joined to records of `schema`."""
+        work, ours = context.work, given.ours.values(empty_batch(schema)).type
+        Key(given.ours).hashes(empty_batch(schema))
+        try:
+            assert given.table is not None
+            found = given.table.found(context.storage_options, work)
+            table = found.read(work)
+            if pa.types.is_string(ours):
+                before = {new: old for old, new in given.rename.items} if given.rename else {}
+                name = before.get(given.theirs.field, given.theirs.field)
+                table = found.with_text(table, name, work)
+            table = given.rename.apply(table, context) if given.rename else table
+            theirs = given.theirs.values(empty_batch(table.schema)).type
+            Key(given.theirs).hashes(empty_batch(table.schema))
+            names = (table.selected(given.columns.names) if given.columns else table).schema.names
+        except (ArgumentError, ManifestError) as error:
+            raise type(error)(
+                f"{given}: {error} (Options for that input go between --join and --on, or in "
+                "Python in join=Source(...).)"
+            ) from None
+        fields = pa.schema(table.schema.field(name) for name in names if name != given.theirs.field)
+        if not len(fields):
+            raise ArgumentError(
+                f"{given} has no field to add beside its key. To keep only the records that it "
+                f"lists, use {option('include')}."
+            )
+        is_whole = pa.types.is_integer(ours)
+        integers = is_whole and pa.types.is_integer(theirs)
+        theirs_key = Key(given.theirs, numerals=is_whole, integers=integers)
+        return cls(given, table, fields, Key(given.ours, integers=integers), theirs_key)
+
+    def schema(self, ours: pa.Schema) -> pa.Schema:
+        """The fields of the joined records."""
+        for field in self.fields:
+            at = ours.get_field_index(field.name)
+            if at < 0:
+                ours = ours.append(field)
+            elif (kind := common_type(ours.field(at).type, field.type)) is not None:
+                ours = ours.set(at, ours.field(at).with_type(kind))
+            else:
+                raise ArgumentError(
+                    f"{self.join} has {field.type} in the field {field.name!r}, but the records "
+                    f"have {ours.field(at).type}. Use {option('rename')} on one of them."
+                )
+        return ours
+
+    def apply(self, records: Records, context: Context) -> Records:
+        schema, work, title = (
+            self.schema(records.schema),
+            context.work,
+            f"Joining {self.join.label}",
+        )
+        if not records.rows:
+            return replace(records, schema=schema)
+        records, rows = records.measured(work), self.table.measured(work)
+        table = table_of([(rows, self.theirs)], self.fields, work, title)
+        for repeated in work.each(_repeated, table.cells.values()):
+            if len(repeated.high):
+                raise self._not_unique(repeated, work)
+        matches, used = look_up(records, self.ours, table, work, title)
+        unused = rows.rows - sum(int(flags.sum()) for flags in used.values())
+        replaced = [name for name in self.fields.names if name in records.schema.names]
+        context.notes.append(
+            f"joined {self.join.label} on {self.join.on}: {counted(matches.rows, 'record')} "
+            f"matched and {records.rows - matches.rows:,} did not; {unused:,} of its "
+            f"{counted(rows.rows, 'row')} matched nothing"
+            + (f"; it replaced {', '.join(replaced)}" if replaced else "")
+        )
+        if context.mode != "replay":
+            idle = f"{self.join} matched no record on {self.join.on}."
+            work.report.effect(str(self.join), changed=bool(matches.rows), otherwise=idle)
+        size = records.size + rows.size * matches.rows / records.rows
+        return replace(records.annotated(matches, schema), size=size)
+
+    def _not_unique(self, repeated: Entries, work: Work) -> ManifestError:
+        found = work.each(partial(self.theirs.texts_of, repeated), self.table.shares(work))
+        text = next(texts[0] for texts in found if texts)
+        return ManifestError(
+            f"{self.join} has the key {self.join.theirs} = {text!r:.200} more than once, so it is "
+            "not known which row to take. Keep one row for each key, or make that file the source "
+            "and join the other to it."
+        )
+
+
+def _repeated(cell: TableCell) -> Entries:
+    """One hash that `cell` has twice, or none."""
+    entries = Entries.of(cell)
+    return entries.at(entries.repeats[:1])

@@ -1,0 +1,103 @@
+"""What records' paths, and their field `split`, say about their splits."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.index.arrays import as_numpy
+from mlindex.index.root import HELD_OUT_NAMES, TRAIN
+from mlindex.inputs import Origin
+from mlindex.stages.values import shared_start
+
+_SPLITS = {name: name for name in (TRAIN, *HELD_OUT_NAMES, "eval")}
+_SPLITS |= {"training": TRAIN, "testing": "test"}
+_LONGEST_VALUE = 32
+# A picture's own name counts only as in `test_001.jpg`, since it may be a caption.
+_FILE_NAME = rf"(?i)(^|/)((?:{'|'.join(_SPLITS)})[-_.]?\d)?[^/]*$"
+_BARE = re.compile(r"(split=)?[a-z]+[-_.0]*")
+
+
+def split_of(name: str | None) -> str | None:
+    """The split that a word of `name` stands for, as in `val2017`, unless it has several."""
+    words = re.findall("[a-z]+", (name or "").lower())
+    found = {_SPLITS[word] for word in words if word in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def is_telling(name: str) -> bool:
+    """Whether a name in a path means its split even with no `train` beside it.
+
+    A folder `test` and a file `my_test.csv` do. A folder `test_tube` and `web-dev.csv` do not.
+    """
+    stem, dot, _ = name.partition(".")
+    return bool(_BARE.fullmatch(stem) or (dot and split_of(name) != "dev"))
+
+
+def names_along(path: str) -> tuple[str, ...]:
+    """The folders and the file of `path` that name a split. Their numbers are made alike."""
+    return tuple(re.sub(r"\d+", "0", name.lower()) for name in path.split("/") if split_of(name))
+
+
+class Clue(NamedTuple):
+    """The split that a record's field names, and the names along its path."""
+
+    value: str | None
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Clues:
+    """Reads the clues of records from `origin`, which may have the field `split_field`."""
+
+    origin: Origin
+    split_field: str | None
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.split_field, self.origin.field)))
+
+    def in_piece(self, piece: Piece) -> dict[Clue, str]:
+        """Each clue that some record has, with an example for messages."""
+        found: dict[Clue, str] = {}
+        for batch in read_pieces([piece], self.fields):
+            for clue, example in self.in_batch(batch)[1]:
+                found.setdefault(clue, example)
+        return found
+
+    def in_batch(self, batch: pa.RecordBatch) -> tuple[NDArray[np.int64], list[tuple[Clue, str]]]:
+        """Each record's place in a list of clues, and that list."""
+        values = folders = pa.nulls(len(batch), pa.string())
+        if self.split_field:
+            values = batch[self.split_field]
+        if self.origin.field:
+            paths = batch[self.origin.field]
+            folders = pc.replace_substring_regex(paths, _FILE_NAME, r"\1\2", max_replacements=1)
+        first, second = (one.dictionary_encode(null_encoding="encode") for one in (values, folders))
+        count = len(second.dictionary)
+        mixed = as_numpy(first.indices, np.int32) * np.int64(count) + as_numpy(
+            second.indices, np.int32
+        )
+        present, codes = np.unique(mixed, return_inverse=True)
+        texts, places = first.dictionary.to_pylist(), second.dictionary.to_pylist()
+        return codes, [self._clue(texts[n // count], places[n % count]) for n in present.tolist()]
+
+    def _clue(self, value: str | None, folder: str | None) -> tuple[Clue, str]:
+        path = self.origin.name or ""
+        if folder:
+            path = folder if folder.startswith(f"{path}/") else f"{path}/{folder}"
+        split = split_of(value) if len(value or "") <= _LONGEST_VALUE else None
+        example = f"{self.split_field} {value!r:.80}" if self.split_field else path
+        return Clue(split, names_along(path)), example or "data in memory"
+
+
+def nearest_names(origins: Sequence[Origin]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of the path that `origins` share, the names that are far above the data, and its last."""
+    parts = shared_start((one.name or "").split("/") for one in origins)
+    return names_along("/".join(parts[:-2])), names_along("/".join(parts[-1:]))

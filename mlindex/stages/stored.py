@@ -1,0 +1,182 @@
+"""An index's stored records, as pieces and as a build's inputs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from mlindex.engine import tasks
+from mlindex.engine.pieces import BATCH_ROWS, Columns, Piece
+from mlindex.engine.records import Records
+from mlindex.engine.spills import Place
+from mlindex.errors import ArgumentError, NotFoundError, StorageError, unknown
+from mlindex.index.arrays import join
+from mlindex.index.index import index_folder
+from mlindex.index.leaf import decode_blocks
+from mlindex.index.node import Node, file_id
+from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta
+from mlindex.index.root_file import read_root
+from mlindex.index.tree import TreeReader
+from mlindex.inputs import Input
+from mlindex.storage import Location, Locator, Pool, StorageOptions
+from mlindex.wording import option
+
+_REQUEST_BYTES = 4 << 20
+_BATCH_BYTES = 4 << 20
+_BLOCKS_AT_ONCE = 4  # A block may decode to 8 MB, however small it is when stored.
+_REQUESTS_AT_ONCE = 4
+_MOST_INDEXES = 256  # A longer list of inputs is not searched for indexes one by one.
+_ROOT_START = b'{\n "format": "mlindex"'
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    """Rows `start` to `stop` of the tree at `top`."""
+
+    folder: Location = field(compare=False)
+    schema: pa.Schema
+    top: Node
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        held: list[pa.RecordBatch] = []
+        rows = size = 0
+        for block in self._blocks(columns):
+            held.append(block)
+            rows, size = rows + len(block), size + block.get_total_buffer_size()
+            if rows >= BATCH_ROWS or size >= _BATCH_BYTES:
+                yield join(held)
+                held, rows, size = [], 0, 0
+        if held:
+            yield join(held)
+
+    def _blocks(self, columns: Columns) -> Iterator[pa.RecordBatch]:
+        tree = TreeReader(self.folder)
+        found = list(tree.blocks(self.top, self.start, self.stop))
+        requests, row = _requests([node for _, node in found]), found[0][0]
+        with Pool(_REQUESTS_AT_ONCE) as pool:
+            each = map if self.folder.connection.is_local else pool.in_order
+            for nodes, data in zip(requests, each(tree.read, requests), strict=True):
+                for at in range(0, len(nodes), _BLOCKS_AT_ONCE):
+                    some = nodes[at : at + _BLOCKS_AT_ONCE]
+                    part = memoryview(data)[some[0].offset - nodes[0].offset :]
+                    length = sum(node.length for node in some)
+                    for block in decode_blocks(self.schema, some, [part[:length]], columns):
+                        whole = self.start <= row and row + len(block) <= self.stop
+                        yield block if whole else block[max(0, self.start - row) : self.stop - row]
+                        row += len(block)
+
+
+def _requests(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Stretches of adjacent blocks, each short enough to read at once."""
+    requests: list[list[Node]] = []
+    end = None
+    for node in nodes:
+        if (node.file, node.offset) != end or node.offset - requests[-1][0].offset > _REQUEST_BYTES:
+            requests.append([])
+        requests[-1].append(node)
+        end = (node.file, node.offset + node.length)
+    return requests
+
+
+def stored_pieces(folder: Location, schema: pa.Schema, partition: PartitionMeta) -> list[Piece]:
+    """A partition's rows in order, cut between runs. Nothing is read until a piece is."""
+    run_bytes = max(1, partition.decoded_bytes * partition.run_rows // partition.rows)
+    step = max(1, tasks.TASK_BYTES // 2 // run_bytes) * partition.run_rows
+    return [
+        StoredPiece(folder, schema, partition.top, start, min(start + step, partition.rows))
+        for start in range(0, partition.rows, step)
+    ]
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    """One source of an index, with all its splits."""
+
+    folder: Location
+    meta: SourceMeta
+
+    def __str__(self) -> str:
+        return f"the source {self.meta.name!r} of {self.folder}"
+
+    @property
+    def input(self) -> Input:
+        partitions = self.meta.partitions
+        stamp = file_id(
+            repr([(p.split, p.bucket, p.fingerprint) for p in partitions]).encode()
+        ).hex()
+        size = sum(partition.stored_bytes for partition in partitions)
+        return Input(f"{self.folder}#{self.meta.name}", size, stamp, self.folder)
+
+    def records(self) -> Records:
+        meta = self.meta
+        size = sum(p.decoded_bytes for p in meta.partitions) / max(1, meta.rows)
+        return Records(meta.schema, [], [], size).with_pieces(
+            (place_of(partition), piece)
+            for partition in meta.partitions
+            for piece in stored_pieces(self.folder, meta.schema, partition)
+        )
+
+
+def place_of(partition: PartitionMeta) -> Place:
+    return Place("", partition.split, partition.bucket or "")
+
+
+def stored_sources(
+    inputs: Any, select: Sequence[str], storage_options: StorageOptions | None
+) -> list[StoredSource] | None:
+    """The sources of the indexes that `inputs` name, or None if they name no index."""
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not given or len(given) > _MOST_INDEXES or not isinstance(given[0], str | os.PathLike):
+        return None
+    with Pool(16) as pool:
+        opened = list(pool.map(_opener(storage_options), given))
+    indexes = [index for index in opened if index]
+    if not indexes:
+        return None
+    if len(indexes) < len(given):
+        raise ArgumentError(
+            f"{indexes[0][0]} is an index, so it cannot be read together with other inputs. Give "
+            "those a source of their own, or append them afterwards."
+        )
+    if len({folder for folder, _ in indexes}) < len(indexes):
+        raise ArgumentError("An index is named twice, which would repeat its records.")
+    found = [StoredSource(folder, meta) for folder, root in indexes for meta in root.all_sources]
+    names = dict.fromkeys(one.meta.name for one in found)
+    for name in select:
+        if name not in names:
+            raise unknown(f"source in {option('select')}:", name, names)
+    return [one for one in found if not select or one.meta.name in select]
+
+
+def _opener(options: StorageOptions | None) -> Callable[[Any], tuple[Location, Root] | None]:
+    locator = Locator(options)  # So that a repository's branch is looked up once.
+
+    def open_index(item: Any) -> tuple[Location, Root] | None:
+        if not isinstance(item, str | os.PathLike):
+            return None
+        location = locator.locate(item)
+        folder = index_folder(location)
+        return (folder, read_root(folder)) if _is_index(location, folder) else None
+
+    return open_index
+
+
+def _is_index(given: Location, folder: Location) -> bool:
+    # HTTP has no folders to tell an index by, and a server may answer any path with any error.
+    is_http = folder.connection.is_http
+    if given == folder and ("." in given.name if is_http else not given.is_folder()):
+        return False
+    try:
+        return (folder / CURRENT_ROOT).read(len(_ROOT_START)) == _ROOT_START
+    except StorageError as error:
+        if is_http or isinstance(error, NotFoundError):
+            return False
+        raise
