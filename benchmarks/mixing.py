@@ -2,8 +2,8 @@
 
     python benchmarks/mixing.py [reads] [rate] [seek] [limits] [updates]
 
-Times are this process's CPU time, in all its threads. With an earlier release on PYTHONPATH, it
-measures that release.
+Times are this process's CPU time, in all its threads. With an earlier release on PYTHONPATH, all
+but `reads` measure that release.
 """
 
 import argparse
@@ -58,20 +58,22 @@ def reads(folder: Path) -> None:
     for count, rows, ranks, batch, measured in JOBS:
         index, read = sources(folder, count, rows), 0
         for rank in measured:
-            sampler = sampler_of(index, batch, rank, ranks, mix="record", record_format="arrow")
-            consume(sampler, rows // (ranks * batch))
+            options = {"mix": "record", "endless": False, "record_format": "arrow"}
+            consume(sampler := sampler_of(index, batch, rank, ranks, **options), len(sampler))
             read += sampler.stats()["bytes_read"]
         stored = sum(p.stored_bytes for source in index.root.sources for p in source.partitions)
         times = read * ranks / len(measured) / stored
-        print(f"{count} sources, {ranks} x {batch}: a pass reads {times:.2f} times the index")
+        print(f"{count} sources, {ranks} x {batch}: an epoch reads {times:.2f} times the index")
 
 
 def rate(folder: Path) -> None:
     for count, rows, ranks, batch, _ in JOBS:
         for record_format in ("dict", "arrow"):
             index, steps = sources(folder, count, rows), rows // (ranks * batch) // 2
-            sampler = sampler_of(index, batch, 1, ranks, mix="record", record_format=record_format)
-            found = steps * batch / seconds(consume, sampler, steps)
+            options = {"mix": "record", "record_format": record_format}
+            samplers = (sampler_of(index, batch, rank, ranks, **options) for rank in range(1, 6))
+            took = min(seconds(consume, sampler, steps) for sampler in samplers)
+            found = steps * batch / took
             print(f"{count} sources, {ranks} x {batch}, {record_format}: {found:,.0f} records/s")
 
 

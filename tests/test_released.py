@@ -93,7 +93,7 @@ ORDERS = [
     ({"weights": {"small": 300, "large": 0.1}, "read": m.ReadOptions(lanes=4)}, "2e7fca9ff3a09dd6"),
     ({"probabilities": {0: {"large": 0.01, "small": 0.99}, 500: {"large": 1}}}, "e1b3ecc343c872f0"),
     ({"mix": "rank"}, "b4cddcf862d1b192"),
-    ({"mix": "record", "select_sources": PLAIN}, "9cbca66d0022c066"),  # Since version 3.
+    ({"mix": "record", "select_sources": PLAIN}, "b00d3528cb14a5b9"),  # Since version 3.
     ({"endless": False}, "33b1b2a07b670f36"),
     ({"endless": False, "drop_last": True, "select_sources": PLAIN[:2]}, "911f599c608eafb7"),
 ]

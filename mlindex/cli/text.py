@@ -26,9 +26,6 @@ class TextTable(NamedTuple):
         )
 
 
-Table = TextTable
-
-
 class Row(NamedTuple):
     """A source, with its splits or buckets as `parts`. On a page, its bar is as long as `size`."""
 

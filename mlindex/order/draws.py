@@ -9,7 +9,7 @@ from mlindex.order.hashing import Ints, derive_key
 from mlindex.order.lanes import divide, slot_offsets
 from mlindex.order.passes import PassOrder
 from mlindex.order.phase import Cursor, Phase, PhaseSchedule, Track
-from mlindex.order.pooling import Lanes, PooledBucket, Stretches, mixed_records
+from mlindex.order.pooling import PooledBucket, Spots, Stretches, mixed_records
 from mlindex.order.timeline import Timeline
 
 
@@ -93,23 +93,25 @@ def pooled_records(
     taken = pool.taken_along(turns)
     filled = np.diff(taken.sum(axis=1))
     wanted = Stretches.of(filled, *share)
-    tracks = [phase.tracks[n] for n in pool.numbers]
-    lanes = None
     if phase.rules.shuffle:
-        lanes = _lanes_at(tracks, [schedule.cursors[n] for n in pool.numbers], taken[:-1])
-    offsets = [derive_key(phase.rules.seed, "lanes", *track.name) for track in tracks]
-    places, distances = mixed_records(taken, lanes, np.array(offsets, np.uint64), wanted)
+        spots = _spots(phase, schedule, pool.numbers, taken[:-1])
+    else:
+        spots = Spots.in_order(np.diff(taken, axis=0))
+    places, distances = mixed_records(taken, pool.batch, spots, wanted)
     return filled, wanted.sizes, np.array(pool.numbers)[places], distances
 
 
-def _lanes_at(tracks: list[Track], cursors: list[Cursor], distances: Ints) -> Lanes:
-    """The lanes at `distances` from the cursors, which are of shape (steps, tracks)."""
+def _spots(phase: Phase, schedule: PhaseSchedule, numbers: list[int], distances: Ints) -> Spots:
+    """Of steps that begin at `distances` from the cursors, which are of shape (steps, tracks)."""
+    tracks, cursors = [phase.tracks[n] for n in numbers], [schedule.cursors[n] for n in numbers]
+    offsets = [derive_key(phase.rules.seed, "lanes", *track.name) for track in tracks]
     positions = distances + [cursor.offset for cursor in cursors]
     beyond = positions - [cursor.rows for cursor in cursors]
     positions -= [cursor.recuts[-1].offset if cursor.recuts else 0 for cursor in cursors]
-    return Lanes(
+    return Spots.of_lanes(
         np.where(beyond < 0, positions, beyond % [track.rows for track in tracks]),
         np.where(beyond < 0, [c.lanes for c in cursors], [track.lanes for track in tracks]),
+        np.array(offsets, np.uint64),
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -11,10 +12,11 @@ Ints: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.uint64]
 
 # SplitMix64's constants.
-GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # Its fraction, in parts of 2^64.
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
+@lru_cache(maxsize=16_384, typed=True)
 def derive_key(*parts: int | str | None) -> int:
     """A 64-bit key for `parts`. Unlike a sum, it never gives (0, 1) the stream of (1, 0)."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
@@ -23,7 +25,7 @@ def derive_key(*parts: int | str | None) -> int:
 
 def hashed(keys: ArrayLike, counters: ArrayLike) -> Keys:
     """Value number `counters` of the streams `keys`, broadcast, with at least one dimension."""
-    x: Keys = np.atleast_1d(counters).astype(np.uint64) * GOLDEN_RATIO + np.asarray(keys, np.uint64)
+    x: Keys = np.atleast_1d(counters).astype(np.uint64) * _GAMMA + np.asarray(keys, np.uint64)
     for shift, multiplier in _ROUNDS:
         x ^= x >> np.uint64(shift)
         x *= np.uint64(multiplier)

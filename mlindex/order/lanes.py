@@ -60,6 +60,16 @@ def choose_lanes(lanes: int, part: int, total: int, batch: int, runs: int) -> in
     return _nearest(lanes * part, total, batch, runs, -(-batch // _MOST_SLOTS_PER_LANE))
 
 
+def choose_pooled_lanes(lanes: int, part: int, total: int, batch: int, runs: int) -> int:
+    """`choose_lanes`, where sources share a step. It is their sum that fits the batch.
+
+    Each step then holds nearly the same lanes, and few of those move from one rank to the next.
+    """
+    shared = choose_lanes(lanes, 1, 1, batch, lanes)
+    own = min((2 * shared * part + total) // (2 * total), max(batch, runs))
+    return max(own, -(-batch // _MOST_SLOTS_PER_LANE))
+
+
 def choose_clumped_lanes(lanes: int, part: int, total: int, batch: int, rows: int) -> int:
     """`choose_lanes`, where `total` is the weight of the clumped partitions."""
     shared, fewest = max(2 * lanes, _STEPS_PER_CLUMP * batch), -(-batch // _MOST_SLOTS_PER_CLUMP)

@@ -78,11 +78,13 @@ class Cursor(NamedTuple):
     def at(self, offset: int) -> "Cursor":
         return Cursor(self.pass_number, offset, *self[2:])
 
-    def relaned(self, old: Track, new: Track) -> "Cursor":
+    def relaned(self, old: Track, new: Track, *, pooled: bool) -> "Cursor":
         """This cursor, with lanes that suit a phase that draws `new` in place of `old`."""
         # Too few lanes shuffle badly, and those of another batch size make all ranks read all runs.
         # Too many can wait for the next pass, so that shares that swing do not pile up recuts.
         unfit = self.lanes < new.lanes or (self.lanes != new.lanes and old.batch != new.batch)
+        if pooled:  # Any number suits the batch, and every change of shares gives another.
+            unfit = 3 * self.lanes <= 2 * new.lanes
         if not unfit or self.offset == self.rows:
             return self
         return self._replace(lanes=new.lanes, recuts=(*self.recuts, Recut(self.offset, self.lanes)))
@@ -439,7 +441,7 @@ class Phase:
                 cursor = cursor.at(cursor.rows)
             if found == "same":
                 cursor = cursor._replace(numbering=new.numbering)
-        return cursor.relaned(old, new)
+        return cursor.relaned(old, new, pooled=self.rules.mix == "record")
 
 
 def weights_by_source(tracks: Iterable[Track]) -> Counter[str]:

@@ -1,20 +1,27 @@
 """`mix="record"`: steps that hold the records of several sources.
 
 The sources that have a bucket of one name fill its steps together. Its turn t takes from each its
-quota of the records from t * batch to (t + 1) * batch, so shares are exact at every step. The
-step's records are then sorted by a fixed number for each lane, and each rank takes a stretch of
-them. So a rank keeps to about the same lanes, and the step does not depend on the number of ranks.
+quota of the records from t * batch to (t + 1) * batch, so shares are exact at every step. Each
+lane of each source has a fixed *spot* on a circle. The step's records are sorted by their spots, and
+each rank takes a stretch of them. So a rank keeps to about the same lanes, and the step does not
+depend on the number of ranks.
 """
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mlindex.order.hashing import GOLDEN_RATIO, Ints, Keys
+from mlindex.order.hashing import Ints, Keys
+from mlindex.order.lanes import divide
 from mlindex.order.quotas import Quotas
 
 _RECORDS_AT_ONCE = 1 << 16  # Their arrays fit the processor's cache.
+_CIRCLE = 2**64
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its fraction, in parts of the circle.
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,28 @@ class PooledBucket:
         return taken
 
 
-class Lanes(NamedTuple):
-    """Where steps begin in each track. Both are of shape (steps, tracks)."""
+class Spots(NamedTuple):
+    """Where the records of each step and track lie: the `first`, and a `stride` to each next one.
 
-    first: Ints
-    how_many: Ints
+    Both are of shape (steps, tracks), and count in parts of the circle, so that sums wrap around.
+    """
+
+    first: Keys
+    stride: Keys
+
+    @classmethod
+    def of_lanes(cls, positions: Ints, lanes: Ints, offsets: Keys) -> "Spots":
+        """For steps that begin at `positions` of passes with so many `lanes`."""
+        # Each track has its lanes of the first step, or else those of the last.
+        early, late = (np.array([*map(_stride, row)], np.uint64) for row in lanes[[0, -1]].tolist())
+        strides = np.where(lanes == lanes[0], early, late)
+        return cls((positions % lanes).astype(np.uint64) * strides + offsets, strides)
+
+    @classmethod
+    def in_order(cls, counts: Ints) -> "Spots":
+        """Each track's records keep their order, and are spread evenly over the step."""
+        strides = np.uint64(_CIRCLE - 1) // np.maximum(counts, 1).astype(np.uint64)
+        return cls(strides >> np.uint64(1), strides)
 
 
 class Stretches(NamedTuple):
@@ -59,51 +83,55 @@ class Stretches(NamedTuple):
         return cls(ranks * each + np.minimum(ranks, rest), each + (ranks < rest))
 
 
-def mixed_records(
-    taken: Ints, lanes: Lanes | None, offsets: Keys, wanted: Stretches
-) -> tuple[Ints, Ints]:
+def mixed_records(taken: Ints, batch: int, spots: Spots, wanted: Stretches) -> tuple[Ints, Ints]:
     """For each `wanted` record, its track's place in the pool and the track's records before it.
 
-    `taken` is as `taken_along` gives it. `offsets` set the tracks' lanes apart. Tracks in stored
-    order have no `lanes`, and each is spread evenly over the step.
+    `taken` is as `taken_along` gives it.
     """
+    # A *cell* is one track's part of one step. A last one holds a short step's empty slots.
     counts = np.diff(taken, axis=0)
-    at_once = max(1, _RECORDS_AT_ONCE // int(counts.sum(axis=1).max()))
-    found = []
-    for first in range(0, len(counts), at_once):
+    sizes = np.column_stack([counts, batch - counts.sum(axis=1)])
+    starts = sizes.cumsum(axis=1) - sizes
+    strides = _high_half(spots.stride, then=0)
+    origins = _high_half(spots.first, then=2**32 - 1) - starts.astype(np.uint32) * strides
+    slots, low_bits = (
+        np.arange(batch, dtype=np.uint32),
+        np.uint32(2 ** (batch - 1).bit_length() - 1),
+    )
+    at_once, found = max(1, _RECORDS_AT_ONCE // batch), []
+    for first in range(0, len(sizes), at_once):
         steps = slice(first, first + at_once)
-        # A cell is one track's part of one step. Its records are counted by `within`.
-        sizes = counts[steps].ravel()
-        cells = np.repeat(np.arange(len(sizes)), sizes)
-        within = np.arange(len(cells)) - np.repeat(sizes.cumsum() - sizes, sizes)
-        if lanes is None:
-            places = (((2 * within + 1) << 31) // sizes[cells]).astype(np.uint64) << np.uint64(32)
-        else:
-            lane = np.repeat(lanes.first[steps].ravel(), sizes) + within
-            lane %= np.repeat(lanes.how_many[steps].ravel(), sizes)
-            places = lane.view(np.uint64) * GOLDEN_RATIO
-            places += np.repeat(np.tile(offsets, len(counts[steps])), sizes)
-        own = Stretches(wanted.starts[steps], wanted.sizes[steps])
-        picked = _picked(places, counts[steps].sum(axis=1), own)
-        cells = cells[picked]
-        found.append((cells % len(offsets), taken[:-1][steps].ravel()[cells] + within[picked]))
-    tracks, before = map(np.concatenate, zip(*found, strict=True))
-    return tracks, before
+        repeats, own = sizes[steps].ravel(), wanted.sizes[steps]
+        placed = strides[steps].repeat(repeats).reshape(-1, batch)
+        placed *= slots
+        placed += origins[steps].repeat(repeats).reshape(-1, batch)
+        # A record's slot in the low bits breaks ties, and tells after the sort which it was.
+        placed &= ~low_bits
+        placed |= slots
+        placed.sort()
+        step_starts = np.arange(0, placed.size, batch)
+        places = (step_starts + wanted.starts[steps] + own - own.cumsum()).repeat(own)
+        picked = placed.ravel()[places + np.arange(len(places))] & low_bits
+        cells = np.arange(len(repeats), dtype=np.int32).repeat(repeats)
+        found.append((first * sizes.shape[1] + cells[step_starts.repeat(own) + picked], picked))
+    cells, picked = map(np.concatenate, zip(*found, strict=True))
+    step, track = divide(cells.astype(np.int64), sizes.shape[1])
+    return track, (taken[:-1] - starts[:, :-1]).ravel()[cells - step] + picked
 
 
-def _picked(places: Keys, filled: Ints, wanted: Stretches) -> Ints:
-    """Which records are `wanted`, once each step's `filled` records are sorted by `places`."""
-    # A record's number in the low bits breaks ties, and tells after the sort which it was. The
-    # places are cut to their high half, so that ties do not depend on how many are sorted at once.
-    low_bits = np.uint64(2**32 - 1)
-    tagged = places & ~low_bits | np.arange(len(places), dtype=np.uint64)
-    firsts = filled.cumsum() - filled
-    if filled.min() == filled.max():
-        tagged.reshape(len(filled), -1).sort()
-    else:
-        for step in np.split(tagged, firsts[1:]):
-            step.sort()
-    before = wanted.sizes.cumsum() - wanted.sizes
-    slots = np.repeat(firsts + wanted.starts - before, wanted.sizes) + np.arange(wanted.sizes.sum())
-    picked: Ints = (tagged[slots] & low_bits).astype(np.int64)
-    return picked
+def _high_half(spots: Keys, then: int) -> NDArray[np.uint32]:
+    """`spots` in 32 bits, which sort twice as fast, and `then` a column for the empty slots."""
+    halves = np.full((len(spots), spots.shape[1] + 1), then, np.uint32)
+    halves[:, :-1] = spots >> np.uint64(32)
+    return halves
+
+
+@lru_cache(maxsize=4096)
+def _stride(lanes: int) -> int:
+    """A whole number of 1 / `lanes` of the circle, which visits every lane's spot in turn.
+
+    It is near the golden ratio, so that any few lanes in a row are spread evenly.
+    """
+    golden = lanes * _GOLDEN_RATIO
+    coprime = (n for n in range(lanes) if math.gcd(n, lanes) == 1)
+    return min(coprime, key=lambda n: abs(n * _CIRCLE - golden)) * _CIRCLE // lanes

@@ -51,9 +51,16 @@ class _Split(NamedTuple):
         return 0 if due < 0 else count if due > count else due
 
     def parts(self, left: "_Split", counts: Ints) -> Ints:
-        """`part` of many counts. The products need Python's integers."""
-        due = (counts.astype(object) * (2 * left.weight) + self.rounding) // (2 * self.weight)
-        parts: Ints = np.minimum(np.maximum(due.astype(np.int64), 0), counts)
+        """`part` of many ascending counts, whose products with a weight do not fit in 64 bits.
+
+        Floats give a guess. What it leaves over is small, so products that wrap around give that
+        exactly.
+        """
+        first, more, whole = int(counts[0]), counts - counts[0], 2 * self.weight
+        before, rest = divmod(2 * first * left.weight + self.rounding, whole)
+        guess = (more * (left.weight / self.weight)).astype(np.int64)
+        due = before + guess + (more * (2 * left.weight) - guess * whole + rest) // whole
+        parts: Ints = np.minimum(np.maximum(due, 0), counts)
         return parts
 
     def count_for(self, half: "_Split", part: int) -> int:

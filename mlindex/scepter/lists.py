@@ -14,7 +14,7 @@ from mlindex.inputs import (
     Input,
     InputOptions,
     decode_text,
-    detect_options,
+    detect_layout,
     extension,
     first_line,
     is_media,
@@ -156,7 +156,7 @@ def list_or_manifest(file: Input, fields: Sequence[str] | None, delimiter: str |
     plain = Reading(lines, lines.reading_options(), lines.fields)
     tabular = extension(file.location.name) in ("csv", "tsv")
     try:
-        table = detect_options(file, InputOptions(delimiter=delimiter)).table
+        table = detect_layout(file, InputOptions(delimiter=delimiter))
     except ManifestError:
         # Free captions can defeat detection. Anything else is for the build to explain.
         is_list = lines.delimiter in line and line[:1] not in "{[<" and "\0" not in line

@@ -9,7 +9,7 @@ from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
 from mlindex.index.packs import real_tokens
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.order.lanes import choose_clumped_lanes, choose_lanes
+from mlindex.order.lanes import choose_clumped_lanes, choose_lanes, choose_pooled_lanes
 from mlindex.order.phase import Rules, Track
 from mlindex.order.quotas import integer_weights, whole_parts
 from mlindex.order.timeline import Curriculum
@@ -183,6 +183,7 @@ class TrackMaker:
             steps += [share * count for count in sized[name].steps]
         parts = whole_parts(steps)
         clumped = self._clumped if rules.shuffle else set()
+        choose = choose_pooled_lanes if rules.mix == "record" else choose_lanes
         tracks, total = [], sum(parts)
         in_clumps = sum(
             part for one, part in zip(partitions, parts, strict=True) if one[0] in clumped
@@ -194,7 +195,7 @@ class TrackMaker:
             if name in clumped:
                 lanes = choose_clumped_lanes(self._lanes, part, in_clumps, batch, meta.rows)
             elif rules.shuffle:
-                lanes = choose_lanes(self._lanes, part, total, batch, meta.rows // meta.run_rows)
+                lanes = choose(self._lanes, part, total, batch, meta.rows // meta.run_rows)
             stored = (meta.fingerprint, meta.rows, meta.run_rows)
             tracks.append(Track(name, meta.bucket, *stored, lanes, batch, weight, name in clumped))
         return tracks

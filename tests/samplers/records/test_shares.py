@@ -191,7 +191,7 @@ def test_a_mistake_is_refused(index, options, message):
         ({"window": 16}, "math-91 big-1189 math-49 math-23 math-72 big-1551 big-1742"),
         (
             {"window": 100, "mix": "record"},
-            "math-48 big-230 big-1993 big-1189 math-45 math-72 big-1415",
+            "big-214 math-49 big-455 math-23 math-45 big-1762 math-67",
         ),
         (
             {"max_passes": {"math": 20}, "window": 1024},
