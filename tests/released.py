@@ -1,6 +1,8 @@
-"""One sampler of every kind and `mix`, made only with what the first release had.
+"""The samplers whose states and orders are pinned under tests/fixtures.
 
-tests/fixtures/state-1 holds what that release drew and saved for each of them.
+`SAMPLERS` has one of every kind and `mix`, made only with what the first release had. state-1 holds
+what that release drew and saved for them, and state-2-more what the second did, also for `JOBS`.
+state-3 is for `JOBS_3`.
 """
 
 import warnings
@@ -165,9 +167,25 @@ JOBS = {
 }
 
 
-def job(index, name, **changed):
-    """Both ranks of one of JOBS, before it has begun."""
-    options = {"batch_size": 3, **JOBS[name][1], **changed}
+# And what version 3 of the state added. The source "d" of their index is clumped.
+JOBS_3 = {
+    "default": (21, {}, {}),
+    "pooled": (21, {"mix": "record", "temperature": 2}, {}),
+    "pooled, curriculum": (21, {"mix": "record", "probabilities": CURRICULUM}, {}),
+    "pooled, live": (21, {"mix": "record"}, {7: {"a": 1, "c": 2}, 21: {"b": 1, "d": 1}}),
+    "pooled, epochs": (71, {"mix": "record", "endless": False, "min_bucket": 10}, {}),
+    "pooled, row order": (21, {"mix": "record", "shuffle": False}, {}),
+    "pooled, max_passes": (9, {"mix": "record", "max_passes": {"c": 2}, "weights": {"c": 9}}, {}),
+    "max_passes": (9, {"max_passes": {"c": 1.5}, "weights": {"c": 9}}, {}),
+    "curriculum": (21, {"probabilities": CURRICULUM}, {}),
+    "clumped": (21, {"select_sources": "d"}, {}),
+    "held out": (3, {"split": "val", "padding": True}, {}),
+}
+
+
+def job(index, options):
+    """Both ranks of a job, before it has begun."""
+    options = {"batch_size": 3, **options}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", m.MlindexWarning)
         return [
@@ -176,6 +194,16 @@ def job(index, name, **changed):
             )
             for rank in range(2)
         ]
+
+
+def steps_until(ranks, stop, live):
+    """`global_steps` up to `stop`, with the shares that are set `live` on the way."""
+    steps = []
+    for step, shares in [*live.items(), (stop, None)]:
+        steps += global_steps(ranks, step - len(steps))
+        for sampler in ranks if shares else ():
+            sampler.set_probabilities(shares)
+    return steps
 
 
 def large_manifest(folder):

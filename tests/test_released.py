@@ -17,6 +17,7 @@ import pytest
 
 import mlindex as m
 from tests import released
+from tests.commands import mlindex
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import assert_whole_passes, global_batches, on_ranks, rows_by_partition, take
 
@@ -27,6 +28,7 @@ STATE_2 = FORMAT_1.with_name("state-2-more")
 JOBS, LOADERS, OTHERS = (
     json.loads((STATE_2 / f"{name}.json").read_text()) for name in ("jobs", "loaders", "others")
 )
+STATE_3 = FORMAT_1.with_name("state-3")
 SAVED = json.loads((FORMAT_1 / "expected.json").read_text())
 
 
@@ -185,7 +187,7 @@ SAME_STEPS = {
 
 
 def resumed_job(name, state, **changed):
-    ranks = released.job(STATE_2 / "index", name, **changed)
+    ranks = released.job(STATE_2 / "index", released.JOBS[name][1] | changed)
     for sampler in ranks:
         m.Loader(sampler).load_state_dict(state)
     return ranks
@@ -231,6 +233,31 @@ def test_an_earlier_state_of_mix_record_changes_its_batch_size_at_its_windows_en
     name = "record, at a window's end"
     ranks = resumed_job(name, JOBS[name]["state"], batch_size=5)
     assert len(*released.global_steps(ranks, 1)) == 10
+
+
+def test_the_commands_follow_an_earlier_state_of_mix_record_into_the_new_rule(tmp_path):
+    saved, file = JOBS["record, live"], tmp_path / "state.json"
+    file.write_text(json.dumps(saved["state"]))
+    steps = saved["before"] + released.global_steps(resumed_job("record, live", saved["state"]), 40)
+    job = [STATE_2 / "index", "--state", file, "--start-step", 0, "--steps", len(steps)]
+    printed = mlindex("sample", *job, "--with-ids").lines
+    assert [f"{r['__source__']}-{r['__row__']}" for r in printed] == [*itertools.chain(*steps)]
+    uses = mlindex("locate", *job, "--source", "b", "--row", 7).lines
+    expected = [
+        (n, slot) for n, step in enumerate(steps) for slot in range(6) if step[slot] == "b-7"
+    ]
+    assert [(use["step"], 3 * use["rank"] + use["place"]) for use in uses] == expected
+
+
+@pytest.mark.parametrize("name", released.JOBS_3)
+def test_a_job_of_state_version_3_keeps_its_order_and_goes_on(name):
+    saved = json.loads((STATE_3 / "jobs.json").read_text())[name]
+    step, options, live = released.JOBS_3[name]
+    fresh, resumed = (released.job(STATE_3 / "index", options) for _ in range(2))
+    assert released.steps_until(fresh, step, live) == saved["before"]
+    for sampler in resumed:
+        sampler.load_state_dict(saved["state"])
+    assert released.global_steps(resumed, 40) == released.global_steps(fresh, 40) == saved["next"]
 
 
 def test_a_secret_poisson_samplers_state_goes_on():

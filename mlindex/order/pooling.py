@@ -2,9 +2,9 @@
 
 The sources that have a bucket of one name fill its steps together. Its turn t takes from each its
 quota of the records from t * batch to (t + 1) * batch, so shares are exact at every step. Each
-lane of each source has a fixed *spot* on a circle. The step's records are sorted by their spots, and
-each rank takes a stretch of them. So a rank keeps to about the same lanes, and the step does not
-depend on the number of ranks.
+lane of each source has a fixed *spot* on a circle. The step's records are sorted by their spots,
+and each rank takes a stretch of them. So a rank keeps to about the same lanes, and the step does
+not depend on the number of ranks.
 """
 
 import math

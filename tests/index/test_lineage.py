@@ -30,6 +30,7 @@ def test_every_earlier_version_maps_to_todays_rows(data):
     with tempfile.TemporaryDirectory() as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored, "_BLOCK_DROPS", 3)
         patch.setattr(stored, "_LEAF_BLOCKS", 2)
+        patch.setattr("mlindex.index.lineage._MOST_HELD_OF_ONE", data.draw(st.integers(0, 30)))
         versions = [write_index(url, {"a": 30, "b": 5})]
         for step in data.draw(st.lists(st.sampled_from(["append", "drop", "other"]), max_size=5)):
             index, size = versions[-1], len(versions[-1].sources["a"])
