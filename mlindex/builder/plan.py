@@ -245,7 +245,7 @@ class SourceBuild:
             work,
             "append" if self._history else "build",
             settings.storage_options,
-            skips_bad_rows=self._reading.on_error == "skip",
+            reading=self._reading,
             awaits_joins=bool(olds and settings.stages.get(Join) and not settings.allow_unmatched),
             derived=self._derived is not None,
             known_inputs=[str(one.name) for one in self._files.known],
@@ -341,6 +341,7 @@ class SourceBuild:
         """The source's entry, without its partitions and files."""
         context, shuffle = self._context, self.stages.get(Shuffle) or Shuffle()
         choice, shuffled = shuffle.choice, part in context.shuffled
+        clumped = context.clumped and shuffled
         family = self.name if self.stages.get(SourceBy) else None
         if self._history:
             first = next(iter(self.family.values())).source
@@ -349,12 +350,22 @@ class SourceBuild:
             if first.shuffle is not None or (old and old.shuffled and not choice):
                 choice = first.shuffle
             shuffled = old.shuffled if old and (old.shuffled or old.is_large) else shuffled
+            clumped = old.clumped if old else clumped  # A running job has its lanes by that.
         elif self._derived and (shuffle.keep_order or choice is False):
             first = self._derived.sources[0].meta
             shuffled, family = shuffled or first.shuffled, family or first.family
+            if part not in context.shuffled:
+                clumped = shuffled and (context.clumped or first.clumped)
         holdouts = tuple(sorted(context.holdouts))
         return SourceMeta(
-            name, schema, (), shuffle=choice, shuffled=shuffled, holdouts=holdouts, family=family
+            name,
+            schema,
+            (),
+            shuffle=choice,
+            shuffled=shuffled,
+            holdouts=holdouts,
+            family=family,
+            clumped=clumped,
         )
 
     def _recipe(self, stages: Pipeline) -> list[str]:

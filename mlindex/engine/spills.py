@@ -63,15 +63,23 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class SortKeys:
-    """Sort keys from the field ROW: its values hashed by a `salt`, or else times `scale`."""
+    """Sort keys from the field ROW: its values hashed by a `salt`, or else times `scale`.
+
+    Rows that differ only in their last `clump_bits` stay together, and in their order.
+    """
 
     salt: int | None = None
     scale: int = 1
+    clump_bits: int = 0
 
     def of(self, batch: pa.RecordBatch) -> NDArray[np.uint64]:
         rows = as_numpy(batch[ROW], np.uint64)
-        # The hash is a bijection, so distinct rows have distinct keys.
-        return rows * np.uint64(self.scale) if self.salt is None else hashed(self.salt, rows)
+        if self.salt is None:
+            return rows * np.uint64(self.scale)
+        if not self.clump_bits:
+            return hashed(self.salt, rows)  # It is a bijection, so no two rows have one key.
+        bits, within = np.uint64(self.clump_bits), np.uint64((1 << self.clump_bits) - 1)
+        return hashed(self.salt, rows >> bits) << bits | rows & within
 
 
 NOWHERE, AS_STORED = Place(), SortKeys()

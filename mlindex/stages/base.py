@@ -12,7 +12,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.work import Needs, Work
 from mlindex.errors import ArgumentError
 from mlindex.index.root import HELD_OUT_NAMES, SourceMeta
-from mlindex.inputs import Origin
+from mlindex.inputs import InputOptions, Origin
 from mlindex.stages.operands import Operand
 from mlindex.stages.values import quoted
 from mlindex.storage import StorageOptions
@@ -55,7 +55,7 @@ class Context:
     work: Work
     mode: Literal["build", "append", "replay", "update"]
     storage_options: StorageOptions | None = None
-    skips_bad_rows: bool = False
+    reading: InputOptions = field(default_factory=InputOptions)
     awaits_joins: bool = False
     derived: bool = False
     origins: Sequence[Origin] = ()
@@ -72,12 +72,17 @@ class Context:
     holdouts: set[str] = field(default_factory=set)
     wants_shuffle: bool | None = None  # Overrules the source's size.
     shuffled: set[str] = field(default_factory=set)
+    clumped: bool = False
     used: list[tuple[Any, Used]] = field(default_factory=list)  # By each list of keys to exclude.
     is_check: bool = False
 
     @property
     def first_row(self) -> int:
         return sum(source.rows for source in self.olds.values())
+
+    @property
+    def skips_bad_rows(self) -> bool:
+        return self.reading.on_error == "skip"
 
     @property
     def title(self) -> str:

@@ -19,6 +19,7 @@ from mlindex.index.fingerprint import Digest
 from mlindex.index.root import LARGE_BYTES, LARGE_ROWS
 from mlindex.order.hashing import derive_key
 from mlindex.stages.base import Context, Flag, Stage
+from mlindex.stages.clumps import clump_bits
 from mlindex.stages.values import switch
 
 DEFAULT_SEED = 8888
@@ -79,11 +80,17 @@ class Shuffle(Stage):
             if records.rows:
                 context.notes.append("not shuffled, so in the order of the input")
             return records
-        every = len(places) == len(records.by_place())
-        count = records.in_places(places.__contains__).rows
-        rest = "" if every else f": {count:,} training records; the others keep their order"
-        context.notes.append(f"shuffled with seed {seed}{rest}")
-        keys = SortKeys(derive_key("shuffle", seed))
+        chosen, bits = records.in_places(places.__contains__), 0
+        # An append moves clumps only if the source's lanes expect them.
+        may_clump = all(old.clumped for old in context.olds.values()) and not context.wants_shuffle
+        if self.choice is None and may_clump and not context.reading.copy_media:
+            bits = clump_bits(chosen, context.work)
+        context.clumped = bits > 0
+        how = f", in clumps of {1 << bits} that one request fetches" if bits else ""
+        if chosen.rows < records.rows:
+            how += f": {chosen.rows:,} training records; the others keep their order"
+        context.notes.append(f"shuffled with seed {seed}{how}")
+        keys = SortKeys(derive_key("shuffle", seed), clump_bits=bits)
         return records.sorted(places, keys, context.work, f"Shuffling {context.name}")
 
     def _places(self, records: Records, context: Context) -> set[Place]:
