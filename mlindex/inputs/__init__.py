@@ -2,30 +2,20 @@
 
 from mlindex.inputs.base.input import Input, Media, as_input
 from mlindex.inputs.base.kinds import MEDIA, extension
-from mlindex.inputs.base.options import (
-    QUOTINGS,
-    TYPES,
-    InputFlag,
-    InputOptions,
-    ReadingOptions,
-)
+from mlindex.inputs.base.options import InputFlag, InputOptions
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
 from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.finding import find_inputs
-from mlindex.inputs.formats import NAMES as FORMATS
 from mlindex.inputs.formats.media.survey import is_media
-from mlindex.inputs.scanning import INPUT_FLAGS, detect_layout, detect_options, scan
+from mlindex.inputs.scanning import INPUT_FLAGS, detect_layout, scan
 from mlindex.inputs.types.names import usable_names
 from mlindex.inputs.types.open_types import retyped
 from mlindex.inputs.types.plain import plain_batches, plain_type
 
 __all__ = [
-    "FORMATS",
     "INPUT_FLAGS",
     "MEDIA",
-    "QUOTINGS",
-    "TYPES",
     "Fault",
     "Faults",
     "Input",
@@ -33,12 +23,10 @@ __all__ = [
     "InputOptions",
     "Media",
     "Origin",
-    "ReadingOptions",
     "Scan",
     "as_input",
     "decode_text",
     "detect_layout",
-    "detect_options",
     "extension",
     "find_inputs",
     "first_line",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from mlindex.engine.pieces import Columns, Piece, key_of
+from mlindex.engine.pieces import Columns, Piece
 from mlindex.errors import ManifestError, MlindexError
 from mlindex.index.arrays import strings
 from mlindex.inputs.base.manifest import changed
@@ -46,13 +46,6 @@ class FittedPiece:
     @property
     def rows(self) -> int:
         return self.piece.rows
-
-    @property
-    def key(self) -> str:
-        return key_of(self)
-
-    def only(self, names: Sequence[str]) -> "FittedPiece":
-        return replace(self, fitting=self.fitting.only(names))
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         fitting, rows = self.fitting.only(columns) if columns else self.fitting, 0

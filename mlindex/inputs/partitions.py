@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mlindex.index.arrays import strings
 from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.types.cells import Cells, classify
+from mlindex.inputs.types.cells import CellSorts, classify
 
 _FOLDER = re.compile(r"/(\w+)=([^/]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -26,6 +26,6 @@ def add_folder_fields(manifests: Sequence[Manifest], existing: pa.Schema | None)
                 continue
             if wanted and (name in some or existing is None):
                 text = manifest.constants[name] = unquote(some.get(name, "")).replace(_NULL, "")
-                manifest.columns[name] = classify(strings([text.encode()]), Cells())
+                manifest.columns[name] = classify(strings([text.encode()]), CellSorts())
             elif name in some:
                 manifest.notes.append(f"the folders' {name}=... is not read as a field")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import types
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -102,10 +101,6 @@ def detect_layout(file: Input, options: InputOptions) -> TextLayout | None:
     head = Head(file, options)
     is_text = isinstance(format_of(head), CsvFormat) and not head.is_blank
     return detect_table(head).layout if is_text else None
-
-
-def detect_options(file: Input, options: InputOptions) -> types.SimpleNamespace:
-    return types.SimpleNamespace(table=detect_layout(file, options))
 
 
 def _survey(

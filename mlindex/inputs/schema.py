@@ -12,7 +12,7 @@ from mlindex.errors import ManifestError, unknown
 from mlindex.index.arrays import is_number
 from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
 from mlindex.inputs.fitting import FittedPiece, Fitting
-from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, Cells, Seen
+from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, CellSorts, Seen
 from mlindex.inputs.types.names import usable_names
 from mlindex.inputs.types.open_types import as_stored, completed, reopened
 from mlindex.inputs.types.shapes import keys_as_data
@@ -73,12 +73,12 @@ class SourceSchema:
         self._columns = tuple(columns[field.name] for field in fields)
 
     @property
-    def unforced_decimals(self) -> dict[str, Cells]:
+    def unforced_decimals(self) -> dict[str, CellSorts]:
         """The columns of delimited text that were detected as floats."""
         return {
-            column: self._merged[column, Cells]
+            column: self._merged[column, CellSorts]
             for column, kind in zip(self._columns, self.schema.types, strict=True)
-            if (column, Cells) in self._merged
+            if (column, CellSorts) in self._merged
             and kind == pa.float64()
             and column not in self._forced
         }
@@ -88,9 +88,9 @@ class SourceSchema:
         types, forced, unsure = {}, set(), False
         for column, field in zip(self._columns, self.schema, strict=True):
             known = manifest.columns.get(column)
-            if isinstance(known, Cells | Values):
+            if isinstance(known, CellSorts | Values):
                 own = self._own_type(column, manifest, field.type)
-                as_is = pa.string() if isinstance(known, Cells) else pa.json_()
+                as_is = pa.string() if isinstance(known, CellSorts) else pa.json_()
                 types[column] = own = as_is if field.type == as_is else own
                 unsure |= completed(own, field.type) != field.type
             elif known is not None and column not in manifest.blank:
@@ -104,7 +104,7 @@ class SourceSchema:
         return [FittedPiece(piece, fitting) for piece in typed], unsure
 
     def _merge(self, column: str, having: list[Manifest]) -> None:
-        for sort in (Cells, Values):
+        for sort in (CellSorts, Values):
             if same := [m.columns[column] for m in having if isinstance(m.columns[column], sort)]:
                 self._merged[column, sort] = functools.reduce(operator.or_, same)
 
@@ -122,7 +122,7 @@ class SourceSchema:
             return known
         merged = self._merged[column, type(known)]
         among_numbers = beside is not None and (is_number(beside) or beside == pa.bool_())
-        if among_numbers and isinstance(merged, Cells) and merged.seen == Seen.MISSING:
+        if among_numbers and isinstance(merged, CellSorts) and merged.seen == Seen.MISSING:
             return pa.null()
         return merged.type
 
@@ -135,7 +135,7 @@ class SourceSchema:
             kind = self._unified(column, having, None)
         except _TypesDifferError:
             kind = self._unified(column, self._with_values(column, having), None)
-        text = self._merged.get((column, Cells), Cells())
+        text = self._merged.get((column, CellSorts), CellSorts())
         if (
             text.seen & NUMBERS
             and text.example
@@ -146,7 +146,7 @@ class SourceSchema:
                 f"{column!r} has numbers, but stays text because of {text.example[:60]!r}; "
                 f"{option('types')} sets a field's type"
             )
-        untyped = all(isinstance(m.columns[column], Cells | Values) for m in having)
+        untyped = all(isinstance(m.columns[column], CellSorts | Values) for m in having)
         return as_stored(kind) if untyped else kind
 
     def _appended(
@@ -166,8 +166,8 @@ class SourceSchema:
         """The type that holds the column in all of `having`. It must be `fixed`, if that is set."""
         result, owner = (pa.null(), "") if fixed is None else (fixed, "the source")
         # Text goes last, as it can be read as numbers or left as it is.
-        for manifest in sorted(having, key=lambda m: isinstance(m.columns[column], Cells)):
-            is_text = isinstance(manifest.columns[column], Cells)
+        for manifest in sorted(having, key=lambda m: isinstance(m.columns[column], CellSorts)):
+            is_text = isinstance(manifest.columns[column], CellSorts)
             own, free = self._own_type(column, manifest, result), column not in self._forced
             if own == result or (free and is_text and result == pa.string()):
                 continue
@@ -188,7 +188,7 @@ class SourceSchema:
 
     def _advice(self, column: str, having: list[Manifest], fixed: pa.DataType | None) -> str:
         nested = any(self._own_type(column, manifest).num_fields for manifest in having)
-        of_text = any(isinstance(manifest.columns[column], Cells) for manifest in having)
+        of_text = any(isinstance(manifest.columns[column], CellSorts) for manifest in having)
         kind = "json" if nested and not of_text else "str"
         types = option("types", {**self._forced, column: kind})
         if fixed is None:

@@ -11,7 +11,7 @@ from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.formats.lines import LinePiece
-from mlindex.inputs.types.cells import Cells
+from mlindex.inputs.types.cells import CellSorts
 from mlindex.wording import option
 
 _MOST_VALUES = 500_000  # Of those with spare zeros. Later ones are not compared, to bound memory.
@@ -20,7 +20,7 @@ _DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]+0$"
 
 def check_spellings(
     manifests: Sequence[Manifest],
-    columns: Mapping[str, Cells],
+    columns: Mapping[str, CellSorts],
     types: Mapping[str, str],
     run: Runner,
 ) -> None:
@@ -31,7 +31,7 @@ def check_spellings(
     for column, known in columns.items():
         if not known.padded or len(known.places) < 2:
             continue
-        having = (m for m in manifests if isinstance(m.columns.get(column), Cells))
+        having = (m for m in manifests if isinstance(m.columns.get(column), CellSorts))
         having = (m for m in having if column not in m.constants)
         pieces = [piece for m in having for piece in m.pieces if isinstance(piece, LinePiece)]
         padded = pa.nulls(0, pa.string())

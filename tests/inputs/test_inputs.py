@@ -143,3 +143,19 @@ def test_a_key_follows_the_content_and_the_options(read):
 def test_options_check_themselves(options, cause):
     with pytest.raises(ArgumentError, match=cause):
         InputOptions(**options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "path,n,text\na.jpg,1,x\nb.jpg,2,y\n",
+        "path,n,text\na.jpg,1,x\n\nb.jpg,2,y\n",
+        "path#;#n#;#text\na.jpg#;#1#;#x\nb.jpg#;#2#;#y\n",
+        '{"path": "a.jpg", "n": 1, "text": "x"}\n{"path": "b.jpg", "n": 2, "text": "y"}\n',
+    ],
+    ids=range(4),
+)
+def test_a_piece_of_text_parses_only_the_fields_that_are_asked_for(read, content):
+    (piece,) = read.text(content).scan.pieces
+    (batch,) = piece.piece.read(["n", "text"])
+    assert batch.to_pydict() == {"n": [1, 2], "text": ["x", "y"]}

@@ -91,7 +91,7 @@ def test_the_first_bad_row_is_named_though_a_later_file_has_one_sooner(read):
 def test_json_lines_are_parsed_once_unless_the_source_widens_a_type(read, monkeypatch):
     parsed, parse = [], json_lines._arrow_table
     monkeypatch.setattr(
-        json_lines, "_arrow_table", lambda data, types: parsed.append(data) or parse(data, types)
+        json_lines, "_arrow_table", lambda data, *rest: parsed.append(data) or parse(data, *rest)
     )
     rows = [json.dumps({"id": n, "text": f"a cat {n}"}) for n in range(ROWS)]
     path = read.write("a.jsonl", "\n".join(rows) + "\n")

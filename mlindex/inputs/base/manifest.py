@@ -10,7 +10,7 @@ import pyarrow as pa
 from mlindex.engine.pieces import Piece
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.rejects import Faults
-from mlindex.inputs.types.cells import Cells
+from mlindex.inputs.types.cells import CellSorts
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
 from mlindex.storage import Location
 
@@ -35,7 +35,7 @@ class Values:
         return type_of(self.shape)
 
 
-Evidence = Mapping[str, Cells | Values]
+Evidence = Mapping[str, CellSorts | Values]
 
 
 def values_in(shapes: Shapes) -> dict[str, Values]:
@@ -52,7 +52,7 @@ class TextPiece:
 
 @dataclass
 class Manifest:
-    """One input. Each of its `columns` is Cells, Values or an Arrow type.
+    """One input. Each of its `columns` is CellSorts, Values or an Arrow type.
 
     `notes` say what was detected, and `warnings` what was skipped or changed. Of the columns with
     Arrow types, the `blank` ones hold only nulls, and `odd_times` says what is odd about others.

@@ -99,9 +99,6 @@ class InputOptions:
                 object.__setattr__(self, name, check(value))
 
 
-ReadingOptions = InputOptions
-
-
 def _fields(fields: object, option: str = "fields") -> tuple[str, ...]:
     names = [name.strip() for name in fields.split(",")] if isinstance(fields, str) else fields
     if not isinstance(names, Sequence) or not names:

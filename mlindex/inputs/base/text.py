@@ -145,7 +145,7 @@ class Text:
             yield decoded
 
     def _buffered(self, read: Callable[[int], bytes], fault: str) -> BinaryIO:
-        return io.BufferedReader(_Stream(read, f"{self.location} {fault}"), SAMPLE_BYTES)
+        return io.BufferedReader(_CalledFile(read, f"{self.location} {fault}"), SAMPLE_BYTES)
 
 
 def is_utf8(data: bytes) -> bool:
@@ -173,7 +173,7 @@ def positions(text: Ints, wanted: bytes) -> Ints:
     return np.concatenate(found)
 
 
-class _Stream(io.RawIOBase):
+class _CalledFile(io.RawIOBase):
     """A file made of a `read` function, which may return more than it was asked for.
 
     What that raises becomes a ManifestError that begins with `fault`.

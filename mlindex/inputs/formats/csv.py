@@ -21,7 +21,7 @@ from mlindex.inputs.formats.csv_grid import Grid, find_grid
 from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import BlockSurvey, LineFile
 from mlindex.inputs.types import cells
-from mlindex.inputs.types.cells import Cells, Seen
+from mlindex.inputs.types.cells import CellSorts, Seen
 from mlindex.inputs.types.names import renaming
 from mlindex.wording import counted, option, spelled
 
@@ -88,18 +88,22 @@ class Delimited:
         return start
 
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
+        wanted = {name: index for index, name in enumerate(self.names) if name in types}
         if clean:
-            batches = [batch.columns for batch in self._arrow_table(data).to_batches()]
+            batches = [batch.columns for batch in self._arrow_table(data, [*wanted]).to_batches()]
         elif (grid := self.grid(data)) and not grid.clean:
-            batches = [[grid.column(index) for index in range(len(self.names))]]
+            batches = [list(map(grid.column, wanted.values()))]
         else:
-            batches = [self.parse(data, len(data), final=True)[1]]
+            columns = self.parse(data, len(data), final=True)[1]
+            batches = [[columns[index] for index in wanted.values()]]
         for columns in batches:
-            named = zip(self.names, columns, strict=True)
-            wanted = ((n, c, self.thousands.get(n, "")) for n, c in named if n in types)
-            yield pa.record_batch({n: cells.convert(c, types[n], mark) for n, c, mark in wanted})
+            arrays = [
+                cells.convert(column, types[name], self.thousands.get(name, ""))
+                for name, column in zip(wanted, columns, strict=True)
+            ]
+            yield pa.record_batch(arrays, [*wanted])
 
-    def is_open(self, name: str, known: Cells) -> bool:
+    def is_open(self, name: str, known: CellSorts) -> bool:
         """Whether more cells could change how a column is read."""
         if name in self.types:
             return self.types[name] in ("int", "float")
@@ -169,7 +173,7 @@ class Delimited:
             columns[name] = local.get(name, column)
         return marks
 
-    def _unclear_number(self, file: str, name: str, column: Cells) -> ManifestError:
+    def _unclear_number(self, file: str, name: str, column: CellSorts) -> ManifestError:
         meanings = {"float": "decimals", "int": "thousands", "str": "text"}
         usual = "." if self.dialect.delimiter == ";" else None
         choices = [
@@ -284,7 +288,7 @@ class Delimited:
         fault = f"{counted(width, 'field')}, expected {self.dialect.width}{lone}"
         return f"{fault}. {remedy} with {advice}"
 
-    def _arrow_table(self, data: bytes) -> pa.Table:
+    def _arrow_table(self, data: bytes, names: list[str]) -> pa.Table:
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(
@@ -295,7 +299,9 @@ class Delimited:
                 quote_char='"' if self.dialect.quoting else False,
             ),
             pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(self.names, pa.string())
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                include_columns=names,
             ),
         )
 
@@ -303,7 +309,7 @@ class Delimited:
 class _CellSurveyor:
     def __init__(self, parser: Delimited) -> None:
         self._parser = parser
-        self.columns = dict.fromkeys(parser.names, Cells())
+        self.columns = dict.fromkeys(parser.names, CellSorts())
 
     def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
         all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
@@ -315,6 +321,8 @@ class _CellSurveyor:
         for index, (name, known) in enumerate(self.columns.items()):
             if self._parser.is_open(name, known):
                 ints = grid and grid.surely_ints(index)
-                found = known | Cells(Seen.INT) if ints else cells.classify(column(index), known)
+                found = (
+                    known | CellSorts(Seen.INT) if ints else cells.classify(column(index), known)
+                )
                 self.columns[name] = found
         return block

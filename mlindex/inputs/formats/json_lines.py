@@ -80,7 +80,7 @@ class JsonLines:
 
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         if clean and types and pa.json_() not in types.values():
-            yield from _arrow_table(data, types).to_batches()
+            yield from _arrow_table(data, types, "ignore").to_batches()
         else:
             yield from to_batches(self.parse(data, Shapes(self.types))[0], types)
 
@@ -146,7 +146,9 @@ def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:
     if len(ends) * len(fields) > 2 * len(data):
         return None  # Most keys are missing from most records, and Arrow would hold all the nulls.
     try:
-        table = _arrow_table(data, {name: type_of(shape) for name, shape in fields.items()})
+        table = _arrow_table(
+            data, {name: type_of(shape) for name, shape in fields.items()}, "error"
+        )
         if text.max() > 127 or b"\\" in data:  # Only then can a string be invalid.
             table.validate(full=True)
     except pa.ArrowException:
@@ -167,11 +169,13 @@ def _is_exact(array: pa.Array, shape: Shape) -> bool:
     return all(m.null_count == array.null_count and _is_exact(m, s) for m, (_, s) in members)
 
 
-def _arrow_table(data: bytes, types: Types) -> pa.Table:
+def _arrow_table(data: bytes, types: Types, on_other_keys: str) -> pa.Table:
     return pyarrow.json.read_json(
         pa.BufferReader(data),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        pyarrow.json.ParseOptions(pa.schema(types.items()), unexpected_field_behavior="error"),
+        pyarrow.json.ParseOptions(
+            pa.schema(types.items()), unexpected_field_behavior=on_other_keys
+        ),
     )
 
 

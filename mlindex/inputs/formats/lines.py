@@ -64,7 +64,7 @@ class LineParser(Protocol):
         """The likeliest offset of a record in lines from the middle of a file."""
 
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
-        """The good records of a surveyed block."""
+        """The good records of a surveyed block, with the fields of `types`."""
 
     def finish(self, manifest: Manifest, tally: Counter[str]) -> "LineParser":
         """Complete the manifest of a surveyed file, and return the parser for its pieces."""
@@ -161,6 +161,7 @@ class LinePiece(TextPiece):
             with unchanged(self.text.location, parsed.stamp):
                 yield from read_pieces(parsed.spills)
             return
+        types = {name: types[name] for name in columns or () if name in types} or types
         with self.text.open(self.start) as stream:
             for cut in self.cuts:
                 data = stream.read(cut.size)

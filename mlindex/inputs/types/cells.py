@@ -86,7 +86,7 @@ _GROUPED = re.compile(
 
 
 @dataclass(frozen=True)
-class Cells:
+class CellSorts:
     """What is known of a column. `example` is its oddest cell, for a message to show.
 
     `places` are the lengths of its decimals' fractions, and `padded` says that one ends in a zero
@@ -98,9 +98,9 @@ class Cells:
     places: frozenset[int] = frozenset()
     padded: bool = False
 
-    def __or__(self, other: "Cells") -> "Cells":
+    def __or__(self, other: "CellSorts") -> "CellSorts":
         odder, plainer = sorted((self, other), key=lambda c: c.seen.value, reverse=True)
-        return Cells(
+        return CellSorts(
             self.seen | other.seen,
             odder.example or plainer.example,
             self.places | other.places,
@@ -119,12 +119,12 @@ class Cells:
             return pa.float64()
         return pa.bool_() if present == Seen.BOOL else pa.string()
 
-    def between_semicolons(self) -> "Cells | None":
+    def between_semicolons(self) -> "CellSorts | None":
         """The column as numbers, if it is so only where commas mark decimals."""
         local = _COMMAS | Seen.GROUPS
         if not self.seen & local or self.seen not in local | _POINT_GROUPS | _BESIDE_DECIMALS:
             return None
-        return Cells(Seen.DECIMAL if self.seen & (_COMMAS | Seen.FLOATISH) else Seen.INT)
+        return CellSorts(Seen.DECIMAL if self.seen & (_COMMAS | Seen.FLOATISH) else Seen.INT)
 
     def thousands_mark(self, kind: str | None, usual: str | None) -> str | None:
         """Whether "." or "," marks thousands in a column of numbers. None if that is in doubt.
@@ -149,10 +149,10 @@ class Cells:
         return "," if kind or not (Seen.INT in seen or usual) else None
 
 
-def classify(column: pa.Array, known: Cells) -> Cells:
+def classify(column: pa.Array, known: CellSorts) -> CellSorts:
     """`known`, with what more cells show. The first few may show that this is a column of text."""
     if _plain_ints(column):
-        return known | Cells(Seen.INT)
+        return known | CellSorts(Seen.INT)
     usual = "|".join(_PATTERNS[sort] for sort in (Seen.NOTHING, Seen.INT, Seen.DECIMAL))
     if Seen.DECIMAL in known.seen and not _matching(column, usual).false_count:
         return known | _fractions(column)
@@ -162,7 +162,7 @@ def classify(column: pa.Array, known: Cells) -> Cells:
     return found | _fractions(column) if found.type == pa.float64() else found
 
 
-def _sorts(column: pa.Array) -> Cells:
+def _sorts(column: pa.Array) -> CellSorts:
     seen, example, left = Seen.NOTHING, None, column
     for sort, pattern in _PATTERNS.items():
         matches = _matching(left, pattern)
@@ -174,16 +174,20 @@ def _sorts(column: pa.Array) -> Cells:
             example = example if sort == Seen.INT else found[0].as_py()
         seen |= sort
         if not matches.false_count:
-            return Cells(seen, example)
+            return CellSorts(seen, example)
         left = left.filter(pc.invert(matches))
     if not len(left):
-        return Cells()
+        return CellSorts()
     # A few numbers among captions call for no explanation.
     odd = 2 * len(left) <= len(column)
-    return Cells(seen | Seen.TEXT, left[0].as_py() if odd else None) if seen else Cells(Seen.TEXT)
+    return (
+        CellSorts(seen | Seen.TEXT, left[0].as_py() if odd else None)
+        if seen
+        else CellSorts(Seen.TEXT)
+    )
 
 
-def _fractions(column: pa.Array) -> Cells:
+def _fractions(column: pa.Array) -> CellSorts:
     """The lengths of the cells' fractions, in which an exponent or a space counts too."""
     offsets = offsets_of(column)
     data = np.frombuffer(column.buffers()[2] or b"", np.uint8)[: offsets[-1]]
@@ -191,7 +195,9 @@ def _fractions(column: pa.Array) -> Cells:
     ends = offsets[1:] if len(points) == len(column) else offsets[offsets.searchsorted(points + 1)]
     places = ends - points - 1
     padded = ((data[ends - 1] <= ord("0")) & (places > 1)).any()
-    return Cells(places=frozenset(np.bincount(places).nonzero()[0].tolist()), padded=bool(padded))
+    return CellSorts(
+        places=frozenset(np.bincount(places).nonzero()[0].tolist()), padded=bool(padded)
+    )
 
 
 def surely_fit(column: pa.Array, kind: str) -> bool:

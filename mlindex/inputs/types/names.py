@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-RESERVED = ("__source__", "__row__", "__bucket__", "__padding__", "__bytes__", "__seed__")
+RESERVED = (
+    *("__source__", "__row__", "__bucket__", "__padding__", "__bytes__", "__seed__"),  # Samplers'.
+    *("__split__", "__marked__", "__low__", "__listed__"),  # The builder's.
+)
 
 
 def usable_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
