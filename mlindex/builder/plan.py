@@ -29,6 +29,7 @@ from mlindex.inputs import Input, Origin, find_inputs, is_media, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.stages.base import Context
 from mlindex.stages.bucket import Bucket
+from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
 from mlindex.stages.pipeline import Pipeline
@@ -62,7 +63,7 @@ class SourceBuild:
                 self._history = History.of(self.name, self.family, self._settings.stages)
             self._ledgers = [one.ledger for one in self.family.values() if one.ledger]
             self._find_inputs()
-            self.stages = self._settled_stages()
+            self.stages = self._settled_stages().with_stages(CopyMedia.of(self._reading))
             self._labels = self._settled_labels()
 
     @property
@@ -80,7 +81,8 @@ class SourceBuild:
     @property
     def needs(self) -> list[Needs]:
         own = Needs([one.location for one in self.inputs])
-        return [own, *self._settings.stages.needs(self._settings.storage_options)]
+        stages = self._settings.stages.with_stages(self.stages.get(CopyMedia))
+        return [own, *stages.needs(self._settings.storage_options)]
 
     def read(self, work: Work, total_bytes: int) -> None:
         """Make the first pass over the inputs, and check the stages against their fields."""
@@ -135,7 +137,8 @@ class SourceBuild:
     def copy(self, work: Work) -> list[PartitionDraft]:
         """After `divide`, copy the partitions that another index has already, and return those."""
         shuffle, partitions = self.stages.get(Shuffle), self.targets[0].partitions
-        changes = self._settings.stages or self.appends or not (shuffle and shuffle.keep_order)
+        stages = self._settings.stages.with_stages(self.stages.get(CopyMedia))
+        changes = stages or self.appends or not (shuffle and shuffle.keep_order)
         return (
             partitions
             if self._derived and not changes and self._derived.copy(partitions, work)
@@ -307,6 +310,10 @@ class SourceBuild:
         ledgers = [ledger for old, ledger in self.family.values() if ledger and old not in inputs]
         asks = self._mode == "overwrite" and keep is None
         found = removals.of_replaced(ledgers, given, self._moved, of_builds=not asks)
+        copies = (ledger.stages.get(CopyMedia) for ledger in ledgers if keep is not False)
+        for copied in filter(None, copies):
+            for one in (one for removal in found if removal.writer for one in removal.filters()):
+                copied.check_removal(one.operand.field)
         return Removals([] if keep is False else found, given, asks=asks)
 
     def _name_of(self, part: str) -> str:

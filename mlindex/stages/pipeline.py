@@ -14,6 +14,7 @@ from mlindex.stages.base import Context, ListStage, Stage
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.columns import KeepColumns
 from mlindex.stages.compute import Compute
+from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude, Include
@@ -47,6 +48,7 @@ STAGES: tuple[type[Stage], ...] = (
     KeepColumns,
     Shuffle,
     Pack,
+    CopyMedia,
 )
 FLAGS = {flag.name: flag for kind in STAGES for flag in kind.flags}
 UPDATE_FLAGS = {flag.name: flag for kind in STAGES if kind.in_updates for flag in kind.flags}

@@ -86,7 +86,8 @@ class SideInput:
         """From inputs, or from a `Source` with reading options and perhaps `more`."""
         if not isinstance(given, Inputs):
             return cls(flag, given, {})
-        for name in given.options.keys() - {*INPUT_FLAGS, "storage_options", "select", *more}:
+        allowed = {*INPUT_FLAGS, "storage_options", "select", *more} - {"copy_media"}
+        for name in given.options.keys() - allowed:
             raise ArgumentError(
                 f"The input of {option(flag)} cannot have {option(name)}. Build an index of it "
                 "first, and give that."

@@ -19,7 +19,6 @@ from mlindex.inputs.base.kinds import MEDIA, METADATA, extension, is_hidden
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.copying import Shards, copying, needs_copy
 from mlindex.inputs.formats.media.grouping import (
     MAX_PARTS,
     SIDECARS,
@@ -32,11 +31,13 @@ from mlindex.inputs.formats.media.members import IN_MEMORY_BYTES, DamageError, M
 from mlindex.inputs.formats.media.metadata import Metadata
 from mlindex.inputs.formats.media.probing import probe
 from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
+from mlindex.inputs.formats.media.shards import Shards, check_address, needs_copy, writing_shards
 from mlindex.inputs.formats.media.tars import tar_members
 from mlindex.inputs.formats.media.zips import zip_members
 from mlindex.inputs.formats.memory import spill_records
 from mlindex.inputs.types.shapes import Record
 from mlindex.storage import Location
+from mlindex.storage.web_records import is_on_the_web
 from mlindex.wording import option
 
 _AHEAD_BYTES = 16 << 20
@@ -59,7 +60,7 @@ def survey_archive(archive: Input, context: MediaContext) -> tuple[Manifest, Lef
             contextlib.closing(Metadata(manifest, context)) as metadata,
         ):
             reader = _ArchiveReader(archive.location, archive.size, context, metadata)
-            with copying(options, archive.name, archive.stamp) as shards:
+            with writing_shards(context.scratch, (archive.name, archive.stamp)) as shards:
                 grouper.add(reader.parts(shards))
             records, types = reader.records(grouper, manifest), options.types or {}
             spill_records(manifest, records, types, context.scratch, context.piece_bytes)
@@ -85,8 +86,12 @@ class _ArchiveReader:
         self._context, self._options, self._metadata = context, context.options, metadata
         self._kinds: set[str] = set()  # The first extensions.
         self._count = 0
+        # The stage that copies could not sign its requests, and a web site may allow it only few.
+        self._unpacks_all = bool(location.query) or is_on_the_web(location)
+        if self._options.copy_media is None:
+            check_address(location)
 
-    def parts(self, shards: Shards | None) -> Iterator[tuple[str, bytes]]:
+    def parts(self, shards: Shards) -> Iterator[tuple[str, bytes]]:
         """Each member's name, and its FileData or the target of its link, in marshal's format."""
         for member in self._members():
             name = member.name
@@ -136,9 +141,10 @@ class _ArchiveReader:
 
     def _is_wanted(self, name: str) -> bool:
         options = self._options
-        return bool(options.probe or options.copy_media) or name.endswith(METADATA)
+        is_unpacked = options.copy_media is not None and self._unpacks_all
+        return options.probe or is_unpacked or name.endswith(METADATA)
 
-    def _part(self, member: Member, shards: Shards | None) -> FileData:
+    def _part(self, member: Member, shards: Shards) -> FileData:
         name, size, content, place, problem, _ = member
         kind, options = name.rpartition(".")[2].lower(), self._options
         self._count += 1
@@ -153,8 +159,9 @@ class _ArchiveReader:
                 probed = probe(content, kind)
             except ValueError as error:
                 problem = str(error)
-        if shards is not None:
-            place = shards.add(name.partition(".")[0], name, size, content)
+        if options.copy_media and (place is None or self._unpacks_all):
+            content.seek(0)
+            place = shards.add(name, size, iter(partial(content.read, 1 << 20), b""))
         elif place is None and is_medium(name, options.media):  # Now, and not at the archive's end.
             raise needs_copy(f"In {self._name}, {name} is compressed or sparse")
         return FileData(place and str(place), data, probed, problem)

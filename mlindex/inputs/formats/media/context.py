@@ -27,6 +27,3 @@ class MediaContext:
     def faults(self, name: str) -> Faults:
         """A place for the bad rows of the input `name`."""
         return Faults(self.scratch if self.options.on_error == "skip" else None, name)
-
-
-Context = MediaContext

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,20 +14,19 @@ import xxhash
 
 from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, unknown
-from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.inputs.base.manifest import Manifest, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece
 from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.copying import (
-    Shards,
-    check_address,
-    copying,
-    needs_copy,
-    ready_to_copy,
-)
 from mlindex.inputs.formats.media.offsets import Finder, Trail, trail_of
 from mlindex.inputs.formats.media.probing import FIELDS, Probed, probe
+from mlindex.inputs.formats.media.shards import (
+    Shards,
+    check_address,
+    kind_of,
+    needs_copy,
+    writing_shards,
+)
 from mlindex.inputs.formats.memory import spill
 from mlindex.inputs.types.shapes import type_of
 from mlindex.storage.ranges import Range
@@ -36,12 +34,6 @@ from mlindex.wording import option, spelled
 
 _SPILL_BYTES = 8 << 20
 _LOOKED_AT = 16  # Rows.
-_MAGIC = re.compile(
-    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
-    rb"|(?P<tif>II\*\0|MM\0\*)|(?P<avif>....ftypavi[fs])|(?P<wav>RIFF....WAVE)|(?P<flac>fLaC)"
-    rb"|(?P<mp3>ID3[\2-\4])|(?P<ogv>OggS)|(?P<mp4>....ftyp)|(?P<mkv>\x1aE\xdf\xa3)",
-    re.S,
-)
 
 
 def locate_media(
@@ -52,7 +44,6 @@ def locate_media(
     _remark(manifests, chosen, context)
     if not any(chosen):
         return list(manifests)
-    context = ready_to_copy(context)
     work = list(zip(manifests, chosen, strict=True))
     tasks = (
         partial(_locate, piece, first_row, manifest.name, fields, context)
@@ -105,10 +96,10 @@ def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: Media
     """Say which options had no effect, and which media is about to be stored in the index."""
     options = context.options
     if manifests and not any(chosen) and not any(m.path_field for m in manifests):
-        for name in ("media", "copy_media", "probe"):
+        # An option may be meant for another source. With `copy_media`, `media` may name paths.
+        for name in ("probe",) if options.copy_media else ("media", "probe"):
             if getattr(options, name):
-                # The option may be meant for another source. But a copy may be relied on.
-                (manifests[0].warnings if name == "copy_media" else manifests[0].notes).append(
+                manifests[0].notes.append(
                     f"{option(name)} was not used: it applies to folders of media, to archives, "
                     f"and to fields of bytes that {option('media')} names"
                 )
@@ -160,7 +151,7 @@ def _has_media(value: Any) -> bool:
         return any(map(_has_media, value))
     if isinstance(value, dict):
         return bool(value["bytes"])
-    return value is not None and _MAGIC.match(value) is not None
+    return value is not None and bool(kind_of(value))
 
 
 def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
@@ -186,9 +177,11 @@ def _locate(
     probing = faults if options.probe else None
     pieces, held, size = list[Piece](), list[pa.RecordBatch](), 0
     with contextlib.ExitStack() as stack:
-        shards = stack.enter_context(copying(options, piece, list(fields)))
+        shards = None
+        if options.copy_media is not None:
+            shards = stack.enter_context(writing_shards(context.scratch, (piece, list(fields))))
         if shards is None and isinstance(piece, ColumnarPiece):
-            check_address(piece.location, options)
+            check_address(piece.location)
             trail = stack.enter_context(trail_of(piece.location, piece.size))
             batches = piece.read_from(trail.file)
         else:
@@ -222,7 +215,7 @@ class _Locator:
     ) -> None:
         self._name, self._fields, self._shards, self._faults = name, fields, shards, faults
         self._finders = {field: Finder(trail) for field in fields} if trail else {}
-        self._row, self._copied = first_row - 1, 0
+        self._row = first_row - 1
         self.probed: set[str] = set()
 
     def with_paths(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -250,7 +243,7 @@ class _Locator:
         if self._faults is None or data is None:
             return {}
         try:
-            return probe(io.BytesIO(data), _kind(data, name))
+            return probe(io.BytesIO(data), kind_of(data, name))
         except ValueError as error:
             self._faults.add(Fault(None, str(error), file=f"{self._name}, row {self._row}"))
             self._faults.check()
@@ -261,10 +254,7 @@ class _Locator:
         if data is None:  # The Hub's way to refer to a file.
             return name
         if self._shards is not None:
-            self._copied += 1
-            key, kind = f"{self._row:09}", _kind(data, name) or "bin"
-            member = f"{key}.{self._copied}.{kind}"
-            return str(self._shards.add(key, member, len(data), io.BytesIO(data)))
+            return str(self._shards.add(f"{self._row}.{field}", len(data), [data]))
         start = self._finders[field].find(data) if self._finders else None
         if start is None:
             why = "is compressed" if self._finders else "is in no file"
@@ -281,13 +271,6 @@ def _first(value: Any) -> Any:
 def _content(value: Any) -> tuple[bytes | None, str | None]:
     """A value's bytes, and its file's name."""
     return (value["bytes"], value.get("path")) if isinstance(value, dict) else (value, None)
-
-
-def _kind(data: bytes, name: str | None) -> str:
-    if name and extension(name) in MEDIA:
-        return extension(name)
-    found = _MAGIC.match(data)
-    return found.lastgroup or "" if found else ""
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:

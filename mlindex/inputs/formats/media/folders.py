@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from mlindex.engine.pieces import Runner
+from mlindex.errors import ManifestError
 from mlindex.inputs.base.input import Input, as_input
 from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
 from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.copying import copying
 from mlindex.inputs.formats.media.grouping import SIDECARS, File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
 from mlindex.inputs.formats.media.probing import probe
@@ -23,7 +23,6 @@ from mlindex.storage import FileInfo, Pool
 from mlindex.wording import counted
 
 _FILES_PER_TASK = 256
-_FILES_PER_COPY = 4096
 
 
 def survey_folder(
@@ -34,23 +33,20 @@ def survey_folder(
     name = posixpath.commonprefix([str(file.name) for file in files]).rpartition("/")[0]
     faults = context.faults(name)
     manifest = Manifest(name, counted(len(files), "media file"), faults=[faults], path_field="path")
-    step = _FILES_PER_COPY if options.copy_media else _FILES_PER_TASK
-    batches = [files[start : start + step] for start in range(0, len(files), step)]
+    starts = range(0, len(files), _FILES_PER_TASK)
+    batches = [files[start : start + _FILES_PER_TASK] for start in starts]
     tasks = (partial(_read_all, batch, options) for batch in batches)
 
     def records(metadata: Metadata) -> Iterator[Record]:
         for batch, groups in zip(batches, run(tasks, holds_gil=options.probe), strict=True):
             for group in groups:
                 try:
-                    for record in records_of(group, metadata, options.encoding):
-                        yield record | {"key": group.key} if options.copy_media else record
+                    yield from records_of(group, metadata, options.encoding)
                 except BadFileError as error:
                     faults.add(error.fault())
                     faults.check()
             progress(sum(file.size for file in batch))
 
-    if options.copy_media:
-        manifest.path_field = "key"
     with contextlib.closing(Metadata(manifest, context)) as metadata:
         for table in dict.fromkeys(file.media.metadata for file in files if file.media):
             if table is not None:
@@ -77,25 +73,17 @@ def _only_known(records: Iterator[Record], known: set[str], manifest: Manifest) 
 def _read_all(files: Sequence[Input], options: InputOptions) -> list[FileGroup]:
     read = partial(_read, options=options)
     if files[0].location is None or files[0].location.on_disk:
-        groups = list(map(read, files))
-    else:
-        with Pool(16) as pool:
-            groups = list(pool.map(read, files))
-    with copying(options, [(file.name, file.stamp) for file in files]) as shards:
-        for number, (file, group) in enumerate(zip(files, groups, strict=True) if shards else ()):
-            assert shards and file.location and group.main  # noqa: PT018
-            name = f"{number:09}.{group.main.suffix}"
-            with file.location.open(file.size) as content:
-                path = str(shards.add(name, name, file.size, content))
-            main = group.main._replace(payload=group.main.payload._replace(path=path))
-            groups[number] = group._replace(main=main, files=[main, *group.files[1:]])
-    return groups
+        return list(map(read, files))
+    with Pool(16) as pool:
+        return list(pool.map(read, files))
 
 
 def _read(file: Input, options: InputOptions) -> FileGroup:
     assert file.media is not None
     assert file.location is not None
     path = str(file.location)
+    if file.location.identity != path:
+        raise ManifestError(f"{path} is chosen by its URL's query. List such URLs in a manifest.")
     part = FileData(path)
     if options.probe and extension(path) in MEDIA:
         with file.location.open(file.size, ahead=64 << 10) as content:

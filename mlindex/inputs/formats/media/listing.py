@@ -18,9 +18,9 @@ from mlindex.inputs.base.kinds import (
 )
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats import EXTENSIONS
-from mlindex.inputs.formats.media.copying import is_copy
 from mlindex.inputs.formats.media.grouping import SIDECARS, FileGrouper, is_medium, split_kind
 from mlindex.inputs.formats.media.members import name_as_text
+from mlindex.inputs.formats.media.shards import is_copy
 from mlindex.storage import FileInfo, Location
 from mlindex.wording import option
 

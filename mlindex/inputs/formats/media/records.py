@@ -10,9 +10,9 @@ import orjson
 from mlindex.inputs.base.kinds import MEDIA
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import TOO_LONG, decode_text
-from mlindex.inputs.formats.media.copying import needs_copy
 from mlindex.inputs.formats.media.grouping import File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
+from mlindex.inputs.formats.media.shards import needs_copy
 from mlindex.inputs.types.shapes import Record
 
 T = TypeVar("T")

@@ -12,7 +12,6 @@ from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats.media.archives import survey_archive
 from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.copying import check_address, ready_to_copy
 from mlindex.inputs.formats.media.embedded import locate_media
 from mlindex.inputs.formats.media.folders import survey_folder
 from mlindex.inputs.formats.media.grouping import LeftOut
@@ -37,10 +36,7 @@ def survey_media(
     files: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     """The records of media files and archives, in their order. Each archive has a manifest."""
-    for file in files:
-        if file.location is not None and file.location.query:
-            check_address(file.location, context.options)
-    context, manifests = ready_to_copy(context), []
+    manifests = []
     for is_loose, group in itertools.groupby(files, key=lambda one: one.media is not None):
         if is_loose:
             manifests.append(survey_folder(list(group), context, run, progress))

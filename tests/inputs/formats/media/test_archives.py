@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mlindex import Index, RecordDataset, build_index
-from mlindex.errors import ArgumentError, ManifestError, StorageError
-from mlindex.inputs.formats.media import copying, members, survey, tars, zips
+from mlindex.errors import ManifestError
+from mlindex.inputs.formats.media import members, shards, survey, tars, zips
 from mlindex.storage import Location
 from tests.inputs.formats.media.files import fetched, picture, tar, warned, zipped
 
@@ -314,7 +314,6 @@ def test_a_damaged_archive_is_refused_by_name_or_skipped_whole(read, name):
     result = read(paths, on_error="skip", **options)
     assert [record["key"] for record in result.records] == ["g"]
     assert [bad["file"] for bad in result.rejects] == [str(paths[0])]
-    assert len(list(read.folder.glob("copies/*"))) == len(options)
 
 
 @pytest.mark.parametrize("stages", [{}, {"rename": {"key": "name"}}], ids=["inputs", "ledger"])
@@ -359,33 +358,15 @@ COMPRESSED = {
 
 
 @pytest.mark.parametrize("name", COMPRESSED)
-def test_what_has_no_range_is_copied_into_plain_tars(read, name, monkeypatch):
-    monkeypatch.setattr(copying, "SHARD_BYTES", 4000)
-    path, copies = read.write(name, COMPRESSED[name]), read.folder / "copies"
+def test_what_has_no_range_is_unpacked_if_it_is_to_be_copied(read, name, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    path = read.write(name, COMPRESSED[name])
     with pytest.raises(ManifestError, match="pass copy_media='FOLDER'"):
         read(path, on_error="skip")
-    first, second = (read(path, copy_media=copies).records for _ in range(2))
+    records = read(path, copy_media="copies").records
     path.unlink()
-    assert first == second
-    assert len(list(copies.iterdir())) == 2
-    assert fetched(first) == fetched(read.text(WHOLE, "plain.tar").records)
-    assert fetched(read(copies).records) == fetched(first)
-
-
-def test_copies_go_only_where_they_can_be_kept(read, http):
-    path = read.write("a.tgz", COMPRESSED["a.tar.gz"])
-    with pytest.raises(StorageError, match="read-only"):
-        read(path, copy_media=http.url)
-    with pytest.raises(ArgumentError, match="memory:// only if"):
-        read(path, copy_media="memory://copies")
-    with pytest.raises(StorageError, match=r"Could not .*a\.tgz"):
-        read(path, copy_media=path, on_error="skip")
-
-
-def test_copies_among_the_inputs_are_not_read_again(read):
-    read.write("in/a.tgz", COMPRESSED["a.tar.gz"])
-    first = read(read.folder / "in", copy_media=read.folder / "in/copies").records
-    assert read(read.folder / "in", copy_media=read.folder / "in/copies").records == first
+    assert len({record["path"].partition("#")[0] for record in records}) > 1
+    assert fetched(records) == fetched(read.text(WHOLE, "plain.tar").records)
 
 
 def test_a_compressed_tar_of_text_needs_no_copy(read):

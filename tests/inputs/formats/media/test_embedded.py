@@ -81,7 +81,6 @@ def test_what_has_no_range_is_copied(read, kind):
     with pytest.raises(ManifestError, match=r"'image' .* pass copy_media='FOLDER'"):
         read(source(), media="image")
     result = read(source(), media="image,mask", copy_media=read.folder / "copies")
-    assert result.records[0]["image"].startswith(f"{read.folder}/copies/")
     assert fetched(result.records) == TABLE.to_pylist()
 
 
@@ -120,9 +119,9 @@ def test_a_wrong_field_is_refused_and_an_unused_option_is_said(read):
         read(path, media="imgae")
     with pytest.raises(ArgumentError, match=r"'n' .* holds no media"):
         read(path, media="n")
-    result = read.text("image,n\na.png,1\n", "a.csv", media="image", probe=True, copy_media="c")
+    result = read.text("image,n\na.png,1\n", "a.csv", media="image", probe=True)
     assert result.rows == [("a.png", 1)]
-    assert (result.notes.count("was not used"), warned(result).count("was not used")) == (2, 1)
+    assert result.notes.count("was not used") == 2
 
 
 def test_values_are_probed_and_one_that_cannot_be_is_a_bad_row(read):

@@ -1,0 +1,322 @@
+"""`--copy-media`: the kept records' media goes into plain tars, in the order of the index.
+
+Neighbours in a tar are then a random sample, whatever the filters and buckets, so one request can
+bring many of them. Media that has no range was unpacked into scratch by the scan.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+import xxhash
+
+from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.engine.records import Records
+from mlindex.engine.spills import Spilled
+from mlindex.engine.steps import Chain
+from mlindex.engine.tasks import Output, Task, grouped
+from mlindex.engine.work import Needs
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
+from mlindex.index.arrays import join, with_column
+from mlindex.inputs import Fault, Faults, InputOptions, write_rejects
+from mlindex.inputs.formats.media.shards import Shards, kind_of, remove_abandoned, writing_shards
+from mlindex.stages.base import Context, Stage
+from mlindex.storage import Location, Locator, Pool, StorageOptions
+from mlindex.storage.ranges import MARK, Range
+from mlindex.storage.redact import redact
+from mlindex.storage.web_records import check_allowed, is_on_the_web
+from mlindex.wording import counted, in_bytes, option
+
+_ROWS_PER_TASK = 4096
+_READS_AT_ONCE = 16
+_STEP_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class CopyMedia(Stage):
+    """`named` are the names that `media` gave, and `fields` those in which paths were replaced.
+
+    Its options are among those for reading, since the scan needs them too.
+    """
+
+    folder: str = field(repr=False)
+    named: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+
+    name = "copy_media"
+    flags = ()
+
+    @classmethod
+    def of(cls, reading: InputOptions) -> Self | None:
+        url = reading.copy_media
+        return None if url is None else cls(os.fspath(url), tuple(reading.media or ()))
+
+    def given(self) -> list[tuple[str, Any]]:
+        return []
+
+    def saved(self) -> Any:
+        return {"folder": redact(self.folder), "named": self.named, "fields": self.fields}
+
+    @classmethod
+    def load(cls, saved: Any) -> Self:
+        return cls(saved["folder"], tuple(saved["named"]), tuple(saved["fields"]))
+
+    def needs(self, storage_options: StorageOptions | None) -> Needs:
+        return Needs([Locator(storage_options).locate(self.folder)])
+
+    def apply(self, records: Records, context: Context) -> Records:
+        folder = Locator(context.storage_options).locate(self.folder)
+        folder.check_writable()
+        if folder.connection.protocol == "memory" != context.work.index.connection.protocol:
+            raise ArgumentError(
+                f"{option(self.name)} can be in memory:// only if the index is too."
+            )
+        return records
+
+    def arrange(self, records: Records, context: Context) -> Records:
+        work, records = context.work, records.measured(context.work)
+        folder = Locator(context.storage_options).locate(self.folder)
+        remove_abandoned(folder)
+        paths = _PathFinder.of(self.named, records.fields, context)
+        cuts = [
+            (place, _CutBlocks(work.scratch, Chain(group)))
+            for place, pieces in records.by_place().items()
+            for group in grouped(pieces, lambda piece: piece.rows * records.size)
+        ]
+        outputs = work.outputs([cut for _, cut in cuts], context.title)
+        places, copies = [], []
+        for (place, _), output in zip(cuts, outputs, strict=True):
+            for block in output.blocks:
+                piece = Spilled(work.scratch, records.schema, [block])
+                places.append(place)
+                copies.append(
+                    _CopyBlock(work.scratch, piece, folder, paths, context.skips_bad_rows)
+                )
+        pieces, results = [], []
+        with work.report.bar(f"Copying the media of {context.name}", records.rows) as progress:
+            # Not in the journal, which cannot tell whether an earlier build's tars are still there.
+            for copy, copied in zip(copies, work.journal.run(copies), strict=True):
+                pieces.append(Spilled(work.scratch, records.schema, copied.blocks))
+                results.append(copied.result)
+                progress(copy.rows)
+        self._report(results, folder, context)
+        return records.with_pieces(zip(places, pieces, strict=True))
+
+    def check_removal(self, name: str) -> None:
+        """Refuse to carry a removal by the field `name` over to a source that is built again."""
+        if name in self.fields:
+            raise ArgumentError(
+                f"Records were removed from it by their {name!r}, which is the path of a copy. The "
+                "new ones have other paths, so those could be back. Build from the index instead "
+                f"of its inputs, or remove them by another field and pass "
+                f"{option('keep_removals', False)}."
+            )
+
+    def _report(self, results: list["_Copied"], folder: Location, context: Context) -> None:
+        fields = sorted({name for result in results for name in result.fields})
+        context.settle(replace(self, fields=tuple(fields) or self.fields))
+        if fields:
+            context.clumped = True
+            count, size = sum(one.files for one in results), sum(one.size for one in results)
+            context.notes.append(f"copied {counted(count, 'file')}, {in_bytes(size)}, to {folder}")
+        elif results:
+            context.warn(
+                f"has no media for {option(self.name)} to copy. If a field holds paths, name it "
+                f"with {option('media')}."
+            )
+        if faults := [result.faults for result in results if result.faults.count]:
+            file = context.work.rejects(f"media-{context.name}")
+            write_rejects(faults, file)
+            count_text = counted(sum(some.count for some in faults), "missing file")
+            context.tell(f"left out the records of {count_text}, listed in {file}")
+
+
+class _Medium(NamedTuple):
+    """A file or a range to copy. `identity` changes when its content does."""
+
+    file: Location
+    part: Range
+    identity: object
+
+    def steps(self) -> Iterator[bytes]:
+        """Its stored bytes, checked."""
+        part, digest = self.part, xxhash.xxh3_64()
+        for start in range(part.start, part.end, _STEP_BYTES):
+            is_whole = part.length <= _STEP_BYTES  # A bad read can then be made again.
+            length = min(_STEP_BYTES, part.end - start)
+            data = self.file.read_range(start, length, part.intact if is_whole else None)
+            digest.update(data)
+            yield data
+        if part.checksum not in (None, digest.intdigest()):
+            raise CorruptIndexError(f"{redact(str(part))} fails its checksum.")
+
+    def begun(self) -> tuple[int, bytes, Iterator[bytes]]:
+        """Its size, its first bytes and the rest of them."""
+        steps = self.steps()
+        if self.part.deflated:
+            content = self.part.content(b"".join(steps))
+            return len(content), content, steps
+        return self.part.length, next(steps, b""), steps
+
+
+@dataclass(frozen=True)
+class _PathFinder:
+    """Tells which texts are paths of media, and where those lead.
+
+    All in the `named` fields are. In other `fields` they are those that a build made: ranges of
+    `archives` (of any, if that is None), and files below `roots`. So text in a downloaded shard's
+    JSON cannot have some other file copied.
+    """
+
+    fields: tuple[str, ...]
+    named: tuple[str, ...]
+    archives: frozenset[str] | None
+    roots: tuple[str, ...]
+    is_from_web: bool
+    scratch: Location
+    locator: Locator
+
+    @classmethod
+    def of(cls, named: tuple[str, ...], schema: pa.Schema, context: Context) -> Self:
+        origins = {origin.name or "" for origin in context.origins}
+        return cls(
+            tuple(one.name for one in schema if _holds_text(one.type)),
+            named,
+            None if context.derived else frozenset(origins),
+            tuple(f"{root}/" for root in (*context.roots, context.work.scratch)),
+            any(is_on_the_web(Location.of(name)) for name in origins if "://" in name),
+            context.work.scratch,
+            Locator(context.storage_options),
+        )
+
+    def is_path(self, name: str, text: str) -> bool:
+        if name in self.named or text.startswith(self.roots):
+            return bool(text)
+        return MARK in text and (self.archives is None or text.rpartition(MARK)[0] in self.archives)
+
+    def locate(self, path: str) -> _Medium | NotFoundError:
+        part, scratch = Range.parse(path), f"{self.scratch}/"
+        url = part.url if part else path
+        try:
+            if self.is_from_web:
+                check_allowed(url, [scratch])
+        except ArgumentError:
+            raise ArgumentError(
+                f"{redact(url)!r:.300} may be a local file, and the list that names it is on the "
+                "web. If you trust that list, download it and build from your copy."
+            ) from None
+        is_unpacked = url.startswith(scratch)  # The index's store may need other credentials.
+        file = self.scratch / url.removeprefix(scratch) if is_unpacked else self.locator.locate(url)
+        if part and part.checksum is not None:
+            return _Medium(file, part, (part.length, part.checksum))
+        try:
+            info = file.info()
+        except NotFoundError as error:
+            return error
+        return _Medium(file, part or Range(url, 0, info.size), (redact(path), info.stamp))
+
+
+def _holds_text(kind: pa.DataType) -> bool:
+    return _holds_text(kind.value_type) if pa.types.is_list(kind) else kind == pa.string()
+
+
+@dataclass(frozen=True)
+class _CutBlocks(Task[None]):
+    """Spills a piece as blocks that are each one task's to copy."""
+
+    piece: Piece
+
+    @property
+    def rows(self) -> int:
+        return self.piece.rows
+
+    def __call__(self) -> Output[None]:
+        whole = join(list(read_pieces([self.piece])))
+        starts = range(0, len(whole), _ROWS_PER_TASK)
+        return Output(self.spill(whole.slice(start, _ROWS_PER_TASK) for start in starts), None)
+
+
+class _Copied(NamedTuple):
+    fields: list[str]
+    files: int
+    size: int
+    faults: Faults
+
+
+@dataclass(frozen=True)
+class _CopyBlock(Task[_Copied]):
+    """Copies a block's media into tars of its own, and spills the block with their paths."""
+
+    piece: Piece
+    target: Location
+    paths: _PathFinder
+    skips_bad_rows: bool
+
+    @property
+    def rows(self) -> int:
+        return self.piece.rows
+
+    def __call__(self) -> Output[_Copied]:
+        batch = join(list(self.piece.read()))
+        columns = {name: batch[name].to_pylist() for name in self.paths.fields}
+        found = [
+            (row, name, text)
+            for row in range(len(batch))
+            for name, values in columns.items()
+            for text in _texts(values[row])
+            if self.paths.is_path(name, text)
+        ]
+        faults, lost = Faults(self.folder if self.skips_bad_rows else None), set()
+        with Pool(_READS_AT_ONCE) as pool:
+            located = list(pool.in_order(self.paths.locate, [text for _, _, text in found]))
+            for (row, _, text), medium in zip(found, located, strict=True):
+                if isinstance(medium, NotFoundError):
+                    faults.add(Fault(None, "this medium does not exist", file=redact(text)))
+                    faults.check()
+                    lost.add(row)
+            media = {
+                (row, text): medium
+                for (row, _, text), medium in zip(found, located, strict=True)
+                if isinstance(medium, _Medium) and row not in lost
+            }
+            # The tars are named by their content, so one that an index uses is never changed.
+            identities = [(row, medium.identity) for (row, _), medium in media.items()]
+            with writing_shards(self.target, identities) as shards:
+                ranges = dict(zip(media, _written(media, shards, pool), strict=True))
+        fields = sorted({name for _, name, _ in found})
+        for name in fields:
+            values = [_mapped(partial(_moved, ranges, r), v) for r, v in enumerate(columns[name])]
+            batch = with_column(batch, name, pa.array(values, batch[name].type))
+        kept = batch.filter(pa.array([row not in lost for row in range(len(batch))]))
+        faults.flush()
+        size = sum(part.length for part in ranges.values())
+        return Output(self.spill([kept]), _Copied(fields, len(ranges), size, faults))
+
+
+def _written(
+    media: Mapping[tuple[int, str], _Medium], shards: Shards, pool: Pool
+) -> Iterator[Range]:
+    contents = pool.in_order(_Medium.begun, media.values())
+    for number, ((row, path), (size, head, rest)) in enumerate(zip(media, contents, strict=True)):
+        name = f"{row:09}.{number}.{kind_of(head, path) or 'bin'}"
+        yield shards.add(name, size, itertools.chain([head], rest))
+
+
+def _moved(ranges: Mapping[tuple[int, str], Range], row: int, text: str) -> str:
+    return str(ranges.get((row, text), text))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [] if value is None else [value]
+
+
+def _mapped(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_mapped(function, item) for item in value]
+    return None if value is None else function(value)
