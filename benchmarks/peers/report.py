@@ -98,6 +98,7 @@ TARGETS = [
     Target(S3_BY_CPU, "pictures-s3", 0.9, ("webdataset",), key="cpu_rate"),
     Target(S3_BY_CPU, "pictures-s3", 1, ("litdata",), key="cpu_rate"),
     Target(S3_BY_CPU, "pictures-s3", 1, ("streaming",), key="cpu_rate"),
+    Target(S3_BY_CLOCK, "pictures-s3", 1, ("webdataset",)),
     Target(S3_BY_CLOCK, "pictures-s3", 1, ("litdata",)),
     Target(S3_BY_CLOCK, "pictures-s3", 1, ("streaming",)),
     Target("Pictures/s from tars on disk", "pictures-disk", 0.95, ("dataset",), "mlindex-tars"),

@@ -23,13 +23,16 @@ LIMIT_SECONDS = 180  # Beyond a measurement's own time. A contender that takes l
 
 
 def sizes(scale: float) -> dict[str, int]:
-    """Pictures come in whole batches for each worker, in each half of an epoch."""
+    """Pictures come in whole batches for each worker, in each half of an epoch.
+
+    There are over 16,384 of them, since a small source has no clumps.
+    """
     step = 2 * pictures.WORKERS * pictures.BATCH * 3
     count = max(10_000, round(5_000_000 * scale))
     return {
         "records": count,
         "covered": min(count, 50_000),
-        "pictures": step * max(1, round(7680 * scale / step)),
+        "pictures": step * max(1, round(20_736 * scale / step)),
         "packs": 1024 * max(1, round(64 * scale)),
     }
 
