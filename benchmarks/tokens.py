@@ -30,7 +30,7 @@ import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from mlindex import Index, build_index
-from mlindex.stages.tokenizer_files import find_tokenizer
+from mlindex.stages.encoder import find_tokenizer
 
 PARTS = ("fill", "build", "memory")
 TEXTS_AT_ONCE = 1000  # As in `datasets.Dataset.map(batched=True)`.

@@ -3,14 +3,13 @@
 Stop it at any time and run it again, on any number of processes that divides --global-batch.
 docs/language.md explains it, and makes small corpora and a tokenizer to try it on.
 
-mlindex build -o corpus.index --tokenize text=gpt2 --shuffle --pack input_ids:2048 \\
+mlindex build -o corpus.index --tokenize text=gpt2 --pack input_ids:2048 \\
     --source web=web.jsonl.zst --source code=code.parquet --source math=math.jsonl
 torchrun --nproc-per-node 2 examples/train_language.py corpus.index --out runs/language
 """
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,10 +18,10 @@ from toy import leave_group
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from mlindex import Loader, MultiLevelBatchSamplerMultiSource
+from mlindex.integrations.transformers import model_inputs
 
 MAIN_SHARES = {"web": 0.6, "code": 0.3, "math": 0.1}
 ANNEAL_SHARES = {"web": 0.2, "code": 0.3, "math": 0.5}
-IGNORED = -100  # The label that the loss leaves out.
 
 
 def parse_args() -> argparse.Namespace:
@@ -40,24 +39,13 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def labels_of(batch: dict[str, Any]) -> torch.Tensor:
-    """The tokens to predict: not the padding, and not a document's first from the one before."""
-    input_ids = batch["input_ids"]
-    filled = torch.stack([lengths.sum() for lengths in batch["seq_lens"]])
-    padding = torch.arange(input_ids.shape[1]) >= filled[:, None]
-    return input_ids.masked_fill(padding | (batch["position_ids"] == 0), IGNORED)
-
-
 def make_model(vocabulary: int) -> LlamaForCausalLM:
-    # With no cache and no attention mask, Transformers finds the documents from position_ids, and
-    # keeps attention within each.
     config = LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=1,
         num_attention_heads=2,
-        use_cache=False,
     )
     return LlamaForCausalLM(config)
 
@@ -92,8 +80,7 @@ def main() -> None:
         loader.load_state_dict(saved["loader"])  # Rank 0's state serves any number of ranks.
 
     for step, batch in enumerate(loader, loader.step):
-        labels = labels_of(batch)
-        loss = model(batch["input_ids"], position_ids=batch["position_ids"], labels=labels).loss
+        loss = model(**model_inputs(batch)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,19 +1,35 @@
-"""Three corpora go through one build command and one sampler into a language model."""
+"""Corpora and chats go through one build command and one sampler into a language model."""
 
 import importlib
 import json
 import re
 from collections import Counter, defaultdict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mlindex import Index, MultiLevelBatchSampler, MultiLevelBatchSamplerMultiSource
+from mlindex import (
+    Index,
+    Loader,
+    MultiLevelBatchSampler,
+    MultiLevelBatchSamplerMultiSource,
+    build_index,
+)
 from tests.commands import mlindex
 from tests.integrations.launching import REPOSITORY, output_of
 from tests.sampling import take, through_json
-from tests.tokenizer import END, make_tokenizer, pieces_of, saved, texts, tokens_of
+from tests.tokenizer import (
+    END,
+    chat_model,
+    chats,
+    make_tokenizer,
+    pieces_of,
+    saved,
+    texts,
+    tokens_of,
+)
 
 TOKENIZER = make_tokenizer()
 CORPORA = {"web": texts(700, 60, 1), "code": texts(300, 25, 2), "math": texts(230, 6, 3)}
@@ -60,7 +76,8 @@ def drawn_by(index, ranks, steps, state=None):
         sampler.load_state_dict(through_json(state))
     end = samplers[0].step + steps
     batches = zip(*(take(sampler, steps) for sampler in samplers), strict=True)
-    drawn = [sorted((r["__source__"], r["__row__"]) for b in step for r in b) for step in batches]
+    real = ([r for batch in step for r in batch if "__padding__" not in r] for step in batches)
+    drawn = [sorted((r["__source__"], r["__row__"]) for r in step) for step in real]
     return drawn, samplers[0].state_dict(step=end)
 
 
@@ -127,11 +144,123 @@ def test_the_examples_loss_on_packs_is_that_of_their_documents_one_by_one(index,
     with torch.no_grad():
         for weights in model.parameters():
             weights.normal_(std=0.5)  # So that what a token attends to shows in the loss.
-        labels = example.labels_of(batch)
-        packed = model(batch["input_ids"], position_ids=batch["position_ids"], labels=labels).loss
+        inputs = example.model_inputs(batch)
+        packed = model(**inputs).loss
         pieces = [torch.tensor([piece]) for piece in pieces_of(math) if len(piece) > 1]
         alone = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in pieces)
-        joined = model(batch["input_ids"], labels=labels).loss
+        joined = model(batch["input_ids"], labels=inputs["labels"]).loss
     expected = pytest.approx(alone.item() / sum(ids.numel() - 1 for ids in pieces), rel=1e-5)
     assert packed.item() == expected
     assert joined.item() != expected
+
+
+@pytest.mark.frameworks
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("record_format", ["dict", "torch"])
+def test_chats_train_in_packs_as_they_do_one_by_one(tmp_path, record_format):
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, TrainingArguments
+
+    from mlindex.integrations.transformers import Trainer
+
+    folder, examples = chat_model(tmp_path / "model"), chats(12)
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"messages": c}) for c in examples))
+    flags = ["--tokenize", f"messages={folder}", "--pack", "input_ids:400,whole"]
+    assert mlindex("build", tmp_path / "in.jsonl", "-o", tmp_path / "index", *flags).status == 0
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_attention_heads=2, **sizes)
+    config.initializer_range = 0.5  # So that what a token attends to shows in the loss.
+    model = LlamaForCausalLM(config)
+
+    def ids_of(turns, **options):
+        return tokenizer.apply_chat_template(turns, **options)["input_ids"]
+
+    losses = []
+    for chat in examples:
+        ids = torch.tensor(ids_of(chat))
+        with torch.no_grad():
+            each = torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+        for n in (n for n, turn in enumerate(chat) if turn["role"] == "assistant"):
+            start, stop = (
+                len(ids_of(chat[:n], add_generation_prompt=True)),
+                len(ids_of(chat[: n + 1])),
+            )
+            losses += each[start - 1 : stop - 1].tolist()
+
+    def loader(size):
+        options = {"endless": False, "record_format": record_format}
+        return Loader(MultiLevelBatchSampler(tmp_path / "index", size, **options))
+
+    packs = len(Index.open(tmp_path / "index"))
+    assert 2 < packs < len(examples)
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    arguments = TrainingArguments(tmp_path / "run", num_train_epochs=1, **quiet)
+    trainer = Trainer(model, arguments, train_dataset=loader(packs))
+    expected = pytest.approx(np.mean(losses), abs=1e-4)
+    assert trainer.evaluate(loader(2))["eval_loss"] == expected
+    assert trainer.train().training_loss == expected
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    """An index of 48 packs of 4,096, in which token t belongs to the document `owners[t]`."""
+    lengths = np.random.default_rng(0).integers(1, 3000, 140)
+    ends = np.minimum(lengths.cumsum(), 48 * 4096 - 700)
+    offsets = np.unique([0, *ends]).astype(np.int32)
+    lists = pa.ListArray.from_arrays(offsets, np.arange(offsets[-1], dtype=np.int32))
+    ids = [f"page/{n}" for n in range(len(lists))]
+    table = pa.table({"id": ids, "input_ids": lists})
+    build_index(table, tmp_path / "index", pack="input_ids:4096,pad=-1,keep=id", block_rows=2)
+    return tmp_path / "index", np.repeat(ids, np.diff(offsets))
+
+
+def run(url, ranks, steps, state=None, **options):
+    """Each step's batches of a pass in steps of 6 packs, and the state after them."""
+    options = {"num_replicas": ranks, "record_format": "numpy", "endless": False, **options}
+    samplers = [MultiLevelBatchSampler(url, 6 // ranks, rank, **options) for rank in range(ranks)]
+    for sampler in samplers if state else ():
+        sampler.load_state_dict(through_json(state))
+    end = samplers[0].step + steps
+    batches = list(zip(*(take(sampler, steps) for sampler in samplers), strict=True))
+    return batches, samplers[0].state_dict(step=end)
+
+
+def tokens_in(steps):
+    real = (b["input_ids"][~b["__padding__"]] for step in steps for b in step)
+    tokens = np.concatenate([rows.ravel() for rows in real])
+    return np.sort(tokens[tokens >= 0])
+
+
+def test_a_job_lengthens_its_context_in_mid_pass_and_resumes_on_other_ranks(numbered):
+    url, owners = numbered
+    first, state = run(url, 2, 5, seq_len={0: 512, 3: 4096})
+    rest, _ = run(url, 3, 3, state, seq_len=1024)
+    shapes = [step[0]["input_ids"].shape for step in first + rest]
+    assert shapes == [(24, 512)] * 3 + [(3, 4096)] * 2 + [(8, 1024)] * 3
+    assert np.array_equal(tokens_in(first + rest), np.arange(len(owners)))
+
+
+def test_a_spike_is_traced_to_a_document_which_is_taken_down_as_the_job_goes_on(numbered, tmp_path):
+    url, owners = numbered
+    first, state = run(url, 2, 4)
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    job = [url, "--state", tmp_path / "state.json"]
+
+    shown = mlindex("sample", *job, "--start-step", 2, "--steps", 1, "--columns", "id")
+    assert shown.status == 0, shown.err
+    assert {*re.findall(r"page/\d+", shown.out)} == {*owners[tokens_in([first[2]])]}
+
+    # One that the job has seen only a part of.
+    seen = np.isin(np.arange(len(owners)), tokens_in(first))
+    culprit = min({*owners[tokens_in([first[2]])]} & {*owners[~seen]})
+    found = mlindex("locate", *job, "--where", f"id=={culprit}")
+    assert 2 in [json.loads(line)["step"] for line in found.out.splitlines()]
+
+    (tmp_path / "gone.txt").write_text(culprit)
+    assert mlindex("update", url, "--exclude", f"id={tmp_path / 'gone.txt'}").status == 0
+    rest, _ = run(url, 3, 4, state)
+    assert np.array_equal(tokens_in(rest), np.flatnonzero(~seen & (owners != culprit)))

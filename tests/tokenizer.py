@@ -6,6 +6,10 @@ import random
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 END = "<|endoftext|>"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 _SYLLABLES = [first + second for first in "bdgklmnprst" for second in "aeiouéø"]
 _WORDS = ["".join(random.Random(n).choices(_SYLLABLES, k=1 + n % 3)) for n in range(300)]
@@ -38,6 +42,23 @@ def saved(tokenizer, folder, config=None):
     if config is not None:
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder / "tokenizer.json")
+
+
+def chat_model(folder, template=CHATML, **config):
+    """Save a tokenizer with a chat template as a model's folder, and return that."""
+    marks = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    tokenizer = make_tokenizer(special=(END, *marks.values()))
+    saved(tokenizer, folder, {"chat_template": template, **marks, **config})
+    return str(folder)
+
+
+def chats(count):
+    """Chats of one to three exchanges, of which some begin with a system turn."""
+    said, found = iter(texts(7 * count, 5)), []
+    for number in range(count):
+        roles = [*(["system"] if number % 2 else []), *["user", "assistant"] * (1 + number % 3)]
+        found.append([{"role": role, "content": next(said)} for role in roles])
+    return found
 
 
 def tokens_of(tokenizer, all_texts):

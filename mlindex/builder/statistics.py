@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import as_numpy, empty_batch, is_number, lengths_of
+from mlindex.index.packs import token_counts
 from mlindex.index.root import SourceMeta
 from mlindex.index.statistics import FieldStatistics, Statistics, read_statistics
 from mlindex.stages.bucketing import stored_bucketing
@@ -77,6 +78,7 @@ def measures(folder: Location, source: SourceMeta, field: str) -> dict[str | Non
 def statistics_of(batch: pa.RecordBatch) -> Statistics:
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     members = {path: member for item in columns.items() for path, member in _members(*item)}
+    members |= token_counts(batch)
     # A field whose own name is `meta.score` hides that member, as it does in a condition.
     return {name: _field_statistics(column) for name, column in (members | columns).items()}
 

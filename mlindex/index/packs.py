@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import Ints, as_numpy, bool_array, int_array, offsets_of, true_flags
@@ -57,6 +58,11 @@ def kept_fields(schema: pa.Schema) -> list[str]:
     return _with_role(schema, KEPT)
 
 
+def labels_name(tokens: str) -> str:
+    """The labels of `input_ids` are `labels`, and those of `chosen_ids` are `chosen_labels`."""
+    return LABELS if tokens == INPUT_IDS else f"{tokens.removesuffix('_ids')}_{LABELS}"
+
+
 def packing_of(source: SourceMeta) -> str:
     """The text of `--pack`, or else nothing. Packs of format 2 have it only in their recipe."""
     stored = [f.metadata[PACKING].decode() for f in source.schema if PACKING in (f.metadata or ())]
@@ -73,6 +79,14 @@ def sums(lists: pa.Array, values: Ints) -> Ints:
 
 def piece_lengths(seq_lens: pa.Array) -> Ints:
     return as_numpy(seq_lens.flatten().cast(pa.int64()), np.int64)
+
+
+def piece_bounds(seq_lens: pa.Array, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where each piece starts and stops, if rows of `length` tokens are laid end to end."""
+    lengths = piece_lengths(seq_lens)
+    room = length - sums(seq_lens, lengths)
+    stops = lengths.cumsum() + np.repeat(room.cumsum() - room, np.diff(offsets_of(seq_lens)))
+    return stops - lengths, stops
 
 
 def any_piece(kept: pa.Array, matches: pa.Array) -> pa.Array:

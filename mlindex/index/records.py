@@ -13,11 +13,7 @@ from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, int_array, text_scalar
-from mlindex.index.packs import ATTENTION_MASK, PackFields, piece_lengths
-from mlindex.index.packs import PACKED as PACKED
-from mlindex.index.packs import ROLE as ROLE
-from mlindex.index.packs import SEQ_LENS as SEQ_LENS
-from mlindex.index.packs import TOKENS as TOKENS
+from mlindex.index.packs import ATTENTION_MASK, ROLE, PackFields, piece_lengths
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.wording import option
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -106,18 +107,21 @@ def unlisted(
     *,
     listed: bool = False,
 ) -> tuple[Records, Used]:
-    """The records whose key is in none of `lists`, or is `listed`, and what the last one matched.
-
-    Lists of one kind are searched at once, so that a thousand removals are no thousand passes.
-    """
-    used, kind = Used(), lambda one: (one.depth, one.plain_paths)
-    for _, alike in itertools.groupby(sorted(lists, key=kind), kind):
-        for some in grouped(alike, lambda one: HASH_BYTES * one.entries / 2**one.depth):
-            marked, used = flagged(records, operand, some, work, title)
-            kept, _ = marked.sifted([_Flagged(listed)], [LISTED], work, title)
-            if kept.rows < records.rows or records.costly:
-                records = kept.narrowed(records.schema.names)
+    """The records whose key is in none of `lists`, or is `listed`, and what the last matched."""
+    used = Used()
+    for some in searched_together(lists):
+        marked, used = flagged(records, operand, some, work, title)
+        kept, _ = marked.sifted([_Flagged(listed)], [LISTED], work, title)
+        if kept.rows < records.rows or records.costly:
+            records = kept.narrowed(records.schema.names)
     return records, used
+
+
+def searched_together(lists: Sequence[KeyFiles]) -> Iterator[list[KeyFiles]]:
+    """Lists of one kind are searched at once, so a thousand removals are no thousand passes."""
+    kind = attrgetter("depth", "plain_paths")
+    for _, alike in itertools.groupby(sorted(lists, key=kind), kind):
+        yield from grouped(alike, lambda one: HASH_BYTES * one.entries / 2**one.depth)
 
 
 @dataclass(frozen=True)

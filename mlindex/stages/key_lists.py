@@ -21,10 +21,11 @@ from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import empty_batch, is_number
 from mlindex.inputs import Input, extension
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.key_files import KeyFiles, unlisted
+from mlindex.stages.key_files import KeyFiles, searched_together, unlisted
 from mlindex.stages.keys import Key
 from mlindex.stages.operands import Operand
 from mlindex.stages.side_inputs import FoundInput, Inputs, SideInput
+from mlindex.stages.takedown import as_documents, taken_down
 from mlindex.stages.values import pairs
 from mlindex.storage import StorageOptions
 from mlindex.wording import counted, option
@@ -162,14 +163,14 @@ class KeyFilter(ListStage[KeyList]):
 
     def schema(self, schema: pa.Schema, context: Context) -> pa.Schema:
         for listed in self.items:
-            Key(listed.operand).hashes(empty_batch(schema))
+            Key(listed.operand).hashes(_looked_at(schema, listed.operand))
         return schema
 
     def apply(self, records: Records, context: Context) -> Records:
         self.schema(records.schema, context)
-        batch, lists = empty_batch(records.schema), []
+        lists = []
         for one in self.items:
-            numerals = is_number(one.operand.values(batch).type)
+            numerals = is_number(one.operand.values(_looked_at(records.schema, one.operand)).type)
             lists.append(replace(one, stored=one.files(numerals, True, context)))
         context.settle(replace(self, items=tuple(lists)))
         return self._filtered(records, lists, context)
@@ -178,13 +179,14 @@ class KeyFilter(ListStage[KeyList]):
         keeps = self.name == "include"
         for listed in lists:
             assert listed.stored is not None
-            before, title, entries = records.rows, f"Finding {listed}", listed.stored.entries
-            records, used = unlisted(
-                records, listed.operand, [listed.stored], context.work, title, listed=keeps
+            title, entries = f"Finding {listed}", listed.stored.entries
+            noun = "piece" if as_documents(records.schema, listed.operand) else "record"
+            records, used, dropped = _without(
+                records, listed.operand, [listed.stored], context, title, listed=keeps
             )
-            dropped, matched = before - records.rows, sum(int(one.sum()) for one in used.values())
+            matched = sum(int(one.sum()) for one in used.values())
             context.notes.append(
-                f"dropped {counted(dropped, 'record')} whose {listed.operand} is "
+                f"dropped {counted(dropped, noun)} whose {listed.operand} is "
                 f"{'not in' if keeps else 'in'} {listed.label}; {entries - matched:,} of its "
                 f"{counted(entries, 'key')} matched nothing"
             )
@@ -219,8 +221,35 @@ class Exclude(KeyFilter):
         for one in lists:
             by_operand[one.operand] += filter(None, [one.stored])
         for operand, stored in by_operand.items():
-            records, _ = unlisted(records, operand, stored, context.work, context.title)
+            records, _, _ = _without(records, operand, stored, context, context.title)
         return records
+
+
+def _looked_at(schema: pa.Schema, operand: Operand) -> pa.RecordBatch:
+    return empty_batch(as_documents(schema, operand) or schema)
+
+
+def _without(
+    records: Records,
+    operand: Operand,
+    lists: Sequence[KeyFiles],
+    context: Context,
+    title: str,
+    *,
+    listed: bool = False,
+) -> tuple[Records, Used, int]:
+    """What `unlisted` gives, and how many records it dropped, or how many pieces of packs."""
+    if as_documents(records.schema, operand) is None:
+        left, used = unlisted(records, operand, lists, context.work, title, listed=listed)
+        return left, used, records.rows - left.rows
+    used, dropped = Used(), 0
+    for some in searched_together(lists):
+        records, used, pieces = taken_down(
+            records, operand, some, context.work, title, listed=listed
+        )
+        dropped += pieces
+    context.changes_values |= dropped > 0
+    return records, used, dropped
 
 
 def _as_inputs(flag: str, value: Any) -> Any:

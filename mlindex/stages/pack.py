@@ -22,13 +22,12 @@ from mlindex.engine.steps import Step
 from mlindex.engine.tasks import Block, Output, Task, grouped
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import int_array, join
-from mlindex.index.records import ROW
-from mlindex.inputs import Fault, Faults, write_rejects
 from mlindex.stages import packing as packs
-from mlindex.stages.base import INPUT_ROW, Context, Flag, Stage
+from mlindex.stages.bad_records import BadRecord, BadRecords
+from mlindex.stages.base import Context, Flag, Stage
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.columns import KeepColumns
-from mlindex.stages.packing import PIECES, Packing
+from mlindex.stages.packing import PIECES, Packing, with_any_lengths
 from mlindex.storage import Location
 from mlindex.wording import counted, listed, option
 
@@ -43,7 +42,8 @@ class Pack(Stage):
         Flag(
             "pack",
             "FIELD:LENGTH",
-            "join lists of tokens into records of this length; then optionally ,whole and ,pad=N",
+            "join lists of tokens into records of this length; then optionally ,whole and "
+            ",truncate and ,pad=N and ,keep=FIELD",
         ),
     )
 
@@ -62,11 +62,11 @@ class Pack(Stage):
         return cls(Packing.load(saved))
 
     def apply(self, records: Records, context: Context) -> Records:
-        """Keep only the lists, before the records are spilled."""
+        """Keep only what packs are made of, before the records are spilled."""
         packing = self._checked(context)
         context.settle(Pack(packing, tuple(records.fields.names)))
-        lists = packing.list_fields(records.fields)
-        records = records.selected(lists)
+        records = records.selected(packing.needed_fields(records.fields))
+        records = records.fitted(with_any_lengths(records.schema))
         # A bad document is reported before the rest is tokenized.
         return (
             records
@@ -75,16 +75,20 @@ class Pack(Stage):
         )
 
     def arrange(self, records: Records, context: Context) -> Records:
-        packing, lists = self.packing, records.fields
+        packing, documents = self.packing, records.fields
         counts = _count_tokens(records, packing, context)
         if packing.alike is None and counts.documents:
             # A list that fits most documents was meant to fit all, so the others are bad rows.
-            alike = [name for name in lists.names if 2 * counts.matches[name] > counts.documents]
+            alike = [
+                name
+                for name in packing.list_fields(documents)
+                if 2 * counts.near_fits[name] > counts.documents or packing.is_labels(name)
+            ]
             packing = replace(packing, alike=tuple(alike))
             context.settle(Pack(packing))
-            if any(counts.matches[name] < counts.documents for name in alike):
+            if any(counts.fits[name] < counts.documents for name in alike):
                 counts = _count_tokens(records, packing, context)
-        packed = _pack_groups(counts, packing, lists, context)
+        packed = _pack_groups(counts, packing, documents, context)
         if packed.rows:
             context.notes.append(
                 f"packed {counted(counts.documents, 'document')}, of "
@@ -95,11 +99,11 @@ class Pack(Stage):
             context.notes.append(_dropped(dropped))
         if counts.empty:
             context.notes.append(f"{counted(counts.empty, 'document')} had no tokens")
-        if counts.faults.count:
-            file = context.work.rejects(f"packs-{context.name}")
-            write_rejects([counts.faults], file)
-            count = counted(counts.faults.count, "bad row")
-            context.tell(f"rejected {count} in packing, listed in {file}")
+        if counts.truncated:
+            context.tell(
+                f"cut {counted(counts.truncated, 'document')} short at {packing.length:,} tokens"
+            )
+        counts.bad.report()
         return packed.numbered(context.first_row)
 
     def _checked(self, context: Context) -> Packing:
@@ -116,16 +120,14 @@ class Pack(Stage):
             return packing
         if packing.field not in columns.names:
             raise ArgumentError(f"{option('columns')} leaves out {packing.field}, which is packed.")
-        return replace(packing, alike=tuple(name for name in columns.names if name != PIECES))
+        return replace(
+            packing, alike=tuple(n for n in columns.names if n not in (PIECES, *packing.keep))
+        )
 
 
 def _dropped(names: Sequence[str]) -> str:
     fields = "field" if len(names) == 1 else "fields"
     return f"dropped the {fields} {listed(names)}, as packs keep only lists of their tokens"
-
-
-def _record_number(batch: pa.RecordBatch, at: int, first_row: int) -> int:
-    return int(batch[ROW][at].as_py() & INPUT_ROW) - first_row + 1
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,8 @@ class _Check(Step):
     first_row: int
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for at, reason in self.packing.faults(batch).items():
-            raise packs.bad_document(_record_number(batch, at, self.first_row), reason)
+        for bad in self.packing.faults(batch, self.first_row).values():
+            raise bad.error()
         return batch
 
 
@@ -143,58 +145,61 @@ class _Check(Step):
 class _Counts:
     """The outcome of the first round. Each block is given with its tokens."""
 
-    faults: Faults
+    bad: BadRecords
     blocks: dict[Place, list[tuple[Block, int]]] = field(default_factory=dict)
-    matches: Counter[str] = field(default_factory=Counter)
+    fits: Counter[str] = field(default_factory=Counter)
+    near_fits: Counter[str] = field(default_factory=Counter)
     documents: int = 0
     tokens: int = 0
     empty: int = 0
+    truncated: int = 0
 
 
 @dataclass
 class TokenCounts:
-    """Each block's tokens, and each bad document's number with what is wrong.
+    """Each block's tokens, and the documents that are left out or cut short.
 
-    `matches` counts, for each list, the documents in which it is as long as the tokens.
+    `fits` counts, for each list, the documents in which it is as long as the tokens. In `near_fits`
+    it may also be one short, as it is if only the tokens got an end-of-text token.
     """
 
     tokens: list[int]
-    bad: list[tuple[int, str]]
-    matches: dict[str, int]
+    bad: list[BadRecord]
+    fits: dict[str, int]
+    near_fits: dict[str, int]
     empty: int = 0
+    truncated: int = 0
 
 
 def _count_tokens(records: Records, packing: Packing, context: Context) -> _Counts:
-    work, names = context.work, tuple(records.fields.names)
+    work = context.work
     plan = [
-        (place, _CountTokens(work.scratch, piece, packing, names, context.first_row))
+        (place, _CountTokens(work.scratch, piece, packing, records.fields, context.first_row))
         for place, pieces in records.by_place().items()
         for piece in pieces
     ]
-    counts = _Counts(Faults(work.subfolder() if context.skips_bad_rows else None, context.name))
+    counts = _Counts(BadRecords(context, "packing"))
     outputs = work.outputs([task for _, task in plan], f"Packing {context.name}")
     for (place, _), output in zip(plan, outputs, strict=True):
         found = output.result
-        for number, reason in found.bad:
-            if not context.skips_bad_rows:
-                raise packs.bad_document(number, reason)
-            counts.faults.add(Fault(None, f"record {number} {reason}"))
+        counts.bad.add(found.bad)
         counts.blocks.setdefault(place, []).extend(zip(output.blocks, found.tokens, strict=True))
-        counts.matches.update(found.matches)
+        counts.fits.update(found.fits)
+        counts.near_fits.update(found.near_fits)
         counts.documents += sum(block.node.rows for block in output.blocks)
         counts.tokens += sum(found.tokens)
         counts.empty += found.empty
-    counts.faults.flush()
+        counts.truncated += found.truncated
     return counts
 
 
 @dataclass(frozen=True)
 class _CountTokens(Task[TokenCounts]):
-    """Stores the `lists` of one piece's documents, less the empty and the bad ones."""
+    """Stores the `fields` of one piece's documents, less the empty and the bad ones."""
 
     piece: Piece
     packing: Packing
-    lists: tuple[str, ...]
+    fields: pa.Schema
     first_row: int
 
     @property
@@ -202,34 +207,47 @@ class _CountTokens(Task[TokenCounts]):
         return self.piece.rows
 
     def __call__(self) -> Output[TokenCounts]:
-        counts = TokenCounts([], [], dict.fromkeys(self.lists, 0))
+        lists = self.packing.list_fields(self.fields)
+        counts = TokenCounts([], [], dict.fromkeys(lists, 0), dict.fromkeys(lists, 0))
         return Output(self.spill(self._blocks(counts)), counts)
 
     def _blocks(self, counts: TokenCounts) -> Iterator[pa.RecordBatch]:
         for batch in read_pieces([self.piece]):
-            faults = self.packing.faults(batch)
-            counts.bad += [(_record_number(batch, at, self.first_row), faults[at]) for at in faults]
-            lengths = self.packing.lengths(batch)
-            lengths[list(faults)] = 0
-            kept = np.flatnonzero(lengths)
-            counts.empty += len(batch) - len(kept) - len(faults)
-            documents, lengths = batch.select(self.lists), lengths[kept]
-            for name in self.lists:
-                counts.matches[name] += int(
-                    (self.packing.lengths(batch, name)[kept] == lengths).sum()
-                )
+            documents = self._documents(batch, counts)
+            lengths = self.packing.lengths(documents)
             numbers = (np.cumsum(lengths) - lengths) // packs.BLOCK_TOKENS
             firsts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-            for start, stop in itertools.pairwise([*firsts, len(kept)]):
+            for start, stop in itertools.pairwise([*firsts, len(documents)]):
                 counts.tokens.append(int(lengths[start:stop].sum()))
-                yield documents.take(int_array(kept[start:stop]))
+                yield documents[start:stop]
+
+    def _documents(self, batch: pa.RecordBatch, counts: TokenCounts) -> pa.RecordBatch:
+        """Those of `batch` that go into packs, with the tokens that do."""
+        packing, faults = self.packing, self.packing.faults(batch, self.first_row)
+        counts.bad += faults.values()
+        documents = packing.unpadded(batch.select(self.fields.names))
+        lengths = packing.lengths(documents)
+        lengths[list(faults)] = 0
+        kept = np.flatnonzero(lengths)
+        counts.empty += len(batch) - len(kept) - len(faults)
+        documents, lengths = documents.take(int_array(kept)), lengths[kept]
+        for name in counts.fits:
+            own = packing.lengths(documents, name)
+            counts.fits[name] += int((own == lengths).sum())
+            counts.near_fits[name] += int((np.isin(lengths - own, (0, 1)) & (own > 0)).sum())
+        if not packing.truncate:
+            return documents
+        counts.truncated += int((lengths > packing.length).sum())
+        return packing.truncated(documents)
 
 
-def _pack_groups(counts: _Counts, packing: Packing, lists: pa.Schema, context: Context) -> Records:
+def _pack_groups(
+    counts: _Counts, packing: Packing, documents: pa.Schema, context: Context
+) -> Records:
     """The second round, which gives each place's packs."""
-    schema, work, plan = packing.packed_schema(lists), context.work, []
+    schema, work, plan = packing.packed_schema(documents), context.work, []
     for place, blocks in counts.blocks.items():
-        groups = _groups(blocks, packing.group_tokens, work.scratch, lists)
+        groups = _groups(blocks, packing.group_tokens, work.scratch, documents)
         for some in grouped(groups, lambda group: group.documents.decoded_bytes):
             plan.append((place, _PackGroups(work.scratch, some, packing, schema)))
     outputs = work.outputs([task for _, task in plan], f"Packing {context.name}")
@@ -273,7 +291,8 @@ class _PackGroups(Task[None]):
         return Output(self.spill(self._blocks()), None)
 
     def _blocks(self) -> Iterator[pa.RecordBatch]:
-        names = self.schema.names[:-1]  # The other lists may be far larger than the tokens.
+        # The lists that are dropped may be far larger than the tokens.
+        names = [name for name in self.schema.names if name != PIECES]
         for documents, start, stop in self.groups:
             joined = join([block.select(names) for block in documents.read(names)])
             yield from self.packing.packed(joined, start, stop, self.schema)

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+
+from mlindex.index.arrays import int_array
 
 Ints = NDArray[np.int64]
 
@@ -28,13 +31,19 @@ class Packs(NamedTuple):
             pieces = slice(offsets[0], offsets[-1])
             yield Packs(self.starts[pieces], self.lengths[pieces], offsets - offsets[0])
 
-    def places(self, length: int) -> tuple[Ints, NDArray[np.bool_]]:
-        """Each token's place, in stored order, and the slots [packs, length] that tokens fill."""
-        before = np.cumsum(self.lengths) - self.lengths
-        places = np.repeat(self.starts - before, self.lengths)
-        places += np.arange(len(places))
-        filled = np.add.reduceat(self.lengths, self.offsets[:-1])
-        return places, np.arange(length) < filled[:, None]
+    def slots(self, length: int) -> pa.Array:
+        """For each slot of the packs in turn, its token's place plus 1, or 0 for padding."""
+        before = np.concatenate([[0], np.cumsum(self.lengths)])
+        places = np.repeat(self.starts - before[:-1], self.lengths)
+        places += np.arange(1, len(places) + 1)
+        filled = np.arange(length) < np.diff(before[self.offsets])[:, None]
+        slots = np.zeros(filled.shape, np.int64)
+        slots[filled] = places
+        return int_array(slots.ravel())
+
+    def listed(self, values: pa.Array) -> pa.Array:
+        """A value for each piece, as a list for each pack."""
+        return pa.ListArray.from_arrays(self.offsets.astype(np.int32), values)
 
 
 def cut(lengths: Ints, start: int, stop: int, length: int) -> Packs:

@@ -1,4 +1,4 @@
-"""`--pack`: documents of any length become records of one length."""
+"""The rules of `--pack`: which documents it takes, and the packs that it makes of them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,15 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.errors import ArgumentError, ManifestError, unknown
-from mlindex.index.arrays import int_array
-from mlindex.index.records import PACKED, ROLE, SEQ_LENS, SOURCE
+from mlindex.errors import ArgumentError, unknown
+from mlindex.index.arrays import bool_array, int_array, true_flags, with_column
+from mlindex.index.packs import (
+    ATTENTION_MASK,
+    KEPT,
+    LABELS,
+    PACKED,
+    PACKING,
+    ROLE,
+    SEQ_LENS,
+    labels_name,
+)
 from mlindex.stages import pack_layout
+from mlindex.stages.bad_records import BadRecord
 from mlindex.stages.pack_layout import Ints
 from mlindex.wording import option
 
 PIECES = "seq_lens"
-RECORD = SOURCE  # A document's number in the input, under a name that no stored field can have.
 MAX_LENGTH = 1 << 20
 BLOCK_TOKENS = 1 << 19  # In one spilled block of documents or of packs.
 
@@ -25,6 +34,8 @@ BLOCK_TOKENS = 1 << 19  # In one spilled block of documents or of packs.
 # these. Changing either would change which documents share a pack.
 _GROUP_TOKENS = 1 << 22
 _GROUP_PACKS = (32, 32_768)
+_SPEC = re.compile(r"(.+?):\s*([0-9]{1,18})\s*(,.*)?")
+_FLAG = re.compile(r"whole|truncate|pad=-?[0-9]{1,18}|keep=.+")
 
 
 @dataclass(frozen=True)
@@ -34,28 +45,39 @@ class Packing:
     field: str
     length: int
     whole: bool = False
+    truncate: bool = False
     pad: int = 0
+    keep: tuple[str, ...] = ()
     alike: tuple[str, ...] | None = None
 
     @classmethod
     def parse(cls, text: object) -> "Packing":
-        """`FIELD:LENGTH[,whole][,pad=N]`"""
-        field, _, rest = text.strip().rpartition(":") if isinstance(text, str) else ("", "", "")
-        length, *flags = (item.strip() for item in rest.split(","))
-        pads = [flag[4:] for flag in flags if re.fullmatch(r"pad=-?[0-9]{1,18}", flag)]
-        whole = "whole" in flags
-        if not (field and re.fullmatch("[0-9]{1,18}", length) and len(flags) == whole + bool(pads)):
+        """`FIELD:LENGTH[,whole[,truncate]][,pad=N][,keep=FIELD]...`"""
+        spec = _SPEC.fullmatch(text.strip()) if isinstance(text, str) else None
+        flags = [flag.strip() for flag in (spec[3] or "").split(",")[1:]] if spec else []
+        pads = [
+            int(flag[4:]) for flag in flags if flag.startswith("pad=") and _FLAG.fullmatch(flag)
+        ]
+        if not (spec and all(map(_FLAG.fullmatch, flags))) or len(pads) > 1:
             raise ArgumentError(
                 f"Expected {option('pack', 'input_ids:2048')}, or in full "
-                f"{option('pack', 'input_ids:2048,whole,pad=0')}, not {text!r}."
+                f"{option('pack', 'input_ids:2048,whole,truncate,pad=0,keep=id')}, not {text!r}."
             )
-        if not 0 < int(length) <= MAX_LENGTH:
-            raise ArgumentError(f"A pack holds 1 to {MAX_LENGTH:,} tokens, not {int(length):,}.")
-        return cls(field, int(length), whole, int(pads[0]) if pads else 0)
+        field, length = spec[1], int(spec[2])
+        if not 0 < length <= MAX_LENGTH:
+            raise ArgumentError(f"A pack holds 1 to {MAX_LENGTH:,} tokens, not {length:,}.")
+        if "truncate" in flags and "whole" not in flags:
+            raise ArgumentError(
+                "Without `whole`, a long document goes on in the next pack. Leave `truncate` out, "
+                f"or pass {option('pack', f'{field}:{length},whole,truncate')}."
+            )
+        keep = dict.fromkeys(flag[5:] for flag in flags if flag.startswith("keep="))
+        return cls(field, length, "whole" in flags, "truncate" in flags, sum(pads), tuple(keep))
 
     def __str__(self) -> str:
-        flags = ["whole"] * self.whole + [f"pad={self.pad}"] * bool(self.pad)
-        return ",".join([f"{self.field}:{self.length}", *flags])
+        flags = {"whole": self.whole, "truncate": self.truncate, f"pad={self.pad}": self.pad}
+        given = [flag for flag, is_set in flags.items() if is_set]
+        return ",".join([f"{self.field}:{self.length}", *given, *(f"keep={n}" for n in self.keep)])
 
     def saved(self) -> list[Any]:
         return [str(self), self.alike]
@@ -72,7 +94,7 @@ class Packing:
     def list_fields(self, schema: pa.Schema) -> list[str]:
         """The fields that may be packed, once `schema` is seen to hold documents."""
         if self.field not in schema.names:
-            hint = f" Text needs {option('tokenize')} first." * (self.field == "input_ids")
+            hint = f" Text needs {option('tokenize')} first." if self.field == "input_ids" else ""
             raise ArgumentError(f"{unknown('field', self.field, schema.names)}{hint}")
         kind = schema.field(self.field).type
         if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
@@ -86,6 +108,11 @@ class Packing:
                 "would become tokens. Pack the documents that it was made from, or if these are "
                 f"documents, pass {option('rename', {PIECES: 'lengths'})}."
             )
+        for name in self.keep:
+            if name not in schema.names:
+                raise unknown("field to keep:", name, schema.names)
+            if pa.types.is_nested(kept := schema.field(name).type):
+                raise ArgumentError(f"keep={name} needs text or a number, but it holds {kept}.")
         self._padding(schema.field(self.field))
         lists = [field.name for field in schema if _is_list(field.type)]
         for name in self.alike or ():
@@ -93,55 +120,123 @@ class Packing:
                 raise ArgumentError(f"Packs keep only lists. {unknown('list', name, lists)}")
         return list(self.alike or lists)
 
+    def needed_fields(self, schema: pa.Schema) -> list[str]:
+        """The lists, the values to keep, and a mask that tells of padding even if it is dropped."""
+        mask = [ATTENTION_MASK] if _has_list(schema, ATTENTION_MASK) else []
+        return list(dict.fromkeys([*self.list_fields(schema), *mask, *self.keep]))
+
     def lengths(self, documents: pa.RecordBatch, name: str | None = None) -> Ints:
         """The lengths of the documents, or of their lists `name`. That of a null is 0."""
         lengths = pc.list_value_length(documents[name or self.field])
-        return np.asarray(lengths.fill_null(0), np.int64)
+        return np.array(lengths.fill_null(0), np.int64)
 
-    def faults(self, documents: pa.RecordBatch) -> dict[int, str]:
-        """Why some documents cannot be packed, by their place in the batch."""
-        lengths, found = self.lengths(documents), {}
-        for name in self.alike or ():
+    def faults(self, documents: pa.RecordBatch, first_row: int) -> dict[int, BadRecord]:
+        """The documents that cannot be packed, by their place in the batch."""
+        lengths, found = self.lengths(documents), dict[int, tuple[str, str]]()
+        labels = [name for name in self._labels if _has_list(documents.schema, name)]
+        for name in self.alike or labels:
             own = self.lengths(documents, name)
             for at in np.flatnonzero((own != lengths) & (lengths > 0)).tolist():
-                found[at] = f"has {own[at]:,} {name} for {lengths[at]:,} {self.field}"
+                advice = f"To pack without {name}, name the other lists in {option('columns')}."
+                if own[at] + 1 == lengths[at]:
+                    advice = f"If tokenizing added an end-of-text token, write eos=none. {advice}"
+                found[at] = f"has {own[at]:,} {name} for {lengths[at]:,} {self.field}", advice
         if (ids := documents[self.field].flatten()).null_count:
-            nulls = np.flatnonzero(np.asarray(ids.is_null()))
+            nulls = np.flatnonzero(true_flags(ids.is_null()))
             for at in np.searchsorted(np.cumsum(lengths), nulls, side="right").tolist():
-                found[at] = f"has a null among its {self.field}"
-        for at in np.flatnonzero(lengths > self.length).tolist() if self.whole else ():
-            found[at] = f"has {lengths[at]:,} tokens, more than the {self.length:,} of a whole pack"
-        return dict(sorted(found.items()))
+                found[at] = f"has a null among its {self.field}", ""
+        for at in np.flatnonzero(true_flags(documents[self.field].is_null())).tolist():
+            advice = (
+                "If its text is under another key, join the two, as in "
+                f"{option('compute', {'text': 'coalesce(text, content)'})}."
+            )
+            found[at] = f"has no {self.field}", advice
+        if self.whole and not self.truncate and (lengths > self.length).any():
+            lengths = self.lengths(self.unpadded(documents))
+            for at in np.flatnonzero(lengths > self.length).tolist():
+                reason = (
+                    f"has {lengths[at]:,} tokens, more than the {self.length:,} of a whole pack"
+                )
+                cutting = option("pack", str(replace(self, truncate=True)))
+                found[at] = reason, f"To cut such documents short, pass {cutting}."
+        return {at: BadRecord.at(documents, at, first_row, *found[at]) for at in sorted(found)}
+
+    def unpadded(self, documents: pa.RecordBatch) -> pa.RecordBatch:
+        """The documents without the tokens for which their `attention_mask` is 0."""
+        if not _has_list(documents.schema, ATTENTION_MASK):
+            return documents
+        lengths, own = self.lengths(documents), self.lengths(documents, ATTENTION_MASK)
+        mask = true_flags(documents[ATTENTION_MASK].flatten().cast(pa.bool_()))
+        wanted = np.ones(lengths.sum(), bool)
+        wanted[np.repeat(own == lengths, lengths)] = mask[np.repeat(own == lengths, own)]
+        return self._only(documents, wanted)
+
+    def truncated(self, documents: pa.RecordBatch) -> pa.RecordBatch:
+        lengths = self.lengths(documents)
+        places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        return self._only(documents, places < self.length)
+
+    def is_labels(self, name: str) -> bool:
+        return name in self._labels
 
     def packed_schema(self, documents: pa.Schema) -> pa.Schema:
-        fields = map(documents.field, self.alike or [self.field])
-        lists = [
-            pa.field(one.name, pa.list_(one.type.value_type, self.length), metadata={ROLE: PACKED})
-            for one in fields
-        ]
-        return pa.schema(
-            [*lists, pa.field(PIECES, pa.list_(pa.int32()), metadata={ROLE: SEQ_LENS})]
-        )
+        fields = []
+        for one in map(documents.field, self.alike or [self.field]):
+            marks = {PACKING: str(self)} if one.name == self.field else {}
+            metadata = {**(one.metadata or {}), ROLE: PACKED, **marks}
+            fields.append(
+                pa.field(one.name, pa.list_(one.type.value_type, self.length), metadata=metadata)
+            )
+        fields.append(pa.field(PIECES, pa.list_(pa.int32()), metadata={ROLE: SEQ_LENS}))
+        for one in map(documents.field, self.keep):
+            fields.append(pa.field(one.name, pa.list_(one.type), metadata={ROLE: KEPT}))
+        return pa.schema(fields)
 
     def packed(
         self, documents: pa.RecordBatch, start: int, stop: int, schema: pa.Schema
     ) -> Iterator[pa.RecordBatch]:
         """The packs of one group, which is tokens `start` to `stop` of `documents`, in blocks."""
-        arrange = pack_layout.fit if self.whole else pack_layout.cut
-        group = arrange(self.lengths(documents), start, stop, self.length)
-        # The padding comes first among each list's values, so slot 0 is padding.
+        lengths, arrange = (
+            self.lengths(documents),
+            pack_layout.fit if self.whole else pack_layout.cut,
+        )
+        group, ends = arrange(lengths, start, stop, self.length), lengths.cumsum()
         values = [
-            pa.concat_arrays([self._padding(field), documents[field.name].flatten()])
-            for field in list(schema)[:-1]
+            self.after_padding(schema.field(name), documents[name])
+            for name in self.alike or [self.field]
         ]
         for packs in group.split(max(1, BLOCK_TOKENS // self.length)):
-            places, filled = packs.places(self.length)
-            slots = np.zeros(filled.shape, np.int64)
-            slots[filled] = places + 1
-            picks = int_array(slots.ravel())
-            lists = [pa.FixedSizeListArray.from_arrays(v.take(picks), self.length) for v in values]
-            pieces = pa.ListArray.from_arrays(packs.offsets, packs.lengths.astype(np.int32))
-            yield pa.record_batch([*lists, pieces], schema=schema)
+            slots, owners = packs.slots(self.length), ends.searchsorted(packs.starts, side="right")
+            columns = [self.filled(one, slots) for one in values]
+            columns.append(packs.listed(int_array(packs.lengths).cast(pa.int32())))
+            columns += [packs.listed(documents[name].take(int_array(owners))) for name in self.keep]
+            yield pa.record_batch(columns, schema=schema)
+
+    def after_padding(self, field: pa.Field, lists: pa.Array) -> pa.Array:
+        """The values of `lists`, after one of padding. So slot 0 is padding."""
+        return pa.concat_arrays([self._padding(field), lists.flatten()])
+
+    def filled(self, values: pa.Array, slots: pa.Array) -> pa.Array:
+        return pa.FixedSizeListArray.from_arrays(values.take(slots), self.length)
+
+    @property
+    def _labels(self) -> list[str]:
+        return list(dict.fromkeys([LABELS, labels_name(self.field)]))
+
+    def _only(self, documents: pa.RecordBatch, wanted: Any) -> pa.RecordBatch:
+        """The `wanted` tokens, and the same of every list where it is as long as the tokens."""
+        if wanted.all():
+            return documents
+        lengths = self.lengths(documents)
+        for name in [field.name for field in documents.schema if _is_list(field.type)]:
+            own = self.lengths(documents, name)
+            flags = np.ones(own.sum(), bool)
+            flags[np.repeat(own == lengths, own)] = wanted[np.repeat(own == lengths, lengths)]
+            offsets = np.concatenate([[0], flags.cumsum()])[np.concatenate([[0], own.cumsum()])]
+            values = documents[name].flatten().filter(bool_array(flags))
+            lists = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
+            documents = with_column(documents, name, lists)
+        return documents
 
     def _padding(self, field: pa.Field) -> pa.Array:
         """One value. Only tokens are padded with `pad`: in a mask it would mean "true"."""
@@ -149,36 +244,23 @@ class Packing:
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()):
             return pa.nulls(1, kind)
         try:
-            return int_array([self.pad if field.name in (self.field, "labels") else 0]).cast(kind)
+            return int_array([self.pad if field.name in (self.field, LABELS) else 0]).cast(kind)
         except pa.ArrowInvalid:
             raise ArgumentError(
                 f"pad={self.pad} does not fit {field.name}, whose values are {kind}."
             ) from None
 
 
-@dataclass(frozen=True)
-class Documents:
-    """Keeps what packing needs of a record: its lists, and its number among the new records.
-
-    Unless bad rows are to be `skipped`, it raises at the first, before the rest is tokenized.
-    """
-
-    packing: Packing
-    first_row: int
-    skipped: bool
-
-    def __call__(self, batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
-        lists = self.packing.list_fields(batch.schema)
-        numbers = rows - self.first_row + 1
-        for at, reason in () if self.skipped else self.packing.faults(batch).items():
-            raise bad_document(numbers[at], reason)
-        return batch.select(lists).append_column(RECORD, int_array(numbers))
-
-
-def bad_document(number: int, reason: str) -> ManifestError:
-    return ManifestError(
-        f"Its record {number:,} {reason}. To leave out bad rows, pass {option('on_error', 'skip')}."
+def with_any_lengths(schema: pa.Schema) -> pa.Schema:
+    """`schema` with lists of any length in place of those of a fixed one, as they may be cut."""
+    return pa.schema(
+        field.with_type(pa.list_(field.type.value_type)) if _is_list(field.type) else field
+        for field in schema
     )
+
+
+def _has_list(schema: pa.Schema, name: str) -> bool:
+    return name in schema.names and _is_list(schema.field(name).type)
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -22,7 +22,16 @@ from mlindex.index.arrays import (
     true_flags,
     with_column,
 )
-from mlindex.index.packs import IGNORED, LABELS, PackFields, packing_of, piece_lengths, sums
+from mlindex.index.packs import (
+    IGNORED,
+    LABELS,
+    PackFields,
+    labels_name,
+    packing_of,
+    piece_bounds,
+    piece_lengths,
+    sums,
+)
 from mlindex.index.records import POSITION_IDS
 from mlindex.index.root import SourceMeta
 from mlindex.wording import option
@@ -87,14 +96,14 @@ def as_rows(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.Recor
     """The packs in rows of `length` tokens, with labels that are right for those rows."""
     if length < packs.length:
         records = _cut(records, packs, length)
-    if LABELS in packs.lists and LABELS in records.schema.names:
-        records = with_column(records, LABELS, _labels(records, packs, length))
+    for name in {LABELS, labels_name(packs.tokens)} & {*packs.lists} & {*records.schema.names}:
+        records = with_column(records, name, _labels(records, name, packs, length))
     return records
 
 
 def _cut(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.RecordBatch:
     rows_each, names = packs.length // length, records.schema.names
-    starts, stops = _bounds(records[POSITION_IDS], packs.length)
+    starts, stops = piece_bounds(records[POSITION_IDS], packs.length)
     # A piece becomes one for each row that it reaches into. `owners` are the old pieces' numbers.
     counts = (stops - 1) // length - starts // length + 1
     owners = np.repeat(np.arange(len(starts)), counts)
@@ -117,30 +126,22 @@ def _cut(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.RecordBa
     return pa.RecordBatch.from_arrays([columns[name] for name in names], names)
 
 
-def _labels(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.Array:
+def _labels(records: pa.RecordBatch, name: str, packs: PackFields, length: int) -> pa.Array:
     """Nothing is predicted in the padding, nor a piece's first token from the piece before it.
 
     A first label that differs from its token stays: such labels have been shifted, or are classes.
     """
-    labels, seq_lens = records[LABELS].flatten(), records[POSITION_IDS]
+    labels, seq_lens = records[name].flatten(), records[POSITION_IDS]
     if not pa.types.is_integer(labels.type):
-        return records[LABELS]
+        return records[name]
     if pa.types.is_unsigned_integer(labels.type):
         labels = labels.cast(pa.int64())
     ignored = (np.arange(length) >= sums(seq_lens, piece_lengths(seq_lens))[:, None]).ravel()
-    starts, _ = _bounds(seq_lens, length)
+    starts, _ = piece_bounds(seq_lens, length)
     tokens = records[packs.tokens].flatten() if packs.tokens in records.schema.names else labels
     ignored[starts] = true_flags(pc.equal(take(labels, starts), take(tokens, starts)))
     mended = pc.if_else(bool_array(ignored), int_array([IGNORED]).cast(labels.type)[0], labels)
     return pa.FixedSizeListArray.from_arrays(mended, length)
-
-
-def _bounds(seq_lens: pa.Array, length: int) -> tuple[_Ints, _Ints]:
-    """Where each piece starts and stops, if rows of `length` tokens are laid end to end."""
-    lengths = piece_lengths(seq_lens)
-    room = length - sums(seq_lens, lengths)
-    stops = lengths.cumsum() + np.repeat(room.cumsum() - room, np.diff(offsets_of(seq_lens)))
-    return stops - lengths, stops
 
 
 def positions(seq_lens: pa.Array, length: int) -> Callable[[int, int], _Ints]:

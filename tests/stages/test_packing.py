@@ -9,7 +9,7 @@ from mlindex.engine import tasks
 from mlindex.stages import packing
 from tests.builder.helpers import write_parts
 from tests.commands import mlindex
-from tests.tokenizer import pieces_of
+from tests.tokenizer import make_tokenizer, pieces_of, saved
 
 
 def documents(count, longest=40, seed=0):
@@ -137,6 +137,7 @@ BAD = [
     ("input_ids:3,whole", [7, 8, 9, 10], [1] * 4, "has 4 tokens, more than the 3 of a whole pack"),
     ("input_ids:3", [7, None], [1, 1], "has a null among its input_ids"),
     ("input_ids:3", [7, 8], [1], "has 1 labels for 2 input_ids"),
+    ("input_ids:3", None, None, "has no input_ids"),
     ("input_ids:3", [7, 8], None, "has 0 labels for 2 input_ids"),
 ]
 
@@ -153,11 +154,68 @@ def test_a_bad_document_stops_the_build_or_is_listed(out, spec, ids, labels, rea
     assert json.loads(rejects.read_text())["reason"] == f"record 3 {reason}"
 
 
+@pytest.mark.parametrize("name", ["labels", "loss_mask"])
+def test_a_list_that_the_added_end_makes_one_short_stops_the_build(out, tmp_path, name):
+    tokenizer = make_tokenizer()
+    file, count = saved(tokenizer, tmp_path / "model"), len(tokenizer.encode("ba bi").ids)
+    rows = [{"text": "ba bi", name: [1] * count}] * 3
+    with pytest.raises(ManifestError, match=f"has {count} {name} for {count + 1} .*eos=none"):
+        build_index(rows, out, tokenize={"text": file}, pack="input_ids:8")
+    index = build_index(rows, out, tokenize={"text": f"{file},eos=none"}, pack="input_ids:8")
+    assert index.sources["default"].fields == ["input_ids", name, "seq_lens"]
+
+
+def test_text_under_another_key_stops_the_build_with_advice_that_works(out, tmp_path):
+    rows = [{"text": "ba", "content": None}, {"text": None, "content": "bi"}]
+    options = {
+        "tokenize": {"text": saved(make_tokenizer(), tmp_path / "m")},
+        "pack": "input_ids:99",
+    }
+    with pytest.raises(ManifestError, match=r"record 2 has no input_ids.*coalesce\(text, content"):
+        build_index(rows, out, **options)
+    index = build_index(rows, out, compute={"text": "coalesce(text, content)"}, **options)
+    assert len(pieces_of(index)) == 2
+
+
+def test_long_documents_can_be_cut_short_and_are_counted(out):
+    rows = table([[1, 2, 3, 4, 5], [6], [7, 8, 9]], labels=[[5, 4, 3, 2, 1], [6], [9, 8, 7]])
+    with pytest.raises(ManifestError, match="pack='input_ids:3,whole,truncate'"):
+        build_index(rows, out, pack="input_ids:3,whole")
+    with pytest.warns(MlindexWarning, match="cut 1 document short at 3 tokens"):
+        index = build_index(rows, out, pack="input_ids:3,whole,truncate")
+    assert pieces_of(index) == [[1, 2, 3], [6], [7, 8, 9]]
+    assert pieces_of(index, "labels") == [[5, 4, 3], [6], [9, 8, 7]]
+
+
+@pytest.mark.parametrize("columns", [None, "input_ids,labels"])
+def test_the_padding_of_documents_is_left_out(out, columns):
+    def fixed(lists):
+        return pa.array(lists, pa.list_(pa.int8(), 4))
+
+    rows = table(
+        fixed([[1, 2, 9, 9], [9, 9, 9, 3]]),
+        labels=fixed([[4, 5, 9, 9], [9, 9, 9, 6]]),
+        attention_mask=fixed([[1, 1, 0, 0], [0, 0, 0, 1]]),
+    )
+    (pack,) = build_index(rows, out, pack="input_ids:3,whole", columns=columns)
+    assert (pack["input_ids"], pack["labels"], pack["seq_lens"]) == ([1, 2, 3], [4, 5, 6], [2, 1])
+
+
+@pytest.mark.parametrize("spec", ["input_ids:48", "input_ids:48,whole"])
+def test_each_pack_lists_the_kept_values_of_its_pieces(out, small_groups, small_tasks, spec):
+    lists = documents(300)
+    rows = table(lists, url=[f"page/{n}" for n in range(300)], n=range(300))
+    index = build_index(rows, out, pack=f"{spec},keep=url,keep=n", shuffle=True)
+    numbers = flat(pack["n"] for pack in index)
+    assert flat(pack["url"] for pack in index) == [f"page/{n}" for n in numbers]
+    assert all({*piece} <= {*lists[n]} for piece, n in zip(pieces_of(index), numbers, strict=True))
+
+
 def test_empty_documents_are_counted_and_a_source_of_them_is_empty(out, capsys):
-    index = build_index(table([[], [1], None]), out, pack="input_ids:2", progress=True)
+    index = build_index(table([[], [1], []]), out, pack="input_ids:2", progress=True)
     assert list(index) == [{"input_ids": [1, 0], "seq_lens": [1]}]
     assert "2 documents had no tokens" in capsys.readouterr().err
-    empty = table(pa.array([[], None], pa.list_(pa.int32())))
+    empty = table(pa.array([[], []], pa.list_(pa.int32())))
     with pytest.raises(ManifestError, match="no records to index"):
         build_index(empty, out, pack="input_ids:2", overwrite=True)
 
@@ -208,7 +266,7 @@ def test_packs_derived_from_an_index_of_documents_replace_its_buckets(out, tmp_p
 
 
 def test_lists_of_a_fixed_size_can_be_packed(out):
-    rows = table(pa.array([[1, 2, 3], None, [4, 5, 6]], pa.list_(pa.uint8(), 3)))
+    rows = table(pa.array([[1, 2, 3], [4, 5, 6]], pa.list_(pa.uint8(), 3)))
     index = build_index(rows, out, pack="input_ids:4")
     assert [record["input_ids"] for record in index] == [[1, 2, 3, 4], [5, 6, 0, 0]]
 
@@ -228,6 +286,9 @@ def test_a_malformed_spec_is_refused(spec):
         ({"pack": "ids:99999999999"}, "holds 1 to 1,048,576 tokens"),
         ({"pack": "input_ids:8"}, "Unknown field 'input_ids'.*needs `tokenize` first"),
         ({"pack": "text:8"}, "Only lists of whole numbers"),
+        ({"pack": "ids:8,truncate"}, "ids:8,whole,truncate"),
+        ({"pack": "ids:8,keep=txet"}, "Did you mean 'text'"),
+        ({"pack": "ids:8,keep=ids"}, "needs text or a number"),
         ({"pack": "ids:8,pad=-1"}, "pad=-1 does not fit ids"),
         ({"pack": "ids:8", "bucket": "len(ids):auto"}, "same length"),
         ({"pack": "ids:8", "columns": "ids,text"}, "text"),

@@ -1,6 +1,8 @@
 import json
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -11,16 +13,21 @@ from mlindex import (
     Index,
     ManifestError,
     MissingExtraError,
+    MultiLevelBatchSamplerMultiSource,
     NotFoundError,
     Source,
     build_index,
 )
-from mlindex.stages import tokenizing
+from mlindex.stages import tokenize
+from mlindex.stages.encoder import Encoder
 from tests.builder.helpers import write_parts
 from tests.commands import mlindex
-from tests.tokenizer import END, make_tokenizer, saved, texts, tokens_of
+from tests.sampling import take
+from tests.tokenizer import END, chat_model, make_tokenizer, saved, texts, tokens_of
 
 TOKENIZER = make_tokenizer()
+TRANSFORMERS = pytest.mark.frameworks
+FORMAT_2 = Path(__file__).parents[1] / "fixtures/format-2-tokens"
 
 
 @pytest.fixture
@@ -42,7 +49,7 @@ def of_words(words):
 def test_text_becomes_its_tokens_and_an_end_whatever_the_tasks(
     out, tmp_path, file, small_tasks, monkeypatch
 ):
-    monkeypatch.setattr(tokenizing, "_TEXT_BYTES_AT_ONCE", 300)
+    monkeypatch.setattr(tokenize, "_TEXT_BYTES_AT_ONCE", 300)
     values = [*texts(300), "", "😀 \x00\n"]
     table = pa.table({"id": range(len(values)), "text": values, "last": [0] * len(values)})
     index = build_index(write_parts(tmp_path / "in", table, [1, 170]), out, tokenize={"text": file})
@@ -61,13 +68,13 @@ def test_a_null_stays_a_null(out, file):
 
 
 def test_each_text_is_encoded_once(out, file, small_tasks, monkeypatch):
-    seen, encode = [], tokenizing.Tokenizing._encode
+    seen, encode = [], Encoder.encode
 
-    def counting(self, values, vocabulary):
-        seen.extend(values.to_pylist())
-        return encode(self, values, vocabulary)
+    def counting(self, values):
+        seen.extend(values)
+        return encode(self, values)
 
-    monkeypatch.setattr(tokenizing.Tokenizing, "_encode", counting)
+    monkeypatch.setattr(Encoder, "encode", counting)
     tokenized(out, file, texts(300), shuffle=True, bucket="len(input_ids):20", where="len(text)>9")
     assert sorted(seen) == sorted(text for text in texts(300) if len(text) > 9)
 
@@ -105,10 +112,9 @@ def test_a_tokenizers_own_marks_are_kept_and_the_end_comes_once(out, tmp_path, t
     ("config", "suffix", "ids"),
     [
         (None, "", [0, 2]),
-        ({"model_max_length": 8}, "", [0, 2]),
-        ({"eos_token": "<|im_end|>"}, "", [0, 3]),
-        ({"eos_token": {"content": "<|im_end|>"}}, "", [0, 3]),
-        ({"eos_token": "<|im_end|>"}, ",eos=[SEP]", [0, 1]),
+        pytest.param({"model_max_length": 8}, "", [0, 2], marks=TRANSFORMERS),
+        pytest.param({"eos_token": "<|im_end|>"}, "", [0, 3], marks=TRANSFORMERS),
+        pytest.param({"eos_token": "<|im_end|>"}, ",eos=[SEP]", [0, 1], marks=TRANSFORMERS),
         (None, ",eos=none", [0]),
     ],
 )
@@ -119,6 +125,108 @@ def test_the_end_is_the_users_or_the_configs_or_has_a_usual_name(
     assert tokenized(out, f"{tmp_path / 'model'}{suffix}", ["a"]) == [ids]
 
 
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+def test_no_mark_is_added_that_the_text_has_there(out, tmp_path, template):
+    tokenizer = of_words(["<s>", "</s>", "a"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        template, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    values = ["<s> a </s>", "<s> a", "a </s>", " <s> a </s>\n", "a </s> <s> a"]
+    expected = [*[[0, 2, 1]] * 4, [0, 2, 1, 0, 2, 1]]
+    assert tokenized(out, saved(tokenizer, tmp_path / "model"), values) == expected
+
+
+def test_a_special_token_can_stay_text(out, file):
+    end, page = TOKENIZER.token_to_id(END), f"ba {END} bi {END}"
+    assert tokenized(out, file, [page])[0].count(end) == 2
+    (ids,) = tokenized(out, f"{file},special=text", [page], overwrite=True)
+    assert (TOKENIZER.decode(ids[:-1]), ids.count(end), ids[-1]) == (page, 1, end)
+    with pytest.raises(ArgumentError, match="special="):
+        tokenized(out, f"{file},special=yes", [page], overwrite=True)
+
+
+@TRANSFORMERS
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
+        {"split_special_tokens": True},
+        {"extra_special_tokens": ["<tool>"]},
+    ],
+    ids=str,
+)
+def test_a_models_ids_are_those_of_auto_tokenizer(out, tmp_path, config):
+    from transformers import AutoTokenizer
+
+    saved(TOKENIZER, tmp_path / "model", {"eos_token": END, **config})
+    text, theirs = f"ba {END} bi <tool> bo", AutoTokenizer.from_pretrained(tmp_path / "model")
+    expected = [[*theirs(text).input_ids, theirs.eos_token_id]]
+    assert tokenized(out, tmp_path / "model", [text]) == expected != tokens_of(TOKENIZER, [text])
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from mlindex import build_index
+
+chat = [{"role": "user", "content": "ba"}, {"role": "assistant", "content": "bi"}]
+index = build_index([{"messages": chat}], sys.argv[1], tokenize={"messages": sys.argv[2]})
+assert index[0]["labels"]
+"""
+
+
+@TRANSFORMERS
+def test_a_models_tokenizer_and_template_need_no_torch(out, tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TORCH, out, chat_model(tmp_path / "model")]
+    subprocess.run(command, check=True)
+
+
+def test_several_fields_each_get_their_ids_also_in_an_append(out, tmp_path, file):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"chosen": "ba", "n": 1, "rejected": "bi"}))
+    flags = ["--tokenize", f"chosen={file}", "--tokenize", f"rejected={file}"]
+    assert mlindex("build", tmp_path / "a.jsonl", "-o", out, *flags).status == 0
+    index = build_index([{"chosen": "bo", "n": 2, "rejected": "bu"}], out, append=True)
+    ba, bi, bo, bu = tokens_of(TOKENIZER, ["ba", "bi", "bo", "bu"])
+    assert list(index) == [
+        {"chosen_ids": ba, "n": 1, "rejected_ids": bi},
+        {"chosen_ids": bo, "n": 2, "rejected_ids": bu},
+    ]
+    with pytest.raises(ArgumentError, match="this append tokenizes chosen"):
+        build_index([{"chosen": "be"}], out, append=True, tokenize={"chosen": file})
+
+
+@pytest.mark.parametrize("pack", [None, "input_ids:4"])
+def test_sources_of_two_tokenizers_are_not_drawn_together(out, tmp_path, file, pack):
+    other = saved(make_tokenizer(300), tmp_path / "other")
+    tuned = saved(make_tokenizer(special=(END, "<tool>")), tmp_path / "tuned")
+    sources = {
+        name: Source([{"text": "ba"}], tokenize={"text": tokenizer}, pack=pack)
+        for name, tokenizer in {"a": file, "b": other, "c": tuned}.items()
+    }
+    index = build_index(sources, out)
+    with pytest.raises(ArgumentError, match=r"'a' were made by .*model.* 'b' by .*other"):
+        MultiLevelBatchSamplerMultiSource(index, 1)
+    sampler = MultiLevelBatchSamplerMultiSource(index, 1, select_sources=["a", "c"])
+    assert {batch[0]["__source__"] for batch in take(sampler, 20)} == {"a", "c"}
+
+
+def test_ids_of_another_tokenizer_are_not_taken_as_tokenized(out, tmp_path, file):
+    tokenized(tmp_path / "ids", saved(make_tokenizer(300), tmp_path / "other"), ["ba"])
+    with pytest.raises(ArgumentError, match=r"made by .*other"):
+        build_index(tmp_path / "ids", out, tokenize={"text": file})
+
+
+def test_a_source_of_format_2_goes_on_with_the_tokens_that_it_had(out):
+    """Its tokenizer's config adds `<new>`, which that format ignored, and it doubled the marks."""
+    shutil.copytree(FORMAT_2 / "index", out)
+    moved = {"text": FORMAT_2 / "model"}
+    build_index([{"text": "<s> a <new> </s>"}], out, append=True, tokenize=moved)
+    index = build_index([{"text": "<s> a <new> </s>"}], out, append=True)
+    assert (
+        index[0] == index[2] == index[3] == {"input_ids": [1, 1, 3, 0, 2, 2, 0, 0], "seq_lens": [6]}
+    )
+
+
 def test_a_tokenizer_without_an_end_is_refused_with_advice_that_works(out, tmp_path):
     file = saved(of_words(["a", "STOP"]), tmp_path / "model")
     with pytest.raises(ArgumentError, match=r"names no end-of-text token.*,eos=TOKEN"):
@@ -126,12 +234,14 @@ def test_a_tokenizer_without_an_end_is_refused_with_advice_that_works(out, tmp_p
     assert tokenized(out, f"{file},eos=STOP", ["a"]) == [[0, 1]]
 
 
+@TRANSFORMERS
 def test_a_name_comes_from_the_hubs_cache(out, tmp_path, monkeypatch):
     model = tmp_path / "hub/models--org--tiny"
     (model / "refs").mkdir(parents=True)
     (model / "refs/main").write_text("0" * 40)
     (model / "snapshots").mkdir()
     saved(of_words(["a", END, "<x>"]), model / "snapshots" / ("0" * 40), {"eos_token": "<x>"})
+    (model / "snapshots" / ("0" * 40) / "config.json").write_text("{}")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert tokenized(out, "org/tiny", ["a"]) == [[0, 2]]
@@ -175,7 +285,7 @@ def test_the_flag_applies_to_its_source_and_the_summary_names_the_end(out, tmp_p
     ("record", "field", "message"),
     [
         ({"text": "a"}, "txet", "Did you mean 'text'"),
-        ({"text": 5}, "text", "Only text can be tokenized, but text holds int64"),
+        ({"text": 5}, "text", "Only text and chats can be tokenized, but text holds int64"),
         ({"text": "a", "input_ids": [1]}, "text", "would replace the field input_ids"),
     ],
 )
@@ -184,9 +294,9 @@ def test_a_field_that_cannot_be_tokenized_is_named(out, file, record, field, mes
         build_index([record], out, tokenize={field: file})
 
 
-@pytest.mark.parametrize("value", ["gpt2", {}, {"a": "x", "b": "x"}, {"a": TOKENIZER}, 5])
+@pytest.mark.parametrize("value", ["gpt2", {}, {"a": TOKENIZER}, 5])
 def test_a_malformed_option_is_refused_before_anything_is_read(value):
-    with pytest.raises(ArgumentError, match="Expected one field"):
+    with pytest.raises(ArgumentError, match="Expected a field"):
         Source("unread.csv", tokenize=value)
 
 

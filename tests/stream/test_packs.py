@@ -2,7 +2,9 @@
 
 import itertools
 import random
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from mlindex import (
     MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
     ReadOptions,
+    Source,
     build_index,
 )
 from mlindex.index.leaf import encode_leaf
@@ -155,4 +158,70 @@ def test_tokens_are_counted_without_the_padding(tmp_path):
     (source,), total = index.root.sources, sum(map(len, ids))
     assert real_tokens(index.folder, source, "len(seq_lens)") is None
     estimate = real_tokens(index.folder, replace(source, statistics=None), "len(input_ids)")
+    assert real_tokens(index.folder, source, "len(input_ids)") == {None: total}
     assert estimate == {None: pytest.approx(total, rel=0.02)}
+
+
+def test_shares_of_tokens_leave_the_padding_out(tmp_path):
+    full, half = ([[1] * length] * 50 for length in (10, 6))
+    sources = {"full": pa.table({"input_ids": full}), "half": pa.table({"input_ids": half})}
+    index = build_index(sources, tmp_path, pack="input_ids:10,whole")
+    shares = {"probabilities": {"full": 0.5, "half": 0.5}, "share_by": "len(input_ids)"}
+    tokens = Counter()
+    for (pack,) in take(MultiLevelBatchSamplerMultiSource(index, 1, **shares), 1024):
+        tokens[pack["__source__"]] += sum(pack["seq_lens"])
+    assert tokens["full"] == pytest.approx(tokens["half"], rel=0.01)
+
+
+@pytest.mark.parametrize("record_format", FORMATS)
+def test_seq_len_cuts_a_pack_into_rows_that_stand_alone(tmp_path, record_format):
+    ids = [[1, 2, 3, 4], [5]]
+    given = pa.table({"id": ["a", "b"], "input_ids": ids, "labels": ids})
+    index = build_index(given, tmp_path, pack="input_ids:9,keep=id")
+    rows = first_rows(index, seq_len=3, with_ids=True, record_format=record_format)
+    assert {name: [row[name] for row in rows] for name in rows[0]} == {
+        "input_ids": [[1, 2, 3], [4, 5, 0], [0, 0, 0]],
+        "labels": [[-100, 2, 3], [-100] * 3, [-100] * 3],
+        "position_ids": [[0, 1, 2], [0, 0, 0], [0, 1, 2]],
+        "seq_lens": [[3], [1, 1], []],
+        "id": [["a"], ["a", "b"], []],
+        "__source__": ["default"] * 3,
+        "__row__": [0] * 3,
+    }
+
+
+@pytest.mark.parametrize("mix", ["batch", "record"])
+@pytest.mark.parametrize("record_format", ["dict", "torch"])
+def test_a_step_has_the_same_tokens_at_any_length(many_runs, mix, record_format):
+    def steps(**options):
+        options |= {"mix": mix, "record_format": record_format, "read": ReadOptions(lanes=8)}
+        batches = take(MultiLevelBatchSamplerMultiSource(many_runs, 4, **options), 200)
+        return [[row["input_ids"] for row in rows_of(batch)] for batch in batches]
+
+    whole, cut = steps(), steps(seq_len={0: 2, "101": 8, 103: 16, 150: 4})
+    assert [len(rows[0]) for rows in cut] == [2] * 101 + [8] * 2 + [16] * 47 + [4] * 50
+    assert [np.ravel(rows).tolist() for rows in cut] == [np.ravel(rows).tolist() for rows in whole]
+
+
+@pytest.mark.parametrize(
+    ("pack", "seq_len", "message"),
+    [
+        ("input_ids:8", 3, "must divide the length of a pack, which is 8"),
+        ("input_ids:8", {0: 4, 9: 16}, "must divide"),
+        ("input_ids:8", {5: 4}, "step 0"),
+        ("input_ids:8", 0, "seq_len"),
+        ("input_ids:8,whole", 4, "keeps whole"),
+        (None, 4, "has none"),
+    ],
+)
+def test_a_length_that_does_not_fit_is_refused_at_once(tmp_path, pack, seq_len, message):
+    index = build_index(Source([{"input_ids": [1]}], pack=pack), tmp_path)
+    with pytest.raises(ArgumentError, match=message):
+        MultiLevelBatchSampler(index, 1, seq_len=seq_len)
+
+
+def test_whole_packs_of_format_2_are_known_as_such():
+    with pytest.raises(ArgumentError, match="keeps whole"):
+        MultiLevelBatchSampler(
+            Path(__file__).parents[1] / "fixtures/format-2-tokens/index", 1, seq_len=4
+        )
