@@ -209,6 +209,8 @@ class SourceSchema:
 
 
 def _both_integers(a: pa.DataType, b: pa.DataType) -> bool:
+    if pa.types.is_list(a) and pa.types.is_list(b):
+        return _both_integers(a.value_type, b.value_type)
     return bool(pa.types.is_integer(a) and pa.types.is_integer(b))
 
 

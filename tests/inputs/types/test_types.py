@@ -156,6 +156,13 @@ def test_numpys_rows_widen_beside_other_values(read, other, piece_bytes):
     assert result.rows == [([1, 65535],), (np.array(other).tolist(),)]
 
 
+def test_an_append_of_tokens_takes_the_sources_width_if_they_fit_it(read):
+    schema = pa.schema({"x": pa.list_(pa.uint16())})
+    assert read([{"x": [1, 65535]}], schema=schema).rows == [([1, 65535],)]
+    with pytest.raises(ManifestError, match="does not fit the type"):
+        read([{"x": [65536]}], schema=schema)
+
+
 def test_a_note_says_why_numbers_stayed_text(read):
     assert (
         "'n' has numbers, but stays text because of 'big'"
