@@ -1,5 +1,6 @@
 """What a build tells its user about each source: the summary's lines, and the warnings."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,9 +9,12 @@ import pyarrow as pa
 from mlindex.builder.commit import Transaction
 from mlindex.builder.plan import SourceBuild
 from mlindex.builder.write import PartitionDraft
-from mlindex.index.root import TRAIN, Root
+from mlindex.errors import StorageError
+from mlindex.index.root import TRAIN, Root, SourceMeta
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.source_by import SourceBy
+from mlindex.storage import Location
+from mlindex.stream.media_cost import Drawn, media_cost
 from mlindex.wording import counted, in_bytes, listed, option
 
 
@@ -75,6 +79,14 @@ def warnings(build: SourceBuild) -> Iterator[str]:
         yield f"Source {build.name!r} is empty: {why_empty(build)}."
     elif unused := [name for name in build.given.settings.bucket_attributes if name not in buckets]:
         yield f"Source {build.name!r} has attributes for {unused[0]!r}, but no such bucket."
+
+
+def media_lines(folder: Location, sources: Sequence[SourceMeta]) -> Iterator[str]:
+    """What an epoch over these sources' training records will cost, if their media is remote."""
+    drawn = [Drawn(s, p, p.rows) for s in sources for p in s.partitions if p.split == TRAIN]
+    with contextlib.suppress(StorageError):  # The build is committed, whatever a read does now.
+        if cost := media_cost(folder, drawn, shuffle=True):
+            yield cost.told("Fetched through a Loader, an epoch's media is")
 
 
 def lost_sources(transaction: Transaction, root: Root) -> Iterator[str]:

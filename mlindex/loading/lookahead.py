@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, Protocol
 from mlindex.loading.clumps import ClumpPlanner, Handover
 from mlindex.loading.spool import Spool
 from mlindex.storage.ranges import Range
+from mlindex.storage.reader import CLUMP_RECORDS
 
-# A clump's 16 records come from one of max(1,024, 4 G) lanes, which take turns.
-_RECORDS_AHEAD, _BATCHES_AHEAD = 16 * 1024, 16 * 4
+# A clump's records come from one of max(1,024, 4 G) lanes, which take turns.
+_RECORDS_AHEAD, _BATCHES_AHEAD = CLUMP_RECORDS * 1024, CLUMP_RECORDS * 4
 _DRAWN_AT_ONCE = 16  # Batches. No step waits for all the records ahead.
 
 

@@ -20,10 +20,11 @@ from mlindex.index.arrays import as_numpy, bool_array, join, true_flags
 from mlindex.index.records import ROW
 from mlindex.order.hashing import hashed
 from mlindex.storage.ranges import MARK
+from mlindex.storage.reader import CLUMP_RECORDS, GAP_BYTES
 
-_MOST_BITS, _CLUMP_BYTES = 4, 2 << 20  # A clump has up to 2^4 records, and about so much media.
+_MOST_BITS = CLUMP_RECORDS.bit_length() - 1
+_CLUMP_BYTES = 2 << 20  # A clump has about so much media at most.
 _CONTIGUOUS = 0.75  # The share of neighbours that must lie side by side.
-_GAP_BYTES = 16 << 10  # What a reader spans rather than make another request.
 _ALIKE = 0.1  # By so much more often than random pairs, neighbours must not share a value.
 _SAMPLE_ROWS = 4096
 _PLACE_FIELDS = ("path", "key", "archive")
@@ -90,7 +91,7 @@ def _neighbours(
             for at, pick in ((1, pc.min_element_wise), (2, pc.max_element_wise))
         )
         gaps = first[1:] - last[:-1]
-        is_near = true_flags(pc.equal(url[1:], url[:-1])) & (gaps > 0) & (gaps <= _GAP_BYTES)
+        is_near = true_flags(pc.equal(url[1:], url[:-1])) & (gaps > 0) & (gaps <= GAP_BYTES)
         found.pairs += len(batch) - 1
         found.contiguous += int(np.count_nonzero(is_near))
         found.media_bytes += int((last - first).sum())

@@ -34,7 +34,8 @@ from mlindex.storage.store import Answer, AsyncStore
 
 T = TypeVar("T")
 
-_GAP_BYTES = 16 << 10  # It spans a tar's headers and a caption or two.
+CLUMP_RECORDS = 16  # The most records that a shuffle keeps together for one request.
+GAP_BYTES = 16 << 10  # It spans a tar's headers and a caption or two.
 _REQUEST_BYTES = 4 << 20  # Beyond this, several requests at once are faster than one.
 # A disk is slow if two reads in a row take this many seconds. One may just have lost the processor.
 _SLOW_READ = 0.0005
@@ -83,7 +84,7 @@ class Finished:
 
 def can_join(start: int, end: int, next_start: int, next_end: int) -> bool:
     """Whether a request for the bytes from `start` to `end` should also bring the next ones."""
-    return next_start <= end + _GAP_BYTES and next_end <= max(end, start + _REQUEST_BYTES)
+    return next_start <= end + GAP_BYTES and next_end <= max(end, start + _REQUEST_BYTES)
 
 
 def neighbours(
