@@ -35,7 +35,7 @@ def expanded(named: Mapping[str, Source], shared: Source) -> list[Given]:
     derived = [one for one in found.values() if isinstance(one.inputs, Derived)]
     for one in derived:  # Shared options may be meant for the other sources.
         given = {**(shared.options if len(derived) == len(found) else {}), **one.source.options}
-        for name in given.keys() & set(INPUT_FLAGS) - {"on_error"}:
+        for name in given.keys() & set(INPUT_FLAGS) - {"on_error", "media", "copy_media"}:
             raise ArgumentError(
                 f"{option(name)} says how to read a manifest, but {one.name!r} comes from an "
                 f"index. {option('compute')} and {option('rename')} change its fields."
