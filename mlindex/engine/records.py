@@ -27,7 +27,8 @@ from mlindex.index.fingerprint import Digest
 from mlindex.index.records import BUCKET, ROW, SOURCE
 
 SPLIT = "__split__"
-_WORKING_FIELDS = (ROW, SOURCE, SPLIT, BUCKET, MARKED)
+ORIGIN = "__origin__"  # The path of a record's media file, whatever becomes of its own field.
+_WORKING_FIELDS = (ROW, ORIGIN, SOURCE, SPLIT, BUCKET, MARKED)
 _MANY_ROWS = 1 << 20  # Python gets through fewer before processes would have started.
 # The sampling order depends on these, through `run_rows`.
 _SAMPLE_ROWS = (16, 256, 4096)
@@ -76,6 +77,10 @@ class Records:
     def fields(self) -> pa.Schema:
         """`schema` without the fields that only the stages use."""
         return pa.schema([field for field in self.schema if field.name not in _WORKING_FIELDS])
+
+    @property
+    def working_fields(self) -> pa.Schema:
+        return pa.schema([field for field in self.schema if field.name in _WORKING_FIELDS])
 
     @property
     def many(self) -> bool:
@@ -132,7 +137,7 @@ class Records:
         known = self.fields.names
         for name in set(names) - set(known):
             raise unknown("column", name, known)
-        return self.narrowed([*names, *(n for n in self.schema.names if n in _WORKING_FIELDS)])
+        return self.narrowed([*names, *self.working_fields.names])
 
     def narrowed(self, names: Sequence[str]) -> "Records":
         """These records with exactly the fields `names`."""

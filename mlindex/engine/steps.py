@@ -55,6 +55,12 @@ class Constant(SetField):
 
 
 @dataclass(frozen=True)
+class CopyField(SetField):
+    def values(self, batch: pa.RecordBatch) -> pa.Array:
+        return batch[self.fields[0]]
+
+
+@dataclass(frozen=True)
 class Select(Step):
     """Keeps `fields`, in that order, and calls them `names`."""
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mlindex.engine.pieces import BATCH_ROWS, Columns, Piece, read_pieces
+from mlindex.engine.pieces import Columns, Piece, read_pieces
 from mlindex.engine.records import SPLIT, Records
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.arrays import as_numpy, int_array, is_number, take, true_flags, with_column
@@ -76,14 +76,7 @@ class _Repeated:
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         for batch, copies in self._copies(columns):
-            ends = np.cumsum(copies)
-            step = int(np.clip(_BATCH_BYTES * len(batch) // batch.nbytes, 1, BATCH_ROWS))
-            for start in range(0, int(ends[-1]), step):
-                places = np.arange(start, min(start + step, ends[-1]))
-                rows = np.searchsorted(ends, places, side="right")
-                numbers = (places - (ends - copies)[rows]) << INPUT_BITS
-                some = take(batch, rows)
-                yield with_column(some, ROW, int_array(as_numpy(some[ROW], np.int64) | numbers))
+            yield from _repeated(batch, copies)
 
     def _copies(self, columns: Columns) -> Iterator[tuple[pa.RecordBatch, NDArray[np.int64]]]:
         needed = None if columns is None else list(dict.fromkeys([*columns, _WEIGHT, SPLIT, ROW]))
@@ -100,3 +93,19 @@ class _Repeated:
                 )
             chances = (hashed(self.salt, as_numpy(batch[ROW], np.int64)) >> np.uint64(11)) / 2.0**53
             yield batch, weights.astype(np.int64) + (chances < weights % 1)
+
+
+def _repeated(batch: pa.RecordBatch, copies: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
+    """Each record so many times, in batches of bounded size even if one is far the largest."""
+    if len(batch) > 1 and batch.nbytes * int(copies.max()) > _BATCH_BYTES:
+        half = len(batch) // 2
+        yield from _repeated(batch[:half], copies[:half])
+        yield from _repeated(batch[half:], copies[half:])
+        return
+    rows = np.repeat(np.arange(len(batch)), copies)
+    numbers = (np.arange(len(rows)) - (np.cumsum(copies) - copies)[rows]) << INPUT_BITS
+    step = max(1, len(batch) * _BATCH_BYTES // batch.nbytes)
+    for start in range(0, len(rows), step):
+        some = take(batch, rows[start : start + step])
+        numbered = as_numpy(some[ROW], np.int64) | numbers[start : start + step]
+        yield with_column(some, ROW, int_array(numbered))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlindex.engine.pieces import Piece, read_pieces
+from mlindex.engine.records import ORIGIN, Records
+from mlindex.engine.steps import Constant, CopyField, Mapped
 from mlindex.index.arrays import as_numpy
 from mlindex.index.root import HELD_OUT_NAMES, TRAIN
 from mlindex.inputs import Origin
@@ -45,6 +47,17 @@ def names_along(path: str) -> tuple[str, ...]:
     return tuple(re.sub(r"\d+", "0", name.lower()) for name in path.split("/") if split_of(name))
 
 
+def with_origins(records: Records, origins: Sequence[Origin]) -> Records:
+    """Media's records with ORIGIN, before any stage can rename or change their paths."""
+    if not any(origin.field for origin in origins):
+        return records
+    steps = (
+        CopyField(ORIGIN, (o.field,)) if o.field else Constant(ORIGIN, (), "") for o in origins
+    )
+    schema = records.schema.append(pa.field(ORIGIN, pa.string()))
+    return replace(records, schema=schema, pieces=list(map(Mapped, records.pieces, steps)))
+
+
 class Clue(NamedTuple):
     """The split that a record's field names, and the names along its path."""
 
@@ -61,7 +74,7 @@ class Clues:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.split_field, self.origin.field)))
+        return tuple(filter(None, (self.split_field, self.origin.field and ORIGIN)))
 
     def in_piece(self, piece: Piece) -> dict[Clue, str]:
         """Each clue that some record has, with an example for messages."""
@@ -77,7 +90,7 @@ class Clues:
         if self.split_field:
             values = batch[self.split_field]
         if self.origin.field:
-            paths = batch[self.origin.field]
+            paths = batch[ORIGIN]
             folders = pc.replace_substring_regex(paths, _FILE_NAME, r"\1\2", max_replacements=1)
         first, second = (one.dictionary_encode(null_encoding="encode") for one in (values, folders))
         count = len(second.dictionary)

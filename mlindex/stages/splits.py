@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.engine.records import SPLIT, Records
+from mlindex.engine.records import ORIGIN, SPLIT, Records
 from mlindex.engine.spills import Route
 from mlindex.engine.steps import Mapped, SetField
 from mlindex.errors import ArgumentError, ManifestError
@@ -99,6 +99,10 @@ class Splits(Stage):
         return [self.after(stored[0]) if stored[0] else self, *stored[1:]]
 
     def apply(self, records: Records, context: Context) -> Records:
+        records = self._split(records, context)
+        return records.narrowed([name for name in records.schema.names if name != ORIGIN])
+
+    def _split(self, records: Records, context: Context) -> Records:
         if self.field and not self.done:
             fields = (self.field.top_field(records.schema),)
             step = _ByField(SPLIT, fields, self.field, bool(self.choice))

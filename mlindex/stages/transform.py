@@ -18,7 +18,6 @@ from mlindex.engine.records import Records
 from mlindex.engine.steps import Cast
 from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.records import ROW
 from mlindex.inputs import plain_batches
 from mlindex.stages.base import Context, Flag, ListStage
 from mlindex.stages.values import field_name
@@ -126,17 +125,19 @@ class Transform(ListStage[UserFunction]):
         for one in self.items if records.rows else ():
             records = records.measured(context.work)
             keys = tuple(key.top_field(records.schema) for key in context.protected)
+            working = list(records.working_fields)
             # Nothing tells whether the function has changed, so no task with it has a key twice.
-            pieces = [_Transformed(p, one, keys, None, uuid.uuid4().hex) for p in records.pieces]
+            how = (one, keys, tuple(field.name for field in working), None)
+            pieces = [_Transformed(piece, *how, uuid.uuid4().hex) for piece in records.pieces]
             (schema,) = context.work.each(_first_schema, [next(p for p in pieces if p.rows)])
             pieces = [replace(piece, schema=schema) for piece in pieces]
-            numbered = schema.append(records.schema.field(ROW))
-            records = replace(records, schema=numbered, pieces=pieces, costly=True, holds_gil=True)
+            schema = pa.schema([*schema, *working])
+            records = replace(records, schema=schema, pieces=pieces, costly=True, holds_gil=True)
         return records
 
 
 def _first_schema(piece: "_Transformed") -> pa.Schema:
-    schema = next(piece.read()).drop_columns(ROW).schema
+    schema = next(piece.read()).drop_columns(list(piece.hidden)).schema
     for name in schema.names:
         field_name("transform", name)
     return schema
@@ -144,11 +145,12 @@ def _first_schema(piece: "_Transformed") -> pa.Schema:
 
 @dataclass(frozen=True)
 class _Transformed:
-    """The function sees the records without ROW, and must leave the fields `protected` alone."""
+    """The function does not see the fields `hidden`, and must leave those `protected` alone."""
 
     piece: Piece
     transform: UserFunction = field(compare=False)
     protected: tuple[str, ...]
+    hidden: tuple[str, ...]
     schema: pa.Schema | None
     nonce: str
 
@@ -159,12 +161,14 @@ class _Transformed:
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         function = self.transform.loaded()
         for whole in read_pieces([self.piece]):
-            records, numbers = whole.drop_columns(ROW), whole[ROW]
+            records, hidden = whole.drop_columns(list(self.hidden)), whole.select(self.hidden)
             for start in range(0, len(whole), _BATCH_ROWS):
                 for batch in plain_batches(self._call(function, records.slice(start, _BATCH_ROWS))):
                     batch = batch if self.schema is None else self._fitted(batch, self.schema)
-                    yield batch.append_column(ROW, numbers[: len(batch)])
-                    numbers = numbers[len(batch) :]
+                    for name, column in zip(self.hidden, hidden[: len(batch)].columns, strict=True):
+                        batch = batch.append_column(name, column)
+                    hidden = hidden[len(batch) :]
+                    yield batch
 
     def _call(self, function: Callable[[Any], Any], batch: pa.RecordBatch) -> pa.RecordBatch:
         try:

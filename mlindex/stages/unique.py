@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from mlindex.engine.lookup import look_up, table_of
 from mlindex.engine.records import SPLIT, Records
-from mlindex.engine.steps import SetField
+from mlindex.engine.steps import CopyField, SetField
 from mlindex.errors import ArgumentError
 from mlindex.index.records import ROW
 from mlindex.stages.base import Context, Flag, Stage
@@ -77,10 +77,10 @@ class Unique(Stage):
 
         keys = [Key(Operand(_HELD_OUT_KEY)), Key(Operand(_TRAINING_KEY))]
         firsts = pa.schema({_FIRST: pa.int64()})
-        numbered = keyed.mapped(_RowNumber(_FIRST, (ROW,)))
+        numbered = keyed.mapped(CopyField(_FIRST, (ROW,)))
         table = table_of([(numbered, key) for key in keys], firsts, work, title)
         matches, _ = look_up(keyed, Key(Operand(_KEY)), table, work, title)
-        keyed = keyed.mapped(_RowNumber(_OWN, (ROW,)))
+        keyed = keyed.mapped(CopyField(_OWN, (ROW,)))
         keyed = keyed.annotated(matches, keyed.schema.append(firsts.field(0)))
         kept, _ = keyed.sifted([_IsFirst()], [_OWN, _FIRST], work, title)
 
@@ -112,12 +112,6 @@ class _KeyText(SetField):
         choices = (text, pa.nulls(len(text), text.type))
         is_held_out = is_among(batch[SPLIT], self.held_out)
         return pc.if_else(is_held_out, *(choices if self.wanted else reversed(choices)))
-
-
-@dataclass(frozen=True)
-class _RowNumber(SetField):
-    def values(self, batch: pa.RecordBatch) -> pa.Array:
-        return batch[ROW]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Inputs for builds, and views of what a build stored."""
 
+import io
 import itertools
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,3 +47,23 @@ def files(folder, pattern="**/*"):
 
 def by_split(index, field="id"):
     return {name: [one[field] for one in index.with_split(name)] for name in index.splits}
+
+
+def media(folder, kind, *names):
+    """A folder, a tar or a zip with a file for each name, which holds that name."""
+    folder.mkdir(exist_ok=True)
+    if kind == "folder":
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(name.encode())
+        return folder
+    file = folder / f"data.{kind}"
+    with zipfile.ZipFile(file, "w") if kind == "zip" else tarfile.open(file, "w") as archive:
+        for name in names:
+            if kind == "zip":
+                archive.writestr(name, name)
+            else:
+                info = tarfile.TarInfo(name)
+                info.size = len(name)
+                archive.addfile(info, io.BytesIO(name.encode()))
+    return file

@@ -1,0 +1,126 @@
+"""An append takes no file twice, wherever it has gone."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mlindex import ManifestError, build_index, update_index
+from mlindex.builder import known_files
+from tests.builder.helpers import ids, media
+
+
+def write(file, start, stop):
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("id,text\n" + "".join(f"{n},record {n:06}\n" for n in range(start, stop)))
+    return file
+
+
+@pytest.mark.parametrize("count", [3, 9000])
+@pytest.mark.parametrize("way", [shutil.move, os.symlink])
+def test_a_file_that_was_moved_or_linked_is_skipped(out, tmp_path, way, count):
+    write(tmp_path / "a" / "0.csv", 0, count)
+    build_index(tmp_path / "a", out)
+    way(tmp_path / "a", tmp_path / "b")
+    assert build_index(tmp_path / "b", out, append=True).version == 1
+    write(tmp_path / "b" / "1.csv", count, count + 1)
+    assert ids(build_index(tmp_path / "b", out, append=True)) == list(range(count + 1))
+
+
+def test_a_url_that_is_signed_anew_is_skipped(out, tmp_path, http):
+    write(tmp_path / "a.csv", 0, 3)
+    build_index(f"{http.url}/a.csv?expires=1&mac=x", out)
+    assert build_index(f"{http.url}/a.csv?expires=2&mac=y", out, append=True).version == 1
+
+
+@pytest.mark.parametrize("appended", [False, True])
+def test_a_copy_stops_until_it_is_skipped_or_added(tmp_path, appended):
+    files = [write(tmp_path / name, 0, 3) for name in ("a.csv", "a (1).csv")]
+    for copies, count in (("skip", 3), ("add", 6)):
+        out = tmp_path / copies
+        if appended:
+            build_index(files[0], out)
+        with pytest.raises(ManifestError, match=r"a \(1\).csv has the same content as .*a.csv"):
+            build_index(files, out, append=True)
+        assert len(build_index(files, out, append=True, copies=copies)) == count
+
+
+def test_files_without_records_are_no_copies(out, tmp_path):
+    files = [write(tmp_path / f"{n}.csv", 0, count) for n, count in enumerate([2, 0, 0])]
+    assert len(build_index(files, out)) == 2
+
+
+def test_a_file_that_differs_in_one_byte_is_new_and_a_touched_one_is_not(out, tmp_path):
+    old = write(tmp_path / "a.csv", 0, 20_000)
+    build_index(old, out, shuffle=False)
+    os.utime(old, (1, 1))
+    assert build_index(old, out, append=True).version == 1
+    (tmp_path / "b.csv").write_text(old.read_text().replace("record 003333", "record 003334"))
+    old.unlink()
+    assert len(build_index(tmp_path / "b.csv", out, append=True)) == 40_000
+
+
+def test_known_files_are_not_read_again(out, tmp_path, monkeypatch):
+    write(tmp_path / "in" / "0.csv", 0, 3)
+    build_index(tmp_path / "in", out)
+    new, read, digest = write(tmp_path / "in" / "1.csv", 3, 4), [], known_files._content_of
+    monkeypatch.setattr(
+        known_files, "_content_of", lambda one: read.append(one.name) or digest(one)
+    )
+    build_index(tmp_path / "in", out, append=True)
+    assert read == [str(new)]
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar"])
+def test_media_is_skipped_after_a_move_and_a_takedown_by_path_holds(out, tmp_path, kind):
+    given = media(tmp_path / "here", kind, "a/0.jpg", "a/1.jpg", "b/0.jpg")
+    update_index(out, exclude={"path": [build_index(given, out)[0]["path"]]})
+    for last, name in (("here", "there"), ("there", "where")):
+        shutil.move(tmp_path / last, tmp_path / name)
+        moved = str(given).replace("here", name)
+        assert len(build_index(moved, out, append=True)) == 2
+        assert len(index := build_index(moved, out, replace=True)) == 2
+        assert all(name in record["path"] for record in index)
+
+
+def test_loose_files_of_one_name_and_size_are_told_from_copies(out, tmp_path):
+    build_index(media(tmp_path / "monday", "folder", "0.jpg"), out)
+    (media(tmp_path / "tuesday", "folder") / "0.jpg").write_bytes(b"other")
+    assert len(build_index(tmp_path / "tuesday", out, append=True)) == 2
+    with pytest.raises(ManifestError, match="same content"):
+        build_index(shutil.copytree(tmp_path / "monday", tmp_path / "copy"), out, append=True)
+
+
+def test_a_derived_index_knows_the_files_of_its_input(out, tmp_path):
+    write(tmp_path / "in" / "0.csv", 0, 3)
+    build_index(build_index(tmp_path / "in", tmp_path / "first").url, out, where="id > 0")
+    write(tmp_path / "in" / "1.csv", 3, 4)
+    assert ids(build_index(tmp_path / "in", out, append=True)) == [1, 2, 3]
+
+
+def test_a_source_without_digests_asks_after_a_move_and_gains_them_in_an_append(
+    out, tmp_path, monkeypatch
+):
+    write(tmp_path / "a" / "0.csv", 0, 3)
+    with monkeypatch.context() as patch:  # As an earlier format has it.
+        patch.setattr(
+            known_files.KnownFiles,
+            "encoded",
+            lambda s, f=known_files.KnownFiles.encoded: (f(s)[0], b""),
+        )
+        build_index(tmp_path / "a", out)
+    with pytest.raises(ManifestError, match="a file that had another name"):
+        build_index(shutil.move(tmp_path / "a", tmp_path / "b"), out, append=True)
+    write(Path(shutil.move(tmp_path / "b", tmp_path / "a")) / "1.csv", 3, 4)
+    build_index(tmp_path / "a", out, append=True)
+    assert len(build_index(shutil.move(tmp_path / "a", tmp_path / "c"), out, append=True)) == 4
+
+
+def test_an_append_reads_as_the_build_did_unless_it_is_told_otherwise(out, tmp_path):
+    for n in range(3):
+        (tmp_path / f"{n}.csv").write_text(f'id,text\n{n},"a"\n')
+    build_index(tmp_path / "0.csv", out, quoting="none")
+    build_index(tmp_path / "1.csv", out, append=True, quoting="csv")
+    index = build_index(tmp_path / "2.csv", out, append=True, on_error="skip")
+    assert [record["text"] for record in index] == ['"a"', "a", '"a"']

@@ -1,0 +1,143 @@
+"""Splits that paths or a field name are kept, and held-out data never becomes `train` unasked."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mlindex import ArgumentError, Index, build_index
+from tests.builder.helpers import by_split, media
+from tests.commands import mlindex
+
+
+def manifests(folder, *names):
+    """A file for each name, whose one record's id is that name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"id,n\n{name},1\n")
+    return [folder / name for name in names]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"train": "train.csv", "test": "test.csv"},
+        {"train": "train-00000-of-00001.csv", "validation": "validation-00000-of-00001.csv"},
+        {"train": "c4-train.0.csv", "dev": "c4-dev.0.csv"},
+        {"train": "split=train/part-0.csv", "test": "split=test/part-0.csv"},
+        {"train": "Training/a.csv", "val": "val2017/a.csv", "test": "testing/train.csv"},
+        {"train": "my-test-set/train/a.csv", "valid": "my-test-set/valid/a.csv"},
+    ],
+)
+def test_the_names_of_files_and_folders_become_splits(out, tmp_path, names):
+    files = manifests(tmp_path / "dev", *names.values())
+    summary = mlindex("build", *files, "-o", out).err
+    assert by_split(Index.open(out)) == {split: [name] for split, name in names.items()}
+    assert "took the splits from the" in summary
+    assert list(build_index(files, out, overwrite=True, splits=False).splits) == ["train"]
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar", "zip"])
+def test_the_folders_of_media_become_splits(out, tmp_path, kind):
+    names = ["train/cat/1.jpg", "test/train/2.jpg", "train/train/3.jpg", "train/cat/a test.jpg"]
+    assert build_index(media(tmp_path / "in", kind, *names), out).splits == {"train": 3, "test": 1}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["test.csv"],
+        ["val.csv", "test.csv"],
+        ["train.csv", "extra.csv"],
+        ["web-dev.csv", "art.csv"],
+        ["test_tube/a.csv", "cat/a.csv"],
+        ["test/a.csv", "test/b.csv"],
+    ],
+)
+def test_without_both_kinds_everything_is_train(out, tmp_path, names):
+    assert by_split(build_index(manifests(tmp_path, *names), out)) == {"train": names}
+
+
+@pytest.mark.parametrize("names", [["train.csv", "restval.csv"], ["data.csv"]])
+def test_other_names_beside_a_held_out_one_stop_the_build(out, tmp_path, names):
+    files = manifests(tmp_path, *names, "test.csv")
+    with pytest.raises(ArgumentError, match=rf"{names[-1]} is neither.*splits=True.*splits=False"):
+        build_index(files, out)
+    assert by_split(build_index(files, out, splits=True)) == {"train": names, "test": ["test.csv"]}
+
+
+ROWS = [{"id": n, "split": one} for n, one in enumerate(["train", "Test", "restval", "train"])]
+
+
+def test_a_field_called_split_is_judged_after_the_filters(tmp_path):
+    with pytest.raises(ArgumentError, match="split 'restval' is neither"):
+        build_index(ROWS, tmp_path / "a")
+    index = build_index(ROWS, tmp_path / "b", where="split != restval")
+    assert by_split(index) == {"train": [0, 3], "test": [1]}
+    assert by_split(build_index(ROWS, tmp_path / "c", where="split == Test")) == {"train": [1]}
+
+
+@pytest.mark.parametrize("option", ["source_by", "bucket"])
+def test_a_field_that_another_option_routes_by_is_left_alone(out, option):
+    assert build_index(ROWS, out, **{option: "split"}).splits == {"train": 4}
+
+
+@pytest.mark.parametrize("first", ["train.csv", "data.csv", "train/a.csv"])
+@pytest.mark.parametrize("second", ["test.csv", "test/a.csv"])
+def test_an_appended_file_that_is_named_as_held_out_is_held_out(out, tmp_path, first, second):
+    build_index(manifests(tmp_path, first), out)
+    build_index(manifests(tmp_path, second), out, append=True)
+    index = build_index(manifests(tmp_path / "dev", "train-2.csv"), out, append=True)
+    assert by_split(index) == {"train": [first, "train-2.csv"], "test": [second]}
+    with pytest.raises(ArgumentError, match=r"monday\.csv is neither"):
+        build_index(manifests(tmp_path, "monday.csv"), out, append=True)
+
+
+def test_a_folder_that_was_always_above_the_data_says_nothing(out, tmp_path):
+    build_index(manifests(tmp_path / "test", "a.csv"), out)
+    assert build_index(manifests(tmp_path / "test", "b.csv"), out, append=True).splits == {
+        "train": 2
+    }
+
+
+def test_training_data_cannot_join_held_out_data_that_became_train(out, tmp_path):
+    build_index(manifests(tmp_path, "test-0.csv"), out)
+    assert len(build_index(manifests(tmp_path, "test-1.csv"), out, append=True)) == 2
+    with pytest.raises(ArgumentError, match="held-out files alone"):
+        build_index(manifests(tmp_path, "train.csv"), out, append=True)
+
+
+def test_a_source_that_pools_goes_on_pooling(out, tmp_path):
+    build_index(manifests(tmp_path, "train.csv"), out, splits=False)
+    assert build_index(manifests(tmp_path, "test.csv"), out, append=True).splits == {"train": 2}
+
+
+def test_a_source_of_an_earlier_format_asks_before_it_takes_held_out_data(out, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1" / "index", out)
+    (file := tmp_path / "test.jsonl").write_text('{"path": "new.png", "extra": [1]}\n')
+    with pytest.raises(ArgumentError, match=r"test\.jsonl is named as held out"):
+        build_index({"art": file}, out, append=True)
+    assert build_index({"art": file}, out, append=True, splits=True).splits["test"] == 1
+
+
+def test_deriving_keeps_the_splits_and_finds_those_of_a_field(tmp_path):
+    files = manifests(tmp_path, "train.csv", "test.csv")
+    split = build_index(files, tmp_path / "a")
+    assert build_index(split.url, tmp_path / "b", columns="n").splits == split.splits
+    assert build_index(split.url, tmp_path / "c", splits=False).splits == {"train": 2}
+    apart = [build_index(file, tmp_path / f"index-{n}").url for n, file in enumerate(files)]
+    with pytest.raises(ArgumentError, match="not both held out"):
+        build_index(apart, tmp_path / "d")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rename": {"path": "image"}},
+        {"compute": {"path": "'x'"}},
+        {"transform": lambda b: b.select(["label"])},
+    ],
+)
+def test_the_paths_of_media_count_whatever_becomes_of_their_field(out, tmp_path, options):
+    folder = media(tmp_path / "in", "folder", "train/cat/1.jpg", "val/dog/2.jpg")
+    assert build_index(folder, out, **options).splits == {"train": 1, "val": 1}
