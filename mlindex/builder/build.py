@@ -79,6 +79,8 @@ def build_index(
             made, work.writer, dropped=set() if overwrite else rebuilt - {s.name for s in made}
         )
     lines = [*summary.summary_lines(builds), *summary.lost_sources(transaction, root)]
+    if report.shown:
+        lines += summary.media_lines(folder, made)
     if work.journal.reused:
         lines.append(f"Reused {counted(work.journal.reused, 'finished task')} of an earlier build.")
     verb = "Built" if not transaction.base else "Appended to" if append else "Replaced sources of"

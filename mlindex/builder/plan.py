@@ -36,6 +36,7 @@ from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.side_inputs import described, given_reading, reading_flags, reading_options
 from mlindex.stages.source_by import SourceBy
+from mlindex.stages.split_names import with_origins
 from mlindex.stages.splits import Splits
 from mlindex.stages.values import quoted, shared_start
 from mlindex.storage import Location, Pool
@@ -115,7 +116,7 @@ class SourceBuild:
         context, stages = self._context, self.stages
         with named_errors(self.name):
             self._removals = self._removals_to_apply()
-            records = self._records.numbered(context.first_row)
+            records = with_origins(self._records, context.origins).numbered(context.first_row)
             first = stages.only(lambda stage: stage.sets_fields or stage.removes)
             records = first.apply(records, context)
             records = self._removals.apply(records, context, placed=False)

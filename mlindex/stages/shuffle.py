@@ -83,7 +83,7 @@ class Shuffle(Stage):
         chosen, bits = records.in_places(places.__contains__), 0
         # An append moves clumps only if the source's lanes expect them.
         may_clump = all(old.clumped for old in context.olds.values()) and not context.wants_shuffle
-        if self.choice is None and may_clump and not context.reading.copy_media:
+        if self.choice is None and may_clump and "copy_media" not in context.stages:
             bits = clump_bits(chosen, context.work)
         context.clumped = bits > 0
         how = f", in clumps of {1 << bits} that one request fetches" if bits else ""

@@ -137,7 +137,7 @@ def stored_sources(
     if not given or len(given) > _MOST_INDEXES or not isinstance(given[0], str | os.PathLike):
         return None
     with Pool(16) as pool:
-        opened = list(pool.map(_opener(storage_options), given))
+        opened = list(pool.map(_opener(storage_options, alone=len(given) == 1), given))
     indexes = [index for index in opened if index]
     if not indexes:
         return None
@@ -156,7 +156,9 @@ def stored_sources(
     return [one for one in found if not select or one.meta.name in select]
 
 
-def _opener(options: StorageOptions | None) -> Callable[[Any], tuple[Location, Root] | None]:
+def _opener(
+    options: StorageOptions | None, *, alone: bool
+) -> Callable[[Any], tuple[Location, Root] | None]:
     locator = Locator(options)  # So that a repository's branch is looked up once.
 
     def open_index(item: Any) -> tuple[Location, Root] | None:
@@ -164,15 +166,15 @@ def _opener(options: StorageOptions | None) -> Callable[[Any], tuple[Location, R
             return None
         location = locator.locate(item)
         folder = index_folder(location)
-        return (folder, read_root(folder)) if _is_index(location, folder) else None
+        return (folder, read_root(folder)) if _is_index(location, folder, alone) else None
 
     return open_index
 
 
-def _is_index(given: Location, folder: Location) -> bool:
+def _is_index(given: Location, folder: Location, alone: bool) -> bool:
     # HTTP has no folders to tell an index by, and a server may answer any path with any error.
     is_http = folder.connection.is_http
-    if given == folder and ("." in given.name if is_http else not given.is_folder()):
+    if given == folder and ("." in given.name and not alone if is_http else not given.is_folder()):
         return False
     try:
         return (folder / CURRENT_ROOT).read(len(_ROOT_START)) == _ROOT_START

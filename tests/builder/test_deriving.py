@@ -208,3 +208,9 @@ def test_a_mistaken_input_is_refused(origin, out, tmp_path):
     ]:
         with pytest.raises(ArgumentError, match=message):
             build_index(inputs, out, **options)
+
+
+def test_an_index_may_be_called_like_a_manifest(out, tmp_path, http):
+    old = build_index(records(0, 3), tmp_path / "laion.parquet")
+    for given in (old.url, f"{http.url}/laion.parquet"):
+        assert list(build_index(given, out, overwrite=True)) == list(old)
