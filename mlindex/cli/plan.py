@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     expected = forecast(steps.stream, span)
     advice = [Advice(str(warning.message), "") for warning in caught]
     advice += advice_on(steps, expected, in_config=bool(args.config), has_state=bool(job.saved))
-    facts = _Report(steps, expected, args.count).facts()
+    facts = _PlanReport(steps, expected, args.count).facts()
     facts["warnings"] = [" ".join(filter(None, one)) for one in advice]
     headline = f"Steps {span[0]:,} to {span[-1]:,} on {counted(steps.ranks.num_replicas, 'rank')}."
     summary = [
@@ -107,7 +107,7 @@ def _add_overview(
         page.section("Warnings", (Element("div.warning", note) for note in notes))
 
 
-class _Report:
+class _PlanReport:
     """The forecast by source and bucket, with the totals of `field` if there is one to count."""
 
     def __init__(self, steps: IndexSteps, expected: Forecast, field: str | None) -> None:

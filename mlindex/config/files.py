@@ -72,17 +72,17 @@ def _data_blocks(config: Config, path: tuple[str, ...]) -> Iterator[tuple[tuple[
                 yield from _data_blocks(value, (*path, str(key)))
 
 
-class _Loader(yaml.SafeLoader):
+class _ScepterYaml(yaml.SafeLoader):
     """As SCEPTER's, this reads `1e-5` as a number, and `${NAME}` from the environment."""
 
 
-def _expanded(loader: _Loader, node: yaml.ScalarNode) -> str:
+def _expanded(loader: _ScepterYaml, node: yaml.ScalarNode) -> str:
     return re.sub(r"\$\{(\w+)\}", lambda found: os.environ.get(found[1], found[0]), node.value)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\de-\d+$"), "0123456789")
-_Loader.add_implicit_resolver("!environment", re.compile(r".*\$\{\w+\}"), None)
-_Loader.add_constructor("!environment", _expanded)
+_ScepterYaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\de-\d+$"), "0123456789")
+_ScepterYaml.add_implicit_resolver("!environment", re.compile(r".*\$\{\w+\}"), None)
+_ScepterYaml.add_constructor("!environment", _expanded)
 
 
 def _load(file: Location) -> Any:
@@ -90,7 +90,7 @@ def _load(file: Location) -> Any:
     if len(data) > _MAX_BYTES:
         raise ArgumentError(f"{file} is too large to be a config.")
     try:
-        document = yaml.load(data, _Loader)
+        document = yaml.load(data, _ScepterYaml)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)

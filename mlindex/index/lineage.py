@@ -113,7 +113,7 @@ class Lineage:
     def __init__(self, folder: Location, root: Root) -> None:
         self._folder, self._latest, self._split = folder, root.version, root.split
         self._reader = DropsReader(folder)
-        self._versions = {root.version: _Version(root, root.split)}
+        self._versions = {root.version: _SplitVersion(root, root.split)}
 
     def since(self, source: str, bucket: str | None, rows: int, fingerprint: str) -> RowMap | None:
         """The map from when the partition had these records, or None if it never had them.
@@ -154,9 +154,9 @@ class Lineage:
             last = base + bisect_left(range(base, last), rows, key=rows_in)
         return self._version(last).partitions.get(name)
 
-    def _version(self, number: int) -> "_Version":
+    def _version(self, number: int) -> "_SplitVersion":
         if number not in self._versions:
-            self._versions[number] = _Version(read_root(self._folder, number), self._split)
+            self._versions[number] = _SplitVersion(read_root(self._folder, number), self._split)
         return self._versions[number]
 
 
@@ -182,7 +182,7 @@ def needed_drops(folder: Location, root: Root, seen: set[int]) -> Iterator[Node]
             return
 
 
-class _Version:
+class _SplitVersion:
     """One split of a root, by source and bucket."""
 
     def __init__(self, root: Root, split: str) -> None:

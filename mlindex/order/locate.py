@@ -38,13 +38,13 @@ def locate(
         while numbers and start < span.stop:
             schedule = phase.schedule_at(start)
             stop = span.stop if schedule.stop is None else min(span.stop, schedule.stop)
-            search = _Search(phase, schedule, numbers[0], range(start, stop), num_replicas)
+            search = _RowSearch(phase, schedule, numbers[0], range(start, stop), num_replicas)
             uses += search.uses(row_in)
             start = stop
     return sorted(uses)
 
 
-class _Search:
+class _RowSearch:
     """One track in `steps`, which all follow `schedule`."""
 
     def __init__(

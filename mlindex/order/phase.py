@@ -96,7 +96,7 @@ class Epoch(NamedTuple):
     stop: int
 
 
-class Progress(NamedTuple):
+class Totals(NamedTuple):
     """For each track, the steps that have drawn on it or its pooled bucket, and its records."""
 
     turns: Ints
@@ -296,20 +296,20 @@ class Phase:
             self.start, None, self.tracks, self.cursors, self.left, pools, schedule
         )
 
-    def progress_at(self, step: int) -> Progress:
+    def totals_at(self, step: int) -> Totals:
         """What this phase draws before `step`."""
         schedule = self.schedule_at(step)
         turns, records = schedule.turns_at(step), schedule.taken_at(step)
         if not self.rules.endless and (epochs := self.epoch_at(step).number - self.epoch):
-            first, later = self.progress_in(self.epoch), self.progress_in(self.epoch + 1)
+            first, later = self.totals_in(self.epoch), self.totals_in(self.epoch + 1)
             turns = turns + first.turns + (epochs - 1) * later.turns
             records = records + first.records + (epochs - 1) * later.records
-        return Progress(turns, records)
+        return Totals(turns, records)
 
-    def progress_in(self, epoch: int) -> Progress:
+    def totals_in(self, epoch: int) -> Totals:
         """What this phase draws in all of `epoch`."""
         schedule, stop = self._epoch_schedule(epoch), self.numbered_epoch(epoch).stop
-        return Progress(schedule.turns_at(stop), schedule.taken_at(stop))
+        return Totals(schedule.turns_at(stop), schedule.taken_at(stop))
 
     def cursors_at(self, step: int) -> list[Cursor]:
         schedule = self.schedule_at(step)

@@ -17,16 +17,16 @@ from mlindex.stream.plans import Plan
 from mlindex.stream.runs import EMPTY, PRESENT
 
 
-class _Slots(NamedTuple):
+class _FilledSlots(NamedTuple):
     """For each slot of some steps: its gather's number, its hole, and its seed if one is wanted."""
 
     origins: Ints
     holes: Ints
     seeds: Ints | None
 
-    def at(self, which: slice | Ints) -> "_Slots":
+    def at(self, which: slice | Ints) -> "_FilledSlots":
         seeds = None if self.seeds is None else self.seeds[which]
-        return _Slots(self.origins[which], self.holes[which], seeds)
+        return _FilledSlots(self.origins[which], self.holes[which], seeds)
 
 
 def full_chunk(plan: Plan, pieces: Sequence[Pieces]) -> Chunk:
@@ -71,7 +71,7 @@ def mended_chunks(
         yield Chunk(steps, origins, [partitions[label // 2] for label in labels], parts)
 
 
-def _filled_slots(plan: Plan, pieces: Sequence[Pieces]) -> tuple[_Slots, Ints, set[int]]:
+def _filled_slots(plan: Plan, pieces: Sequence[Pieces]) -> tuple[_FilledSlots, Ints, set[int]]:
     """The slots that are not empty, each step's number of them, and the steps that are padding."""
     draws, seeds = plan.draws, _seeds(plan)
     in_order = inverse(draws.origins.argsort(kind="stable"))
@@ -88,7 +88,7 @@ def _filled_slots(plan: Plan, pieces: Sequence[Pieces]) -> tuple[_Slots, Ints, s
         meta = plan.gathers[draws.origins[starts[step]]].partition.meta
         holes[starts[step]] = (plan.start + step) % min(meta.rows, meta.run_rows)
         sizes[step] = 1
-    slots = _Slots(draws.origins, holes, np.concatenate(seeds)[in_order] if seeds else None)
+    slots = _FilledSlots(draws.origins, holes, np.concatenate(seeds)[in_order] if seeds else None)
     return slots.at(np.flatnonzero(holes != EMPTY)), sizes, {*draws.padded, *bare}
 
 

@@ -1,6 +1,7 @@
 """The caller's side of the stream: batches, one a step."""
 
 import _thread
+import contextlib
 import itertools
 import os
 import threading
@@ -10,7 +11,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from mlindex.errors import warn
+from mlindex.order.hashing import Ints
 from mlindex.storage import Traffic
 from mlindex.stream.chunk import Chunk
 from mlindex.stream.packs import WHOLE_PACKS, SeqLens
@@ -18,6 +22,22 @@ from mlindex.stream.producer import Producer
 from mlindex.stream.stream import Stream
 
 _INTERRUPT_DELAY = 0.05
+
+
+@dataclass(eq=False)
+class _Tally:
+    """A chunk's first `count` records have been handed out. They are counted when asked for."""
+
+    sources: list[str]
+    origins: Ints
+    count: int = 0
+
+    def records(self) -> Counter[str]:
+        records = Counter[str]()
+        counts = np.bincount(self.origins[: self.count]).tolist()
+        for source, count in zip(self.sources, counts, strict=False):
+            records[source] += count
+        return +records
 
 
 @dataclass
@@ -28,6 +48,7 @@ class Usage:
     """
 
     records: Counter[str] = field(default_factory=Counter)
+    tallies: list[_Tally] = field(default_factory=list)  # Of the chunks that are in use.
     traffic: Traffic = field(default_factory=Traffic)
     wait_seconds: float = 0.0
     warned: bool = False
@@ -37,9 +58,20 @@ class Usage:
     def __reduce__(self) -> tuple[Any, ...]:
         return Usage, ()
 
+    @contextlib.contextmanager
+    def tally(self, chunk: Chunk) -> Iterator[_Tally]:
+        tally = _Tally([partition.source.name for partition in chunk.partitions], chunk.origins)
+        self.tallies.append(tally)
+        try:
+            yield tally
+        finally:
+            self.tallies.remove(tally)
+            self.records.update(tally.records())
+
     def report(self) -> dict[str, Any]:
+        records = sum((tally.records() for tally in self.tallies), self.records)
         return {
-            "records": dict(sorted(self.records.items())),
+            "records": dict(sorted(records.items())),
             **asdict(self.traffic),
             "cached_bytes": self.producer.cached_bytes if self.producer else 0,
             "wait_seconds": self.wait_seconds,
@@ -73,19 +105,17 @@ def batches(
             # A forked child has no threads, so it starts a producer of its own.
             while step != stop and producer.process == os.getpid():
                 chunk = _next_chunk(producer, usage, stream.options.memory_bytes)
-                sources = [partition.source.name for partition in chunk.partitions]
                 made = _batches_of(chunk, step, seq_lens, record_format, mixed, may_pad)
-                for (size, origin, padded), batch in zip(chunk.steps, made, strict=True):
-                    if padded and skip_padding:
-                        batch = None
-                    elif isinstance(origin, int):
-                        usage.records[sources[origin]] += size
-                    else:
-                        usage.records.update(map(sources.__getitem__, origin))
-                    step += 1
-                    if step == stop and usage.producer is producer:
-                        usage.producer = None
-                    yield batch
+                with usage.tally(chunk) as tally:
+                    for (size, source, _, padded), batch in zip(chunk.steps, made, strict=True):
+                        tally.count += size
+                        if padded and skip_padding:
+                            batch = None
+                            usage.records[tally.sources[source]] -= size
+                        step += 1
+                        if step == stop and usage.producer is producer:
+                            usage.producer = None
+                        yield batch
         except GeneratorExit:
             dropped = True
             raise

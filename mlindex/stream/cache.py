@@ -16,7 +16,7 @@ _NO_CHUNK = -1
 
 
 @dataclass(slots=True)
-class _Entry:
+class _CachedRun:
     content: HeldRun | Bundle  # The bundle that will bring it, until it has come.
     nbytes: int  # An estimate until then.
     wanted_by: int  # The last planned chunk that needs it.
@@ -30,14 +30,14 @@ class RunCache:
         self.nbytes = 0
         self.overflowed = False
         self._read_ahead, self._budget = read_ahead, budget
-        self._entries: defaultdict[PartitionName, dict[Run, _Entry]] = defaultdict(dict)
+        self._entries: defaultdict[PartitionName, dict[Run, _CachedRun]] = defaultdict(dict)
         self._gathered: Counter[PartitionName] = Counter()
         self._inherited: list[tuple[PartitionName, Run]] = []
 
     def inherit(self, runs: HeldRuns) -> None:
         """Begin with the runs of an earlier cache. Those that no chunk wants give way to others."""
         for (name, run), held in runs.items():
-            self._entries[name][run] = _Entry(held, held.nbytes, _NO_CHUNK)
+            self._entries[name][run] = _CachedRun(held, held.nbytes, _NO_CHUNK)
             self.nbytes += held.nbytes
         self._inherited = list(runs)
 
@@ -123,7 +123,7 @@ class RunCache:
         for first in range(0, len(runs), count):
             sizes = {run: self._estimate(gather, run) for run in runs[first : first + count]}
             bundle = Bundle(gather, list(sizes), sum(sizes.values()))
-            held.update((run, _Entry(bundle, nbytes, chunk)) for run, nbytes in sizes.items())
+            held.update((run, _CachedRun(bundle, nbytes, chunk)) for run, nbytes in sizes.items())
             self.nbytes += bundle.nbytes
             self._read_ahead.queue(bundle)
 

@@ -23,11 +23,12 @@ _DICTS_AT_ONCE = 512
 _TOKENS_AT_ONCE = 1 << 14
 
 
-class Step(NamedTuple):
-    """`origin` is the part that all `size` records come from, or else each record's part."""
+class ChunkStep(NamedTuple):
+    """`origin` is the part of its first record. If it is `mixed`, others come from other parts."""
 
     size: int
-    origin: int | list[int]
+    origin: int
+    mixed: bool
     padded: bool
 
 
@@ -39,7 +40,7 @@ class Chunk:
     parts are `lent`.
     """
 
-    steps: Sequence[Step]
+    steps: Sequence[ChunkStep]
     origins: Ints
     partitions: Sequence[Partition]
     parts: Sequence[pa.RecordBatch]
@@ -78,11 +79,15 @@ class Chunk:
 
     def _dicts(self) -> Iterator[list[Record]]:
         streams = [itertools.chain.from_iterable(self._slabs(n)) for n in range(len(self.parts))]
-        for size, origin, padded in self.steps:
-            if isinstance(origin, int):
-                records = list(itertools.islice(streams[origin], size))
+        start = 0
+        for size, origin, mixed, padded in self.steps:
+            if mixed:
+                records = [
+                    next(streams[part]) for part in self.origins[start : start + size].tolist()
+                ]
             else:
-                records = [next(streams[part]) for part in origin]
+                records = list(itertools.islice(streams[origin], size))
+            start += size
             for record in records if padded else ():
                 record[PADDING] = True
             yield records
@@ -118,8 +123,8 @@ class Chunk:
                 )
                 cutters[key] = cutter.cut
         used = dict.fromkeys(groups, 0)
-        for size, origin, padded in self.steps:
-            key = keys[origin if isinstance(origin, int) else origin[0]]
+        for size, origin, _, padded in self.steps:
+            key = keys[origin]
             used[key] += size
             yield cutters[key](used[key] - size, used[key], padded)
 
@@ -138,20 +143,18 @@ class Chunk:
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
             parts = [part.cast(schema) for part in parts]
-        origins = self.origins[np.isin(self.origins, numbers)]
+        # Small integers sort several times faster.
+        origins = self.origins.astype(np.min_scalar_type(len(self.parts)))
+        if len(numbers) < len(self.parts):
+            origins = origins[np.isin(origins, numbers)]
         return take(join(parts), inverse(origins.argsort(kind="stable"))), None
 
 
-def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[Step]:
+def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[ChunkStep]:
     starts = np.cumsum([0, *sizes[:-1]])
-    lowest = np.minimum.reduceat(origins, starts).tolist()
-    highest = np.maximum.reduceat(origins, starts).tolist()
-    return [
-        Step(size, low if low == high else origins[start:][:size].tolist(), n in padded)
-        for n, (size, start, low, high) in enumerate(
-            zip(sizes, starts.tolist(), lowest, highest, strict=True)
-        )
-    ]
+    mixed = np.minimum.reduceat(origins, starts) != np.maximum.reduceat(origins, starts)
+    are_padded = map(padded.__contains__, range(len(sizes)))
+    return list(map(ChunkStep, sizes, origins[starts].tolist(), mixed.tolist(), are_padded))
 
 
 def _cut_arrow(

@@ -88,7 +88,7 @@ class Consumption:
         return self._records + _records_in(stream, range(last.start, step)), passes
 
 
-class _Part(NamedTuple):
+class _TrackSpan(NamedTuple):
     """Track `number` of a phase in some steps. Its `slots` count from its cursor."""
 
     number: int
@@ -151,9 +151,9 @@ def _records_in(stream: Stream, steps: range) -> Counter[PartitionName]:
     return records
 
 
-def _parts(phase: Phase, steps: range) -> Iterator[_Part]:
+def _parts(phase: Phase, steps: range) -> Iterator[_TrackSpan]:
     """Those of the drawn tracks."""
-    before, after = phase.progress_at(steps.start), phase.progress_at(steps.stop)
+    before, after = phase.totals_at(steps.start), phase.totals_at(steps.stop)
     turns = (after.turns - before.turns).tolist()
     slots = list(map(range, before.records.tolist(), after.records.tolist()))
     pooled = Counter[str | None]()
@@ -162,7 +162,7 @@ def _parts(phase: Phase, steps: range) -> Iterator[_Part]:
     for number, track in enumerate(phase.tracks):
         if track.weight:
             part = len(slots[number]) / (pooled[track.bucket] or 1) if phase.is_pooled else 1
-            yield _Part(number, track, turns[number] * part, slots[number])
+            yield _TrackSpan(number, track, turns[number] * part, slots[number])
 
 
 def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, float, bool]:
@@ -179,15 +179,15 @@ def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, 
     return held, opened + (streamed if track.lanes < all_runs else 0), False
 
 
-def _empty_slots(stream: Stream, phase: Phase, part: _Part) -> int:
+def _empty_slots(stream: Stream, phase: Phase, part: _TrackSpan) -> int:
     """Among the slots of `part`, those of records that an update has removed."""
     track, cursor = part.track, phase.cursors[part.number]
     start, stop = cursor.offset + part.slots.start, cursor.offset + part.slots.stop
     # The pass in progress ends at `end`, and each later one has `length` slots.
     end, length = cursor.rows, track.rows
     if phase.rules.drop_last:
-        end = cursor.offset + int(phase.progress_in(phase.epoch).records[part.number])
-        length = int(phase.progress_in(phase.epoch + 1).records[part.number])
+        end = cursor.offset + int(phase.totals_in(phase.epoch).records[part.number])
+        length = int(phase.totals_in(phase.epoch + 1).records[part.number])
     parts = [(cursor, cursor.rows, range(start, min(stop, end)))]
     later = Cursor.beginning(cursor.pass_number + 1, track)
     parts.append((later, length, range(max(0, start - end), stop - end)))

@@ -87,7 +87,7 @@ class Gather:
         first_pass = int(passes.min())
         if order.key is not None and passes.max() > first_pass:  # Unshuffled ones share their runs.
             places = places + (passes - first_pass) * (order.run_count * order.run_rows)
-        by_run = places.argsort(kind="stable")  # The fastest kind for long ascending stretches.
+        by_run = _ascending(places)
         self._restore = inverse(by_run)
         # From here on the slots are sorted by run: those of run i are bounds[i] to bounds[i + 1].
         run_places, self._within = divide(places[by_run], order.run_rows)
@@ -183,6 +183,16 @@ class Gather:
                 return HeldPacks(records, order, self._field_to_lend, tokens)
         permuted = Pieces(self.track.source, [records], holes=holes).at(order)
         return HeldRun(permuted.copied(), permuted.holes)
+
+
+def _ascending(places: Ints) -> Ints:
+    """`places.argsort()`. If each fits in a word with its number, a plain sort is much faster."""
+    bits = len(places).bit_length()
+    if int(places.max()) >> (63 - bits):
+        return places.argsort()
+    tagged = places << bits | np.arange(len(places))
+    tagged.sort()
+    return tagged & (2**bits - 1)
 
 
 def _field_to_lend(partition: Partition) -> str | None:

@@ -81,7 +81,7 @@ def test_chunks_stay_small_when_an_epoch_reaches_a_source_of_large_records(tmp_p
     }
     read = ReadOptions(memory_bytes=8 << 20)
     options = {"endless": False, "shuffle": False, "record_format": "arrow", "read": read}
-    sampler = MultiLevelBatchSampler(build_index(sources, tmp_path), 4, **options)
+    sampler = MultiLevelBatchSampler(build_index(sources, tmp_path, shuffle=False), 4, **options)
     del sources
     before = POOL.bytes_allocated()
     assert max(POOL.bytes_allocated() for _ in sampler) - before < 16 << 20  # Of 40 MB.
