@@ -20,6 +20,7 @@ from tests.indexes import write_index
 from tests.inputs.formats.media.files import picture, sound, tar, video, zipped
 from tests.sampling import on_ranks
 from tests.servers import FileHandler, http_server
+from tests.tokenizer import END, make_tokenizer, saved
 
 pytestmark = pytest.mark.filterwarnings(
     "default::mlindex.MlindexWarning", "ignore:.*is copied into the index"
@@ -103,6 +104,19 @@ def test_the_beginning_of_a_sound_can_be_played(tmp_path):
     data = base64.b64decode(player.attributes["src"].removeprefix("data:audio/mpeg;base64,"))
     assert probe(io.BytesIO(data), "mp3")["duration"] == pytest.approx(30, abs=0.5)
     assert "First 30 s of 40.0 s" in page.text
+
+
+@pytest.mark.parametrize("pack", [{}, {"pack": "input_ids:32"}])
+def test_tokens_are_shown_as_text_while_their_tokenizer_is_as_it_was(tmp_path, http, pack):
+    tokenizer = saved(make_tokenizer(), tmp_path / "model")
+    build_index([{"text": "a <b> kite"}], tmp_path / "index", tokenize={"text": tokenizer}, **pack)
+    assert whole(tmp_path, 1).all("dd")[0].text == f"a <b> kite{END}"
+    remote = page_of(tmp_path, "sample", f"{http.url}/index", "--batch-size=1")
+    assert "is on the web" in remote.all("warning")[0].text
+    saved(make_tokenizer(size=400), tmp_path / "model")
+    page = whole(tmp_path, 1)
+    assert "has changed" in page.all("warning")[0].text
+    assert "kite" not in page.text
 
 
 def test_a_path_wraps_between_its_steps(tmp_path):

@@ -42,7 +42,8 @@ class Page:
     """A report on `index`. Each source keeps one colour throughout."""
 
     def __init__(self, title: str, index: Index, storage_options: Mapping[str, Any]) -> None:
-        self._title, self._options = f"{title} {index.folder.name}", storage_options
+        self.index, self.storage_options = index, storage_options
+        self._title = f"{title} {index.folder.name}"
         self._secrets = {"given": storage_options, "index": index.folder.connection.options}
         self._colours = {name: f"c{n % COLOURS}" for n, name in enumerate(index.sources)}
         where = Element("p.quiet", f"{index.url}, version {index.version}")
@@ -78,7 +79,7 @@ class Page:
         style = (files(__package__) / "style.css").read_bytes()
         parts = [b'<!doctype html>\n<html lang="en">', *self._encoded(head)]
         parts += [b"<style>\n", style, b"</style>\n", *self._encoded(self._parts), b"</html>\n"]
-        Location.of(url, self._options).write(b"".join(parts))
+        Location.of(url, self.storage_options).write(b"".join(parts))
 
     def _encoded(self, content: Iterable[Element | str]) -> Iterator[bytes]:
         for part in content:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mlindex.cli.pages.page import Content, Element, Page, figures, folded
 from mlindex.cli.pages.thumbnails import Preview, Previewer
+from mlindex.cli.pages.token_texts import TokenTexts
 from mlindex.index.records import BUCKET, PADDING, ROW, SOURCE, Record
 from mlindex.storage import Pool
 from mlindex.wording import counted, in_bytes
@@ -57,12 +58,13 @@ def add_batches(
         return list(_previews(record, fetch, previewer)) if previewer else []
 
     records = [record for batch in batches for record in batch.records]
+    texts = TokenTexts(page.index, page.storage_options)
     places = (place for batch in batches for place in range(len(batch.records)))
     made, size, thumbnails, faults = [], 0, 0, Counter[str]()
     with Previewer.quietly(), Pool(_AT_ONCE) as pool:
         found = pool.in_order(previews, records[:MOST_RECORDS])
         for own, record, place in zip(found, records, places, strict=False):
-            card = _card(page, record, f"#{place}", own)
+            card = _card(page, texts.added_to(record), f"#{place}", own)
             if (size := size + card.size) > MOST_PAGE_BYTES:
                 break
             made.append(card)
@@ -76,6 +78,7 @@ def add_batches(
     facts = {"step(s)": len(steps), "record(s)": len(made)}
     facts |= {"thumbnail(s)": thumbnails, **faults} if fetch else {}
     page.add(figures({label: f"{count:,}" for label, count in facts.items()}))
+    page.add(Element("p.warning", problem) for problem in texts.problems)
     if is_cut or len(made) < len(records):
         limits = f"{MOST_RECORDS:,} records or {in_bytes(MOST_PAGE_BYTES)}"
         note = f"A page ends at {limits}. For the rest, choose a later --start-step or one --rank."

@@ -77,7 +77,9 @@ def test_one_command_takes_shards_to_a_loader_that_resumes_on_other_ranks(minio)
 def test_a_repositorys_parquet_and_tars_are_read_where_they_lie(hub, tmp_path):
     pictures, repository = [picture(shade=n) for n in range(5)], hub.create()
     table = parquet(pa.table({"image": [{"bytes": data, "path": None} for data in pictures]}))
-    repository.push({"data/train-00000-of-00001.parquet": table, "0.tar": tar({"a.png": pictures[0]})})
+    repository.push(
+        {"data/train-00000-of-00001.parquet": table, "0.tar": tar({"a.png": pictures[0]})}
+    )
     index = build_index(f"{repository.url}/data", tmp_path / "parquet", media="image")
     assert [record["image"] for record in fetched(index)] == pictures
     [record] = fetched(build_index(f"{repository.url}/*.tar", tmp_path / "tars"))
