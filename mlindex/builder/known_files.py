@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -26,11 +27,12 @@ Copies = Literal["skip", "add"] | None
 STORED = object()  # The `data` of a source of an index, whose stamp is a digest already.
 
 _DAMAGED = "damaged:"  # Goes before the name of an input that was left out whole.
+_MOST_WHOLE_BYTES = 4 << 30  # More than this would keep one process reading while a cluster waits.
 _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
 
 
 class Content(NamedTuple):
-    """A manifest or an archive at `url`. A file on a disk is digested `whole` as well."""
+    """A manifest or an archive at `url`. A manifest on a disk is digested `whole` as well."""
 
     url: str
     sampled: str
@@ -125,8 +127,11 @@ class KnownFiles:
         stale = (one for one in result.known if self.has_changed(one) or not self._content(one))
         with Pool(16) as pool:
             wanted = [one for one in (*unnamed, *stale) if _has_content(one)]
+            digest = partial(
+                _content_of, whole=sum(one.size for one in wanted) <= _MOST_WHOLE_BYTES
+            )
             names = (_hash(str(one.name)) for one in wanted)
-            result.contents = dict(zip(names, pool.in_order(_content_of, wanted), strict=True))
+            result.contents = dict(zip(names, pool.in_order(digest, wanted), strict=True))
             self._check_unchanged(result)
             finder = _TwinFinder(self, found, result.contents, storage_options)
             twins = list(pool.in_order(finder.among_known, unnamed))
@@ -170,11 +175,11 @@ class KnownFiles:
         stamps = {_hash(str(one.name)): _hash(one.stamp) for one in whole}
         files = {name: content for name, content in result.contents.items() if name in stamps}
         media = frozenset(_media_key(one) for one in whole if one.media)
-        partial = self.contents.partial and not self.stamps.keys() <= stamps.keys()
+        is_partial = self.contents.partial and not self.stamps.keys() <= stamps.keys()
         for one in (one for one in result.new if one.name and one.name in damaged):
             stamps[_hash(f"{_DAMAGED}{one.name}")] = _hash(one.stamp)
         both = self | KnownFiles(stamps, Contents(files, media))
-        return replace(both, contents=replace(both.contents, partial=partial))
+        return replace(both, contents=replace(both.contents, partial=is_partial))
 
     def _check_unchanged(self, result: Comparison) -> None:
         """A file that was only touched, or copied back, has the same content."""
@@ -298,7 +303,7 @@ def _has_content(one: Input) -> bool:
     return not one.media and (_is_file(one) or one.data is STORED)
 
 
-def _content_of(one: Input) -> Content:
+def _content_of(one: Input, *, whole: bool) -> Content:
     location = one.location
     assert location is not None
     if one.data is STORED:
@@ -312,11 +317,11 @@ def _content_of(one: Input) -> Content:
             digest.update(location.read_range(last * number // (_SAMPLES - 1), _SAMPLE_BYTES))
     except StorageError:  # The build says what is wrong with it, unless only ranges are refused.
         return Content(str(location), _hash(f"{location} {one.stamp}"), None)
-    whole = digest.hexdigest() if is_small else None
-    if not is_small and location.on_disk and not archive_suffix(location.name):
-        with open(location.path, "rb") as file:
-            whole = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    return Content(str(location), digest.hexdigest(), whole)
+    url, sampled = str(location), digest.hexdigest()
+    if is_small or not (whole and location.on_disk) or archive_suffix(location.name):
+        return Content(url, sampled, sampled if is_small else None)
+    with open(location.path, "rb") as file:
+        return Content(url, sampled, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
 def _moved(one: Input, old: str) -> tuple[str, str]:

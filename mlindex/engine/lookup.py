@@ -200,7 +200,7 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Search(Task[Answers]):
+class _SearchCell(Task[Answers]):
     """Looks up hashes in one cell, and spills its fields with the number of each row that asked.
 
     `asked` are records if there is a `key`, and otherwise their `_Questions`.
@@ -270,14 +270,14 @@ def look_up(
         hashes.fill([hashes.scatter(one, NOWHERE, **how) for one in asked], holds_gil=holds_gil)
         hashes.split_to(table.depth)
         searches = [
-            (prefix, _Search(work.scratch, table.cells[prefix], hashes.piece(group), None))
+            (prefix, _SearchCell(work.scratch, table.cells[prefix], hashes.piece(group), None))
             for (_, prefix), blocks in sorted(hashes.blocks.items())
             if prefix in table.cells
             # These stream their hashes, so they can take more, and load their cell less often.
             for group in grouped(blocks, lambda block: block.decoded_bytes / 4)
         ]
     else:
-        searches = [("", _Search(work.scratch, table.cells[""], one, key)) for one in asked]
+        searches = [("", _SearchCell(work.scratch, table.cells[""], one, key)) for one in asked]
     outputs = work.outputs([task for _, task in searches], title, holds_gil=holds_gil)
     for (prefix, _), output in zip(searches, outputs, strict=True):
         matches.add(output.blocks, output.result.spans)

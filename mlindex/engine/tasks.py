@@ -89,7 +89,7 @@ def grouped(
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _JournalEntry:
     """An output as a file. `folder` is its task's, relative to the index."""
 
     folder: str
@@ -128,13 +128,13 @@ def _reuse_or_run(task: Task[T], index: Location, file: Location | None) -> tupl
         pass
     output = task()
     folder, data = task.folder.path.removeprefix(index.path), msgspec.json.encode(output)
-    file.write(msgspec.json.encode(_Entry(folder, msgspec.Raw(data), key_of(folder, data))))
+    file.write(msgspec.json.encode(_JournalEntry(folder, msgspec.Raw(data), key_of(folder, data))))
     return output, False
 
 
 def _reuse(task: Task[T], index: Location, file: Location) -> Output[T] | None:
     """The output in `file`, if it and all its blocks are whole."""
-    entry = msgspec.json.decode(file.read(), type=_Entry)
+    entry = msgspec.json.decode(file.read(), type=_JournalEntry)
     is_whole = entry.checksum == key_of(entry.folder, bytes(entry.output))
     if not (is_whole and re.fullmatch(r"(/scratch/[0-9a-f]{32})?", entry.folder)):
         return None

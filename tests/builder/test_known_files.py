@@ -66,7 +66,7 @@ def test_known_files_are_not_read_again(out, tmp_path, monkeypatch):
     build_index(tmp_path / "in", out)
     new, read, digest = write(tmp_path / "in" / "1.csv", 3, 4), [], known_files._content_of
     monkeypatch.setattr(
-        known_files, "_content_of", lambda one: read.append(one.name) or digest(one)
+        known_files, "_content_of", lambda one, **how: read.append(one.name) or digest(one, **how)
     )
     build_index(tmp_path / "in", out, append=True)
     assert read == [str(new)]

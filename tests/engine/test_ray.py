@@ -35,14 +35,13 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.ray
-def test_a_cluster_starts_again_after_a_wrong_guess_about_text(cluster, tmp_path, out):
-    rows = [f"{n},{'a caption ' * 10}" for n in range(40_000)]
-    rows[20_000] = "0.5,the first decimal"
-    (tmp_path / "a.csv").write_text("\n".join(["id,caption", *rows]))
-    index = build_index(tmp_path / "a.csv", out, engine="ray", ray_address=cluster)
-    assert (len(index), index[20_000]["id"], repr(index[1]["id"])) == (40_000, 0.5, "1.0")
-    assert len(list((out / "leaves").iterdir())) == 1
-    assert not list((out / "tasks").iterdir())
+def test_a_cluster_drops_duplicates_and_repeats_as_one_machine_does(cluster, tmp_path, small_tasks):
+    rows = [{"id": n, "key": n * n % 701} for n in range(3000)]
+    glob = write_parts(tmp_path / "in", rows, range(500, 3000, 500))
+    options = {"unique": "key", "repeat": "id % 3 / 2"}
+    local = build_index(glob, tmp_path / "local", **options)
+    remote = build_index(glob, tmp_path / "remote", engine="ray", ray_address=cluster, **options)
+    assert list(remote) == list(local) != []
 
 
 @pytest.mark.ray
