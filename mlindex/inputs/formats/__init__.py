@@ -21,7 +21,9 @@ FORMATS: tuple[Format, ...] = (
     JsonFormat(),
     CsvFormat(),
 )
-EXTENSIONS = tuple(extension for format in FORMATS for extension in format.extensions)
+EXTENSIONS: tuple[str, ...] = tuple(
+    extension for format in FORMATS for extension in format.extensions
+)
 # The scan hands these to the readers of media, so they have no `Format`.
 ARCHIVES = ("tar", "zip")
 NAMES: tuple[str, ...] = (*sorted(format.names[0] for format in FORMATS), *ARCHIVES)
