@@ -17,7 +17,7 @@ class EpochPlace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Progress:
+class EpochProgress:
     """A step gives each rank one item.
 
     `starts` are the job's beginning and each change of ranks. `steps_left(taken, ranks)` is how
@@ -47,22 +47,22 @@ class Progress:
             return start.step
         return self.stop(start) + (epoch - start.epoch - 1) * self._epoch_steps(start.ranks)
 
-    def going_on(self, step: int, ranks: int) -> "Progress":
+    def going_on(self, step: int, ranks: int) -> "EpochProgress":
         """This job up to `step`, and from there on `ranks` ranks."""
         place = self.place(step)
         if place.ranks == ranks:
-            return Progress(tuple(s for s in self.starts if s.step <= step), self.steps_left)
+            return EpochProgress(tuple(s for s in self.starts if s.step <= step), self.steps_left)
         earlier = (start for start in self.starts if start.step < step)
-        return Progress((*earlier, place._replace(ranks=ranks)), self.steps_left)
+        return EpochProgress((*earlier, place._replace(ranks=ranks)), self.steps_left)
 
     def saved(self, step: int) -> list[list[int]]:
         return [list(start) for start in self.starts if start.step <= step]
 
-    def loaded(self, saved: Iterable[Iterable[int]]) -> "Progress":
+    def loaded(self, saved: Iterable[Iterable[int]]) -> "EpochProgress":
         starts = tuple(EpochPlace(*(whole_number("starts", n) for n in start)) for start in saved)
         if not starts or any(starts[0][:3]) or not all(start.ranks for start in starts):
             raise ArgumentError(f"starts cannot be {saved!r}")
-        return Progress(starts, self.steps_left)
+        return EpochProgress(starts, self.steps_left)
 
     def _epoch_steps(self, ranks: int) -> int:
         # An empty epoch takes a step, which every rank sits out, so that epochs can be told apart.

@@ -12,7 +12,7 @@ from mlindex.order.hashing import Ints, hashed
 from mlindex.order.permutation import permute
 from mlindex.order.phase import Epoch
 from mlindex.samplers import guards
-from mlindex.samplers.positions.progress import EpochPlace, Progress
+from mlindex.samplers.positions.progress import EpochPlace, EpochProgress
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
 from mlindex.samplers.steps import Steps, require_same
@@ -38,7 +38,7 @@ class PositionSteps(Steps[int]):
         super().__init__(ranks)
         self.bind(dataset)
         self.shard = 0 if ranks.alone else ranks.rank
-        self._progress = Progress((EpochPlace(0, 0, 0, ranks.num_replicas),), self._steps_left)
+        self._progress = EpochProgress((EpochPlace(0, 0, 0, ranks.num_replicas),), self._steps_left)
 
     def bind(self, dataset: Sized | None) -> None:
         self.dataset = dataset

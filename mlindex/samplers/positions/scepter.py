@@ -9,7 +9,7 @@ from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded
-from mlindex.samplers.positions.progress import EpochPlace, Progress
+from mlindex.samplers.positions.progress import EpochPlace, EpochProgress
 from mlindex.samplers.positions.sampler import (
     Order,
     PositionSampler,
@@ -241,7 +241,7 @@ class _LoopSteps(Steps[int]):
     def __init__(self, ranks: Ranks, seed: int, size: int | None) -> None:
         super().__init__(ranks)
         self.seed, self.size = seed, size
-        self._progress = Progress((EpochPlace(0, 0, 0, ranks.num_replicas),), _endless)
+        self._progress = EpochProgress((EpochPlace(0, 0, 0, ranks.num_replicas),), _endless)
 
     def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
         key = derive_key(self.ranks.stream_seed(self.seed), "loop")
