@@ -14,14 +14,14 @@ from mlindex.index.arrays import join
 from mlindex.index.fingerprint import Digest
 from mlindex.index.leaf import encode_leaf
 from mlindex.index.statistics import Statistics, combined, encode_statistics
+from mlindex.order.lanes import widening
 
-# The sampling order depends on these three, through `run_rows`.
+# The sampling order depends on these three and on `widening`, through `run_rows`.
 _RUN_ROWS = 1024
 _RUN_BYTES = 256 << 10
 _MISJUDGED_RUN_BYTES = 4 << 20
 
 _BLOCK_BYTES = 2 * _RUN_BYTES  # A run that is larger becomes several blocks.
-_BLOCK_COLUMNS = 256  # With more columns, blocks grow in proportion.
 _HELD_BYTES = 8 << 20  # The most of an unfinished run that is kept before it is written.
 # Small batches are joined until they reach either of these: for each column, or in all.
 _COLUMN_BYTES, _JOINED_BYTES = 8 << 10, 32 << 20
@@ -30,33 +30,29 @@ _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 _Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.
 
 
-def run_rows_for(record_size: float) -> int:
+def run_rows_for(record_size: float, columns: int = 1) -> int:
     """The largest power of two whose run is within the limits."""
     rows = _RUN_ROWS
-    while rows > 1 and rows * record_size > _RUN_BYTES:
+    while rows > 1 and rows * record_size > _RUN_BYTES * widening(columns):
         rows //= 2
     return rows
 
 
-def corrected_run_rows(run_rows: int, record_size: float) -> int:
+def corrected_run_rows(run_rows: int, record_size: float, columns: int = 1) -> int:
     """`run_rows`, unless the records turned out far larger than the first ones, on average.
 
     The blocks need not be written again: large records are in small blocks already, so reading a
     run wastes about one block at most.
     """
-    return run_rows_for(record_size) if run_rows * record_size > _MISJUDGED_RUN_BYTES else run_rows
+    is_misjudged = run_rows * record_size > _MISJUDGED_RUN_BYTES * widening(columns)
+    return run_rows_for(record_size, columns) if is_misjudged else run_rows
 
 
 def block_rows_for(run_rows: int, record_size: float, columns: int) -> int:
-    """A run, so that reading one wastes nothing, or several if there are hundreds of columns."""
-    if _widening(columns) == 1:
+    """A run, so that reading one wastes nothing. Several short runs of many columns share one."""
+    if widening(columns) == 1:
         return run_rows
-    return run_rows * max(1, run_rows_for(record_size / _widening(columns)) // run_rows)
-
-
-def _widening(columns: int) -> float:
-    """How much larger a block must be for its columns' values to cost more than their headers."""
-    return max(1, columns / _BLOCK_COLUMNS)
+    return run_rows * max(1, run_rows_for(record_size, columns) // run_rows)
 
 
 class LeafFacts(NamedTuple):
@@ -160,7 +156,7 @@ def _split(block: pa.RecordBatch, stop: int) -> Iterator[_Sized]:
     It is cut at the multiple of the highest power of two, where shorter runs would end too.
     """
     size, start = block.nbytes, stop - len(block)
-    if size <= _BLOCK_BYTES * _widening(block.num_columns) or len(block) == 1:
+    if size <= _BLOCK_BYTES * widening(block.num_columns) or len(block) == 1:
         yield block, size
         return
     shift = (start ^ (stop - 1)).bit_length() - 1

@@ -11,7 +11,6 @@ from mlindex.cli.text import share, some
 from mlindex.order.phase import PartitionName, partition_label
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, steps_by_partition
-from mlindex.stream.stream import MemoryLimits
 from mlindex.wording import counted, in_bytes, option
 
 _MANY_PASSES = 20
@@ -131,10 +130,11 @@ class _Adviser:
 
     def starved(self) -> Advice | None:
         needed, given = self._expected.lanes_bytes, self._steps.stream.options.memory_bytes
-        if needed <= (room := MemoryLimits.of(given).runs):
+        limits = self._steps.stream.limits
+        if needed <= (room := limits(given).runs):
             return None
         sizes = range(0, 2 * needed + 2 * _MEMORY_STEP, _MEMORY_STEP)
-        enough = sizes[bisect_left(sizes, needed + 1, key=lambda n: MemoryLimits.of(n).runs)]
+        enough = sizes[bisect_left(sizes, needed + 1, key=lambda n: limits(n).runs)]
         setting = f"MEMORY_BYTES: {enough} in the config's READ"
         return Advice(
             f"The lanes need {in_bytes(needed)} on each rank, and memory_bytes leaves them "

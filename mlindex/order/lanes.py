@@ -55,6 +55,14 @@ class Laning(NamedTuple):
         return rest
 
 
+def widening(columns: int) -> float:
+    """How many times larger the runs and chunks of so many columns are, and fewer the lanes.
+
+    Each column of a run costs the same to read and to slice, however short the run is.
+    """
+    return 1 if columns <= 256 else columns / 200
+
+
 def choose_lanes(lanes: int, part: int, total: int, batch: int, runs: int) -> int:
     """For a partition that has `part` of the `total` weight of those that share `lanes`."""
     return _nearest(lanes * part, total, batch, runs, -(-batch // _MOST_SLOTS_PER_LANE))

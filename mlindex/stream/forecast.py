@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlindex.order.phase import Cursor, PartitionName, Phase, Track
-from mlindex.stream.stream import MemoryLimits, Stream
+from mlindex.stream.stream import Stream
 
 _MOST_LOOKED_UP = 1 << 20  # Of more slots, the empty ones are estimated from their share.
 
@@ -121,7 +121,7 @@ def forecast(stream: Stream, steps: range) -> Forecast:
         Intake(*name, today.get(name, 0), track.batch, turns[name], drawn[name], due[name])
         for name, track in tracks.items()
     ]
-    limits = MemoryLimits.of(stream.options.memory_bytes)
+    limits = stream.limits(stream.options.memory_bytes)
     memory = min(stream.options.memory_bytes, lanes_bytes + min(limits.chunks, lanes_bytes))
     return Forecast(steps, intakes, *map(round, (memory, requests, bytes_read, lanes_bytes)))
 

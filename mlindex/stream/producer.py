@@ -23,7 +23,7 @@ from mlindex.stream.cache import HeldRuns, RunCache
 from mlindex.stream.chunk import Chunk
 from mlindex.stream.plans import Plan, plans
 from mlindex.stream.read_ahead import ReadAhead
-from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, MemoryLimits, Stream
+from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, Stream
 
 _CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is a local disk.
 _LOCAL_THREADS = 4
@@ -61,7 +61,7 @@ class Producer:
         self._connection = folder.connection
         threads = options.threads(folder)
         quick = self._connection.is_local and threads <= _LOCAL_THREADS
-        limits = MemoryLimits.of(options.memory_bytes)
+        limits = stream.limits(options.memory_bytes)
         self._ahead = _CHUNKS_AHEAD[quick]
         self._chunk_bytes = limits.chunks // CHUNKS_HELD
         self._tree = TreeReader(folder, limits.branches, disk_cache=options.disk_cache())

@@ -11,6 +11,7 @@ from mlindex.errors import StateError
 from mlindex.index.lineage import RowMap
 from mlindex.index.tree import BRANCH_CACHE_BYTES
 from mlindex.order.draws import Share, TrackDraws, draw
+from mlindex.order.lanes import widening
 from mlindex.order.locate import Use
 from mlindex.order.phase import PartitionName, Track
 from mlindex.order.timeline import Timeline
@@ -36,6 +37,12 @@ class Stream:
     share: Share
     options: ReadOptions
     renumbering: Renumbering
+
+    def limits(self, memory_bytes: int) -> "MemoryLimits":
+        columns = max((len(one.maker.fields) for one in self.partitions.values()), default=1)
+        branches = min(BRANCH_CACHE_BYTES, memory_bytes // 8)
+        chunks = min(int(CHUNKS_HELD * _CHUNK_BYTES * widening(columns)), memory_bytes // 4)
+        return MemoryLimits(branches, chunks, memory_bytes - branches - chunks)
 
     def may_pad(self, step: int) -> bool:
         """Whether a rank can have nothing to draw from `step` on, on this many ranks or on more."""
@@ -98,9 +105,3 @@ class MemoryLimits(NamedTuple):
     def largest_run(self) -> int:
         """A run of many blocks that takes more than this is read block by block."""
         return max(SMALL_RUN_BYTES, self.runs // 32)
-
-    @classmethod
-    def of(cls, memory_bytes: int) -> "MemoryLimits":
-        branches = min(BRANCH_CACHE_BYTES, memory_bytes // 8)
-        chunks = min(CHUNKS_HELD * _CHUNK_BYTES, memory_bytes // 4)
-        return cls(branches, chunks, memory_bytes - branches - chunks)

@@ -49,11 +49,11 @@ def test_runs_are_shortened_when_later_records_are_far_larger(out, tmp_path, cut
     assert [record["text"] for record in index] == texts
 
 
-def test_runs_share_a_block_when_there_are_hundreds_of_columns(out):
+def test_runs_grow_when_there_are_hundreds_of_columns(out):
     table = pa.table({f"c{n}": range(n, n + 300) for n in range(520)})
     index = build_index(table, out)
-    assert partitions(index)[0].run_rows == 32
-    assert [node.rows for _, node in blocks(index)] == [64] * 4 + [44]
+    assert partitions(index)[0].run_rows == 128
+    assert [node.rows for _, node in blocks(index)] == [128, 128, 44]
     assert index[95:98] == table[95:98].to_pylist()
 
 

@@ -9,7 +9,7 @@ from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
 from mlindex.index.packs import real_tokens
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.order.lanes import choose_clumped_lanes, choose_lanes, choose_pooled_lanes
+from mlindex.order.lanes import choose_clumped_lanes, choose_lanes, choose_pooled_lanes, widening
 from mlindex.order.phase import Rules, Track
 from mlindex.order.quotas import integer_weights, whole_parts
 from mlindex.order.timeline import Curriculum
@@ -20,6 +20,8 @@ from mlindex.wording import option
 
 if TYPE_CHECKING:
     from mlindex.builder.statistics import Measure
+
+_USUAL_RUN_BYTES = 512 << 10  # A build aims at half of this, unless there are many columns.
 
 
 class _Sized(NamedTuple):
@@ -176,6 +178,14 @@ class TrackMaker:
                 )
         return _Sized(size, partitions, [count / size for count in steps])
 
+    def _shared_lanes(self, name: str, partition: PartitionMeta) -> int:
+        """Fewer if a build has widened its runs, so that they take no more memory."""
+        is_widened = (
+            partition.run_rows * partition.decoded_bytes > _USUAL_RUN_BYTES * partition.rows
+        )
+        columns = len(self.sources[name].schema) if is_widened else 1
+        return max(1, int(self._lanes / widening(columns)))
+
     def _tracks(self, shares: Shares, sized: Mapping[str, _Sized], rules: Rules) -> list[Track]:
         partitions, steps = [], []
         for name, share in shares.items():
@@ -191,11 +201,11 @@ class TrackMaker:
         for (name, meta, local), part, weight in zip(
             partitions, parts, integer_weights(parts), strict=True
         ):
-            batch, lanes = local * self._num_replicas, 1
+            batch, lanes, shared = local * self._num_replicas, 1, self._shared_lanes(name, meta)
             if name in clumped:
-                lanes = choose_clumped_lanes(self._lanes, part, in_clumps, batch, meta.rows)
+                lanes = choose_clumped_lanes(shared, part, in_clumps, batch, meta.rows)
             elif rules.shuffle:
-                lanes = choose(self._lanes, part, total, batch, meta.rows // meta.run_rows)
+                lanes = choose(shared, part, total, batch, meta.rows // meta.run_rows)
             stored = (meta.fingerprint, meta.rows, meta.run_rows)
             tracks.append(Track(name, meta.bucket, *stored, lanes, batch, weight, name in clumped))
         return tracks
