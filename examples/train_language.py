@@ -81,11 +81,13 @@ def main() -> None:
 
     for step, batch in enumerate(loader, loader.step):
         loss = model(**model_inputs(batch)).loss
-        loss.backward()
+        # In the short step that ends math, a rank may have only a repeat, which must not count.
+        is_new = ~batch["__padding__"]
+        (loss if is_new.any() else 0 * loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         # In one write, so that the lines of several processes do not mingle.
-        drawn = f"{batch['__source__'][0]} {batch['__row__'].tolist()}"
+        drawn = f"{batch['__source__'][0]} {batch['__row__'][is_new].tolist()}"
         print(f"step {step} rank {rank} loss {loss.item():.4f} {drawn}\n", end="", flush=True)
 
         if rank == 0 and (loader.step % args.save_every == 0 or loader.step == args.steps):

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from mlindex import Index, build_index
+from mlindex import Index, build_index, update_index
 from mlindex.engine import work as running
 from tests.commands import mlindex
 from tests.engine import test_ray
-from tests.tokenizer import make_tokenizer, saved, texts
+from tests.tokenizer import chat_model, chats, make_tokenizer, saved, texts
 
 cluster, pytestmark = test_ray.cluster, test_ray.pytestmark
 
@@ -48,6 +48,22 @@ def test_a_cluster_gives_the_same_packs(job, out, small_tasks, cluster):
     glob, options, fingerprint = job
     index = build_index(glob, out, engine="ray", ray_address=cluster, **options)
     assert index.fingerprint == fingerprint
+
+
+@pytest.mark.ray
+def test_a_cluster_tokenizes_chats_and_takes_one_down_alike(out, tmp_path, small_tasks, cluster):
+    records = [{"id": n, "messages": chat} for n, chat in enumerate(chats(60))]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = {"tokenize": {"messages": chat_model(tmp_path / "m")}, "pack": "input_ids:99,keep=id"}
+    found = []
+    for url, engine in {
+        tmp_path / "threads": {},
+        out: {"engine": "ray", "ray_address": cluster},
+    }.items():
+        build_index(tmp_path / "in.jsonl", url, **options, **engine)
+        found.append(update_index(url, exclude={"id": [7]}, **engine))
+    assert found[0].fingerprint == found[1].fingerprint
+    assert {n for pack in found[1] for n in pack["id"]} == {*range(60)} - {7}
 
 
 @pytest.mark.slow
