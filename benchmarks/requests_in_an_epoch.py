@@ -3,11 +3,13 @@
     python benchmarks/requests_in_an_epoch.py
 
 It starts `minio`, which must be on the PATH, on loopback, and counts at a relay in front of it, so
-the index's requests are included. The ranks run one after another. Bytes are relative to the tars.
+the index's requests are included. The ranks run one after another. Bytes are relative to the tars
+that are read.
 """
 
 import argparse
 import io
+import json
 import os
 import random
 import sys
@@ -25,10 +27,11 @@ from tests import servers
 from tests.storage.mocks.relay import relay
 
 TAKEN_DOWN = 0.01
+WIDTHS = (288, 384, 512, 512, 683, 683, 768, 910)
 
 
 def tars(pictures: int, size: int) -> Iterator[bytes]:
-    """Tars of 100 to 3,000 pictures, which are noise of about `size` bytes."""
+    """Tars of 100 to 3,000 pictures, which are noise of about `size` bytes, with their sizes."""
     chance, first = random.Random(0), 0
     while first < pictures:
         count, data = min(chance.randint(100, 3000), pictures - first), io.BytesIO()
@@ -37,6 +40,11 @@ def tars(pictures: int, size: int) -> Iterator[bytes]:
                 member = tarfile.TarInfo(f"{number:08}.jpg")
                 member.size = chance.randint(size // 2, size * 3 // 2)
                 archive.addfile(member, io.BytesIO(chance.randbytes(member.size)))
+                width, score = chance.choice(WIDTHS), round(chance.random(), 3)
+                fields = json.dumps({"width": width, "height": 512, "score": score}).encode()
+                member = tarfile.TarInfo(f"{number:08}.json")
+                member.size = len(fields)
+                archive.addfile(member, io.BytesIO(fields))
         first += count
         yield data.getvalue()
 
@@ -108,6 +116,12 @@ def main() -> None:
         Path(folder, "removed.txt").write_text("".join(f"{number:08}\n" for number in removed))
         update_index(url, exclude={"key": f"{folder}/removed.txt"}, storage_options=server.options)
         report("8 ranks, after a takedown", url, 8)
+        copies = Location.of(f"{server.url}/copies", server.options)
+        shaping = {"where": "score >= 0.2", "bucket": "aspect", "copy_media": str(copies)}
+        build_index(inputs, f"{url}-copied", storage_options=server.options, **shaping)
+        stored = sum(file.size for file in copies.files())
+        report("buckets, a filter, copied", f"{url}-copied", 1)
+        report("the same on 8 ranks", f"{url}-copied", 8)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,12 @@ class Bucket:
                 settings = client_settings(self.endpoint)
                 self.work.call(stored, stored.write, self.url(stored.source), url, env=settings)
             else:
-                self.files.put(str(self.work.data(stored, self.size)), url, recursive=True)
+                # One at a time: on a busy machine, parts that wait for a connection time out.
+                folder = self.work.data(stored, self.size)
+                for file in files_in(folder):
+                    self.files.put_file(
+                        file, f"{url}/{file.relative_to(folder)}", max_concurrency=1
+                    )
             stamp.write_text(version)
         return url
 

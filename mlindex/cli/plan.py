@@ -18,6 +18,7 @@ from mlindex.errors import MlindexWarning
 from mlindex.order.limits import ends
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_source
+from mlindex.stream.media_cost import Drawn, MediaCost, media_cost
 from mlindex.wording import counted, in_bytes
 
 _CHART_COLUMNS = 60
@@ -67,6 +68,10 @@ def run(args: argparse.Namespace) -> None:
         f"Each rank will hold about {in_bytes(expected.memory_bytes)} and read about "
         f"{in_bytes(expected.bytes_read)} of blocks in {counted(expected.requests, 'request')}.",
     ]
+    if media := _media_cost(steps, expected):
+        summary.append(media.told("Fetched through a Loader, the media of all ranks is"))
+        size = None if media.has_whole_files else round(media.bytes)
+        facts["media"] = {"requests": round(media.requests), "bytes": size}
     header, rows = _rows(facts["sources"], facts.get("counted"))
     if args.html:
         page = Page("A job on", steps.index, flags.storage_options(args))
@@ -83,6 +88,16 @@ def run(args: argparse.Namespace) -> None:
         print(f"\nmlindex: warning: {one_line(fault)}", file=sys.stderr)
         if remedy:
             print(f"  {one_line(remedy)}", file=sys.stderr)
+
+
+def _media_cost(steps: IndexSteps, expected: Forecast) -> MediaCost | None:
+    records = {intake.name: intake.drawn for intake in expected.intakes}
+    drawn = [
+        Drawn(source, partition, records.get((source.name, partition.bucket), 0))
+        for source in steps.index.root.sources
+        for partition in source.partitions
+    ]
+    return media_cost(steps.index.folder, drawn, shuffle=steps.stream.timeline.rules.shuffle)
 
 
 def _add_overview(

@@ -9,7 +9,7 @@ from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.index.index import Index, SourceView
 from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
-from mlindex.loading.pipeline import Loaded, Pipeline
+from mlindex.loading.pipeline import Loaded, BatchPipeline
 from mlindex.samplers import guards
 from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
@@ -62,7 +62,7 @@ class Loader:
             self._machine.leave_ranks_unchecked()
         self.grouping, in_lists = _grouping(sampler, options)
         collate_fn = options.pop("collate_fn", None)
-        self._pipeline = Pipeline(
+        self._pipeline = BatchPipeline(
             sampler, self.dataset, self.grouping, collate_fn, _checked(options), in_lists=in_lists
         )
         self.padding = self._batches_given = self._skipped = 0

@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     padding: int
 
 
-class Pipeline:
+class BatchPipeline:
     """Loads batches without moving the sampler, so it may run ahead of the training loop.
 
     `in_lists` is whether a step is a list of the dataset's keys, and not one key. `options` are a

@@ -149,7 +149,7 @@ class FileReader:
             yield results
             return
         self._leave_parent()
-        batch = _Batch(self._concurrency, policy, self._cache, self._made)
+        batch = _RequestBatch(self._concurrency, policy, self._cache, self._made)
         with contextlib.closing(batch):
             for number, read in enumerate(reads):
                 if results[number] is None:
@@ -274,7 +274,7 @@ def _version(answer: Answer) -> int:
     return xxhash.xxh3_64_intdigest(ascii(answer.version).encode()) if answer.version else 0
 
 
-class _Batch:
+class _RequestBatch:
     """The reads of one batch that have to wait for a store."""
 
     def __init__(

@@ -79,8 +79,8 @@ def media_cost(folder: Location, drawn: Sequence[Drawn], *, shuffle: bool) -> Me
         for places, batch in lookup.take(source.schema, partition, rows):
             texts = batch.select(_text_fields(source.schema)).to_pylist()
             stored.update(zip(places, texts, strict=True))
-        is_shuffled = shuffle and not source.is_held_out(partition.split)
-        together = len(rows) if not is_shuffled else CLUMP_RECORDS if source.clumped else 1
+        is_clumped = source.clumped and not source.is_held_out(partition.split)
+        together = len(rows) if not shuffle else CLUMP_RECORDS if is_clumped else 1
         weight = starts[-1] / _PLACES / len(rows)
         _add(cost, [stored[n] for n in range(len(rows))], together, weight, source.is_large)
     return cost if cost.requests else None

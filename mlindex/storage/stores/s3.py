@@ -38,7 +38,7 @@ _NOT_COPIED = re.compile(
 
 
 @dataclass(frozen=True)
-class _Route:
+class _BucketRoute:
     """How botocore reached a bucket. `region` is None if it did not sign the request."""
 
     prefix: str
@@ -54,7 +54,7 @@ class _S3Client:
     def __init__(self, fs: Any) -> None:
         self.fs = fs
         self._sessions = web.sessions()
-        self._routes: dict[str, _Route | None] = {}
+        self._routes: dict[str, _BucketRoute | None] = {}
         self._sent: dict[object, Any] = {}  # The latest request of each task that is watching.
         self._finding: dict[str, asyncio.Event] = {}
         self._trust: ssl.SSLContext | bool = False
@@ -76,7 +76,7 @@ class _S3Client:
         )
 
     async def _read_cheaply(
-        self, route: _Route, key: str, start: int, end: int | None, policy: RetryPolicy
+        self, route: _BucketRoute, key: str, start: int, end: int | None, policy: RetryPolicy
     ) -> Answer:
         url, headers = URL(route.prefix + quote(key, safe="/~"), encoded=True), route.headers
         if route.region is not None:
@@ -132,7 +132,7 @@ class _S3Client:
         if (task := asyncio.current_task()) in self._sent:
             self._sent[task] = request
 
-    async def _route(self, client: Any, path: str, request: Any) -> _Route | None:
+    async def _route(self, client: Any, path: str, request: Any) -> _BucketRoute | None:
         """None if `request` needs more than the cheap path does, as S3 Express's sessions do."""
         bucket, _, key = path.partition("/")
         config, key = client.meta.config, quote(key, safe="/~")
@@ -160,7 +160,7 @@ class _S3Client:
         copied.setdefault("host", urlsplit(prefix).netloc.rpartition("@")[2])
         known = self._routes.get(bucket)
         shortcut = known.shortcut if known else web.Shortcut()
-        return _Route(prefix, region, copied, transport, shortcut)
+        return _BucketRoute(prefix, region, copied, transport, shortcut)
 
     async def _credentials(self) -> Any:
         """The keys in the options, or else those of botocore's session, which renews them."""
