@@ -62,7 +62,8 @@ def taken_down(
     records = records.measured(work).rereadable(work)
     counts = work.each(partial(_count_pieces, operand.field), records.pieces)
     values = [
-        _Values(piece, operand.field, n) for piece, n in zip(records.pieces, counts, strict=True)
+        _KeptValues(piece, operand.field, n)
+        for piece, n in zip(records.pieces, counts, strict=True)
     ]
     marked, used = flagged(Records.of(schema, values), operand, lists, work, title)
     gone = list(work.each(partial(_count_unwanted, listed), marked.pieces))
@@ -90,7 +91,7 @@ def _wanted(marks: Piece, listed: bool) -> Iterator[NDArray[np.bool_]]:
 
 
 @dataclass(frozen=True)
-class _Values:
+class _KeptValues:
     """A record for each of the `rows` pieces in `packs`, with its value of `field`."""
 
     packs: Piece
