@@ -36,9 +36,7 @@ def main() -> None:
     for name, less, more in zip(
         ("build", "sample", "both"), (*few, sum(few)), (*many, sum(many)), strict=True
     ):
-        print(
-            f"{name:7} 200 columns {less:6.2f} s, 2,000 columns {more:6.2f} s: {more / less:.1f} times"
-        )
+        print(f"{name:7} 200: {less:6.2f} s, 2,000: {more:6.2f} s, {more / less:.1f} times")
 
 
 if __name__ == "__main__":

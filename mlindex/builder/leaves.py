@@ -30,7 +30,7 @@ _LEAF_BYTES = 128 << 20  # Decoded; text shrinks to about a third.
 _Sized: TypeAlias = tuple[pa.RecordBatch, int]  # A block and its decoded bytes.
 
 
-def run_rows_for(record_size: float, columns: int = 1) -> int:
+def run_rows_for(record_size: float, columns: int) -> int:
     """The largest power of two whose run is within the limits."""
     rows = _RUN_ROWS
     while rows > 1 and rows * record_size > _RUN_BYTES * widening(columns):
@@ -38,7 +38,7 @@ def run_rows_for(record_size: float, columns: int = 1) -> int:
     return rows
 
 
-def corrected_run_rows(run_rows: int, record_size: float, columns: int = 1) -> int:
+def corrected_run_rows(run_rows: int, record_size: float, columns: int) -> int:
     """`run_rows`, unless the records turned out far larger than the first ones, on average.
 
     The blocks need not be written again: large records are in small blocks already, so reading a

@@ -113,8 +113,9 @@ def write_partitions(partitions: Sequence[PartitionDraft], sizes: Sizes, work: W
             for output in itertools.islice(outputs, len(plan)):
                 partition.add(output, tree)
             run_rows = partition.fixed_run_rows(sizes) or corrected_run_rows(
-                run_rows_for(mean),
+                run_rows_for(mean, len(partition.schema)),
                 partition.digest.nbytes / (partition.old_rows + partition.new_rows),
+                len(partition.schema),
             )
             finishing.append(pool.submit(partition.finish, tree, run_rows))
         outputs.close()  # Which ends the progress bar.
@@ -141,7 +142,7 @@ def _plan(
 ) -> list[WriteLeaves]:
     """The tasks for a partition whose first records have `mean` bytes each."""
     row = partition.meta.rows if partition.meta else 0
-    run_rows = partition.fixed_run_rows(sizes) or run_rows_for(mean)
+    run_rows = partition.fixed_run_rows(sizes) or run_rows_for(mean, len(partition.schema))
     schema, plan = partition.schema, []
     rows = run_rows if sizes.block_rows else block_rows_for(run_rows, mean, len(schema))
     for pieces in grouped(partition.pieces, lambda piece: piece.rows * mean, task_bytes):

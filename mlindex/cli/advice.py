@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlindex.cli.text import share, some
+from mlindex.cli.pages.text import share, some
 from mlindex.order.phase import PartitionName, partition_label
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, steps_by_partition

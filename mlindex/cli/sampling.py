@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlindex.cli import UsageError, flags
-from mlindex.cli.text import some
+from mlindex.cli.pages.text import some
 from mlindex.config.building import arguments_from
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN
