@@ -59,7 +59,7 @@ class Loader:
         self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self._machine = sampler.machine
         if not check_ranks:
-            self._machine.leave_ranks_unchecked()
+            self._machine.agreement = None
         self.grouping, in_lists = _grouping(sampler, options)
         collate_fn = options.pop("collate_fn", None)
         self._pipeline = BatchPipeline(

@@ -10,13 +10,12 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mlindex.errors import ArgumentError, StateError, warn
+from mlindex.errors import ArgumentError, StateError
 from mlindex.index.root import Root
 from mlindex.wording import counted
 
 _ACCELERATE = "accelerate.data_loader"
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
-_KNOWN_TORCHDATA = ("0.11.",)
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FIT_LOOP = [f"{name}.loops.fit_loop" for name in _TRAINERS]
 _CONNECTOR = [f"{name}.trainer.connectors.data_connector" for name in _TRAINERS]
@@ -71,14 +70,6 @@ def worker_count() -> int:
     data = sys.modules.get("torch.utils.data")
     worker = None if data is None else data.get_worker_info()
     return 0 if worker is None else int(worker.num_workers)
-
-
-def refuse_left_epoch(epoch: int) -> None:
-    raise StateError(
-        f"The last loop left epoch {epoch} early, and the other ranks may not have. Call "
-        f"loader.set_epoch({epoch + 1}) on every rank to go on with the next epoch, or "
-        f"loader.set_epoch({epoch}) to start this one again."
-    )
 
 
 def refuse_unchosen_padding(repeats: int, num_replicas: int) -> None:
@@ -170,22 +161,13 @@ def trainers_epoch() -> int:
     return 0
 
 
-def is_discarded_iteration() -> bool:
-    """Whether a StatefulDataLoader is prefetching for an iterator that it will never read.
+def is_finished_iteration() -> bool:
+    """Whether a StatefulDataLoader is prefetching for an iterator that it restores as finished.
 
-    It does so when it restores a state that was saved after the end of an epoch.
+    It throws that iterator away, and with it whatever was drawn.
     """
     callers = _callers("_StatefulMultiProcessingDataLoaderIter.__init__", _TORCHDATA)
-    if not any((found.get("next_iter_state") or {}).get("_iterator_finished") for found in callers):
-        return False
-    version = str(getattr(sys.modules["torchdata"], "__version__", "of unknown version"))
-    if not version.startswith(_KNOWN_TORCHDATA):
-        warn(
-            f"torchdata {version} is restoring a finished epoch. If it throws its first iterator "
-            "away, as 0.11 does, an epoch may be repeated or skipped. Call set_epoch before each "
-            "epoch, or use mlindex.Loader."
-        )
-    return version.startswith(_KNOWN_TORCHDATA)
+    return any((found.get("next_iter_state") or {}).get("_iterator_finished") for found in callers)
 
 
 def _callers(prefix: str, *modules: str) -> Iterator[Mapping[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from mlindex.errors import StateError
 from mlindex.samplers import guards
-from mlindex.samplers.agreement import check_ranks_agree, sampler_key
+from mlindex.samplers.agreement import Agreement
 from mlindex.samplers.steps import Steps
 
 T = TypeVar("T")
@@ -26,7 +26,8 @@ class Machine(Generic[T]):
         restored, reached: The first and last step that a loop can be at. `reached` is None until
             something has been handed out.
         prefetch: What the last iteration has given to a DataLoader's workers, if it had any.
-        is_child: Whether a mixture keeps this place, and so counts its steps and checks its ranks.
+        agreement: The check of ranks, unless it is turned off or a mixture makes it.
+        is_child: Whether a mixture keeps this place, and so counts its steps.
     """
 
     def __init__(self, steps: Steps[T]) -> None:
@@ -41,11 +42,12 @@ class Machine(Generic[T]):
         self._announced: int | None = None  # The trainer's last number for an epoch.
         self._loop: weakref.ref[Loop[Any]] | None = None
         self._taken = 0  # The batches that a Loader's last loop took.
-        self._unchecked = sampler_key() if steps.ranks.checked else None
+        self._moved_to = 0  # By the last seek, restore or change of epoch.
+        self.agreement = Agreement() if steps.ranks.checked else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no iterators, and no counterpart on the other ranks."""
-        return vars(self) | dict.fromkeys(["prefetch", "_loop", "_unchecked"]) | {"_taken": 0}
+        return vars(self) | dict.fromkeys(["prefetch", "_loop", "agreement"]) | {"_taken": 0}
 
     @property
     def next_epoch(self) -> int:
@@ -77,9 +79,6 @@ class Machine(Generic[T]):
         loop = Loop(self, feed, has_ended)
         self._loop = weakref.ref(loop)
         return loop
-
-    def leave_ranks_unchecked(self) -> None:
-        self._unchecked = None
 
     def seek(self, step: int) -> None:
         self._move(step, placed=True)
@@ -124,12 +123,17 @@ class Machine(Generic[T]):
             self.announce_epoch(due)
         self._rewind()
         if self._was_left_early():
-            guards.refuse_left_epoch(self.next_epoch)
+            left = self.next_epoch
+            raise StateError(
+                f"The last loop left epoch {left} early, and the other ranks may not have. Call "
+                f"loader.set_epoch({left + 1}) on every rank to go on with the next epoch, or "
+                f"loader.set_epoch({left}) to start this one again."
+            )
         waiting, epoch = guards.running_prefetch(), self.steps.epoch_at(self.step)
         if epoch is None:
             if self.prefetch is not None and self.prefetch.waiting is not waiting:
                 self._stand_at(self.prefetch.step_after(self.step))
-        elif self.placed and guards.is_discarded_iteration():
+        elif self.placed and guards.is_finished_iteration():
             # The loader had finished its epoch. What is left of it is what `drop_last` dropped.
             self._move(epoch.start if self.step == epoch.start else epoch.stop, placed=True)
             return self.step
@@ -139,7 +143,8 @@ class Machine(Generic[T]):
         if self.placed:
             guards.refuse_second_skip(self.step - (epoch.start if epoch else 0))
             self._resumed = self.step if epoch else None
-        self._check_ranks()
+        if self.agreement is not None:
+            self.agreement.check_settings(self.steps, self.step)
         self.placed, self._asked, self._begun = False, None, epoch.number if epoch else None
         self._taken = 0
         if not self.is_child:
@@ -148,11 +153,17 @@ class Machine(Generic[T]):
 
     def advance(self, step: int, stop: int | None) -> None:
         """Note that all before `step` has been handed out, in an iteration that ends at `stop`."""
+        if step <= self.step:  # Another iterator has gone further.
+            self.steps.draw_anew()
         self.step, self.placed = step, False
         if self.reached is None or step > self.reached:
             self.reached = step
         if step == stop:
             self._resumed = None
+
+    def check_same_step(self) -> None:
+        if self.agreement is not None:
+            self.agreement.check_step(self._moved_to)
 
     def count_batch(self) -> None:
         self._taken += 1
@@ -161,15 +172,6 @@ class Machine(Generic[T]):
         """Make a new iterator go on from the step that failed."""
         self._stand_at(step)
         self.placed = True
-
-    def _check_ranks(self) -> None:
-        # A worker must not use the connection to the store that it has inherited.
-        if self._unchecked is None or self.is_child or guards.worker_count():
-            return
-        resumed_at = self.step if self.placed else 0
-        is_loader = self.loop is not None
-        check_ranks_agree(self.steps, self.step, self._unchecked, resumed_at if is_loader else None)
-        self._unchecked = None
 
     def _numbered_items(self, step: int, stop: int | None) -> Iterator[tuple[T, int]]:
         items = zip(self.steps.items(step, stop), itertools.count(step + 1))
@@ -206,7 +208,7 @@ class Machine(Generic[T]):
 
     def _move(self, step: int, *, placed: bool) -> None:
         self._stand_at(step)
-        self.placed = placed
+        self.placed, self._moved_to = placed, step
         self.prefetch = self._begun = self._resumed = None
         self.moves += 1
 
@@ -265,7 +267,8 @@ class Iteration(Generic[T]):
         moved = self._moves != machine.moves
         if self._stop is None:
             return moved or self._step != machine.step
-        return moved and machine.placed and machine.steps.follows_seek and self._step != self._stop
+        is_sought = moved and machine.placed and not machine.steps.resumes_by_epoch
+        return is_sought and self._step != self._stop
 
     def _advance(self, step: int) -> None:
         self._step = step
@@ -297,6 +300,8 @@ class Loop(Iteration[T]):
         try:
             if self.is_finished or self._is_replaced or self._has_ended():
                 raise StopIteration
+            if self._step not in (-1, self._stop):  # A second batch is more than a look.
+                self._machine.check_same_step()
             batch = super().__next__()
         except StopIteration:
             self.is_finished, self._items = True, None

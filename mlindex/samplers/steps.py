@@ -29,8 +29,8 @@ class Steps(ABC, Generic[T]):
     Attributes:
         kind: A state loads only into steps of the same kind.
         repeats_epoch: Whether a finished epoch comes again, until `set_epoch` picks another.
-        follows_seek: Whether a running iterator goes where a seek or a restore points.
-        resumes_by_epoch: Whether an epoch's number is all it takes to begin that epoch.
+        resumes_by_epoch: Whether an epoch's number is all it takes to begin that epoch, as with
+            torch's samplers. Like theirs, a running iterator then ignores a seek or a restore.
         held_out: Whether the records are kept for evaluation.
         shuffle: Whether their order is random.
         padding: Whether a rank that would run short in an epoch gets repeats. It is None until the
@@ -40,7 +40,6 @@ class Steps(ABC, Generic[T]):
     kind: ClassVar[str]
     yields: Yields
     repeats_epoch: ClassVar[bool] = False
-    follows_seek: ClassVar[bool] = True
     resumes_by_epoch: ClassVar[bool] = False
     held_out = False
     shuffle = True
@@ -75,6 +74,7 @@ class Steps(ABC, Generic[T]):
         if index := getattr(self, "index", None):
             named["index"] = index.fingerprint
         state.pop("epoch", None)  # It follows from the step.
+        state.pop("padding", None)  # A trainer may choose it after one rank has looked at a batch.
         return named | {"shares, batch size or other settings": json_checksum(state)}
 
     def consumed(self, step: int) -> dict[str, dict[str, Any]]:

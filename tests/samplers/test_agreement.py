@@ -19,6 +19,7 @@ def outcomes(rank, folder):
     import torch.distributed as dist
 
     import mlindex as m
+    from tests.sampling import take
 
     def mixed(index="index", **options):
         return m.MultiLevelBatchSamplerMultiSource(f"{folder}/{index}", 2, **options)
@@ -40,11 +41,26 @@ def outcomes(rank, folder):
         move(batches)
         return batches
 
+    def resumed_alone():
+        loader = m.Loader(mixed())
+        next(iter(loader))
+        if rank == 0:
+            loader.load_state_dict(mixed().state_dict(step=9))
+        return loader
+
+    def other_epoch():
+        loader = m.Loader(m.DistributedSampler(range(9)), range(9))
+        loader.set_epoch(rank)
+        return loader
+
     def poisson():
         generator = np.random.default_rng(rank)
         return m.DistributedUniformWithReplacementSampler(
             total_size=50, sample_rate=0.5, generator=generator
         )
+
+    def trainer_pads(loader):
+        loader.sampler.padding = True
 
     late = {0: {"a": 1}, 9000: {"a": 1, "b": 1 + rank}}
     setups = {
@@ -68,6 +84,14 @@ def outcomes(rank, folder):
         "a look, then an epoch": lambda: looked_at(
             m.Loader(mixed(endless=False)), lambda loader: loader.set_epoch(1)
         ),
+        "a look, then a Loader's resume": lambda: looked_at(
+            m.Loader(mixed()), lambda loader: loader.load_state_dict(mixed().state_dict(step=9))
+        ),
+        "a look, then padding": lambda: looked_at(
+            m.Loader(m.DistributedSampler(range(9)), range(9)), trainer_pads
+        ),
+        "all look, and one resumes": resumed_alone,
+        "epoch": other_epoch,
         "index": lambda: m.Loader(mixed(["index", "other"][rank])),
         "shares": lambda: m.Loader(mixed(probabilities=late)),
         "step": lambda: m.Loader(restored()),
@@ -85,7 +109,7 @@ def outcomes(rank, folder):
     for name, make in setups.items():
         for turn in range(2):
             try:
-                found[name] = found.get(name) or (turn == rank and next(iter(make())) is None)
+                found[name] = found.get(name) or (turn == rank and not take(make(), 2))
             except m.ArgumentError as error:
                 found[name] = str(error)
             dist.barrier()
@@ -119,6 +143,8 @@ def test_ranks_that_disagree_are_told_on_what(tmp_path):
         "index": "sampler's index.",
         "shares": "sampler's shares",
         "step": "sampler's step: 5 and 0",
+        "all look, and one resumes": "sampler's step: 0 and 9",
+        "epoch": "sampler's step: 5 and 0",
         "rank": "both draw the records of rank 0",
         "child": "samplers[0] seed: 1 and 0",
         "positions": "seed: 1 and 0",

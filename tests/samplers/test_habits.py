@@ -262,14 +262,13 @@ def test_assigning_a_setting_of_positions_takes_effect():
     assert list(sampler) == list(DATA)
 
 
-@pytest.mark.parametrize("name", ["records"])
-def test_an_unknown_torchdata_is_not_second_guessed(make, monkeypatch):
+@pytest.mark.parametrize("name", ["records", "folds", "poisson"])
+def test_a_finished_epoch_is_restored_alike_whatever_torchdatas_version(make, monkeypatch):
     saving, loader = (loader_of(make(), StatefulDataLoader, num_workers=1) for _ in range(2))
     list(saving)
     loader.load_state_dict(saving.state_dict())
     monkeypatch.setattr(torchdata, "__version__", "9.0")
-    with pytest.warns(m.MlindexWarning, match="torchdata 9.0 is restoring a finished epoch"):
-        iter(loader)
+    assert list(loader) == list(saving)
 
 
 def loader_over(sampler):
@@ -333,3 +332,12 @@ def test_a_poisson_batch_never_comes_twice(name, through):
     rest = list(resumed)
     assert rest == list(running)
     assert len(set(map(tuple, drawn + rest))) == len(drawn + rest) == 21
+
+
+def test_a_poisson_batch_does_not_come_again_after_a_loop_inside_a_loop():
+    sampler = m.UniformWithReplacementSampler(
+        num_samples=999, sample_rate=0.1, steps=4, generator=np.random.default_rng(0)
+    )
+    outer = iter(sampler)
+    drawn = [next(outer), *sampler, *sampler, *outer, *sampler]
+    assert len(set(map(tuple, drawn))) == len(drawn) == 16

@@ -25,7 +25,8 @@ class Children:
                 raise ArgumentError(
                     f"{self._named(number)} has padding=False, so the ranks would fall out of step."
                 )
-            samplers[number].machine.is_child = True
+            machine = samplers[number].machine
+            machine.is_child, machine.agreement = True, None
         # Each child's iterator, with the count of its items and the child's step after the last.
         self._running: dict[int, tuple[Iterator[Any], tuple[int, Any]]] = {}
         self._epochs = [0] * len(samplers)

@@ -125,7 +125,6 @@ class _PoissonSteps(Steps[list[int]]):
 
     kind = "poisson"
     yields = "position lists"
-    follows_seek = False
     resumes_by_epoch = True
 
     def __init__(

@@ -30,7 +30,6 @@ class PositionSteps(Steps[int]):
     """One position a step. Where shares are unequal, an epoch has the steps of the longest."""
 
     yields = "positions"
-    follows_seek = False
     resumes_by_epoch = True
     _for_any_order = "pass shuffle=True"
 
