@@ -186,8 +186,8 @@ def _locate(
             batches = piece.read_from(trail.file)
         else:
             trail, batches = None, piece.read()
-        locator = _Locator(name, first_row, fields, trail, shards, probing)
-        for batch in map(locator.with_paths, batches):
+        maker = _RangeMaker(name, first_row, fields, trail, shards, probing)
+        for batch in map(maker.with_paths, batches):
             if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
                 pieces.append(spill(held, context.scratch))
                 held, size = [], 0
@@ -195,10 +195,10 @@ def _locate(
             size += batch.nbytes
     pieces += [spill(held, context.scratch)] if held else []
     faults.flush()
-    return pieces, locator.probed, faults
+    return pieces, maker.probed, faults
 
 
-class _Locator:
+class _RangeMaker:
     """Gives each value a range: in `shards` if it is copied, or else in the file of `trail`.
 
     With `faults`, it probes the first field, and leaves out the rows for which that fails.
