@@ -4,7 +4,9 @@ A span owns the records that begin in it. Its task has to guess where the first 
 break may lie inside quotes, so the caller checks the guess against the end of the span before.
 """
 
+import contextlib
 import sys
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,18 +15,17 @@ from typing import BinaryIO, NamedTuple, Protocol
 import pyarrow as pa
 import xxhash
 
-from mlindex.engine.pieces import Columns, read_pieces
-from mlindex.errors import ManifestError
+from mlindex.engine.pieces import Columns
+from mlindex.errors import ManifestError, StorageError
 from mlindex.inputs.base.manifest import Evidence, Manifest, TextPiece, Types, changed, unchanged
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG, Text
-from mlindex.inputs.formats.memory import SpilledPiece, spill
 from mlindex.storage import Location
 
-BLOCK_BYTES = 1 << 20
-_ARROW_BYTES = 7 << 20
+BLOCK_BYTES = 2 << 20
+_ARROW_BYTES = 6 << 20
 _ENOUGH_FAULTS = 1000
-_USUAL_COLUMNS = 256
+_USUAL_COLUMNS = 512
 
 
 @dataclass
@@ -94,33 +95,44 @@ class _Cuts:
 
 @dataclass(frozen=True)
 class Parsed:
-    """A span's records as its survey parsed them, from a file that then had `stamp`."""
+    """A span's records as its survey parsed them, from an input that then had `stamp`."""
 
     stamp: str
     schema: pa.Schema
-    spills: tuple[SpilledPiece, ...]
+    file: Location
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        with _as_storage_error("read", self.file), pa.OSFile(self.file.path) as file:
+            yield from pa.ipc.open_stream(file)
 
 
 class _Keeper:
-    """Spills a span's blocks for as long as all come parsed, and with the same types."""
+    """Writes a span's blocks to a file, for as long as all come parsed and with the same types."""
 
     def __init__(self, scratch: Location, stamp: str | None) -> None:
         # Sending records to a store and fetching them again costs as much as parsing them twice.
-        self._scratch, self._stamp = scratch, stamp if scratch.on_disk else None
-        self._spills = list[SpilledPiece]()
-        self._schema: pa.Schema | None = None
+        self._stamp = stamp if scratch.on_disk else None
+        self._file = scratch / f"parsed-{uuid.uuid4().hex}.arrows"
+        self.parsed: Parsed | None = None
 
     def add(self, table: pa.Table | None) -> None:
-        if table is None or (self._schema or table.schema) != table.schema:
-            self._stamp = None
+        if table is None or (self.parsed and self.parsed.schema != table.schema):
+            self._stamp = self.parsed = None
         elif self._stamp:
-            self._schema = table.schema
-            self._spills.append(spill(table.to_batches(), self._scratch))
+            if not self.parsed:
+                self._file.write_unsynced(memoryview(table.schema.serialize()))
+                self.parsed = Parsed(self._stamp, table.schema, self._file)
+            with _as_storage_error("write", self._file), pa.OSFile(self._file.path, "ab") as file:
+                for batch in table.to_batches():
+                    file.write(batch.serialize())
 
-    def result(self) -> Parsed | None:
-        if not self._stamp or not self._spills:
-            return None
-        return Parsed(self._stamp, self._schema, tuple(self._spills))
+
+@contextlib.contextmanager
+def _as_storage_error(verb: str, file: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Could not {verb} {file}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -159,7 +171,7 @@ class LinePiece(TextPiece):
         # The rest of the source may have widened a type.
         if parsed and all(types.get(field.name) == field.type for field in parsed.schema):
             with unchanged(self.text.location, parsed.stamp):
-                yield from read_pieces(parsed.spills)
+                yield from parsed.batches()
             return
         types = {name: types[name] for name in columns or () if name in types} or types
         with self.text.open(self.start) as stream:
@@ -193,6 +205,9 @@ def survey_span(
     skipped: Location | None,
 ) -> SpanSurvey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
+    # Once glibc has freed something this large, it reuses the memory of each block. Until then it
+    # hands that back to the system every time, which costs a tenth of a survey.
+    bytes(4 * BLOCK_BYTES)
     surveyor, faults = file.parser.surveyor(), Faults(skipped, str(file.text.location))
     tally, cuts, keeper, pending = Counter[str](), _Cuts(), _Keeper(scratch, file.stamp), b""
     with file.text.open(start if exact else start - 1) as stream:
@@ -204,7 +219,7 @@ def survey_span(
         position, unfinished = start, 0  # So many bytes were too few for the next record.
         while position < stop:
             # Each column of a block has a cost of its own, so wide rows get larger blocks.
-            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 15)
+            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 7)
             wanted = 2 * unfinished or min(usual, stop - position)
             pending += _lines(stream, wanted - len(pending))
             if not pending:
@@ -231,9 +246,7 @@ def survey_span(
     faults.flush()
     tally["bad"] += faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
-    piece = LinePiece(
-        file.text, start, file.parser, tuple(cuts.all), tally["rows"], keeper.result()
-    )
+    piece = LinePiece(file.text, start, file.parser, tuple(cuts.all), tally["rows"], keeper.parsed)
     return SpanSurvey(piece, None if gave_up else position, tally, surveyor.columns, faults)
 
 
