@@ -85,7 +85,7 @@ def test_every_type_and_extreme_gets_a_card(tmp_path):
 
 def test_a_sample_of_sorted_and_bucketed_records_is_even(tmp_path):
     values = np.sort(np.random.default_rng(0).lognormal(1, 1, 20_000))
-    page = page_for(tmp_path, {"d": values}, bucket="d:1,2,30", block_rows=16)
+    page = page_for(tmp_path, {"d": values}, bucket="d:1,2,30", block_rows=16, shuffle=False)
     card = card_of(page, "d")
     assert "Sampled: " in page.text
     assert f"to {values[-1]:.4g} " in card.text

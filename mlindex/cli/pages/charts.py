@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlindex.cli.pages.page import COLOURS, Content, Element, Page, folded
-from mlindex.cli.text import Row, TextTable
+from mlindex.cli.pages.text import Row, TextTable
 from mlindex.wording import counted
 
 _MOST_ROWS = 5000  # Folded rows in one table.

@@ -10,7 +10,7 @@ import pyarrow as pa
 from mlindex.cli.pages.charts import Column, bars, histogram
 from mlindex.cli.pages.page import Content, Element, Page
 from mlindex.cli.pages.profiles import FieldProfile, Floats, Profile
-from mlindex.cli.text import number, share, type_name
+from mlindex.cli.pages.text import number, share, type_name
 from mlindex.index.statistics import FieldStatistics, Statistics
 from mlindex.stages.operands import Operand
 from mlindex.wording import counted, in_bytes
