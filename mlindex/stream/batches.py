@@ -1,7 +1,6 @@
 """The caller's side of the stream: batches, one a step."""
 
 import _thread
-import contextlib
 import itertools
 import os
 import threading
@@ -24,20 +23,20 @@ from mlindex.stream.stream import Stream
 _INTERRUPT_DELAY = 0.05
 
 
-@dataclass(eq=False)
+@dataclass
 class _Tally:
-    """A chunk's first `count` records have been handed out. They are counted when asked for."""
+    """A chunk's first `handed_out` records, of which `counted` have been counted."""
 
     sources: list[str]
     origins: Ints
-    count: int = 0
+    counted: int = 0
+    handed_out: int = 0
 
-    def records(self) -> Counter[str]:
-        records = Counter[str]()
-        counts = np.bincount(self.origins[: self.count]).tolist()
+    def add_to(self, records: Counter[str]) -> None:
+        start, self.counted = self.counted, self.handed_out
+        counts = np.bincount(self.origins[start : self.counted]).tolist()
         for source, count in zip(self.sources, counts, strict=False):
             records[source] += count
-        return +records
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Usage:
     """
 
     records: Counter[str] = field(default_factory=Counter)
-    tallies: list[_Tally] = field(default_factory=list)  # Of the chunks that are in use.
+    tally: _Tally | None = None  # Of the latest chunk, which `records` may not yet include.
     traffic: Traffic = field(default_factory=Traffic)
     wait_seconds: float = 0.0
     warned: bool = False
@@ -58,20 +57,15 @@ class Usage:
     def __reduce__(self) -> tuple[Any, ...]:
         return Usage, ()
 
-    @contextlib.contextmanager
-    def tally(self, chunk: Chunk) -> Iterator[_Tally]:
-        tally = _Tally([partition.source.name for partition in chunk.partitions], chunk.origins)
-        self.tallies.append(tally)
-        try:
-            yield tally
-        finally:
-            self.tallies.remove(tally)
-            self.records.update(tally.records())
+    def follow(self, tally: _Tally | None) -> None:
+        if self.tally:
+            self.tally.add_to(self.records)
+        self.tally = tally
 
     def report(self) -> dict[str, Any]:
-        records = sum((tally.records() for tally in self.tallies), self.records)
+        self.follow(self.tally)
         return {
-            "records": dict(sorted(records.items())),
+            "records": dict(sorted((+self.records).items())),
             **asdict(self.traffic),
             "cached_bytes": self.producer.cached_bytes if self.producer else 0,
             "wait_seconds": self.wait_seconds,
@@ -106,16 +100,18 @@ def batches(
             while step != stop and producer.process == os.getpid():
                 chunk = _next_chunk(producer, usage, stream.options.memory_bytes)
                 made = _batches_of(chunk, step, seq_lens, record_format, mixed, may_pad)
-                with usage.tally(chunk) as tally:
-                    for (size, source, _, padded), batch in zip(chunk.steps, made, strict=True):
-                        tally.count += size
-                        if padded and skip_padding:
-                            batch = None
-                            usage.records[tally.sources[source]] -= size
-                        step += 1
-                        if step == stop and usage.producer is producer:
-                            usage.producer = None
-                        yield batch
+                tally = _Tally([one.source.name for one in chunk.partitions], chunk.origins)
+                for (size, origin, _, padded), batch in zip(chunk.steps, made, strict=True):
+                    if usage.tally is not tally:
+                        usage.follow(tally)
+                    tally.handed_out += size
+                    if padded and skip_padding:
+                        batch = None
+                        usage.records[tally.sources[origin]] -= size
+                    step += 1
+                    if step == stop and usage.producer is producer:
+                        usage.producer = None
+                    yield batch
         except GeneratorExit:
             dropped = True
             raise

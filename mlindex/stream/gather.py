@@ -190,9 +190,10 @@ def _ascending(places: Ints) -> Ints:
     bits = len(places).bit_length()
     if int(places.max()) >> (63 - bits):
         return places.argsort()
-    tagged = places << bits | np.arange(len(places))
+    tagged: Ints = places << bits | np.arange(len(places))
     tagged.sort()
-    return tagged & (2**bits - 1)
+    tagged &= 2**bits - 1
+    return tagged
 
 
 def _field_to_lend(partition: Partition) -> str | None:

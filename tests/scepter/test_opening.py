@@ -24,7 +24,7 @@ from mlindex import (
     build_index,
 )
 from mlindex.cli import main
-from mlindex.samplers.records import opening
+from mlindex.samplers import opening
 from mlindex.storage import Location
 from tests.scepter.files import lines, multi_level, multi_source, records, take, write
 
