@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.index.index import Index, SourceView
 from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
-from mlindex.loading.pipeline import Loaded, BatchPipeline
+from mlindex.loading.pipeline import BatchPipeline, Loaded
 from mlindex.samplers import guards
 from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
@@ -22,6 +23,11 @@ _REFUSED = {
     "shuffle": "the sampler decides the order",
     "batch_sampler": "the sampler is its first argument",
 }
+# A DataLoader's options that ask for nothing when they are 0, False or None.
+_OFF_BY_DEFAULT = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
+    *("multiprocessing_context", "generator", "pin_memory"),
+)
 
 
 class Loader:
@@ -72,6 +78,14 @@ class Loader:
         end = "" if self._max_steps is None else f" of {self._max_steps:,}"
         return f"<Loader at step {self.step:,}{end}: {self.sampler!r}>"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("sampler", "dataset", "batch_size") and "_pipeline" in vars(self):
+            raise ArgumentError(
+                f"Assigning loader.{name} would not change what is loaded. Make a new Loader and "
+                "load this one's state into it."
+            )
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": None}
 
@@ -117,7 +131,8 @@ class Loader:
         guards.refuse_second_sharding(self.sampler.num_replicas)
         if self._machine.step == 0 and not self._machine.placed:
             guards.refuse_dropped_state()
-        return self._machine.new_loop(self._batches, self._has_ended)
+        has_limit = self._max_steps is not None
+        return self._machine.new_loop(self._batches, self._has_ended, has_limit=has_limit)
 
     def peek(self) -> Any:
         """The batch of `step`. It is kept for the loop, and nothing moves."""
@@ -230,12 +245,13 @@ class Loader:
             ahead.batches.close()
 
 
+@dataclass
 class _Ahead:
     """The batches from `place` on, which is a step and the machine's moves. `held` is the first."""
 
-    def __init__(self, batches: Generator[Loaded, None, None], place: tuple[int, int]) -> None:
-        self.batches, self.place = batches, place
-        self.held: Loaded | None = None
+    batches: Generator[Loaded, None, None]
+    place: tuple[int, int]
+    held: Loaded | None = None
 
 
 def require_whole_rounds(loader: Loader) -> None:
@@ -304,4 +320,4 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         harmless = name == "in_order"
         if bool(value := options.pop(name, harmless)) != harmless:
             raise ArgumentError(f"Loader cannot take {name}={value!r}: {reason}.")
-    return {name: value for name, value in options.items() if value not in (None, False)}
+    return {name: value for name, value in options.items() if value or name not in _OFF_BY_DEFAULT}

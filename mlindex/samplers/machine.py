@@ -42,6 +42,7 @@ class Machine(Generic[T]):
         self._announced: int | None = None  # The trainer's last number for an epoch.
         self._loop: weakref.ref[Loop[Any]] | None = None
         self._taken = 0  # The batches that a Loader's last loop took.
+        self._no_skipping: str | None = None  # Why its next may not skip the rest of a left epoch.
         self._moved_to = 0  # By the last seek, restore or change of epoch.
         self.agreement = Agreement() if steps.ranks.checked else None
 
@@ -70,8 +71,15 @@ class Machine(Generic[T]):
         machine = self if self.loop is None else copy.copy(self)
         return Iteration(machine, machine._numbered_items)
 
-    def new_loop(self, feed: Feed[Any], has_ended: Callable[[], bool]) -> "Loop[Any]":
+    def new_loop(
+        self, feed: Feed[Any], has_ended: Callable[[], bool], *, has_limit: bool
+    ) -> "Loop[Any]":
         """A Loader's iterator, which replaces the last one. `step` is at once where it starts."""
+        self._no_skipping = None
+        if self.steps.ranks.num_replicas > 1:
+            self._no_skipping = "the other ranks may not have"
+        elif has_limit:
+            self._no_skipping = "max_steps would count the rest of it as taken"
         if self.loop is not None:
             self.loop.replace()
         if not has_ended():
@@ -125,7 +133,7 @@ class Machine(Generic[T]):
         if self._was_left_early():
             left = self.next_epoch
             raise StateError(
-                f"The last loop left epoch {left} early, and the other ranks may not have. Call "
+                f"The last loop left epoch {left} early, and {self._no_skipping}. Call "
                 f"loader.set_epoch({left + 1}) on every rank to go on with the next epoch, or "
                 f"loader.set_epoch({left}) to start this one again."
             )
@@ -189,7 +197,7 @@ class Machine(Generic[T]):
                 self.steps.draw_anew()
             self._stand_at(start)
             self._taken = 0
-        elif self.steps.ranks.num_replicas == 1:
+        elif self._no_skipping is None:
             self.set_epoch(self.next_epoch + 1)
 
     def _was_left_early(self) -> bool:

@@ -22,6 +22,12 @@ def described_shares(weights: Mapping[Any, float]) -> str:
     return ", ".join(parts[:8] + ([f"{len(parts) - 8:,} more"] if parts[8:] else []))
 
 
+# `sampler.epoch`: the epoch that the next iteration belongs to. Assigning it sets that.
+NEXT_EPOCH: Any = property(
+    lambda sampler: sampler.machine.next_epoch, lambda sampler, epoch: sampler.set_epoch(epoch)
+)
+
+
 class Setting:
     """An attribute of a sampler that its steps hold, and that assigning changes."""
 
@@ -34,16 +40,6 @@ class Setting:
     def __set__(self, sampler: Any, value: Any) -> None:
         if "_steps" in vars(sampler):  # A subclass may assign before it calls our constructor.
             setattr(sampler._steps, self._name, value)
-
-
-class NextEpoch:
-    """`sampler.epoch`: the epoch that the next iteration belongs to. Assigning it sets that."""
-
-    def __get__(self, sampler: Any, owner: type | None = None) -> Any:
-        return self if sampler is None else sampler.machine.next_epoch
-
-    def __set__(self, sampler: Any, epoch: int) -> None:
-        sampler.set_epoch(epoch)
 
 
 class _EpochTarget:

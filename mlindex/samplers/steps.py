@@ -45,8 +45,15 @@ class Steps(ABC, Generic[T]):
     shuffle = True
     padding: bool | None = None
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Ranks, **settings: Any) -> None:
+        """`settings` become attributes."""
+        self.ranks, self._setting_names = ranks, tuple(settings)
+        vars(self).update(settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The values that the constructor's `settings` have now. A state must agree on them."""
+        return {name: getattr(self, name) for name in self._setting_names}
 
     @abstractmethod
     def items(self, step: int, stop: int | None) -> Generator[T, None, None]:
@@ -144,6 +151,13 @@ def load_state(steps: Steps[Any], state: Mapping[str, Any]) -> int:
     except (KeyError, TypeError, ArgumentError) as error:
         raise damaged(f"{type(error).__name__}: {error}") from error
     return step
+
+
+def dataset_size(name: str, value: Any) -> int:
+    size = whole_number(name, value, 1)
+    if size >= 2**63:
+        raise ArgumentError(f"{name} must be below 2^63, not {size:,}.")
+    return size
 
 
 def damaged(fault: str) -> StateError:

@@ -294,6 +294,34 @@ def test_a_loaders_training_epoch_that_was_left_gives_way_to_the_next(make):
     assert loader.epoch == 2
 
 
+@pytest.mark.parametrize("name", ["records", "poisson"])
+def test_it_stops_where_max_steps_would_count_the_batches_that_were_left(make):
+    loader = m.Loader(make(), Echo(), collate_fn=same, max_steps=20)
+    take(loader, 2)
+    with pytest.raises(m.StateError, match=r"max_steps would count.*set_epoch\(1\)"):
+        take(loader, 1)
+    loader.set_epoch(1)
+    assert len(list(loader)) == 20 - len(loader)
+
+
+@pytest.mark.parametrize("option", ["endless", "padding", "num_worker"])
+def test_a_loader_refuses_a_false_option_that_is_not_its_own(data, option):
+    with pytest.raises(TypeError, match=option):
+        m.Loader(ALL["records"](data), **{option: False})
+
+
+@pytest.mark.parametrize("attribute", ["sampler", "dataset", "batch_size"])
+def test_assigning_what_a_loader_has_read_raises(data, attribute):
+    with pytest.raises(m.ArgumentError, match=f"Assigning loader.{attribute} would not change"):
+        setattr(m.Loader(ALL["records"](data)), attribute, 7)
+
+
+def test_a_mixture_pads_a_child_that_reads_in_order():
+    ranks = {"rank": 1, "num_replicas": 2}
+    child = m.DistributedSampler(range(3), shuffle=False, **ranks)
+    assert take(m.MixtureOfSamplers([child], [1], **ranks), 4) == [1, 0, 1, 0]
+
+
 @pytest.mark.parametrize("name", [name for name in TRAINING if name != "default"])
 def test_on_several_ranks_it_stops_and_names_set_epoch_but_a_look_does_not(name, make):
     ranks = {"rank": 1, "num_replicas": 2}

@@ -25,6 +25,8 @@ class Children:
                 raise ArgumentError(
                     f"{self._named(number)} has padding=False, so the ranks would fall out of step."
                 )
+            if steps.padding is None and not steps.shuffle and not steps.held_out:
+                steps.padding = True  # In an endless mixture, reading in order is no evaluation.
             machine = samplers[number].machine
             machine.is_child, machine.agreement = True, None
         # Each child's iterator, with the count of its items and the child's step after the last.

@@ -26,6 +26,7 @@ _ENDLESS = 2**63
 
 class MixtureSteps(Steps[Any]):
     kind = "mixture"
+    keep_order: bool
 
     def __init__(
         self,
@@ -36,16 +37,14 @@ class MixtureSteps(Steps[Any]):
         keep_order: bool,
         window: int | None,
     ) -> None:
-        super().__init__(ranks)
+        super().__init__(ranks, seed=seed, keep_order=keep_order)
         self.children, self.yields = children, children.yields
-        self._settings = {"seed": seed, "keep_order": keep_order}
         self._given_window = None if window is None else _checked_window(window)
         self._own = self._weights(probabilities)
         window = self._given_window or DEFAULT_WINDOW
         rules = Rules(seed, "batch" if keep_order else "rank", window=window, purpose="mixture")
         self._timeline = Timeline.of(rules, _wanted(self._own))
         self._changes: dict[int, list[int]] = {}  # The weights that were set live at each step.
-        self._chooser = 0 if keep_order else ranks.rank
 
     def __copy__(self) -> "MixtureSteps":
         twin = object.__new__(MixtureSteps)
@@ -53,11 +52,12 @@ class MixtureSteps(Steps[Any]):
         return twin
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+        chooser = 0 if self.keep_order else self.ranks.rank
         while True:
             phase, end = self._timeline.phase_at(step)
             steps = range(step, step + WINDOW if end is None else end)
             schedule = self._timeline.schedule_at(step)
-            drawn, turns = schedule.deal(steps, range(self._chooser, self._chooser + 1))
+            drawn, turns = schedule.deal(steps, range(chooser, chooser + 1))
             for track, turn in zip(drawn[0].tolist(), turns[0].tolist(), strict=True):
                 child, before = _child_of(phase.tracks[track]), phase.cursors[track].offset
                 yield self.children.next_of(child, before + turn)
@@ -75,7 +75,7 @@ class MixtureSteps(Steps[Any]):
         rules = self._timeline.rules
         agreed = first_chance(rules, step)
         shares, counts = json_checksum(self.weights_at(agreed)), self._counts(agreed)
-        found = self._settings | {"window": rules.window, "shares": shares}
+        found = self.settings | {"window": rules.window, "shares": shares}
         for number, steps in self.children.own_steps().items():
             own = steps.shared_settings(counts[number]) if steps.ranks.checked else {}
             found |= {f"samplers[{number}] {name}": value for name, value in own.items()}
@@ -83,7 +83,7 @@ class MixtureSteps(Steps[Any]):
 
     def consumed(self, step: int) -> dict[str, dict[str, Any]]:
         """Each source is named after its child's number, as two indexes may share a name."""
-        if not self._settings["keep_order"]:
+        if not self.keep_order:
             step -= step % self._timeline.rules.window
         counts, found = self._counts(step), dict[str, dict[str, Any]]()
         for number, steps in self.children.own_steps().items():
@@ -98,7 +98,7 @@ class MixtureSteps(Steps[Any]):
         live = next((w for at, w in reversed(self._changes.items()) if at <= step), None)
         earlier = timeline.before(step)[-_PHASES_SAVED if live else 0 :]
         saved = [_encoded(phase, len(self.children)) for phase in earlier]
-        state = self._settings | {
+        state = self.settings | {
             "window": timeline.rules.window,
             "num_replicas": self.ranks.num_replicas,
             "own_weights": json_checksum(self._own),
@@ -112,7 +112,7 @@ class MixtureSteps(Steps[Any]):
         self.children.require_seekable()
         window = _checked_window(state.get("window", WINDOW))  # Earlier states all had that one.
         require_same(
-            {**state, "window": window}, **self._settings, window=self._given_window or window
+            {**state, "window": window}, **self.settings, window=self._given_window or window
         )
         rules = self._timeline.rules._replace(window=window)
         size, ranks = len(self.children), self.ranks.num_replicas

@@ -24,8 +24,10 @@ class EmptyBatchCollator:
     """
 
     def __init__(self, example: Any, collate_fn: Callable[[list[Any]], Any] | None = None) -> None:
-        self.collate_fn = _default_collate() if collate_fn is None else collate_fn
-        self._empty = _emptied(self.collate_fn([example]), self.collate_fn([example] * 2), "batch")
+        if collate_fn is None:
+            collate_fn = require_torch("The default collate_fn").utils.data.default_collate
+        self.collate_fn = collate_fn
+        self._empty = _emptied(collate_fn([example]), collate_fn([example, example]), "batch")
 
     def __call__(self, items: list[Any]) -> Any:
         return self.collate_fn(items) if len(items) else copy.deepcopy(self._empty)
@@ -65,10 +67,3 @@ def _emptied_sequence(one: Sequence[Any], two: Sequence[Any], path: str) -> Any:
         return kind()
     parts = [_emptied(a, b, f"{path}[{n}]") for n, (a, b) in enumerate(zip(one, two, strict=True))]
     return kind(*parts) if hasattr(one, "_fields") else kind(parts)
-
-
-def _default_collate() -> Callable[[list[Any]], Any]:
-    require_torch("The default collate_fn")
-    from torch.utils.data import default_collate
-
-    return default_collate

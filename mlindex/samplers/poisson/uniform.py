@@ -16,8 +16,8 @@ from mlindex.order.phase import Epoch
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.poisson.bernoulli import keyed_words, secret_words, subset
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
-from mlindex.samplers.steps import Steps, require_same
+from mlindex.samplers.stepped import NEXT_EPOCH, Setting, SteppedSampler
+from mlindex.samplers.steps import Steps, dataset_size, require_same
 
 _ITEMS_TOGETHER = 16384
 
@@ -26,7 +26,7 @@ class _PoissonSampler(SteppedSampler[list[int]]):
     _read_once = ("batch_size",)
 
     num_samples, sample_rate, steps, seed = (Setting() for _ in range(4))
-    epoch = NextEpoch()
+    epoch = NEXT_EPOCH
 
 
 class UniformWithReplacementSampler(_PoissonSampler):
@@ -52,7 +52,7 @@ class UniformWithReplacementSampler(_PoissonSampler):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        size = _checked_size("num_samples", num_samples)
+        size = dataset_size("num_samples", num_samples)
         ranks = find_ranks(rank, num_replicas, check_ranks=False)
         if ranks.num_replicas > 1 and not ranks.given:
             overlap = (
@@ -62,8 +62,8 @@ class UniformWithReplacementSampler(_PoissonSampler):
                 "pass rank and num_replicas."
             )
             ranks = replace(ranks, overlap=overlap)
-        drawing = _drawing(sample_rate, steps, generator)
-        super().__init__(_PoissonSteps(ranks, size, *drawing), generator=generator)
+        drawn = _PoissonSteps(ranks, sample_rate, steps, generator, num_samples=size)
+        super().__init__(drawn, generator=generator)
 
 
 class DistributedUniformWithReplacementSampler(_PoissonSampler):
@@ -98,21 +98,21 @@ class DistributedUniformWithReplacementSampler(_PoissonSampler):
         rank: int | None = None,
         check_ranks: bool = True,
     ) -> None:
-        size = _checked_size("total_size", total_size)
-        shuffle_seed = whole_number("shuffle_seed", shuffle_seed, None)
         ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
         if ranks.alone:
             raise ArgumentError(
                 f"Rank {ranks.rank} has no world size, and overlapping ranks would raise the true "
                 "rate above sample_rate. Pass num_replicas."
             )
-        drawing = _drawing(sample_rate, steps, generator)
-        super().__init__(
-            _SharedPoissonSteps(
-                ranks, size, *drawing, shuffle=bool(shuffle), shuffle_seed=shuffle_seed
-            ),
-            generator=generator,
-        )
+        sharing = {
+            "num_replicas": ranks.num_replicas,
+            "total_size": dataset_size("total_size", total_size),
+            "shuffle": bool(shuffle),
+            "shuffle_seed": whole_number("shuffle_seed", shuffle_seed, None),
+        }
+        drawn = _SharedPoissonSteps(ranks, sample_rate, steps, generator, **sharing)
+        drawn.num_samples = len(range(ranks.rank, drawn.total_size, ranks.num_replicas))
+        super().__init__(drawn, generator=generator)
 
     @property
     def num_batches(self) -> int:
@@ -126,13 +126,20 @@ class _PoissonSteps(Steps[list[int]]):
     kind = "poisson"
     yields = "position lists"
     resumes_by_epoch = True
+    num_samples: int
+    sample_rate: float
+    steps: int
 
     def __init__(
-        self, ranks: Ranks, num_samples: int, sample_rate: float, steps: int, seed: int | None
+        self, ranks: Ranks, rate: Any, steps: int | None, generator: Any, **settings: Any
     ) -> None:
-        super().__init__(ranks)
-        self.num_samples, self.sample_rate = num_samples, sample_rate
-        self.steps, self.seed = steps, seed
+        if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) <= 1:
+            raise ArgumentError(
+                f"sample_rate must be a number above 0 and at most 1, not {rate!r}."
+            )
+        steps = _steps(float(rate)) if steps is None else whole_number("steps", steps, 1)
+        super().__init__(ranks, **settings, sample_rate=float(rate), steps=steps)
+        self.seed = None if generator is None else _seed_from(generator)
         self._redraws = 0
 
     @property
@@ -163,15 +170,11 @@ class _PoissonSteps(Steps[list[int]]):
     def _positions(self, chosen: Ints, epoch: int) -> Ints:
         return chosen
 
-    def _settings(self) -> dict[str, Any]:
-        """What decides the batches besides the seed."""
-        return {name: getattr(self, name) for name in ("num_samples", "sample_rate", "steps")}
-
     def state(self, step: int) -> dict[str, Any]:
         state = {"epoch": step // self.steps}
         if self.seed is None:
             return state
-        return state | self._settings() | {"seed": self.seed, "redraws": self._redraws}
+        return state | self.settings | {"seed": self.seed, "redraws": self._redraws}
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         if ("seed" in state) != (self.seed is not None):
@@ -180,7 +183,7 @@ class _PoissonSteps(Steps[list[int]]):
                 f"The state was saved {saved} a generator, and this sampler has {ours}."
             )
         if self.seed is not None:
-            require_same(state, **self._settings())
+            require_same(state, **self.settings)
             if state["seed"] != self.seed:
                 raise StateError(
                     "The state was saved with another generator. Give every rank a generator "
@@ -205,55 +208,17 @@ class _SharedPoissonSteps(_PoissonSteps):
     """Draws from this rank's share of `total_size` items. `shuffle` deals them anew each epoch."""
 
     kind = "distributed_poisson"
-
-    def __init__(
-        self,
-        ranks: Ranks,
-        total_size: int,
-        sample_rate: float,
-        steps: int,
-        seed: int | None,
-        *,
-        shuffle: bool,
-        shuffle_seed: int,
-    ) -> None:
-        share = len(range(ranks.rank, total_size, ranks.num_replicas))
-        super().__init__(ranks, share, sample_rate, steps, seed)
-        self.total_size, self.shuffle, self.shuffle_seed = total_size, shuffle, shuffle_seed
+    total_size: int
+    shuffle_seed: int
 
     def shared_settings(self, step: int) -> dict[str, Any]:
-        return self._settings()  # Each rank may have a generator of its own.
+        return self.settings  # Each rank may have a generator of its own.
 
     def _positions(self, chosen: Ints, epoch: int) -> Ints:
         places = chosen * self.ranks.num_replicas + self.ranks.rank
         if not self.shuffle or not len(places):
             return places
         return permute(places, self.total_size, derive_key(self.shuffle_seed, "shares", epoch))
-
-    def _settings(self) -> dict[str, Any]:
-        names = ("total_size", "shuffle", "shuffle_seed", "sample_rate", "steps")
-        ranks = {"num_replicas": self.ranks.num_replicas}
-        return ranks | {name: getattr(self, name) for name in names}
-
-
-def _drawing(rate: Any, steps: int | None, generator: Any) -> tuple[float, int, int | None]:
-    """The checked rate, the steps of an epoch, and the seed."""
-    rate = _checked_rate(rate)
-    steps = _steps(rate) if steps is None else whole_number("steps", steps, 1)
-    return rate, steps, None if generator is None else _seed_from(generator)
-
-
-def _checked_size(name: str, value: int) -> int:
-    size = whole_number(name, value, 1)
-    if size > sys.maxsize:
-        raise ArgumentError(f"{name} must be below 2^63, not {size:,}.")
-    return size
-
-
-def _checked_rate(rate: Any) -> float:
-    if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) <= 1:
-        raise ArgumentError(f"sample_rate must be a number above 0 and at most 1, not {rate!r}.")
-    return float(rate)
 
 
 def _steps(rate: float) -> int:

@@ -9,14 +9,8 @@ from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded, require_torch
-from mlindex.samplers.positions.sampler import (
-    Order,
-    PositionSampler,
-    PositionSteps,
-    chosen_padding,
-    passes,
-)
-from mlindex.samplers.ranks import Ranks, find_ranks
+from mlindex.samplers.positions.sampler import Order, PositionSampler, PositionSteps, passes
+from mlindex.samplers.ranks import find_ranks
 from mlindex.samplers.stepped import Setting
 from mlindex.wording import in_bytes
 
@@ -73,17 +67,18 @@ class DistributedSampler(PositionSampler, AlreadySharded):
             check_ranks=check_ranks,
         )
         steps = _DistributedSteps(
-            dataset,
             ranks,
+            padding,
             shuffle=bool(shuffle),
             seed=whole_number("seed", seed, None),
             drop_last=bool(drop_last),
-            cap=None if num_samples is None else whole_number("num_samples", num_samples, 1),
+            num_samples=None
+            if num_samples is None
+            else whole_number("num_samples", num_samples, 1),
             offset=whole_number("offset", offset, -1),
             lazy=bool(lazy),
         )
-        steps.padding = chosen_padding(padding)
-        super().__init__(steps)
+        super().__init__(steps if dataset is None else steps.bind(dataset))
         if self.offset > self.num_replicas:
             raise ArgumentError(
                 f"offset must be at most the number of ranks ({self.num_replicas}), not {offset}."
@@ -103,22 +98,11 @@ class DistributedSampler(PositionSampler, AlreadySharded):
 class _DistributedSteps(PositionSteps):
     kind = "distributed"
     repeats_epoch = True
-
-    def __init__(
-        self,
-        dataset: Sized | None,
-        ranks: Ranks,
-        *,
-        shuffle: bool,
-        seed: int,
-        drop_last: bool,
-        cap: int | None,
-        offset: int,
-        lazy: bool,
-    ) -> None:
-        super().__init__(dataset, ranks)
-        self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
-        self._cap, self.offset, self.lazy = cap, offset, lazy
+    seed: int
+    drop_last: bool
+    num_samples: int | None
+    offset: int
+    lazy: bool
 
     def share(self, shard: int) -> int:
         if self.offset < 0:
@@ -143,12 +127,8 @@ class _DistributedSteps(PositionSteps):
         one_pass = passes(size, derive_key(seed, "distributed", epoch) if self.shuffle else None)
         return lambda places: one_pass(places % size)
 
-    def _settings(self) -> dict[str, Any]:
-        names = ("seed", "shuffle", "drop_last", "offset", "lazy")
-        return {name: getattr(self, name) for name in names} | {"num_samples": self._cap}
-
     def _steps_left(self, taken: int, ranks: int) -> int:
-        size = self.size if self._cap is None else min(self.size, self._cap * ranks)
+        size = self.size if self.num_samples is None else min(self.size, self.num_samples * ranks)
         return max(0, (size - taken + (0 if self.drop_last else ranks - 1)) // ranks)
 
     def _places(self, taken: int) -> range:
@@ -159,7 +139,7 @@ class _DistributedSteps(PositionSteps):
         return range(first, self.share(self.shard) * ranks, ranks)
 
     def _can_reshare(self) -> bool:
-        return super()._can_reshare() and self.offset < 0 and self._cap is None
+        return super()._can_reshare() and self.offset < 0 and self.num_samples is None
 
 
 def _torch_order(size: int, seed: int) -> Any:

@@ -27,6 +27,10 @@ class EpochProgress:
     starts: tuple[EpochPlace, ...]
     steps_left: Callable[[int, int], int]
 
+    @classmethod
+    def of(cls, ranks: int, steps_left: Callable[[int, int], int]) -> "EpochProgress":
+        return cls((EpochPlace(0, 0, 0, ranks),), steps_left)
+
     def place(self, step: int) -> EpochPlace:
         start = next(start for start in reversed(self.starts) if start.step <= step)
         second_epoch = self.stop(start)

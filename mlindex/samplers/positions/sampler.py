@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sized
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from mlindex.order.phase import Epoch
 from mlindex.samplers import guards
 from mlindex.samplers.positions.progress import EpochPlace, EpochProgress
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.stepped import NextEpoch, Setting, SteppedSampler
+from mlindex.samplers.stepped import NEXT_EPOCH, Setting, SteppedSampler
 from mlindex.samplers.steps import Steps, require_same
 
 Order = Callable[[Ints], Ints]  # From places in an epoch to positions in the dataset.
@@ -31,21 +31,28 @@ class PositionSteps(Steps[int]):
 
     yields = "positions"
     resumes_by_epoch = True
+    dataset: Sized | None = None
+    _known_size: int | None = None
+    _root: Root | None = None
     _for_any_order = "pass shuffle=True"
 
-    def __init__(self, dataset: Sized | None, ranks: Ranks) -> None:
-        super().__init__(ranks)
-        self.bind(dataset)
-        self.shard = 0 if ranks.alone else ranks.rank
-        self._progress = EpochProgress((EpochPlace(0, 0, 0, ranks.num_replicas),), self._steps_left)
+    def __init__(self, ranks: Ranks, padding: bool | None, /, **settings: Any) -> None:
+        super().__init__(ranks, **settings)
+        self.padding = None if padding is None else bool(padding)
+        self.shard = ranks.share.rank
+        self._progress = EpochProgress.of(ranks.num_replicas, self._steps_left)
 
-    def bind(self, dataset: Sized | None) -> None:
-        self.dataset = dataset
-        self._known_size = None if dataset is None else size_of(dataset)
-        root = getattr(dataset, "root", None)  # An Index has one, and so has each of its sources.
-        self._root = root if isinstance(root, Root) else None
-        if self._root is not None and self._root.is_held_out:
-            self.held_out = True
+    def bind(self, dataset: Sized) -> Self:
+        if isinstance(dataset, str | bytes) or not isinstance(dataset, Sized):
+            raise ArgumentError(
+                f"dataset must be a dataset with a length, not {type(dataset).__name__}. "
+                "range(n) stands in for one of n items."
+            )
+        self.dataset, self._known_size = dataset, len(dataset)
+        # An Index has a root, and so has each of its sources.
+        if isinstance(root := getattr(dataset, "root", None), Root):
+            self._root, self.held_out = root, self.held_out or root.is_held_out
+        return self
 
     @property
     def size(self) -> int:
@@ -92,10 +99,10 @@ class PositionSteps(Steps[int]):
 
     def state(self, step: int) -> dict[str, Any]:
         progress = {"epoch": self._progress.place(step).epoch, "starts": self._progress.saved(step)}
-        return {"dataset_length": self.size, "padding": self.padding} | self._settings() | progress
+        return {"dataset_length": self.size, "padding": self.padding} | self.settings | progress
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
-        require_same(state, dataset_length=self.size, **self._settings())
+        require_same(state, dataset_length=self.size, **self.settings)
         progress = self._progress.loaded(state["starts"])
         self._require_resumable(progress.place(step))
         self._progress = progress
@@ -115,10 +122,6 @@ class PositionSteps(Steps[int]):
 
     @abstractmethod
     def _order(self, epoch: int) -> Order: ...
-
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """What a state must agree on, besides the dataset's length."""
 
     @property
     def _real_places(self) -> int:
@@ -171,7 +174,7 @@ class PositionSampler(SteppedSampler[int]):
     _steps: PositionSteps
 
     dataset, padding = Setting(), Setting()
-    epoch = NextEpoch()
+    epoch = NEXT_EPOCH
 
     @property
     def num_samples(self) -> int:
@@ -199,19 +202,6 @@ class PositionSampler(SteppedSampler[int]):
 
     def _common(self, step: int) -> int:
         return self._steps.from_own(whole_number("step", step))
-
-
-def chosen_padding(padding: bool | None) -> bool | None:
-    return None if padding is None else bool(padding)
-
-
-def size_of(dataset: Any) -> int:
-    if isinstance(dataset, str | bytes) or not isinstance(dataset, Sized):
-        raise ArgumentError(
-            f"dataset must be a dataset with a length, not {type(dataset).__name__}. "
-            "range(n) stands in for one of n items."
-        )
-    return len(dataset)
 
 
 def passes(size: int, key: int | None) -> Order:

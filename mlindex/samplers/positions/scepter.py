@@ -9,19 +9,17 @@ from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.samplers.mistakes import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded
-from mlindex.samplers.positions.progress import EpochPlace, EpochProgress
+from mlindex.samplers.positions.progress import EpochProgress
 from mlindex.samplers.positions.sampler import (
     Order,
     PositionSampler,
     PositionSteps,
-    chosen_padding,
     passes,
     read_order,
-    size_of,
 )
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.stepped import Setting, SteppedSampler
-from mlindex.samplers.steps import Steps, require_same
+from mlindex.samplers.steps import Steps, dataset_size, require_same
 
 
 class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
@@ -54,28 +52,25 @@ class MultiFoldDistributedSampler(PositionSampler, AlreadySharded):
         padding: bool | None = None,
         check_ranks: bool = True,
     ) -> None:
-        size_of(dataset)
-        ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
-        folds, seed = whole_number("num_folds", num_folds, 1), whole_number("seed", seed, None)
-        steps = _FoldSteps(dataset, ranks, folds, bool(shuffle), seed)
-        steps.padding = chosen_padding(padding)
-        super().__init__(steps)
+        steps = _FoldSteps(
+            find_ranks(rank, num_replicas, check_ranks=check_ranks),
+            padding,
+            num_folds=whole_number("num_folds", num_folds, 1),
+            seed=whole_number("seed", seed, None),
+            shuffle=bool(shuffle),
+        )
+        super().__init__(steps.bind(dataset))
 
 
 class _FoldSteps(PositionSteps):
     kind = "multi_fold"
-
-    def __init__(self, dataset: Sized, ranks: Ranks, folds: int, shuffle: bool, seed: int) -> None:
-        super().__init__(dataset, ranks)
-        self.num_folds, self.shuffle, self.seed = folds, shuffle, seed
+    num_folds: int
+    seed: int
 
     def _order(self, epoch: int) -> Order:
         key = derive_key(self.ranks.stream_seed(self.seed), "folds", epoch)
         folds = passes(self.size, key if self.shuffle else None)
         return lambda places: folds(places % self._real_places)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"seed": self.seed, "shuffle": self.shuffle, "num_folds": self.num_folds}
 
     @property
     def _real_places(self) -> int:
@@ -105,9 +100,8 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         *,
         check_ranks: bool = True,
     ) -> None:
-        size_of(dataset)
         ranks = find_ranks(rank, num_replicas, check_ranks=check_ranks)
-        super().__init__(_EvalSteps(dataset, ranks, bool(padding)))
+        super().__init__(_EvalSteps(ranks, bool(padding), padding=bool(padding)).bind(dataset))
 
     @property
     def num_valid(self) -> int:
@@ -120,10 +114,6 @@ class _EvalSteps(PositionSteps):
     held_out, shuffle = True, False
     _for_any_order = "use DistributedSampler with shuffle=True and padding=False"
 
-    def __init__(self, dataset: Sized, ranks: Ranks, padding: bool) -> None:
-        super().__init__(dataset, ranks)
-        self.padding = padding
-
     def real(self, shard: int) -> range:
         each, longer = divmod(self.size, self.ranks.num_replicas)
         start = shard * each + min(shard, longer)
@@ -134,9 +124,6 @@ class _EvalSteps(PositionSteps):
 
     def _order(self, epoch: int) -> Order:
         return passes(self.size, None)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"padding": self.padding}
 
     @property
     def _real_places(self) -> int:
@@ -167,30 +154,27 @@ class TorchDefault(PositionSampler):
 
     @explains_unknown_arguments
     def __init__(self, dataset: Sized, shuffle: bool = False, *, seed: int | None = None) -> None:
-        size_of(dataset)
-        super().__init__(_WholeSteps(dataset, bool(shuffle), seed))
+        is_given = seed is not None
+        if not is_given:
+            seed = _global_draw() if shuffle else 0
+        seed = whole_number("seed", seed, None)
+        steps = _WholeSteps(Ranks(0, 1), None, shuffle=bool(shuffle), seed=seed)
+        steps.is_seed_given = is_given
+        super().__init__(steps.bind(dataset))
 
 
 class _WholeSteps(PositionSteps):
     kind = "torch_default"
-
-    def __init__(self, dataset: Sized, shuffle: bool, seed: int | None) -> None:
-        super().__init__(dataset, Ranks(0, 1))
-        self.shuffle, self._seed_given = shuffle, seed is not None
-        if seed is None:
-            seed = _global_draw() if shuffle else 0
-        self.seed = whole_number("seed", seed, None)
+    seed: int
+    is_seed_given: bool
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
         seed = whole_number("seed", state["seed"], None)
-        super().restore(state if self._seed_given else {**state, "seed": self.seed}, step)
+        super().restore(state if self.is_seed_given else {**state, "seed": self.seed}, step)
         self.seed = seed
 
     def _order(self, epoch: int) -> Order:
         return passes(self.size, derive_key(self.seed, "default", epoch) if self.shuffle else None)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"shuffle": self.shuffle, "seed": self.seed}
 
 
 class LoopSampler(SteppedSampler[int], AlreadySharded):
@@ -227,21 +211,21 @@ class LoopSampler(SteppedSampler[int], AlreadySharded):
             )
         seed = whole_number("SEED", cfg.get("SEED", 8888), None)
         batch_size = whole_number("BATCH_SIZE", cfg.get("BATCH_SIZE", 1), 1)
-        size = None if size is None else whole_number("size", size, 1)
-        if size is not None and size > sys.maxsize:
-            raise ArgumentError(f"size must be below 2^63, not {size:,}.")
-        steps = _LoopSteps(ranks, seed, size)
+        steps = _LoopSteps(
+            ranks, seed=seed, size=None if size is None else dataset_size("size", size)
+        )
         super().__init__(steps, cfg=cfg, logger=logger, batch_size=batch_size)
 
 
 class _LoopSteps(Steps[int]):
     kind = "loop"
     yields = "positions"
+    seed: int
+    size: int | None
 
-    def __init__(self, ranks: Ranks, seed: int, size: int | None) -> None:
-        super().__init__(ranks)
-        self.seed, self.size = seed, size
-        self._progress = EpochProgress((EpochPlace(0, 0, 0, ranks.num_replicas),), _endless)
+    def __init__(self, ranks: Ranks, **settings: Any) -> None:
+        super().__init__(ranks, **settings)
+        self._progress = EpochProgress.of(ranks.num_replicas, _endless)
 
     def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
         key = derive_key(self.ranks.stream_seed(self.seed), "loop")
@@ -250,10 +234,10 @@ class _LoopSteps(Steps[int]):
         return read_order(passes(self.size or sys.maxsize, key), places)
 
     def state(self, step: int) -> dict[str, Any]:
-        return {"seed": self.seed, "size": self.size, "starts": self._progress.saved(step)}
+        return self.settings | {"starts": self._progress.saved(step)}
 
     def restore(self, state: Mapping[str, Any], step: int) -> None:
-        require_same(state, seed=self.seed, size=self.size)
+        require_same(state, **self.settings)
         self._progress = self._progress.loaded(state["starts"])
 
     def stand_at(self, step: int) -> None:
