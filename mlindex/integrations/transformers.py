@@ -4,13 +4,13 @@ import contextlib
 import json
 import math
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mlindex.errors import ArgumentError, MissingExtraError, StateError
-from mlindex.index.packs import ATTENTION_MASK, IGNORED, LABELS
+from mlindex.index.packs import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS, PackFields
 from mlindex.index.records import PADDING, POSITION_IDS
+from mlindex.index.root import Root
 from mlindex.loading.collation import SEQ_LENS
 from mlindex.loading.loader import STATE_KEY, Loader, require_whole_rounds
 
@@ -28,6 +28,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Trainer", "model_inputs"]
 
 _SHIFT_LABELS = "shift_labels"
+_TO_ACCEPT = "To accept that, pass data_collator=transformers.default_data_collator."
 
 
 class Trainer(transformers.Trainer):
@@ -87,13 +88,19 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
         if not loader.endless:
             return _Epochs(loader, self._inputs_from(loader), training=True)
+        steps = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
         if self.args.max_steps <= 0:
-            if len(loader) == sys.maxsize:
+            if loader.max_steps is None:
                 raise ArgumentError(
                     "The loader is endless. Set max_steps in TrainingArguments, or make its "
                     "sampler with endless=False to train for num_train_epochs."
                 )
-            self.args.max_steps = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
+            self.args.max_steps = steps
+        elif steps < self.args.max_steps:
+            raise ArgumentError(
+                f"The loader's max_steps counts batches, so training would end after {steps:,} of "
+                f"its {self.args.max_steps:,} steps. Give max_steps only to TrainingArguments."
+            )
         return _Batches(loader, self._inputs_from(loader))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -214,13 +221,24 @@ class Trainer(transformers.Trainer):
                 "Pass only one of them."
             )
 
+        is_default = is_collated_here and given is None
+        is_causal = LABELS in takes and self._is_causal()
+        must_be_packs = is_causal and is_default and _has_only_packs(loader.sampler, loader.dataset)
+
         def inputs(batch: Any) -> dict[str, Any]:
             # What a data collator has made is for the model, whatever its name.
             found = for_model(batch, None if is_collated_here else keys)
-            if not holds_packs(batch) or LABELS not in takes or not self._is_causal():
+            mask_axes = getattr(found.get(ATTENTION_MASK), "ndim", 0)
+            if not (is_causal and holds_packs(batch)):
+                if must_be_packs and INPUT_IDS in found and mask_axes <= 2:
+                    raise ArgumentError(
+                        "These packs lack position_ids or seq_lens, so their documents would see "
+                        "each other. Draw them with MultiLevelBatchSampler, and keep both in what "
+                        f"a transform returns. {_TO_ACCEPT}"
+                    )
                 return found if keys is None else _without_extras(found, takes)
-            self._check_packs(takes, is_default=is_collated_here and given is None)
-            if getattr(found.get(ATTENTION_MASK), "ndim", 0) == 2:  # It would hide the documents.
+            self._check_packs(takes, is_default=is_default)
+            if mask_axes == 2:  # It would hide the documents.
                 del found[ATTENTION_MASK]
             made = model_inputs(batch)
             made = made if "kwargs" in takes else for_model(made, takes)
@@ -253,8 +271,7 @@ class Trainer(transformers.Trainer):
         if is_default and POSITION_IDS not in takes:
             raise ArgumentError(
                 f"{type(self.model).__name__} takes no position_ids, so the documents of a pack "
-                "would see each other. Build the index without --pack. To accept that, pass "
-                "data_collator=transformers.default_data_collator."
+                f"would see each other. Build the index without --pack. {_TO_ACCEPT}"
             )
         attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
         if self.args.n_gpu > 1 and "flash" in str(attention):
@@ -379,6 +396,17 @@ def _in_step(loader: Loader) -> contextlib.AbstractContextManager[None]:
 
 def _lacks_collate_fn(loader: Loader) -> bool:
     return loader.collate_fn is None or isinstance(loader.collate_fn, Collator)
+
+
+def _has_only_packs(sampler: Any, dataset: Any) -> bool:
+    """Whether every record that the sampler can draw was stored as a pack of `input_ids`."""
+    if children := getattr(sampler, "samplers", None):
+        return all(_has_only_packs(child, dataset) for child in children)
+    root = getattr(getattr(sampler, "index", dataset), "root", None)
+    if not isinstance(root, Root):
+        return False
+    packs = (PackFields.of(source.schema) for source in root.sources)
+    return all(fields is not None and INPUT_IDS in fields.lists for fields in packs)
 
 
 def _without_extras(inputs: dict[str, Any], takes: Collection[str]) -> dict[str, Any]:

@@ -42,7 +42,8 @@ class Failures:
     """What one copy of a dataset has skipped. It raises if that is too much of the recent records.
 
     Attributes:
-        skipped, stand_ins: The records that were left out, and the batches that were lost whole.
+        skipped: The records that were left out.
+        stand_ins: The batches that were lost whole, since the last `take_counts`.
         latest: The last record that was skipped, and why.
     """
 
@@ -52,13 +53,19 @@ class Failures:
             raise ArgumentError(f"max_skipped must be a share from 0 to 1, not {max_skipped!r}.")
         self._max_skipped = max_skipped
         self._recent = deque[bool](maxlen=_MOST_RECENT)
-        self.skipped = self.stand_ins = 0
+        self.skipped = self.stand_ins = self._reported = 0
         self.latest = ""
 
     def skip(self, reason: str) -> None:
         self.skipped += 1
         self.latest = reason
         _log.warning("Skipped %s", reason)
+
+    def take_counts(self) -> tuple[int, int]:
+        """The skipped records and the stand-ins since the last call."""
+        counts = self.skipped - self._reported, self.stand_ins
+        self._reported, self.stand_ins = self.skipped, 0
+        return counts
 
     def judge(self, records: int, failed: int) -> None:
         """Note a batch of `records`, of which `failed` were skipped."""
@@ -192,17 +199,17 @@ class RecordDataset(Dataset[Any]):
                         given = dict(given)
                     if given is record and self._skips:
                         given = copy.copy(record)  # It may become the spare, so keep it as it is.
-                    items.append(given if self.transform is None else self._item(given))
+                    items.append(self._item(given))
                     good = record
                 except Exception as error:
                     if isinstance(record, numbers.Integral):
                         error.add_note(POSITIONS_ADVICE)
-                    if not self._skipped(error, self._named(record), skips=skips):
-                        raise
+                    self._skip(error, self._named(record), skips=skips)
         return items, good
 
     def _item(self, record: Any) -> Any:
-        assert self.transform is not None
+        if self.transform is None:
+            return record
         if is_padding(record):
             return marked_record(self.transform(record))
         return self.transform(record)
@@ -216,7 +223,7 @@ class RecordDataset(Dataset[Any]):
             item = self._whole_item(batch)
         except Exception as error:
             if not skips:
-                self._skipped(error, self._batch_named(batch), skips=False)
+                _naming(error, self._batch_named(batch))
                 raise
             rows = [row for row in range(_count(batch)) if self._passes_alone(batch.take([row]))]
             if not rows:
@@ -226,8 +233,7 @@ class RecordDataset(Dataset[Any]):
                 item = self._whole_item(batch)
             except Exception as again:
                 again.add_note("Each of its records can be transformed alone, so none is skipped.")
-                self._skipped(again, self._batch_named(batch), skips=False)
-                raise again from None
+                raise _naming(again, self._batch_named(batch)) from None
         return item, _first(batch) if skips and _count(batch) else None
 
     def _fetched(self, batch: Whole, hint: Hint | None, *, skips: bool) -> Whole:
@@ -238,8 +244,7 @@ class RecordDataset(Dataset[Any]):
                 try:
                     kept[row] = content() if content else None
                 except Exception as error:
-                    if not self._skipped(error, self._named(records[row]), skips=skips):
-                        raise
+                    self._skip(error, self._named(records[row]), skips=skips)
         if len(kept) < len(records):
             batch = batch.take(np.array(list(kept), np.int64))
         return self._with_contents(batch, list(kept.values()))
@@ -261,15 +266,17 @@ class RecordDataset(Dataset[Any]):
         try:
             self._whole_item(one)
         except Exception as error:
-            if not self._skipped(error, self._named(_rows(_first(one), None)[0]), skips=True):
-                raise
+            self._skip(error, self._first_named(one), skips=True)
             return False
         return True
 
     def _batch_named(self, batch: Whole) -> str:
         if not _count(batch):
             return "an empty batch"
-        return f"the batch that begins with {self._named(_rows(_first(batch), None)[0])}"
+        return f"the batch that begins with {self._first_named(batch)}"
+
+    def _first_named(self, batch: Whole) -> str:
+        return self._named(_rows(_first(batch), None)[0])
 
     def _with_contents(self, batch: Whole, contents: list[Any]) -> Whole:
         if isinstance(batch, Columns):
@@ -283,16 +290,11 @@ class RecordDataset(Dataset[Any]):
         can_stand_in = self._spare is not None or self._last_good is not None
         return self._fetcher.reading(records, skipping=skips, vital=not can_stand_in, hint=hint)
 
-    def _skipped(self, error: Exception, name: str, *, skips: bool) -> bool:
-        """Whether `error` is skipped, and so logged. Otherwise it is made to name the record."""
+    def _skip(self, error: Exception, name: str, *, skips: bool) -> None:
+        """Log `error` as that of the record `name`, or raise it if it may not be skipped."""
         if not skips or isinstance(error, MissingExtraError):
-            if isinstance(error, MlindexError):
-                error.args = (f"Could not load {name}: {error}",)
-            else:
-                error.add_note(f"While loading {name}.")
-            return False
+            raise _naming(error, name)
         self.failures.skip(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
-        return True
 
     def _named(self, record: Any) -> str:
         if isinstance(record, Mapping):
@@ -319,6 +321,14 @@ def foresight_of(dataset: object) -> Foresight | None:
     if not fetcher.fields:
         return None
     return Foresight(partial(_paths, fetcher), fetcher.remote_ranges, fetcher.memory_bytes)
+
+
+def _naming(error: Exception, name: str) -> Exception:
+    if isinstance(error, MlindexError):
+        error.args = (f"Could not load {name}: {error}",)
+    else:
+        error.add_note(f"While loading {name}.")
+    return error
 
 
 def _paths(fetcher: Fetcher, batch: Any) -> list[Any]:

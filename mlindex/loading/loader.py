@@ -10,7 +10,7 @@ from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.index.index import Index, SourceView
 from mlindex.loading.dataset import RecordDataset
 from mlindex.loading.grouping import Grouping
-from mlindex.loading.pipeline import BatchPipeline, Loaded
+from mlindex.loading.pipeline import BatchPipeline, Collation, Loaded
 from mlindex.samplers import guards
 from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
@@ -26,7 +26,7 @@ _REFUSED = {
 # A DataLoader's options that ask for nothing when they are 0, False or None.
 _OFF_BY_DEFAULT = (
     *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
-    *("multiprocessing_context", "generator", "pin_memory"),
+    *("multiprocessing_context", "generator", "pin_memory", "pin_memory_device"),
 )
 
 
@@ -67,10 +67,8 @@ class Loader:
         if not check_ranks:
             self._machine.agreement = None
         self.grouping, in_lists = _grouping(sampler, options)
-        collate_fn = options.pop("collate_fn", None)
-        self._pipeline = BatchPipeline(
-            sampler, self.dataset, self.grouping, collate_fn, _checked(options), in_lists=in_lists
-        )
+        collation = Collation(self.dataset, options.pop("collate_fn", None), in_lists)
+        self._pipeline = BatchPipeline(sampler, self.grouping, collation, _checked(options))
         self.padding = self._batches_given = self._skipped = 0
         self._ahead: _Ahead | None = None
 
@@ -110,7 +108,7 @@ class Loader:
     @property
     def collate_fn(self) -> Callable[[Any], Any] | None:
         """None stands for the default."""
-        return self._pipeline.finish.collate_fn
+        return self._pipeline.collation.collate_fn
 
     @collate_fn.setter
     def collate_fn(self, collate_fn: Callable[[Any], Any] | None) -> None:

@@ -5,6 +5,7 @@ import itertools
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,24 +35,21 @@ class Loaded(NamedTuple):
 class BatchPipeline:
     """Loads batches without moving the sampler, so it may run ahead of the training loop.
 
-    `in_lists` is whether a step is a list of the dataset's keys, and not one key. `options` are a
-    DataLoader's. Without any there is no DataLoader, and no need for torch.
+    `options` are a DataLoader's. Without any there is no DataLoader, and no need for torch.
     """
 
     def __init__(
         self,
         sampler: SteppedSampler[Any],
-        dataset: Any,
         grouping: Grouping,
-        collate_fn: Callable[[Any], Any] | None,
+        collation: "Collation",
         options: Mapping[str, Any],
-        *,
-        in_lists: bool,
     ) -> None:
-        are_batches = in_lists or sampler.machine.steps.yields == "columns"
-        self._keys = Requests(sampler, grouping, dataset if are_batches else None, options)
-        self.finish = Finish(dataset, collate_fn, in_lists=in_lists)
-        self._dataset, self._options = dataset, options
+        are_batches = collation.in_lists or sampler.machine.steps.yields == "columns"
+        self._keys = Requests(
+            sampler, grouping, collation.dataset if are_batches else None, options
+        )
+        self.collation, self._options = collation, options
         self._starts = 0
         self._loader = self._data_loader()  # Now, so that a wrong option is refused now.
 
@@ -59,14 +57,14 @@ class BatchPipeline:
         return vars(self) | {"_loader": None}
 
     def collate_with(self, collate_fn: Callable[[Any], Any] | None) -> None:
-        self.finish.collate_fn, self._loader = collate_fn, None  # Workers hold the old one.
+        self.collation.collate_fn, self._loader = collate_fn, None  # Workers hold the old one.
 
     def batches(self, step: int, most: int | None) -> Generator[Loaded, None, None]:
         """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
         keys, self._starts = self._keys, self._starts + 1
         spool = Spool.create()
         keys.prepare(step, most, spool)
-        self.finish.take_counts()
+        self.collation.take_counts()
         try:
             finished = self._through_loader(step) if self._options else self._here()
             for batch, skipped, stand_ins in finished:
@@ -97,13 +95,13 @@ class BatchPipeline:
             raise keys.error
 
     def _here(self) -> Iterator[tuple[Any, int, list[bool]]]:
-        dataset = self._dataset
+        collation, dataset = self.collation, self.collation.dataset
         together = getattr(dataset, "__getitems__", None)
         for key in self._keys:
-            if not self.finish.in_lists:
-                yield self.finish(dataset[key])
+            if not collation.in_lists:
+                yield collation(dataset[key])
             else:
-                yield self.finish(together(key) if together else [dataset[one] for one in key])
+                yield collation(together(key) if together else [dataset[one] for one in key])
 
     def _through_loader(self, step: int) -> Any:
         loader = self._loader = self._loader if self._loader is not None else self._data_loader()
@@ -119,15 +117,13 @@ class BatchPipeline:
         if not self._options:
             return None
         torch = require_torch(f"Loader's {next(iter(self._options))}")
-        keys = self._keys
+        keys, collation = self._keys, self.collation
         how = (
-            {"batch_sampler": keys}
-            if self.finish.in_lists
-            else {"sampler": keys, "batch_size": None}
+            {"batch_sampler": keys} if collation.in_lists else {"sampler": keys, "batch_size": None}
         )
         options = {"generator": torch.Generator(), **self._options, **how}
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
-        return torch.utils.data.DataLoader(self._dataset, collate_fn=self.finish, **options)
+        return torch.utils.data.DataLoader(collation.dataset, collate_fn=collation, **options)
 
 
 def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
@@ -190,26 +186,21 @@ class Requests:
             self.error = error
 
 
-class Finish:
+@dataclass
+class Collation:
     """Collates a batch wherever it was loaded.
 
     It adds how many records were skipped in loading it, and its marks if it has a stand-in.
+    `in_lists` is whether a step is a list of the dataset's keys, and not one key.
     """
 
-    def __init__(
-        self, dataset: Any, collate_fn: Callable[[Any], Any] | None, *, in_lists: bool
-    ) -> None:
-        self._dataset, self.collate_fn, self.in_lists = dataset, collate_fn, in_lists
-        self._skipped = self._stand_ins = 0
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None
+    in_lists: bool
 
     def take_counts(self) -> tuple[int, int]:
-        """The skipped records and the stand-ins of this copy of the dataset since the last call."""
-        if not isinstance(self._dataset, RecordDataset):
-            return 0, 0
-        failures = self._dataset.failures
-        counts = failures.skipped - self._skipped, failures.stand_ins - self._stand_ins
-        self._skipped, self._stand_ins = failures.skipped, failures.stand_ins
-        return counts
+        is_ours = isinstance(self.dataset, RecordDataset)
+        return self.dataset.failures.take_counts() if is_ours else (0, 0)
 
     def __call__(self, items: Any) -> tuple[Any, int, list[bool]]:
         skipped, stand_ins = self.take_counts()
@@ -220,7 +211,7 @@ class Finish:
             items = self.collate_fn(items)
         elif self.in_lists:
             # Only Poisson sampling gives an empty batch.
-            items = collate(items) if items else EmptyBatchCollator(self._dataset[0], collate)([])
+            items = collate(items) if items else EmptyBatchCollator(self.dataset[0], collate)([])
             # As Columns, it leaves a worker in a few large pieces.
             items = Columns(items) if type(items) is dict else items
         return items, skipped, marks

@@ -199,3 +199,18 @@ def test_what_would_let_documents_see_each_other_stops(indexes, tmp_path):
         loss(llama(), DataCollatorWithFlattening())
     with pytest.raises(m.ArgumentError, match="needs 'seq_lens'"):
         loss(llama(), columns=["input_ids"])
+
+
+def test_packs_that_have_lost_their_documents_stop(indexes, tmp_path):
+    from transformers import default_data_collator
+
+    def bare(record):
+        return {name: record[name] for name in ("input_ids", "labels")}
+
+    index = indexes["labelled packs"]
+    by_position = m.Loader(m.EvalDistributedSampler(index), index, batch_size=3)
+    for loader in (loader_of(index, 3, m.RecordDataset(bare)), by_position):
+        with pytest.raises(m.ArgumentError, match=r"lack position_ids.*default_data_collator"):
+            trainer_of(tmp_path, llama()).evaluate(loader)
+        accepting = trainer_of(tmp_path, llama(), None, default_data_collator)
+        assert np.isfinite(accepting.evaluate(loader)["eval_loss"])

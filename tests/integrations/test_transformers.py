@@ -148,6 +148,8 @@ def test_a_checkpoint_for_sigterm_loses_no_batch(index, tmp_path, hook, endless)
 def test_mistakes_name_their_fix(index, tmp_path):
     with pytest.raises(m.ArgumentError, match="Set max_steps"):
         train(tmp_path, loader_of(index))
+    with pytest.raises(m.ArgumentError, match="would end after 2 of its 4 steps"):
+        train(tmp_path, loader_of(index, max_steps=4), max_steps=4, gradient_accumulation_steps=2)
     with pytest.raises(m.ArgumentError, match="endless=False"):
         trainer_of(tmp_path, None).evaluate(loader_of(index))
     with pytest.raises(m.ArgumentError, match="has max_steps"):
