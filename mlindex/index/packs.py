@@ -1,5 +1,6 @@
 """What a source's fields say about its tokens: which are packed, how, and by which tokenizer."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -53,6 +54,26 @@ class PackFields(NamedTuple):
         return cls(length, tokens, lists, seq_lens[0], kept_fields(schema))
 
 
+class TokenizerMark(NamedTuple):
+    """What made a field's ids: a digest of its vocabulary, if that is known, and its name."""
+
+    vocabulary: str
+    name: str
+
+    @classmethod
+    def of(cls, field: pa.Field) -> "TokenizerMark | None":
+        stored = (field.metadata or {}).get(TOKENIZER)
+        return None if stored is None else cls(*stored.decode().split(" ", 1))
+
+    def on(self, field: pa.Field) -> pa.Field:
+        return field.with_metadata({**(field.metadata or {}), TOKENIZER: " ".join(self)})
+
+    def agrees_with(self, other: "TokenizerMark") -> bool:
+        if self.vocabulary and other.vocabulary:
+            return self.vocabulary == other.vocabulary
+        return self.name == other.name
+
+
 def kept_fields(schema: pa.Schema) -> list[str]:
     """The lists that have a value for each piece of a pack."""
     return _with_role(schema, KEPT)
@@ -66,8 +87,11 @@ def labels_name(tokens: str) -> str:
 def packing_of(source: SourceMeta) -> str:
     """The text of `--pack`, or else nothing. Packs of format 2 have it only in their recipe."""
     stored = [f.metadata[PACKING].decode() for f in source.schema if PACKING in (f.metadata or ())]
-    told = [line.removeprefix("--pack ") for line in source.recipe if line.startswith("--pack ")]
-    return next(iter([*stored, *told]), "")
+    return next(iter([*stored, *_told(source, "--pack")]), "")
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def sums(lists: pa.Array, values: Ints) -> Ints:
@@ -116,22 +140,46 @@ def real_tokens(folder: Location, source: SourceMeta, field: str) -> dict[str | 
     return found
 
 
-def check_tokenizers(sources: Iterable[SourceMeta], columns: Sequence[str] | None) -> None:
-    """Refuse to draw one field's token ids from two vocabularies."""
-    firsts: dict[str, tuple[str, str, str]] = {}
-    for source in sources:
-        for field in source.schema:
-            stored = (field.metadata or {}).get(TOKENIZER)
-            if stored is None or (columns is not None and field.name not in columns):
-                continue
-            digest, _, name = stored.decode().partition(" ")
-            first = firsts.setdefault(field.name, (digest, name, source.name))
-            if first[0] != digest:
+def with_tokenizers(source: SourceMeta) -> pa.Schema:
+    """The source's schema. Format 2 named its tokenizer only in the recipe, without a digest."""
+    schema, packs = source.schema, PackFields.of(source.schema)
+    told = _told(source, "--tokenize")
+    if not told or any(map(TokenizerMark.of, schema)):
+        return schema
+    mark = TokenizerMark("", told[-1].partition("=")[2].partition(",eos=")[0])
+    for name in [packs.tokens] if packs else _with_role(schema, TOKENS):
+        schema = schema.set(schema.get_field_index(name), mark.on(schema.field(name)))
+    return schema
+
+
+def check_drawn_tokenizers(sources: Iterable[SourceMeta], columns: Sequence[str] | None) -> None:
+    fields = [
+        (repr(source.name), field)
+        for source in sources
+        for field in with_tokenizers(source)
+        if columns is None or field.name in columns
+    ]
+    advice = (
+        f"Draw only one of them with {option('select_sources')}, or build both with one "
+        f"tokenizer. If they do belong together, pass {option('mix_tokenizers', True)}."
+    )
+    check_tokenizers(fields, advice)
+
+
+def check_tokenizers(fields: Iterable[tuple[str, pa.Field]], advice: str) -> None:
+    """Refuse to mix one field's ids from two vocabularies. Each field follows its owner's name."""
+    seen = defaultdict[str, dict[TokenizerMark, str]](dict)
+    for name, field in fields:
+        if (mark := TokenizerMark.of(field)) is None:
+            continue
+        for other, owner in seen[field.name].items():
+            if not mark.agrees_with(other):
+                mean = "mean" if mark.vocabulary and other.vocabulary else "may mean"
                 raise ArgumentError(
-                    f"The {field.name} of {first[2]!r} were made by {first[1]}, and those of "
-                    f"{source.name!r} by {name}, whose ids mean other tokens. Draw only one of "
-                    f"them with {option('select_sources')}, or build both with one tokenizer."
+                    f"The {field.name} of {owner} were made by {other.name}, and those of "
+                    f"{name} by {mark.name}, whose ids {mean} other tokens. {advice}"
                 )
+        seen[field.name].setdefault(mark, name)
 
 
 def _estimated_tokens(
@@ -148,6 +196,12 @@ def _estimated_tokens(
         blocks = decode_blocks(schema, nodes, data, [packs.seq_lens])
     tokens = sum(int(piece_lengths(block[packs.seq_lens]).sum()) for block in blocks)
     return tokens * partition.rows // sum(node.rows for node in nodes)
+
+
+def _told(source: SourceMeta, flag: str) -> list[str]:
+    """The values of `flag` in the source's recipe."""
+    words = (line.partition(" ") for line in source.recipe)
+    return [value.strip("'\"") for first, _, value in words if first == flag]
 
 
 def _with_role(schema: pa.Schema, role: bytes) -> list[str]:

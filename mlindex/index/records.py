@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, int_array, text_scalar
-from mlindex.index.packs import ATTENTION_MASK, ROLE, PackFields, piece_lengths
+from mlindex.index.packs import ATTENTION_MASK, ROLE, PackFields, is_list, piece_lengths
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.wording import option
 
@@ -31,9 +31,9 @@ class RecordMaker:
     """Makes the records of one partition.
 
     `columns` picks among fields and attributes, and `prefixes` puts text before some of them.
-    A sampler gives its `record_format`. Packs then have their fields in `packs`, lose their
-    `attention_mask`, and get `position_ids`, which holds their `seq_lens` until a batch is cut.
-    Without one, packs are as they are stored.
+    With a `record_format`, packs have their fields in `packs`, lose their `attention_mask`, and
+    get `position_ids`, which holds their `seq_lens` until a batch is cut. Without one, as in a
+    table or an export, they are as they are stored.
     """
 
     def __init__(
@@ -135,7 +135,8 @@ class RecordMaker:
             raise ArgumentError(
                 f"The documents of {self._source_name!r} were padded before they were packed: "
                 f"their {ATTENTION_MASK} has zeros. Build the source again, which takes that "
-                f"padding out, or name {ATTENTION_MASK} in {option('columns')} to get the mask."
+                f"padding out. To get the mask, name it in a sampler's {option('columns')}, or "
+                "read the index with to_arrow()."
             )
 
     def _repeated(self, value: Any, rows: int) -> pa.Array:
@@ -164,7 +165,7 @@ def _in_microseconds(kind: pa.DataType) -> pa.DataType:
         return pa.struct(field.with_type(_in_microseconds(field.type)) for field in kind)
     if pa.types.is_map(kind):
         return pa.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
-    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_list(kind):
         return pa.list_(_in_microseconds(kind.value_type))
     if getattr(kind, "unit", None) != "ns":
         return kind

@@ -14,12 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlindex.errors import (
-    ArgumentError,
-    MissingExtraError,
-    NotFoundError,
-    StorageError,
-)
+from mlindex.errors import ArgumentError, MissingExtraError, NotFoundError, StorageError
 from mlindex.index.node import file_id
 from mlindex.storage import Location, StorageOptions
 
@@ -242,10 +237,9 @@ def _digest(*parts: object) -> str:
 
 
 def _library() -> Any:
-    try:
+    with contextlib.suppress(ImportError):
         import tokenizers
-    except ImportError:
-        raise MissingExtraError.of("Tokenizing", "'tokenizers<1'", "text") from None
-    if not tokenizers.__version__.startswith("0."):  # Version 1 has another interface.
-        raise MissingExtraError.of("Tokenizing", "'tokenizers<1'", "text")
-    return tokenizers
+
+        if tokenizers.__version__.startswith("0."):  # Version 1 has another interface.
+            return tokenizers
+    raise MissingExtraError.of("Tokenizing", "'tokenizers<1'", "text")

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mlindex.engine.lookup import (
     HASH_BYTES,
@@ -31,6 +30,7 @@ from mlindex.index.node import file_id, read_checked
 from mlindex.index.root import key_list_path
 from mlindex.stages.keys import Key
 from mlindex.stages.operands import Operand
+from mlindex.stages.where import Condition
 from mlindex.storage import Location, Pool
 
 LISTED = "__listed__"
@@ -108,10 +108,10 @@ def unlisted(
     listed: bool = False,
 ) -> tuple[Records, Used]:
     """The records whose key is in none of `lists`, or is `listed`, and what the last matched."""
-    used = Used()
+    used, wanted = Used(), Condition(Operand(LISTED), "!=" if listed else "==", ("null",))
     for some in searched_together(lists):
         marked, used = flagged(records, operand, some, work, title)
-        kept, _ = marked.sifted([_Flagged(listed)], [LISTED], work, title)
+        kept, _ = marked.sifted([wanted], [LISTED], work, title)
         if kept.rows < records.rows or records.costly:
             records = kept.narrowed(records.schema.names)
     return records, used
@@ -122,14 +122,6 @@ def searched_together(lists: Sequence[KeyFiles]) -> Iterator[list[KeyFiles]]:
     kind = attrgetter("depth", "plain_paths")
     for _, alike in itertools.groupby(sorted(lists, key=kind), kind):
         yield from grouped(alike, lambda one: HASH_BYTES * one.entries / 2**one.depth)
-
-
-@dataclass(frozen=True)
-class _Flagged:
-    wanted: bool
-
-    def mask(self, batch: pa.RecordBatch) -> pa.Array:
-        return pc.is_valid(batch[LISTED]) if self.wanted else pc.is_null(batch[LISTED])
 
 
 @dataclass(frozen=True)

@@ -244,9 +244,7 @@ def _without(
         return left, used, records.rows - left.rows
     used, dropped = Used(), 0
     for some in searched_together(lists):
-        records, used, pieces = taken_down(
-            records, operand, some, context.work, title, listed=listed
-        )
+        records, used, pieces = taken_down(records, operand, some, context.work, title, listed)
         dropped += pieces
     context.changes_values |= dropped > 0
     return records, used, dropped

@@ -55,11 +55,11 @@ class Pack(Stage):
         return [("pack", str(self.packing))]
 
     def saved(self) -> Any:
-        return self.packing.saved()
+        return [str(self.packing), self.packing.alike]
 
     @classmethod
     def load(cls, saved: Any) -> Self:
-        return cls(Packing.load(saved))
+        return cls(replace(Packing.parse(saved[0]), alike=saved[1] and tuple(saved[1])))
 
     def apply(self, records: Records, context: Context) -> Records:
         """Keep only what packs are made of, before the records are spilled."""
@@ -68,11 +68,8 @@ class Pack(Stage):
         records = records.selected(packing.needed_fields(records.fields))
         records = records.fitted(with_any_lengths(records.schema))
         # A bad document is reported before the rest is tokenized.
-        return (
-            records
-            if context.skips_bad_rows
-            else records.mapped(_Check(packing, context.first_row))
-        )
+        check = _Check(packing, context.first_row)
+        return records if context.skips_bad_rows else records.mapped(check)
 
     def arrange(self, records: Records, context: Context) -> Records:
         packing, documents = self.packing, records.fields
@@ -235,10 +232,9 @@ class _CountTokens(Task[TokenCounts]):
             own = packing.lengths(documents, name)
             counts.fits[name] += int((own == lengths).sum())
             counts.near_fits[name] += int((np.isin(lengths - own, (0, 1)) & (own > 0)).sum())
-        if not packing.truncate:
-            return documents
-        counts.truncated += int((lengths > packing.length).sum())
-        return packing.truncated(documents)
+        too_long = int((lengths > packing.length).sum()) if packing.truncate else 0
+        counts.truncated += too_long
+        return packing.truncated(documents) if too_long else documents
 
 
 def _pack_groups(

@@ -1,9 +1,8 @@
 """The rules of `--pack`: which documents it takes, and the packs that it makes of them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,7 @@ from mlindex.index.packs import (
     PACKING,
     ROLE,
     SEQ_LENS,
+    is_list,
     labels_name,
 )
 from mlindex.stages import pack_layout
@@ -79,13 +79,6 @@ class Packing:
         given = [flag for flag, is_set in flags.items() if is_set]
         return ",".join([f"{self.field}:{self.length}", *given, *(f"keep={n}" for n in self.keep)])
 
-    def saved(self) -> list[Any]:
-        return [str(self), self.alike]
-
-    @classmethod
-    def load(cls, saved: Sequence[Any]) -> "Packing":
-        return replace(cls.parse(saved[0]), alike=saved[1] and tuple(saved[1]))
-
     @property
     def group_tokens(self) -> int:
         least, most = _GROUP_PACKS
@@ -97,7 +90,7 @@ class Packing:
             hint = f" Text needs {option('tokenize')} first." if self.field == "input_ids" else ""
             raise ArgumentError(f"{unknown('field', self.field, schema.names)}{hint}")
         kind = schema.field(self.field).type
-        if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
+        if not (is_list(kind) and pa.types.is_integer(kind.value_type)):
             raise ArgumentError(
                 f"Only lists of whole numbers can be packed, but {self.field} holds {kind}. Text "
                 f"needs {option('tokenize', {self.field: 'gpt2'})}, which makes input_ids."
@@ -114,7 +107,7 @@ class Packing:
             if pa.types.is_nested(kept := schema.field(name).type):
                 raise ArgumentError(f"keep={name} needs text or a number, but it holds {kept}.")
         self._padding(schema.field(self.field))
-        lists = [field.name for field in schema if _is_list(field.type)]
+        lists = _lists_in(schema)
         for name in self.alike or ():
             if name not in lists:
                 raise ArgumentError(f"Packs keep only lists. {unknown('list', name, lists)}")
@@ -122,7 +115,7 @@ class Packing:
 
     def needed_fields(self, schema: pa.Schema) -> list[str]:
         """The lists, the values to keep, and a mask that tells of padding even if it is dropped."""
-        mask = [ATTENTION_MASK] if _has_list(schema, ATTENTION_MASK) else []
+        mask = [ATTENTION_MASK] if ATTENTION_MASK in _lists_in(schema) else []
         return list(dict.fromkeys([*self.list_fields(schema), *mask, *self.keep]))
 
     def lengths(self, documents: pa.RecordBatch, name: str | None = None) -> Ints:
@@ -133,8 +126,7 @@ class Packing:
     def faults(self, documents: pa.RecordBatch, first_row: int) -> dict[int, BadRecord]:
         """The documents that cannot be packed, by their place in the batch."""
         lengths, found = self.lengths(documents), dict[int, tuple[str, str]]()
-        labels = [name for name in self._labels if _has_list(documents.schema, name)]
-        for name in self.alike or labels:
+        for name in self.alike or filter(self.is_labels, _lists_in(documents.schema)):
             own = self.lengths(documents, name)
             for at in np.flatnonzero((own != lengths) & (lengths > 0)).tolist():
                 advice = f"To pack without {name}, name the other lists in {option('columns')}."
@@ -163,21 +155,30 @@ class Packing:
 
     def unpadded(self, documents: pa.RecordBatch) -> pa.RecordBatch:
         """The documents without the tokens for which their `attention_mask` is 0."""
-        if not _has_list(documents.schema, ATTENTION_MASK):
+        if ATTENTION_MASK not in _lists_in(documents.schema):
             return documents
-        lengths, own = self.lengths(documents), self.lengths(documents, ATTENTION_MASK)
         mask = true_flags(documents[ATTENTION_MASK].flatten().cast(pa.bool_()))
-        wanted = np.ones(lengths.sum(), bool)
-        wanted[np.repeat(own == lengths, lengths)] = mask[np.repeat(own == lengths, own)]
-        return self._only(documents, wanted)
+        if mask.all():
+            return documents
+        lengths, masks = self.lengths(documents), self.lengths(documents, ATTENTION_MASK)
+        for name in _lists_in(documents.schema):
+            own = self.lengths(documents, name)
+            fits = (own == lengths) & (masks == lengths)
+            flags = np.ones(own.sum(), bool)
+            flags[fits.repeat(own)] = mask[fits.repeat(masks)]
+            offsets = np.concatenate([[0], flags.cumsum()])[np.concatenate([[0], own.cumsum()])]
+            values = documents[name].flatten().filter(bool_array(flags))
+            lists = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
+            documents = with_column(documents, name, lists)
+        return documents
 
     def truncated(self, documents: pa.RecordBatch) -> pa.RecordBatch:
-        lengths = self.lengths(documents)
-        places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        return self._only(documents, places < self.length)
+        for name in _lists_in(documents.schema):
+            documents = with_column(documents, name, pc.list_slice(documents[name], 0, self.length))
+        return documents
 
     def is_labels(self, name: str) -> bool:
-        return name in self._labels
+        return name in (LABELS, labels_name(self.field))
 
     def packed_schema(self, documents: pa.Schema) -> pa.Schema:
         fields = []
@@ -196,10 +197,8 @@ class Packing:
         self, documents: pa.RecordBatch, start: int, stop: int, schema: pa.Schema
     ) -> Iterator[pa.RecordBatch]:
         """The packs of one group, which is tokens `start` to `stop` of `documents`, in blocks."""
-        lengths, arrange = (
-            self.lengths(documents),
-            pack_layout.fit if self.whole else pack_layout.cut,
-        )
+        lengths = self.lengths(documents)
+        arrange = pack_layout.fit if self.whole else pack_layout.cut
         group, ends = arrange(lengths, start, stop, self.length), lengths.cumsum()
         values = [
             self.after_padding(schema.field(name), documents[name])
@@ -219,25 +218,6 @@ class Packing:
     def filled(self, values: pa.Array, slots: pa.Array) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(values.take(slots), self.length)
 
-    @property
-    def _labels(self) -> list[str]:
-        return list(dict.fromkeys([LABELS, labels_name(self.field)]))
-
-    def _only(self, documents: pa.RecordBatch, wanted: Any) -> pa.RecordBatch:
-        """The `wanted` tokens, and the same of every list where it is as long as the tokens."""
-        if wanted.all():
-            return documents
-        lengths = self.lengths(documents)
-        for name in [field.name for field in documents.schema if _is_list(field.type)]:
-            own = self.lengths(documents, name)
-            flags = np.ones(own.sum(), bool)
-            flags[np.repeat(own == lengths, own)] = wanted[np.repeat(own == lengths, lengths)]
-            offsets = np.concatenate([[0], flags.cumsum()])[np.concatenate([[0], own.cumsum()])]
-            values = documents[name].flatten().filter(bool_array(flags))
-            lists = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
-            documents = with_column(documents, name, lists)
-        return documents
-
     def _padding(self, field: pa.Field) -> pa.Array:
         """One value. Only tokens are padded with `pad`: in a mask it would mean "true"."""
         kind = field.type.value_type
@@ -254,14 +234,10 @@ class Packing:
 def with_any_lengths(schema: pa.Schema) -> pa.Schema:
     """`schema` with lists of any length in place of those of a fixed one, as they may be cut."""
     return pa.schema(
-        field.with_type(pa.list_(field.type.value_type)) if _is_list(field.type) else field
+        field.with_type(pa.list_(field.type.value_type)) if is_list(field.type) else field
         for field in schema
     )
 
 
-def _has_list(schema: pa.Schema, name: str) -> bool:
-    return name in schema.names and _is_list(schema.field(name).type)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind))
+def _lists_in(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if is_list(field.type)]

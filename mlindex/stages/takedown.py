@@ -6,11 +6,9 @@ Each piece of a document becomes a record of its value alone, so that it is look
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlindex.engine.lookup import Used
@@ -23,14 +21,7 @@ from mlindex.stages.key_files import LISTED, KeyFiles, flagged
 from mlindex.stages.operands import Operand
 from mlindex.stages.pack_layout import Packs
 from mlindex.stages.packing import Packing
-
-
-class Takedown(NamedTuple):
-    """The packs that are left, the keys that were found, and how many pieces were taken out."""
-
-    records: Records
-    used: Used
-    pieces: int
+from mlindex.stages.where import Condition
 
 
 def as_documents(schema: pa.Schema, operand: Operand) -> pa.Schema | None:
@@ -47,16 +38,15 @@ def taken_down(
     lists: Sequence[KeyFiles],
     work: Work,
     title: str,
-    *,
-    listed: bool = False,
-) -> Takedown:
+    listed: bool,
+) -> tuple[Records, Used, int]:
     """The packs with only the documents that are in none of `lists`, or that are `listed`.
 
-    Those move up in their packs. A pack that is left with none is dropped.
+    Those move up in their packs, and a pack that is left with none is dropped. It also returns the
+    keys that were found, and how many pieces were taken out.
     """
-    packs, schema = PackFields.of(records.schema), as_documents(records.schema, operand)
+    packs = PackFields.of(records.schema)
     assert packs is not None
-    assert schema is not None
     text = records.schema.field(packs.tokens).metadata[PACKING].decode()
     packing = replace(Packing.parse(text), field=packs.tokens)
     records = records.measured(work).rereadable(work)
@@ -65,17 +55,18 @@ def taken_down(
         _KeptValues(piece, operand.field, n)
         for piece, n in zip(records.pieces, counts, strict=True)
     ]
-    marked, used = flagged(Records.of(schema, values), operand, lists, work, title)
+    documents = Records.of(as_documents(records.schema, operand), values)
+    marked, used = flagged(documents, operand, lists, work, title)
     gone = list(work.each(partial(_count_unwanted, listed), marked.pieces))
     if not any(gone):
-        return Takedown(records, used, 0)
+        return records, used, 0
     pieces = [
         _Without(piece, marks, listed, packs, packing) if count else piece
         for piece, marks, count in zip(records.pieces, marked.pieces, gone, strict=True)
     ]
-    has_tokens = _HasTokens(packs.seq_lens)
+    has_tokens = Condition(Operand(packs.seq_lens, length=True), ">", ("0",))
     left, _ = replace(records, pieces=pieces).sifted([has_tokens], [packs.seq_lens], work, title)
-    return Takedown(left, used, sum(gone))
+    return left, used, sum(gone)
 
 
 def _count_pieces(field: str, packs: Piece) -> int:
@@ -142,11 +133,3 @@ class _Without:
                 column = layout.listed(column.flatten().filter(wanted))
             columns.append(column)
         return pa.record_batch(columns, schema=batch.schema)
-
-
-@dataclass(frozen=True)
-class _HasTokens:
-    seq_lens: str
-
-    def mask(self, batch: pa.RecordBatch) -> pa.Array:
-        return pc.greater(pc.list_value_length(batch[self.seq_lens]), 0)

@@ -19,13 +19,14 @@ from mlindex.engine.steps import Step
 from mlindex.errors import ArgumentError, ManifestError, unknown
 from mlindex.index.arrays import bool_array, offsets_of
 from mlindex.index.node import file_id
-from mlindex.index.packs import INPUT_IDS, ROLE, TOKENIZER, TOKENS, labels_name
+from mlindex.index.packs import INPUT_IDS, ROLE, TOKENS, TokenizerMark, is_list, labels_name
 from mlindex.index.records import ROW, python_values
 from mlindex.stages.bad_records import BadRecord, BadRecords
 from mlindex.stages.base import Context, Flag, Stage
 from mlindex.stages.chats import BadChatError, ChatTemplate, Rendered
 from mlindex.stages.encoder import Encoder, end_token, find_tokenizer, parsed
 from mlindex.stages.values import Pair
+from mlindex.stages.where import Condition
 from mlindex.storage import StorageOptions
 from mlindex.wording import option
 
@@ -194,8 +195,8 @@ class _Encode(Step):
         raise NotImplementedError
 
     def _replaced(self, batch: pa.RecordBatch, ids: pa.Array) -> pa.RecordBatch:
-        identity = f"{self.encoder.vocabulary} {self.encoder.files.name}"
-        field = pa.field(self.name, ids.type, metadata={ROLE: TOKENS, TOKENIZER: identity})
+        mark = TokenizerMark(self.encoder.vocabulary, self.encoder.files.name)
+        field = mark.on(pa.field(self.name, ids.type, metadata={ROLE: TOKENS}))
         return batch.set_column(batch.schema.names.index(self.field), field, ids)
 
 
@@ -208,12 +209,11 @@ class _CheckIds(_Encode):
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         column, size, tokenizer = batch[self.field], self.encoder.size, self.encoder.files.name
-        identity = (batch.schema.field(self.field).metadata or {}).get(TOKENIZER, b"")
-        vocabulary, _, theirs = identity.decode().partition(" ")
-        if vocabulary and vocabulary != self.encoder.vocabulary:
+        theirs = TokenizerMark.of(batch.schema.field(self.field))
+        if theirs and theirs.vocabulary not in ("", self.encoder.vocabulary):
             raise ArgumentError(
-                f"Its {self.field} were made by {theirs}, and mean other tokens to {tokenizer}. "
-                "Build it from the text, or give that tokenizer."
+                f"Its {self.field} were made by {theirs.name}, and mean other tokens to "
+                f"{tokenizer}. Build it from the text, or give that tokenizer."
             )
         if not pa.types.is_null(column.type.value_type):
             for end in pc.min_max(column.flatten()).as_py().values():
@@ -335,7 +335,9 @@ def _without_bad_chats(records: Records, context: Context) -> Records:
     for some in context.work.each(partial(_bad_chats, context.first_row), records.pieces):
         bad.add(some)
     bad.report()
-    kept, _ = records.sifted([_IsSound()], [_FAULT], context.work, context.title)
+    kept, _ = records.sifted(
+        [Condition.parse(f"{_FAULT} == null")], [_FAULT], context.work, context.title
+    )
     return kept.narrowed([name for name in records.schema.names if name != _FAULT])
 
 
@@ -346,12 +348,6 @@ def _bad_chats(first_row: int, piece: Piece) -> list[BadRecord]:
         for at, reason in enumerate(batch[_FAULT].to_pylist())
         if reason
     ]
-
-
-@dataclass(frozen=True)
-class _IsSound:
-    def mask(self, batch: pa.RecordBatch) -> pa.Array:
-        return batch[_FAULT].is_null()
 
 
 def _as_written(column: pa.Array) -> list[Any]:
@@ -375,8 +371,7 @@ def _lists(values: Sequence[Any], dtype: Any) -> pa.Array:
 
 
 def _holds_ids(kind: pa.DataType) -> bool:
-    is_list = pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind)
-    return bool(is_list and (pa.types.is_integer(kind.value_type) or kind.value_type == pa.null()))
+    return is_list(kind) and (pa.types.is_integer(kind.value_type) or kind.value_type == pa.null())
 
 
 def _slices(texts: pa.Array) -> Iterator[pa.Array]:

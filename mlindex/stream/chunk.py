@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from mlindex.index.arrays import inverse, join, take
+from mlindex.index.pack_rows import as_rows, with_positions
 from mlindex.index.records import PADDING, Record
 from mlindex.order.hashing import Ints
 from mlindex.stream.formats import ColumnCutter, Lent, tensor_schema
-from mlindex.stream.packs import as_rows, with_positions
 from mlindex.stream.partition import Partition
 
 # Dicts are made this many at a time: enough to spread the cost of a call, and still well under a

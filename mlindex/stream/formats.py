@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import offsets_of
 from mlindex.index.columns import Columns, split
-from mlindex.index.packs import PACKED, TOKENS
+from mlindex.index.pack_rows import positions
+from mlindex.index.packs import PACKED, TOKENS, is_list
 from mlindex.index.records import PADDING, POSITION_IDS, RecordMaker, field_values
-from mlindex.stream.packs import positions
-
-RECORD_FORMATS = ("dict", "arrow", "numpy", "torch")
 
 _Cut: TypeAlias = Callable[[int, int], Any]  # From a start and a stop to those rows' values.
 _Mask: TypeAlias = NDArray[np.bool_]
@@ -140,7 +138,7 @@ def tensor_schema(maker: RecordMaker, schema: pa.Schema) -> pa.Schema:
     """`schema` with int64 for token ids, and for uint16 and uint32, which torch cannot add."""
 
     def widened(kind: pa.DataType, tokens: bool) -> pa.DataType:
-        if _is_list(kind):
+        if is_list(kind):
             return pa.list_(widened(kind.value_type, tokens), getattr(kind, "list_size", -1))
         wide = pa.types.is_integer(kind) if tokens else kind in (pa.uint16(), pa.uint32())
         return pa.int64() if wide else kind
@@ -159,7 +157,7 @@ def dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
     kind, start, rows, nulls = column.type, column.offset, len(column), _nulls(column)
     if pa.types.is_boolean(kind):
         return _bits(column, 1), nulls
-    if not _is_list(kind):
+    if not is_list(kind):
         data = column.buffers()[1] or b""
         return np.frombuffer(data, _dtype(kind), rows, start * kind.byte_width), nulls
     items, inner = dense(column.values.slice(start * kind.list_size, rows * kind.list_size))
@@ -193,13 +191,9 @@ def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
 def _is_dense(kind: pa.DataType) -> bool:
     return _is_dense(kind.value_type) if pa.types.is_fixed_size_list(kind) else _is_number(kind)
 
 
 def _innermost(kind: pa.DataType) -> pa.DataType:
-    return _innermost(kind.value_type) if _is_list(kind) else kind
+    return _innermost(kind.value_type) if is_list(kind) else kind

@@ -208,6 +208,16 @@ def test_sources_of_two_tokenizers_are_not_drawn_together(out, tmp_path, file, p
         MultiLevelBatchSamplerMultiSource(index, 1)
     sampler = MultiLevelBatchSamplerMultiSource(index, 1, select_sources=["a", "c"])
     assert {batch[0]["__source__"] for batch in take(sampler, 20)} == {"a", "c"}
+    assert take(MultiLevelBatchSamplerMultiSource(index, 1, mix_tokenizers=True), 1)
+
+
+def test_a_source_of_format_2_is_known_by_the_name_of_its_tokenizer(out, file):
+    shutil.copytree(FORMAT_2 / "index", out)
+    new = Source([{"text": "ba"}], tokenize={"text": file}, pack="input_ids:8")
+    index = build_index({"new": new}, out, append=True)
+    with pytest.raises(ArgumentError, match=r"made by /tmp/fixture/model, .* may mean other"):
+        MultiLevelBatchSamplerMultiSource(index, 1)
+    assert take(MultiLevelBatchSamplerMultiSource(index, 1, mix_tokenizers=True), 1)
 
 
 def test_ids_of_another_tokenizer_are_not_taken_as_tokenized(out, tmp_path, file):

@@ -46,6 +46,7 @@ class RecordArguments:
     min_bucket: int | None = None
     window: int | None = None
     seq_len: SeqLen = None
+    mix_tokenizers: bool = False
     with_ids: bool = False
     with_seeds: bool = False
     columns: Sequence[str] | None = None

@@ -61,6 +61,7 @@ def _open(given: RecordArguments, ranks: Ranks, *, may_shuffle: bool) -> IndexSt
         with_ids=given.with_ids,
         with_seeds=given.with_seeds,
         record_format=given.record_format if in_columns else "dict",
+        mix_tokenizers=given.mix_tokenizers,
     )
     if is_on_the_web(data.folder if isinstance(data, Index) else data.location):
         own = given.prefixes.values() if isinstance(given.prefixes, Mapping) else ()

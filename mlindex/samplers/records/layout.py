@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, unknown
-from mlindex.index.packs import check_tokenizers
+from mlindex.index.packs import check_drawn_tokenizers
 from mlindex.index.records import RecordMaker
 from mlindex.index.root import SourceMeta
 from mlindex.order.phase import PartitionName
@@ -35,6 +35,7 @@ class RecordOptions:
     with_ids: bool = False
     with_seeds: bool = False
     record_format: str = "dict"
+    mix_tokenizers: bool = False
     web_prefixes: tuple[str, ...] | None = None
 
     def finished(
@@ -75,7 +76,8 @@ class RecordOptions:
             raise ArgumentError(f"columns must be a list of names, not {self.columns!r}.")
         if not isinstance(self.prefixes, Mapping | None):
             raise ArgumentError(f"prefixes must map fields to text, not be {self.prefixes!r}.")
-        check_tokenizers(sources, self.columns)
+        if not self.mix_tokenizers:
+            check_drawn_tokenizers(sources, self.columns)
         is_text = {source.name: _is_text(source) for source in sources}
         known = dict.fromkeys(name for names in is_text.values() for name in names)
         for name in [*(self.columns or ()), *(self.prefixes or ())]:
