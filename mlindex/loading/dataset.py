@@ -6,6 +6,7 @@ import numbers
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -38,14 +39,18 @@ class _NoLengthError(MlindexError, TypeError):
     """Frameworks take a TypeError from `len()` to mean that a dataset has no length."""
 
 
-class Failures:
-    """What one copy of a dataset has skipped. It raises if that is too much of the recent records.
+@dataclass
+class Tally:
+    """Of some `records`, those that were `skipped`, and the batches that were lost whole."""
 
-    Attributes:
-        skipped: The records that were left out.
-        stand_ins: The batches that were lost whole, since the last `take_counts`.
-        latest: The last record that was skipped, and why.
-    """
+    records: int = 0
+    skipped: int = 0
+    stand_ins: int = 0
+    latest: str = ""  # The last record that was skipped, and why.
+
+
+class Failures:
+    """What one copy of a dataset has skipped. It raises if too many recent records fail."""
 
     def __init__(self, max_skipped: float) -> None:
         is_number = isinstance(max_skipped, numbers.Real) and not isinstance(max_skipped, bool)
@@ -53,21 +58,20 @@ class Failures:
             raise ArgumentError(f"max_skipped must be a share from 0 to 1, not {max_skipped!r}.")
         self._max_skipped = max_skipped
         self._recent = deque[bool](maxlen=_MOST_RECENT)
-        self.skipped = self.stand_ins = self._reported = 0
-        self.latest = ""
+        self.skipped = 0
+        self.tally = Tally()  # Since the last `take_tally`.
 
     def skip(self, reason: str) -> None:
         self.skipped += 1
-        self.latest = reason
+        self.tally.skipped += 1
+        self.tally.latest = reason
         _log.warning("Skipped %s", reason)
 
-    def take_counts(self) -> tuple[int, int]:
-        """The skipped records and the stand-ins since the last call."""
-        counts = self.skipped - self._reported, self.stand_ins
-        self._reported, self.stand_ins = self.skipped, 0
-        return counts
+    def take_tally(self) -> Tally:
+        tally, self.tally = self.tally, Tally()
+        return tally
 
-    def judge(self, records: int, failed: int) -> None:
+    def judge(self, records: int, failed: int, latest: str) -> None:
         """Note a batch of `records`, of which `failed` were skipped."""
         # Spread evenly, as a batch may be longer than what is remembered.
         self._recent.extend(n * failed % records < failed for n in range(records))
@@ -79,7 +83,7 @@ class Failures:
             raise MlindexError(
                 f"{count:,} of the last {recent:,} records failed, which is more than max_skipped="
                 f"{self._max_skipped}. Mend the cause, or pass a larger max_skipped to "
-                f"RecordDataset. The last was {self.latest}"
+                f"RecordDataset. The last was {latest}"
             )
 
 
@@ -166,9 +170,10 @@ class RecordDataset(Dataset[Any]):
             return self._load(records, hint, skips=False)[0]
         if isinstance(records, Columns):
             records = records.with_padding_column()  # So that a stand-in has the same keys.
-        count, before = _count(records), self.skipped
+        count, before, tally = _count(records), self.skipped, self.failures.tally
         items, good = self._load(records, hint, skips=True)
-        self.failures.judge(count, self.skipped - before)
+        tally.records += count
+        self.failures.judge(count, self.skipped - before, tally.latest)
         if good is not None:
             self._last_good = good
         if good is not None or not count:
@@ -177,10 +182,9 @@ class RecordDataset(Dataset[Any]):
         if spare is None:
             raise MlindexError(
                 "Every record of a batch failed, and this worker has loaded none that could stand "
-                "in. If that is bad luck, pass a good record as spare. The last was "
-                f"{self.failures.latest}"
+                f"in. If that is bad luck, pass a good record as spare. The last was {tally.latest}"
             )
-        self.failures.stand_ins += 1
+        tally.stand_ins += 1
         # It is read again, so that an outage stops the run rather than train it on one record.
         return self._load(_padding(spare, records), None, skips=False)[0]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mlindex.errors import MlindexError
 from mlindex.index.columns import Columns
 from mlindex.loading.collation import collate
-from mlindex.loading.dataset import RecordDataset, foresight_of
+from mlindex.loading.dataset import RecordDataset, Tally, foresight_of
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.lookahead import hinted
 from mlindex.loading.padding import is_padding, marked_batch, marks_of
@@ -64,17 +64,22 @@ class BatchPipeline:
         keys, self._starts = self._keys, self._starts + 1
         spool = Spool.create()
         keys.prepare(step, most, spool)
-        self.collation.take_counts()
+        self.collation.take_tally()
         try:
             finished = self._through_loader(step) if self._options else self._here()
-            for batch, skipped, stand_ins in finished:
+            for batch, tally, stand_ins in finished:
+                if tally.records and "num_workers" in self._options:
+                    # Each worker judges only its own part, and may live for just one short epoch.
+                    self.collation.dataset.failures.judge(
+                        tally.records, tally.skipped, tally.latest
+                    )
                 after, repeats = keys.pending.popleft()
                 # JAX and others do not look inside a subclass of dict.
                 batch = dict(batch) if isinstance(batch, Columns) else batch
                 marks = list(stand_ins or repeats)
                 batch = marked_batch(batch, marks) if marks else batch
                 try:
-                    yield Loaded(batch, after, skipped, sum(marks))
+                    yield Loaded(batch, after, tally.skipped, sum(marks))
                 except GeneratorExit:
                     spool.end()  # Or a worker might wait for another, which has been stopped.
                     raise
@@ -94,7 +99,7 @@ class BatchPipeline:
         if keys.error:
             raise keys.error
 
-    def _here(self) -> Iterator[tuple[Any, int, list[bool]]]:
+    def _here(self) -> Iterator[tuple[Any, Tally, list[bool]]]:
         collation, dataset = self.collation, self.collation.dataset
         together = getattr(dataset, "__getitems__", None)
         for key in self._keys:
@@ -190,7 +195,7 @@ class Requests:
 class Collation:
     """Collates a batch wherever it was loaded.
 
-    It adds how many records were skipped in loading it, and its marks if it has a stand-in.
+    It adds the tally of loading it, and its marks if it has a stand-in.
     `in_lists` is whether a step is a list of the dataset's keys, and not one key.
     """
 
@@ -198,14 +203,14 @@ class Collation:
     collate_fn: Callable[[Any], Any] | None
     in_lists: bool
 
-    def take_counts(self) -> tuple[int, int]:
+    def take_tally(self) -> Tally:
         is_ours = isinstance(self.dataset, RecordDataset)
-        return self.dataset.failures.take_counts() if is_ours else (0, 0)
+        return self.dataset.failures.take_tally() if is_ours else Tally()
 
-    def __call__(self, items: Any) -> tuple[Any, int, list[bool]]:
-        skipped, stand_ins = self.take_counts()
-        marks = [True] * stand_ins
-        if stand_ins and self.in_lists and any(map(is_padding, items)):
+    def __call__(self, items: Any) -> tuple[Any, Tally, list[bool]]:
+        tally = self.take_tally()
+        marks = [True] * tally.stand_ins
+        if marks and self.in_lists and any(map(is_padding, items)):
             marks = list(map(is_padding, items))  # A subclass may have loaded them one by one.
         if self.collate_fn is not None:
             items = self.collate_fn(items)
@@ -214,4 +219,4 @@ class Collation:
             items = collate(items) if items else EmptyBatchCollator(self.dataset[0], collate)([])
             # As Columns, it leaves a worker in a few large pieces.
             items = Columns(items) if type(items) is dict else items
-        return items, skipped, marks
+        return items, tally, marks

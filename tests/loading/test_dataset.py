@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mlindex import (
     ArgumentError,
+    Loader,
     MissingExtraError,
     MlindexError,
     MultiLevelBatchSampler,
@@ -234,6 +235,19 @@ def test_skip_stops_once_too_many_of_the_recent_records_have_failed():
         failing(0.01, 1, max_skipped=0)
     assert failing(0.2, 300) == failing(0.2, 1, size=3000) == 600
     assert failing(0.9, 30, max_skipped=0.95) == 270
+
+
+@forks
+def test_a_loader_judges_the_failures_of_all_its_workers_and_epochs(tmp_path):
+    def mostly_failing(record):
+        return 1 / record["text"].endswith("0")
+
+    sampler = MultiLevelBatchSampler(write_index(tmp_path, {"a": 20}), 10, endless=False)
+    dataset = RecordDataset(mostly_failing, on_error="skip", spare={"text": "0"})
+    loader = Loader(sampler, dataset, num_workers=2, multiprocessing_context="fork")
+    list(loader)
+    with pytest.raises(MlindexError, match=r"max_skipped=0.25.*ZeroDivision"):
+        list(loader)
 
 
 def test_a_long_good_run_does_not_excuse_an_outage():

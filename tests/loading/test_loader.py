@@ -316,10 +316,14 @@ def test_consumed_counts_what_the_loops_of_all_ranks_have_taken_through_a_restar
     }
 
 
-@pytest.mark.parametrize(("keep_order", "counted"), [(True, 20), (False, 16)])
-def test_a_mixtures_consumed_names_each_childs_sources(index, keep_order, counted):
+@pytest.mark.parametrize(
+    ("keep_order", "ranks", "counted"), [(True, 1, 20), (False, 1, 20), (False, 2, 16)]
+)
+def test_a_mixtures_consumed_names_each_childs_sources(index, keep_order, ranks, counted):
     children = [sampler_of(index, select_sources=name) for name in "ab"]
-    loader = Loader(m.MixtureOfSamplers(children, [3, 1], keep_order=keep_order))
+    loader = Loader(
+        m.MixtureOfSamplers(children, [3, 1], 0, keep_order=keep_order, num_replicas=ranks)
+    )
     drawn = Counter(batch["__source__"][0] for batch in take(loader, 20)[:counted])
     found = {name: figures["records"] for name, figures in loader.consumed().items()}
     assert found == {"0/a": 4 * drawn["a"], "1/b": 4 * drawn["b"]}

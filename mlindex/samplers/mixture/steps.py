@@ -6,7 +6,8 @@ the items that it has yielded.
 
 import contextlib
 import copy
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlindex.errors import ArgumentError, StateError, warn, whole_number
@@ -52,6 +53,10 @@ class MixtureSteps(Steps[Any]):
         return twin
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
+        return (self.children.next_of(child, count) for child, count in self._turns(step))
+
+    def _turns(self, step: int) -> Iterator[tuple[int, int]]:
+        """For each of this rank's steps from `step` on, its child and that one's items so far."""
         chooser = 0 if self.keep_order else self.ranks.rank
         while True:
             phase, end = self._timeline.phase_at(step)
@@ -59,8 +64,7 @@ class MixtureSteps(Steps[Any]):
             schedule = self._timeline.schedule_at(step)
             drawn, turns = schedule.deal(steps, range(chooser, chooser + 1))
             for track, turn in zip(drawn[0].tolist(), turns[0].tolist(), strict=True):
-                child, before = _child_of(phase.tracks[track]), phase.cursors[track].offset
-                yield self.children.next_of(child, before + turn)
+                yield _child_of(phase.tracks[track]), phase.cursors[track].offset + turn
                 step += 1
 
     def weights_at(self, step: int) -> list[int]:
@@ -83,9 +87,11 @@ class MixtureSteps(Steps[Any]):
 
     def consumed(self, step: int) -> dict[str, dict[str, Any]]:
         """Each source is named after its child's number, as two indexes may share a name."""
-        if not self.keep_order:
-            step -= step % self._timeline.rules.window
-        counts, found = self._counts(step), dict[str, dict[str, Any]]()
+        in_window = 0 if self.keep_order else step % self._timeline.rules.window
+        counts, found = self._counts(step - in_window), dict[str, dict[str, Any]]()
+        if self.ranks.num_replicas == 1:  # Several ranks are level only where a window ends.
+            for child, _ in itertools.islice(self._turns(step - in_window), in_window):
+                counts[child] += 1
         for number, steps in self.children.own_steps().items():
             with contextlib.suppress(ArgumentError):  # This child has no sources.
                 own = steps.consumed(counts[number])
