@@ -22,6 +22,7 @@ from mlindex.stages.operands import Operand
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.rename import Rename
 from mlindex.stages.shuffle import Shuffle
+from mlindex.stages.split_names import names_along, split_of
 from mlindex.stages.splits import Splits
 from mlindex.storage import Location
 
@@ -171,6 +172,7 @@ def _from_format_1(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, An
         "name": source.name,
         "stages": {name: saved[name] for name in ("where", "columns") if saved[name]},
         "splitting": None,
+        "paths": saved["files"],
         "updates": [],
         "digests": [(TRAIN, bucket, streams) for bucket, streams in saved["digests"].items()],
     }
@@ -180,7 +182,10 @@ def _from_format_2(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, An
     """With the stages that such a source goes on by, which are not the defaults of a new one."""
     stages, splitting = dict(saved["stages"]), saved["splitting"]
     shares, key, _ = (stages.pop(name, None) for name in ("holdout", "holdout_key", "split_field"))
-    splits = Splits(found="unknown")
+    # Held-out names in the paths that it was built from were pooled, and stay so.
+    paths = [*saved.get("paths", ()), *"".join(source.recipe[:1]).split()]
+    names = {name for path in paths for name in names_along(path) if split_of(name) != TRAIN}
+    splits = Splits(found="unknown", common=tuple(sorted(names)))
     if splitting and splitting["shares"]:
         stages[Holdout.name] = {"shares": shares, "key": key, "rules": [splitting]}
     elif splitting:

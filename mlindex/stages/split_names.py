@@ -28,9 +28,23 @@ _BARE = re.compile(r"(split=)?[a-z]+[-_.0]*")
 
 def split_of(name: str | None) -> str | None:
     """The split that a word of `name` stands for, as in `val2017`, unless it has several."""
-    words = re.findall("[a-z]+", (name or "").lower())
+    words = (word.removesuffix("set") for word in re.findall("[a-z]+", (name or "").lower()))
     found = {_SPLITS[word] for word in words if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
+
+
+def names_along(path: str) -> tuple[str, ...]:
+    """The folders and the file of `path` that name a split.
+
+    Their numbers are made alike, and only the file's name keeps its dots.
+    """
+    *folders, file = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower().split("/")
+    names = [*(folder.replace(".", "_") for folder in folders), file]
+    return tuple(re.sub(r"\d+", "0", name) for name in names if split_of(name))
+
+
+def is_file(name: str) -> bool:
+    return "." in name
 
 
 def is_telling(name: str) -> bool:
@@ -38,13 +52,26 @@ def is_telling(name: str) -> bool:
 
     A folder `test` and a file `my_test.csv` do. A folder `test_tube` and `web-dev.csv` do not.
     """
-    stem, dot, _ = name.partition(".")
-    return bool(_BARE.fullmatch(stem) or (dot and split_of(name) != "dev"))
+    is_bare = _BARE.fullmatch(name.partition(".")[0])
+    return bool(is_bare or (is_file(name) and split_of(name) != "dev"))
 
 
-def names_along(path: str) -> tuple[str, ...]:
-    """The folders and the file of `path` that name a split. Their numbers are made alike."""
-    return tuple(re.sub(r"\d+", "0", name.lower()) for name in path.split("/") if split_of(name))
+def deciding_name(names: Sequence[str]) -> str | None:
+    """Of the names along one path, the outermost: test/train/ is a class of the test set.
+
+    But train/val.csv and training_sets/val/ are held out, and /home/dev/train.csv is not.
+    """
+    if not names:
+        return None
+    outer, *others = names
+    for inner in filter(is_telling, others):
+        if outer == "dev" and is_file(inner):
+            return inner
+        if split_of(outer) == TRAIN != split_of(inner) and (
+            is_file(inner) or not is_telling(outer)
+        ):
+            return inner
+    return outer
 
 
 def with_origins(records: Records, origins: Sequence[Origin]) -> Records:
@@ -103,14 +130,15 @@ class Clues:
 
     def _clue(self, value: str | None, folder: str | None) -> tuple[Clue, str]:
         path = self.origin.name or ""
-        if folder:
-            path = folder if folder.startswith(f"{path}/") else f"{path}/{folder}"
+        if folder and folder.startswith(f"{path}/"):  # A loose file has its whole path.
+            path, names = folder, names_along(folder)
+        else:
+            names = (*names_along(path), *names_along(folder or ""))
+            path += f"/{folder}" if folder else ""
         split = split_of(value) if len(value or "") <= _LONGEST_VALUE else None
         example = f"{self.split_field} {value!r:.80}" if self.split_field else path
-        return Clue(split, names_along(path)), example or "data in memory"
+        return Clue(split, names), example or "data in memory"
 
 
-def nearest_names(origins: Sequence[Origin]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Of the path that `origins` share, the names that are far above the data, and its last."""
-    parts = shared_start((one.name or "").split("/") for one in origins)
-    return names_along("/".join(parts[:-2])), names_along("/".join(parts[-1:]))
+def shared_path(origins: Sequence[Origin]) -> tuple[str, ...]:
+    return shared_start((one.name or "").split("/") for one in origins)

@@ -1,6 +1,6 @@
 """The splits that the data names: in the field of `--split-field`, or else in paths or `split`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -20,17 +20,17 @@ from mlindex.stages.operands import Operand
 from mlindex.stages.split_names import (
     Clue,
     Clues,
+    deciding_name,
+    is_file,
     is_telling,
     names_along,
-    nearest_names,
+    shared_path,
     split_of,
 )
 from mlindex.stages.values import shared_start, switch
 from mlindex.wording import option
 
 MAX_SPLITS = 64
-
-_Named = dict[Clue, str | None]  # The split that each clue names, if any.
 
 
 def _route() -> Route:
@@ -47,12 +47,16 @@ def is_among(splits: pa.Array, names: Sequence[str]) -> pa.Array:
 
 @dataclass(frozen=True)
 class Splits(Stage):
-    """`choice` is False to pool the records, and True to train on those that name no split.
+    """The options, and then what a build has settled for its appends.
 
-    The rest is what an append goes on from. `found` is "splits" if the names have made some, and
-    "held out" if all were held out and so became `train`. It is "unknown" for a source of an
-    earlier format. `common` are the names above the inputs, which tell nothing. A source of
-    held-out files alone `keeps_order`. Records from an index may have had this stage `done`.
+    Attributes:
+        field: That of `--split-field`.
+        choice: False pools the records. True trains on those that name no split.
+        found: "splits" if the names have made some, and "held out" if all were held out and so
+            became `train`. "unknown" is for a source of an earlier format.
+        common: The names that all the build's paths began with, which told no records apart.
+        keeps_order: Whether all files are named as held out, and so are not shuffled.
+        done: Whether the records come from an index that has split them already.
     """
 
     field: Operand | None = None
@@ -173,38 +177,45 @@ class Splits(Stage):
         """Each clue's split. It stops where the names have two meanings."""
         # What all paths begin with, such as the `dev` of /home/dev, tells no records apart.
         common = shared_start(clue.names for clue in examples)
-        names, by_own_name = self._named(examples, common, context)
-        held_out = [clue for clue, name in names.items() if name not in (None, TRAIN)]
-        unnamed = [clue for clue, name in names.items() if name is None]
-        pooled = dict.fromkeys(names, TRAIN)
-        kept = self.common if context.mode == "append" else common
-        settled = replace(
-            self, common=tuple(name for name in kept or () if split_of(name) != TRAIN)
-        )
+        if context.known_inputs:
+            ends = (min(context.known_inputs), max(context.known_inputs))
+            folders = shared_start(path.split("/")[:-1] for path in ends)
+            common = shared_start([common, names_along("/".join([*folders, ""]))])
+        settled = self if context.mode == "append" else replace(self, common=common)
         context.settle(settled)
+        names = {clue: deciding_name(clue.names[len(common) :]) for clue in examples}
+        splits = {clue: _strongest(clue.value, split_of(names[clue])) for clue in examples}
+        by_own_name = True
+        if common and set(splits.values()) <= {None, TRAIN}:
+            lone = self._lone_name(common, examples, context)
+            names = dict.fromkeys(examples, lone)
+            splits = {clue: _strongest(split, split_of(lone)) for clue, split in splits.items()}
+            by_own_name = _is_own_name(lone, context)
+        held_out = [clue for clue, split in splits.items() if split not in (None, TRAIN)]
+        unnamed = [clue for clue, split in splits.items() if split is None]
+        pooled = dict.fromkeys(examples, TRAIN)
 
-        if self.found == "unknown" and not self.choice:
-            known = (name for path in context.known_inputs for name in names_along(path)[-1:])
-            if held_out and not any(split_of(name) != TRAIN for name in known):
-                raise _two_meanings(f"{examples[held_out[0]]} is named as held out", "hold it out")
-            return pooled
         if self.found == "held out":
-            if TRAIN in names.values():
+            if TRAIN in splits.values():
                 raise ArgumentError(
                     f"It was built from held-out files alone, which became its {TRAIN!r}. To keep "
                     f"them apart from the new records, build it again from all its inputs with "
                     f"{option('replace', True)}. To pool them, pass {option('splits', False)}."
                 )
             return pooled
-        if context.mode == "build" and len(held_out) == len(names) and not self.choice:
+        if context.mode == "build" and len(held_out) == len(splits) and not self.choice:
             context.settle(replace(settled, found="held out", keeps_order=by_own_name))
             context.wants_shuffle = False if by_own_name else None
             return pooled
-        telling = (
-            c.value or is_telling(c.names[min(len(common), len(c.names) - 1)]) for c in held_out
-        )
-        if self.found != "splits" and not (any(telling) or (held_out and TRAIN in names.values())):
+        has_train = TRAIN in splits.values() or self._was_built_from_train()
+        counted = [c for c in held_out if has_train or c.value or is_telling(names[c] or "")]
+        if not counted and self.found != "splits":
             return pooled
+        if self.found == "unknown" and not self.choice:
+            known = (name for path in context.known_inputs for name in names_along(path))
+            if any(split_of(name) != TRAIN and name not in common for name in known):
+                return pooled  # It has always pooled such files.
+            raise _two_meanings(f"{examples[counted[0]]} is named as held out", "hold it out")
         if unnamed and not self.choice:
             beside = examples[held_out[0]] if held_out else "the splits that it has"
             raise _two_meanings(
@@ -212,27 +223,38 @@ class Splits(Stage):
                 "keep the splits and train on such records",
             )
         context.settle(replace(settled, found="splits"))
-        return {clue: name or TRAIN for clue, name in names.items()}
+        return {clue: split or TRAIN for clue, split in splits.items()}
 
-    def _named(
-        self, clues: Iterable[Clue], common: tuple[str, ...], context: Context
-    ) -> tuple[_Named, bool]:
-        """The split that each clue names, and whether the inputs' own names or values say so.
+    def _was_built_from_train(self) -> bool:
+        return bool(self.common and split_of(self.common[-1]) == TRAIN)
 
-        Of a path, the outermost name below `common` counts: test/train/ is a class of the test set.
-        """
-        names = {c: _strongest(c.value, *map(split_of, c.names[len(common) :][:1])) for c in clues}
-        if not common or any(name not in (None, TRAIN) for name in names.values()):
-            return names, True
-        # All are in one split, if in any. Its name must be near the data, and new to the source.
-        (far, last), lone = nearest_names(context.origins), common[-1]
-        is_file = "." in lone
-        is_home = split_of(lone) == "dev" and not is_file and self.found != "splits"
-        if common == far or lone in (self.common or ()) or is_home or not is_telling(lone):
-            return names, False
-        is_media = any(origin.field for origin in context.origins)
-        by_own_name = is_file or (is_media and lone in last)
-        return {c: _strongest(name, split_of(lone)) for c, name in names.items()}, by_own_name
+    def _lone_name(
+        self, common: Sequence[str], examples: Mapping[Clue, str], context: Context
+    ) -> str | None:
+        """The last of the names that all paths share, if it says which split they are all in."""
+        name = common[-1]
+        split, far = split_of(name), names_along("/".join([*shared_path(context.origins)[:-2], ""]))
+        is_near = tuple(common) != far
+        if split != TRAIN and name in (self.common or ()):
+            return None  # It has always been above the data.
+        if self.found == "splits":
+            had = {p.split for old in context.olds.values() for p in old.partitions}
+            return name if is_near or split in had else None
+        if context.known_inputs:
+            return None  # Those have it too, and are in `train`.
+        if split != TRAIN and self._was_built_from_train():
+            if not (is_near or self.choice):
+                example = next(iter(examples.values()))
+                raise _two_meanings(f"{example} lies in a folder called {name}", "hold it out")
+            return name
+        return name if is_near and is_telling(name) and name != "dev" else None
+
+
+def _is_own_name(name: str | None, context: Context) -> bool:
+    """Whether `name` is that of the files, or of the very folder that holds the media."""
+    is_media = any(origin.field for origin in context.origins)
+    last = names_along("".join(shared_path(context.origins)[-1:]))
+    return name is not None and (is_file(name) or (is_media and name in last))
 
 
 def _strongest(*names: str | None) -> str | None:

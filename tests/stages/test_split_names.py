@@ -26,6 +26,11 @@ def manifests(folder, *names):
         {"train": "c4-train.0.csv", "dev": "c4-dev.0.csv"},
         {"train": "split=train/part-0.csv", "test": "split=test/part-0.csv"},
         {"train": "Training/a.csv", "val": "val2017/a.csv", "test": "testing/train.csv"},
+        {"train": "TrainSet.csv", "test": "testset.csv"},
+        {"train": "other/train.csv", "val": "training_sets/a/val.csv"},
+        {"train": "other/train/a.csv", "val": "training_sets/val/a.csv"},
+        {"train": "home/dev/train.csv", "test": "mnt/test.csv"},
+        {"train": "set_train/train-0.csv", "val": "set_val/train-0.csv"},
         {"train": "my-test-set/train/a.csv", "valid": "my-test-set/valid/a.csv"},
     ],
 )
@@ -91,6 +96,40 @@ def test_an_appended_file_that_is_named_as_held_out_is_held_out(out, tmp_path, f
     assert by_split(index) == {"train": [first, "train-2.csv"], "test": [second]}
     with pytest.raises(ArgumentError, match=r"monday\.csv is neither"):
         build_index(manifests(tmp_path, "monday.csv"), out, append=True)
+
+
+@pytest.mark.parametrize("whole_folder", [False, True])
+@pytest.mark.parametrize(
+    ("train", "other", "split"),
+    [
+        ("train", "dev", "dev"),
+        ("coco_train", "coco_val", "val"),
+        ("train-clean-100", "test-clean", "test"),
+    ],
+)
+def test_an_appended_folder_beside_train_is_held_out(
+    out, tmp_path, whole_folder, train, other, split
+):
+    names = [f"{train}/a.csv", f"{other}/a.csv", f"{train}/2024/01/b.csv", f"{other}/2024/01/b.csv"]
+    for name in names:
+        files = manifests(tmp_path / "in", name)
+        index = build_index(tmp_path / "in" if whole_folder else files, out, append=True)
+    assert by_split(index) == {"train": names[::2], split: names[1::2]}
+
+
+def test_a_held_out_name_far_above_an_appended_file_is_never_pooled_unasked(out, tmp_path):
+    folder, names = tmp_path / "in", ["train/x/y/a.csv", "val/x/y/a.csv"]
+    build_index(manifests(folder, names[0]), out)
+    with pytest.raises(ArgumentError, match="lies in a folder called val"):
+        build_index(manifests(folder, names[1]), out, append=True)
+    assert by_split(build_index(folder, out, append=True)) == {"train": names[:1], "val": names[1:]}
+
+
+def test_data_that_moved_into_a_folder_with_a_held_out_name_is_still_train(out, tmp_path):
+    manifests(tmp_path / "in", "a.csv")
+    build_index(tmp_path / "in", out)
+    manifests((tmp_path / "in").rename(tmp_path / "test"), "b.csv")
+    assert build_index(tmp_path / "test", out, append=True).splits == {"train": 2}
 
 
 def test_a_folder_that_was_always_above_the_data_says_nothing(out, tmp_path):
