@@ -1,5 +1,6 @@
 """What the sources of one index must have alike, or records would leak from one into another."""
 
+import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,6 +15,8 @@ from mlindex.errors import ArgumentError
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
 from mlindex.stages.operands import Operand
+from mlindex.stages.pipeline import Pipeline
+from mlindex.stages.splits import Splits
 from mlindex.storage import Pool
 from mlindex.wording import option
 
@@ -85,6 +88,26 @@ def _leak(
         f"that one holds out could be trained on in the other. Give {other.name!r} {rule} too, or "
         f"if they share no keys, {option('holdout', 'none')}. {how}"
     )
+
+
+def check_forgotten_splits(build: SourceBuild) -> None:
+    """A source that is replaced must not train on what it held out, for want of a flag."""
+    given, holdout = build.given.settings.stages, build.stages.get(Holdout) or Holdout()
+    if build.derives or given.get(Splits) or holdout.shares is not None:
+        return
+    for _, ledger in itertools.islice(build.family.values(), 1):
+        stages = ledger.stages if ledger else Pipeline()
+        ways = [(rule.key, str(rule)) for rule in (stages.get(Holdout) or Holdout()).rules or ()]
+        field = (stages.get(Splits) or Splits()).field
+        if field and field.field.lower() != "split":  # That one is found without a flag.
+            ways.append((field, option("split_field", str(field))))
+        for key, flags in ways:
+            if key and _has(build.fields, key):
+                raise ArgumentError(
+                    f"Source {build.name!r} was split by {key}, but this build does not split it, "
+                    f"so held-out records would be trained on. Pass {flags} again, or "
+                    f"{option('splits', False)} to train on all."
+                )
 
 
 def check_trailing_lists(builds: Sequence[SourceBuild]) -> None:

@@ -17,7 +17,7 @@ from mlindex.stages.pipeline import STAGES, Pipeline
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.unique import Unique
 from mlindex.storage import Pool
-from mlindex.wording import counted, option
+from mlindex.wording import counted, listed, option
 
 
 class Existing(NamedTuple):
@@ -36,11 +36,19 @@ def family_of(name: str, transaction: Transaction) -> dict[str, Existing]:
     ]
     with Pool(16) as pool:
         found = map(Existing, sources, pool.map(partial(read, transaction.folder), sources))
-        return {
+        family = {
             one.source.name: one
             for one in found
             if one.source.name == name or (one.ledger and one.ledger.name == name)
         }
+    apart = [source.name for source in sources if source.family == name]
+    if apart and not family and transaction.mode == "append":
+        raise ArgumentError(
+            f"{option('source_by')} made it into {listed(apart)}, and deriving has made each a "
+            "source of its own, so their records could come twice. Append to each by its name, or "
+            "give the new source another name."
+        )
+    return family
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,21 @@ class History:
         for stage in given:
             if isinstance(stage, KeyFilter):
                 stage.check_known((stages.get(type(stage)) for stages in every), context)
+
+    def continued(self, entry: SourceMeta) -> SourceMeta:
+        """`entry`, which tells how the new records were ordered, for the source as a whole."""
+        first = next(iter(self.family.values())).source
+        entry = replace(entry, family=first.family)
+        old = self.family[entry.name].source if entry.name in self.family else None
+        # A choice for one append neither overrules the build's, nor undoes an earlier shuffle.
+        if first.shuffle is not None or (old and old.shuffled and not entry.shuffle):
+            entry = replace(entry, shuffle=first.shuffle)
+        if old is None:
+            return entry
+        shuffled = old.shuffled or (entry.shuffled and not old.is_large)
+        return replace(
+            entry, shuffled=shuffled, clumped=old.clumped
+        )  # Running jobs have its lanes.
 
     def updates_of(self, name: str) -> list[Update]:
         """What the source `name` has been through. A new one gets what all of its family have."""

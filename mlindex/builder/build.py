@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlindex.builder import summary
-from mlindex.builder.agreement import check_holdouts, check_trailing_lists
+from mlindex.builder.agreement import check_forgotten_splits, check_holdouts, check_trailing_lists
 from mlindex.builder.commit import Mode, Transaction
 from mlindex.builder.expanding import expanded
 from mlindex.builder.plan import SourceBuild
@@ -95,6 +95,8 @@ def _write(
     total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
         build.read(work, total_bytes)
+        if transaction.mode == "replace":
+            check_forgotten_splits(build)
     check_holdouts(builds, transaction)
     check_trailing_lists(builds)
     partitions = [partition for build in builds for partition in build.divide()]

@@ -1,13 +1,12 @@
 """Indexes as a build's inputs: their records, and what else carries over."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from operator import or_
 from typing import Any
 
-from mlindex.builder import removals
 from mlindex.builder.known_files import STORED, KnownFiles
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.replay import Update
@@ -16,7 +15,7 @@ from mlindex.engine.records import Records, concatenated
 from mlindex.engine.work import Work
 from mlindex.errors import ArgumentError
 from mlindex.index.node import Node, read_checked
-from mlindex.index.root import TRAIN
+from mlindex.index.root import TRAIN, key_list_path
 from mlindex.index.statistics import read_statistics
 from mlindex.index.tree import TreeReader
 from mlindex.inputs import Input, Origin
@@ -77,12 +76,11 @@ class Derived:
 
     def appended(self, stages: Pipeline, given: Pipeline) -> Pipeline:
         """The stored `stages` of a source that these are added to, less what they have had."""
-        holdout, bucket, splits = (
-            stages.get(Holdout) or Holdout(),
-            stages.get(Bucket),
-            stages.get(Splits),
+        holdout = stages.get(Holdout) or Holdout()
+        bucket, splits = stages.get(Bucket), stages.get(Splits)
+        theirs = self.holdout_rules(
+            given if _splits_anew(given) else Pipeline.of([stages.get(Rename)])
         )
-        theirs = self.holdout_rules(given if _splits_anew(given) else stages.only(_is_rename))
         for rule in set(theirs) - set(holdout.rules or ()):
             raise ArgumentError(
                 f"The index that is to be appended was split by {rule}, and the source was not, so "
@@ -109,9 +107,7 @@ class Derived:
         rules = self._agreed(
             every, "were split in different ways, so a key could be in two splits", advice
         )
-        return [
-            replace(rule, key=rule.key and rule.key.renamed(_new_names(given))) for rule in rules
-        ]
+        return [replace(rule, key=rule.key and rule.key.renamed(given.new_names)) for rule in rules]
 
     def bucket_by(self) -> str | None:
         specs = [source.meta.bucket_by for source in self.sources]
@@ -138,14 +134,29 @@ class Derived:
             or_, (ledger.known_files(one.folder) for one, ledger in pairs if ledger), KnownFiles()
         )
 
-    def removals(self, stages: Pipeline, index: Location) -> list[Update]:
+    def removals(self, stages: Pipeline, index: Location) -> Iterator[Update]:
         """What later appends must leave out too. The lists of keys are copied to `index`."""
-        found = []
         for source, ledger in zip(self.sources, self._ledgers, strict=True):
-            own = ledger.all_removals(as_built=False) if ledger else []
-            removals.copy_keys(own, source.folder, index)
-            found += [one.renamed(_new_names(stages)) for one in own]
-        return found
+            for removal in ledger.all_removals(as_built=False) if ledger else ():
+                if (
+                    ledger
+                    and removal.sources
+                    and ledger.part_of(source.meta) not in removal.sources
+                ):
+                    continue
+                for name in map(bytes.fromhex, removal.stages.key_files()):
+                    _copy(source.folder, index, (key_list_path(name), name))
+                yield replace(removal, sources=()).renamed(stages.new_names)
+
+    def not_yet_applied(self, removals: Iterable[Update]) -> Iterator[Update]:
+        """Those of `removals` that some of these sources have not been through."""
+
+        def mark(removal: Update) -> tuple[str, ...]:
+            return (removal.writer,) if removal.writer else tuple(removal.stages.key_files())
+
+        each = (ledger.all_removals(as_built=False) if ledger else () for ledger in self._ledgers)
+        applied = set.intersection(*(set(map(mark, some)) for some in each))
+        return (one for one in removals if mark(one) not in applied)
 
     def copy(self, partitions: Sequence[PartitionDraft], work: Work) -> bool:
         """Fill `partitions` with the files of the one source, if they are to have just its records.
@@ -180,7 +191,7 @@ class Derived:
             field = ledger.today(stage.field, source.meta.schema) if ledger else None
             found = "splits" if stage.field else None if stage.found == "unknown" else stage.found
             every.append(
-                replace(stage, field=field and field.renamed(_new_names(given)), found=found)
+                replace(stage, field=field and field.renamed(given.new_names), found=found)
             )
         advice = f"Pool them with {option('splits', False)}"
         self._agreed([one.found == "held out" for one in every], "are not both held out", advice)
@@ -193,11 +204,8 @@ class Derived:
 
     def _shuffle(self, given: Pipeline, bucket: Bucket | None) -> Shuffle:
         """The order is kept unless partitions are pooled, which would then follow one another."""
-        own, (first, *others), ledger = (
-            given.get(Shuffle) or Shuffle(),
-            self.sources,
-            self._ledgers[0],
-        )
+        own = given.get(Shuffle) or Shuffle()
+        (first, *others), ledger = self.sources, self._ledgers[0]
         if others:
             return own.after(Shuffle(all(one.meta.shuffle for one in self.sources) or None))
         stored = (ledger and ledger.stages.get(Shuffle)) or Shuffle()
@@ -222,15 +230,6 @@ class Derived:
 def _splits_anew(given: Pipeline) -> bool:
     splits = given.get(Splits)
     return splits is not None and (splits.choice is False or splits.field is not None)
-
-
-def _is_rename(stage: object) -> bool:
-    return isinstance(stage, Rename)
-
-
-def _new_names(stages: Pipeline) -> dict[str, str]:
-    rename = stages.get(Rename)
-    return rename.new_names if rename else {}
 
 
 def _copy(source: Location, index: Location, file: tuple[str, bytes]) -> None:

@@ -108,6 +108,9 @@ class KnownFiles:
         roots = tuple(dict.fromkeys([*self.roots, *other.roots]))
         return KnownFiles({**self.stamps, **other.stamps}, contents, roots)
 
+    def has(self, one: Input) -> bool:
+        return self._stamp_of(one) is not None
+
     def has_changed(self, one: Input) -> bool:
         # A store may have given no time or ETag then, and so only the size.
         return self._stamp_of(one) not in (None, _hash(one.stamp), _hash(f"{one.size}:None"))
@@ -118,7 +121,7 @@ class KnownFiles:
         """Sort `found` into new and known inputs. Data in memory is always new."""
         result, unnamed = Comparison(), []
         for one in found:
-            if self._stamp_of(one):
+            if self.has(one):
                 result.known.append(one)
             elif one.name and self.stamps.get(_hash(_DAMAGED + one.name)) == _hash(one.stamp):
                 result.still_damaged.append(one)
@@ -152,7 +155,7 @@ class KnownFiles:
         options: StorageOptions | None,
     ) -> dict[str, str]:
         """The old URL of each archive, or folder of media, that is `found` under a new one."""
-        unnamed = [one for one in found if one.name and self.stamps and not self._stamp_of(one)]
+        unnamed = [one for one in found if one.name and self.stamps and not self.has(one)]
         with Pool(16) as pool:
             twins = pool.in_order(_TwinFinder(self, found, contents, options).among_known, unnamed)
             moves = (

@@ -3,25 +3,27 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from mlindex.builder.known_files import KnownFiles
-from mlindex.builder.replay import Update
+from mlindex.builder.replay import Update, renamed_keys
+from mlindex.builder.source import part_name
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.index.fingerprint import Digest
 from mlindex.index.node import file_id, read_checked
 from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
+from mlindex.stages.base import Overwrote
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
 from mlindex.stages.operands import Operand
 from mlindex.stages.pipeline import Pipeline
-from mlindex.stages.rename import Rename
 from mlindex.stages.shuffle import Shuffle
+from mlindex.stages.source_by import SourceBy
 from mlindex.stages.split_names import names_along, split_of
 from mlindex.stages.splits import Splits
 from mlindex.storage import Location
@@ -58,6 +60,7 @@ class Ledger:
     `name` is the one that the build was given, which `source_by` makes several sources of.
     `reading` are the options that its inputs were read with, and `shown` is as in `Scan`.
     `removals` were taken over from the source that this one replaced or was derived from.
+    `overwrote` is the build's, as in `Context`, or None if an earlier release made it.
     """
 
     name: str
@@ -66,6 +69,7 @@ class Ledger:
     shown: pa.Schema | None
     reading: Mapping[str, Any]
     stages: Pipeline
+    overwrote: Overwrote | None
     removals: Sequence[Update] = ()
     updates: Sequence[Update] = ()
     digests: Mapping[PartitionKey, Digest] = field(default_factory=dict)
@@ -92,6 +96,7 @@ class Ledger:
             _decoded(saved["shown"]) if "shown" in saved else None,
             saved["reading"],
             Pipeline.load(saved["stages"]),
+            saved.get("overwrote"),
             list(map(Update.load, saved["removals"])),
             list(map(Update.load, saved["updates"])),
             {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
@@ -108,16 +113,10 @@ class Ledger:
     def known_files(self, index: Location) -> KnownFiles:
         return self.files if isinstance(self.files, KnownFiles) else self.files.read(index)
 
-    def renames(self) -> Iterator[dict[str, str]]:
-        """What each update renamed."""
-        for update in self.updates:
-            rename = update.stages.get(Rename)
-            yield rename.new_names if rename else {}
-
     def today(self, operand: Operand | None, schema: pa.Schema) -> Operand | None:
         """What the build's `operand` is called in the source's `schema`, if that still has it."""
-        for new_names in self.renames():
-            operand = operand and operand.renamed(new_names)
+        for update in self.updates:
+            operand = operand and operand.renamed(update.stages.new_names)
         return operand if operand and operand.top_field(schema) in schema.names else None
 
     def holdout_rules(self, schema: pa.Schema) -> list[HoldoutRule]:
@@ -127,11 +126,18 @@ class Ledger:
 
     def all_removals(self, *, as_built: bool) -> list[Update]:
         """All that was taken out on purpose, with the fields' names `as_built`, or as of today."""
-        exclude = self.stages.get(Exclude)
-        lists = [Update("", Pipeline.of([exclude]))] if exclude else []
-        found, built_names = [*self.removals, *lists], dict[str, str]()
-        for update, new_names in zip(self.updates, self.renames(), strict=True):
-            own = replace(update, stages=update.stages.only(lambda stage: stage.removes))
+        exclude, overwrote = self.stages.get(Exclude), self.overwrote
+        found, built_names = list(self.removals), dict[str, str]()
+        if exclude:
+            found.append(Update("", Pipeline.of([exclude]), overwrote=overwrote))
+        for update in self.updates:
+            new_names = update.stages.new_names
+            if overwrote is not None:
+                overwrote = renamed_keys(overwrote, new_names)
+                for name, stages in (update.overwrote or {}).items():
+                    overwrote[name] = [*overwrote.get(name, ()), *stages]
+            filters = update.stages.only(lambda stage: stage.removes)
+            own = replace(update, stages=filters, overwrote=overwrote)
             if as_built:
                 built_names |= {new: built_names.get(old, old) for old, new in new_names.items()}
                 own = own.renamed(built_names)
@@ -139,6 +145,11 @@ class Ledger:
                 found = [one.renamed(new_names) for one in found]
             found += [own] if own.stages else []
         return found
+
+    def part_of(self, source: SourceMeta) -> str:
+        """The value of `source_by` that `source` has the records of, or ""."""
+        prefix = part_name(self.name, "")
+        return source.name.removeprefix(prefix) if self.stages.get(SourceBy) else ""
 
     def stored_in(self, index: Location, source: SourceMeta) -> SourceMeta:
         """Write the ledger, and return `source` with its ID."""
@@ -153,6 +164,7 @@ class Ledger:
             "schema": _encoded(self.schema),
             "reading": self.reading,
             "stages": self.stages.saved(),
+            "overwrote": self.overwrote,
             "removals": [one.saved() for one in self.removals],
             "updates": [one.saved() for one in self.updates],
             "digests": [[*key, digest.streams] for key, digest in self.digests.items()],

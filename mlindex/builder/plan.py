@@ -1,70 +1,71 @@
 """One given source's way through a build: from its inputs to its entries in the root."""
 
 import itertools
-import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
 import pyarrow as pa
 
-from mlindex.builder import removals
 from mlindex.builder.appending import History, family_of
 from mlindex.builder.commit import Transaction
 from mlindex.builder.deriving import Derived
 from mlindex.builder.expanding import Given
-from mlindex.builder.known_files import KnownFiles, check_copies
+from mlindex.builder.known_files import check_copies
 from mlindex.builder.ledger import Ledger, StoredFiles
-from mlindex.builder.removals import Removals
+from mlindex.builder.new_inputs import NewInputs
+from mlindex.builder.removals import Removals, of_replaced
 from mlindex.builder.replay import replayed
 from mlindex.builder.source import part_name
 from mlindex.builder.targets import Labels, Target, unchanged
 from mlindex.builder.write import PartitionDraft
 from mlindex.engine.records import Records
 from mlindex.engine.work import Needs, Work
-from mlindex.errors import ArgumentError, ManifestError, StorageError
+from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.root import SourceMeta
-from mlindex.inputs import Input, Origin, find_inputs, is_media, scan
+from mlindex.inputs import Origin, is_media, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.stages.base import Context
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
+from mlindex.stages.key_lists import Exclude
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.shuffle import Shuffle
-from mlindex.stages.side_inputs import described, given_reading, reading_flags, reading_options
+from mlindex.stages.side_inputs import described, reading_flags
 from mlindex.stages.source_by import SourceBy
 from mlindex.stages.split_names import with_origins
 from mlindex.stages.splits import Splits
-from mlindex.stages.values import quoted, shared_start
-from mlindex.storage import Location, Pool
+from mlindex.stages.values import quoted
+from mlindex.storage import Pool
 from mlindex.wording import counted, option
 
 
 class SourceBuild:
-    """Finds the source's new inputs. If there are any, call `read`, `divide` and `finish`.
+    """Builds one source, or with `source_by` several: call `read`, `divide` and then `finish`.
 
-    It writes one source, or with `source_by` several. `family` has those of its name that the
-    version before has: an append adds to them, and any other build takes their place.
+    `family` has the sources of its name in the version before. An append adds to them, and has
+    their `History`. Any other build takes their place. Either kind may read from other indexes,
+    and then has a `Derived`.
     """
 
     def __init__(self, given: Given, transaction: Transaction) -> None:
         self.name, self.given, self._settings = given.name, given, given.settings
         self._index, self._mode = transaction.folder, transaction.mode
-        self._derived = given.inputs if isinstance(given.inputs, Derived) else None
-        self._lists = given.inputs if isinstance(given.inputs, ScepterLists) else None
         self.targets: list[Target] = []
-        self.notes: list[str] = []
         with named_errors(self.name):
             self.family = family_of(self.name, transaction)
             self._history = None
             if self.family and self._mode == "append":
                 self._history = History.of(self.name, self.family, self._settings.stages)
-            self._ledgers = [one.ledger for one in self.family.values() if one.ledger]
-            self._find_inputs()
-            self.stages = self._settled_stages().with_stages(CopyMedia.of(self._reading))
+            ledger = next((one.ledger for one in self.family.values() if one.ledger), None)
+            self._new = NewInputs(given, ledger, self._index, self.appends)
+            self.inputs, self.notes = self._new.files.new, list(self._new.notes())
+            self._derived = given.inputs if isinstance(given.inputs, Derived) else None
+            if self._derived and self.inputs:
+                self._derived = self._derived.among(self.inputs)
+            self.stages = self._settled_stages().with_stages(CopyMedia.of(self._new.reading))
             self._labels = self._settled_labels()
 
     @property
@@ -82,8 +83,11 @@ class SourceBuild:
     @property
     def needs(self) -> list[Needs]:
         own = Needs([one.location for one in self.inputs])
-        stages = self._settings.stages.with_stages(self.stages.get(CopyMedia))
-        return [own, *stages.needs(self._settings.storage_options)]
+        return [own, *self._given_stages.needs(self._settings.storage_options)]
+
+    @property
+    def _given_stages(self) -> Pipeline:
+        return self._settings.stages.with_stages(self.stages.get(CopyMedia))
 
     def read(self, work: Work, total_bytes: int) -> None:
         """Make the first pass over the inputs, and check the stages against their fields."""
@@ -95,14 +99,10 @@ class SourceBuild:
                 records = records.fitted(self._history.ledger.schema) if self._history else records
             else:
                 records, origins = self._scan(context, total_bytes)
-            check_copies(self._files, {origin.name for origin in origins})
+            check_copies(self._new.files, {origin.name for origin in origins})
             self._records, self.rows_read = records, records.rows
-            starts = zip(
-                (row for row, _ in records.starts(context.first_row)), origins, strict=True
-            )
-            runs = itertools.groupby(starts, lambda start: start[1].name or "the data in memory")
-            context.first_rows = [(next(run)[0], name) for name, run in runs]
             context.origins, context.read_fields = origins, records.schema.names
+            context.first_rows = list(_first_rows(records, origins, context.first_row))
             if self._history:
                 self._history.check_lists(self._settings.stages, context)
             with self._naming_an_idle_probe():
@@ -113,23 +113,11 @@ class SourceBuild:
 
     def divide(self) -> list[PartitionDraft]:
         """Run the stages, and return the partitions that get some records."""
-        context, stages = self._context, self.stages
         with named_errors(self.name):
-            self._removals = self._removals_to_apply()
-            records = with_origins(self._records, context.origins).numbered(context.first_row)
-            first = stages.only(lambda stage: stage.sets_fields or stage.removes)
-            records = first.apply(records, context)
-            records = self._removals.apply(records, context, placed=False)
-            records = stages.only(lambda stage: stage.name not in first.stages).apply(
-                records, context
-            )
-            records = stages.arrange(records, context)
-            records = self._removals.apply(records, context, placed=True)
-            if self._mode == "replace" or self._settings.keep_removals:
-                self._removals.check_all_applied()
+            self._removals = self._earlier_removals()
+            records = self._shaped()
             self._labels.check(records.fields)
-            found = {place.source: self._name_of(place.source) for place in records.by_place()}
-            parts = {name: part for part, name in found.items()}
+            parts = {self._name_of(place.source): place.source for place in records.by_place()}
             olds = self.family if self._history else {}
             for name in [*olds, *sorted(parts.keys() - olds.keys())] or [self.name]:
                 self.targets.append(self._target(name, parts.get(name), records))
@@ -137,20 +125,15 @@ class SourceBuild:
 
     def copy(self, work: Work) -> list[PartitionDraft]:
         """After `divide`, copy the partitions that another index has already, and return those."""
-        shuffle, partitions = self.stages.get(Shuffle), self.targets[0].partitions
-        stages = self._settings.stages.with_stages(self.stages.get(CopyMedia))
-        changes = stages or self.appends or not (shuffle and shuffle.keep_order)
-        return (
-            partitions
-            if self._derived and not changes and self._derived.copy(partitions, work)
-            else []
-        )
+        shuffle, partitions = self.stages.get(Shuffle) or Shuffle(), self.targets[0].partitions
+        if not self._derived or self._given_stages or self.appends or not shuffle.keep_order:
+            return []
+        return partitions if self._derived.copy(partitions, work) else []
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""
-        stages = Pipeline.of(self._context.stages.values())
-        carried = [*self._removals.kept, *self._removals.waiting]
-        files = self._known.extended(self._files, self._damaged)
+        stages, carried = Pipeline.of(self._context.stages.values()), list(self._removals)
+        files = self._new.known_afterwards(self._damaged)
         if self._derived:
             files = self._derived.known_files() | files
             if self._settings.keep_removals is not False:
@@ -160,51 +143,14 @@ class SourceBuild:
             StoredFiles.of(self._index, files),
             self._records.schema,
             self._shown,
-            self._history.ledger.reading
-            if self._history
-            else given_reading(self._settings.reading),
+            self._new.stored_reading,
             stages,
-            removals.distinct(carried),
+            self._history.ledger.overwrote if self._history else self._context.overwrote,
+            list({one.identity: one for one in carried}.values()),
         )
         recipe = self._recipe(stages)
         with Pool(16) as pool:
             return list(pool.map(lambda one: one.finish(ledger, recipe, self._index), self.targets))
-
-    def _find_inputs(self) -> None:
-        """Sort the inputs into those that the source has, and the new `inputs`."""
-        settings, history = self._settings, self._history
-        stored = history.ledger.reading if history and not self._lists else {}
-        if repeated := reading_flags(
-            {k: v for k, v in stored.items() if k not in settings.reading}
-        ):
-            self.notes.append(f"read as before, with {' '.join(repeated)}")
-        self._reading = reading_options({**stored, **settings.reading})
-        listed = self._derived or self._lists
-        storage = settings.storage_options
-        found = listed.inputs if listed else find_inputs(self.given.inputs, storage, self._reading)
-        before = self._known_before()
-        self._known = before if history else KnownFiles(roots=before.roots)
-        self._files = self._known.compare(found, settings.copies, storage)
-        self._moved = {} if history else before.moves(found, self._files.contents, storage)
-        self.inputs = self._files.new
-        if self._derived and self.inputs:
-            self._derived = self._derived.among(self.inputs)
-        self._known = self._known.with_root(_media_root(self.given.inputs, found))
-        if self._files.known:
-            self.notes.append(
-                f"skipped {counted(len(self._files.known), 'file')} that it already has"
-            )
-        if damaged := self._files.still_damaged:
-            count, first = counted(len(damaged), "damaged archive"), damaged[0].location
-            self.notes.append(f"left out {count} that had not changed, such as {first}")
-
-    def _known_before(self) -> KnownFiles:
-        try:
-            return self._ledgers[0].known_files(self._index) if self._ledgers else KnownFiles()
-        except StorageError:
-            if self._history:
-                raise
-            return KnownFiles()  # A build afresh is how a damaged source is mended.
 
     def _settled_stages(self) -> Pipeline:
         """The stages that were given, with what carries over from the index or from the input."""
@@ -216,7 +162,8 @@ class SourceBuild:
             return derived.stages(given)
         holdout, shuffle = given.get(Holdout) or Holdout(), given.get(Shuffle) or Shuffle()
         holdout = holdout.following(())
-        for old, ledger in itertools.islice(self.family.values(), 1):
+        if self.family:
+            old, ledger = next(iter(self.family.values()))
             stored = ledger.stages if ledger else Pipeline()
             holdout = holdout.hashing_as(stored.get(Holdout))
             if self._mode == "replace":
@@ -239,37 +186,38 @@ class SourceBuild:
             by_bucket = {n: {**carried.get(n, {}), **by_bucket.get(n, {})} for n in names}
         return Labels(bucket.bucketing if bucket else None, attributes, by_bucket)
 
+    @property
+    def _input_sources(self) -> list[SourceMeta]:
+        return [one.meta for one in self._derived.sources] if self._derived else []
+
     def _new_context(self, work: Work) -> Context:
         settings, holdout = self._settings, self.stages.get(Holdout) or Holdout()
-        olds = [one.source for one in self.family.values()] if self._history else []
-        inputs = [one.meta for one in self._derived.sources] if self._derived else []
-        prefix = part_name(self.name, "")
+        olds = list(self.family.values()) if self._history else []
+        earlier = [*(old.source for old in olds), *self._input_sources]
         return Context(
             self.name,
             work,
             "append" if self._history else "build",
             settings.storage_options,
-            reading=self._reading,
+            reading=self._new.reading,
             awaits_joins=bool(olds and settings.stages.get(Join) and not settings.allow_unmatched),
             derived=self._derived is not None,
-            known_inputs=[str(one.name) for one in self._files.known],
-            olds={
-                one.name.removeprefix(prefix) if self.stages.get(SourceBy) else "": one
-                for one in olds
-            },
-            roots=(self._derived.known_files() if self._derived else self._known).roots,
+            known_inputs=[str(one.name) for one in self._new.files.known],
+            olds={ledger.part_of(old): old for old, ledger in olds if ledger},
+            roots=(self._derived.known_files() if self._derived else self._new).roots,
             protected=[rule.key for rule in holdout.done or () if rule.key],
+            stages=dict(self.stages.stages),
             notes=self.notes,
-            holdouts={name for source in (*olds, *inputs) for name in source.holdouts},
+            holdouts={name for source in earlier for name in source.holdouts},
         )
 
     def _scan(self, context: Context, total_bytes: int) -> tuple[Records, Sequence[Origin]]:
         work, ledger = context.work, self._history and self._history.ledger
-        rejects = work.rejects(self.name)
+        rejects, given = work.rejects(self.name), self.given.inputs
         with work.report.bar(f"Reading {self.name}", self.input_bytes, "B") as progress:
-            found = (self._lists.scan if self._lists else scan)(
+            found = (given.scan if isinstance(given, ScepterLists) else scan)(
                 self.inputs,
-                self._reading,
+                self._new.reading,
                 run=work.reader(total_bytes),
                 scratch=work.subfolder(),
                 rejects=rejects,
@@ -289,7 +237,7 @@ class SourceBuild:
     @contextmanager
     def _naming_an_idle_probe(self) -> Iterator[None]:
         """A stage may miss a field because `probe` was given, but had no media to read."""
-        reading = self._reading
+        reading = self._new.reading
         try:
             yield
         except ArgumentError as error:
@@ -302,20 +250,41 @@ class SourceBuild:
                 )
             raise
 
-    def _removals_to_apply(self) -> Removals:
-        keep, given = self._settings.keep_removals, self._settings.stages
+    def _earlier_removals(self) -> Removals:
+        keep = self._settings.keep_removals
         if self._history:
-            return Removals(self._history.ledger.removals, Pipeline())
-        # The records of the very sources that are replaced have been through their removals.
-        inputs = [one.meta for one in self._derived.sources] if self._derived else []
-        ledgers = [ledger for old, ledger in self.family.values() if ledger and old not in inputs]
+            return Removals(self._history.ledger.removals)
+        if keep is False:
+            return Removals([])
+        ledgers = {ledger.part_of(old): ledger for old, ledger in self.family.values() if ledger}
         asks = self._mode == "overwrite" and keep is None
-        found = removals.of_replaced(ledgers, given, self._moved, of_builds=not asks)
-        copies = (ledger.stages.get(CopyMedia) for ledger in ledgers if keep is not False)
-        for copied in filter(None, copies):
-            for one in (one for removal in found if removal.writer for one in removal.filters()):
-                copied.check_removal(one.operand.field)
-        return Removals([] if keep is False else found, given, asks=asks)
+        found = of_replaced(ledgers, self._settings.stages, self._new.moved, of_builds=not asks)
+        return Removals(self._derived.not_yet_applied(found) if self._derived else found, asks=asks)
+
+    def _shaped(self) -> Records:
+        """The records after all stages, without those that were removed before."""
+        context, removals, keep = self._context, self._removals, self._settings.keep_removals
+        filters, later = self.stages.cut_after(Exclude)
+        routes, later = later.cut_after(SourceBy)
+        records = with_origins(self._records, context.origins).numbered(context.first_row)
+        records = filters.apply(records, context)
+        # An overwrite with other files may be another data set altogether.
+        must_hold = not self.appends and (self._mode == "replace" or keep or self._new.rereads)
+        if not self.appends:
+            new_names = self.stages.new_names
+            removals.rename({a: b for a, b in new_names.items() if a not in records.schema.names})
+            if must_hold and keep is None and not self._derived:
+                read = [new_names.get(name, name) for name in context.read_fields]
+                removals.check_same_values(read, context.overwrote)
+        records = routes.apply(removals.apply(records, context, placed=False), context)
+        if removals.need_places:  # Before `columns` or `pack` can take their fields away.
+            records = records.placed(context.work, context.title)
+            records = removals.apply(records, context, placed=True)
+        records = self.stages.arrange(later.apply(records, context), context)
+        records = removals.apply(records, context, placed=True)
+        if must_hold:
+            removals.check_all_applied()
+        return records
 
     def _name_of(self, part: str) -> str:
         return part_name(self.name, part) if part else self.name
@@ -348,33 +317,25 @@ class SourceBuild:
     def _described(self, name: str, part: str | None, schema: pa.Schema) -> SourceMeta:
         """The source's entry, without its partitions and files."""
         context, shuffle = self._context, self.stages.get(Shuffle) or Shuffle()
-        choice, shuffled = shuffle.choice, part in context.shuffled
-        clumped = context.clumped and shuffled
-        family = self.name if self.stages.get(SourceBy) else None
-        if self._history:
-            first = next(iter(self.family.values())).source
-            old, family = self.family[name].source if name in self.family else None, first.family
-            # A choice for one append neither overrules the build's, nor undoes an earlier shuffle.
-            if first.shuffle is not None or (old and old.shuffled and not choice):
-                choice = first.shuffle
-            shuffled = old.shuffled if old and (old.shuffled or old.is_large) else shuffled
-            clumped = old.clumped if old else clumped  # A running job has its lanes by that.
-        elif self._derived and (shuffle.keep_order or choice is False):
-            first = self._derived.sources[0].meta
-            shuffled, family = shuffled or first.shuffled, family or first.family
-            if part not in context.shuffled:
-                clumped = shuffled and (context.clumped or first.clumped)
-        holdouts = tuple(sorted(context.holdouts))
-        return SourceMeta(
+        shuffled = part in context.shuffled
+        entry = SourceMeta(
             name,
             schema,
             (),
-            shuffle=choice,
+            shuffle=shuffle.choice,
             shuffled=shuffled,
-            holdouts=holdouts,
-            family=family,
-            clumped=clumped,
+            holdouts=tuple(sorted(context.holdouts)),
+            family=self.name if self.stages.get(SourceBy) else None,
+            clumped=context.clumped and shuffled,
         )
+        if self._history:
+            return self._history.continued(entry)
+        if self._derived and (shuffle.keep_order or shuffle.choice is False):
+            first = self._input_sources[0]
+            entry = replace(entry, family=entry.family or first.family)
+            if first.shuffled and not shuffled:
+                return replace(entry, shuffled=True, clumped=context.clumped or first.clumped)
+        return entry
 
     def _recipe(self, stages: Pipeline) -> list[str]:
         """The build as the parts of a command line."""
@@ -384,15 +345,13 @@ class SourceBuild:
         return [*lines, *stages.lines()]
 
 
-def _media_root(given: Any, found: Sequence[Input]) -> str | None:
-    """The folder that the user named, below which all the loose media lies."""
-    folders = {str(one.name).rpartition("/")[0] for one in found if one.media}
-    if not folders:
-        return None
-    if isinstance(given, str | os.PathLike | list | tuple):
-        paths = given if isinstance(given, list | tuple) else [given]
-        folders |= {re.sub(r"/[^/]*[*?[{].*", "", str(Location.of(one))) for one in paths[:1]}
-    return "/".join(shared_start([folder.rstrip("/").split("/") for folder in folders]))
+def _first_rows(
+    records: Records, origins: Sequence[Origin], first_row: int
+) -> Iterator[tuple[int, str]]:
+    starts = zip(records.starts(first_row), origins, strict=True)
+    for name, run in itertools.groupby(starts, lambda start: start[1].name):
+        (row, _), _ = next(run)
+        yield row, name or "the data in memory"
 
 
 def _settled(old: pa.Schema, new: pa.Schema) -> pa.Schema:

@@ -1,99 +1,140 @@
 """Removals outlive a source: one that replaces it, or is derived from it, takes them over."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from mlindex.builder.ledger import Ledger
-from mlindex.builder.replay import Update, applicable, replayed
+from mlindex.builder.replay import Update, replayed
 from mlindex.engine.records import Records
 from mlindex.errors import ArgumentError
-from mlindex.index.node import read_checked
-from mlindex.index.root import key_list_path
 from mlindex.stages.base import Context
+from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.key_lists import Exclude
 from mlindex.stages.pipeline import Pipeline
-from mlindex.stages.rename import Rename
+from mlindex.stages.source_by import SourceBy
 from mlindex.stages.where import Condition, Where
-from mlindex.storage import Location
 from mlindex.wording import counted, option
 
 
-def distinct(removals: Iterable[Update]) -> list[Update]:
-    """The sources of a family have been through the same updates."""
-    return list({repr(one.saved()): one for one in removals}.values())
-
-
 def of_replaced(
-    ledgers: Sequence[Ledger], stages: Pipeline, moved: Mapping[str, str], *, of_builds: bool
-) -> list[Update]:
+    ledgers: Mapping[str, Ledger], stages: Pipeline, moved: Mapping[str, str], *, of_builds: bool
+) -> Iterator[Update]:
     """The removals of the sources that `stages` make again, from files that have `moved` since.
 
-    A list of the old build, or a threshold, gives way to one that `stages` have for the same field.
+    `ledgers` are by the sources' values of `source_by`. A list of the old build, or a threshold,
+    gives way to one that `stages` have for the same field.
     """
     where, exclude = stages.get(Where), stages.get(Exclude)
     limited = {one.operand for one in where.items} if where else set()
     listed = {one.operand for one in exclude.items} if exclude and not moved else set()
 
-    def is_limit(one: Any) -> bool:
-        return isinstance(one, Condition) and one.operator[0] in "<>" and one.operand in limited
+    def stays(removal: Update, item: Any) -> bool:
+        if not removal.writer:
+            return of_builds and item.operand not in listed
+        is_threshold = isinstance(item, Condition) and item.operator[0] in "<>"
+        return not (is_threshold and item.operand in limited)
 
-    found = []
-    for removal in distinct(
-        one for ledger in ledgers for one in ledger.all_removals(as_built=True)
-    ):
-        if removal.writer:
-            found.append(removal.with_filters(lambda one: not is_limit(one) and one))
-        elif of_builds:
-            found.append(removal.with_filters(lambda one: one.operand not in listed and one))
-    return [one.after_moves(moved) for one in found if one.stages]
+    copies = [one for ledger in ledgers.values() if (one := ledger.stages.get(CopyMedia))]
+    for removal in _of_family(ledgers, stages.get(SourceBy)):
+        removal = removal.with_filters(one for one in removal.filters() if stays(removal, one))
+        for item in removal.filters() if copies and removal.writer else ():
+            copies[0].check_removal(item.operand.field)
+        if removal.stages:
+            yield removal.after_moves(moved)
 
 
-def copy_keys(removals: Iterable[Update], source: Location, index: Location) -> None:
-    for text in {name for one in removals for name in one.stages.key_files()}:
-        name = bytes.fromhex(text)
-        (index / key_list_path(name)).write(read_checked(source / key_list_path(name), name))
+def _of_family(ledgers: Mapping[str, Ledger], source_by: SourceBy | None) -> Iterator[Update]:
+    """Each removal once. One that only some sources had stays theirs, if they are made again."""
+    removals, owners = dict[str, Update](), defaultdict(list)
+    for part, ledger in ledgers.items():
+        for removal in ledger.all_removals(as_built=True):
+            removals[removal.identity] = removal
+            owners[removal.identity].append(part)
+    divides_alike = all(one.stages.get(SourceBy) == source_by for one in ledgers.values())
+    for identity, removal in removals.items():
+        if not divides_alike:
+            yield replace(removal, sources=())
+        elif len(owners[identity]) < len(ledgers):
+            yield replace(removal, sources=tuple(owners[identity]))
+        else:
+            yield removal
 
 
 class Removals:
-    """Applies each removal after a build's own filters, or at its end if only then is it possible.
+    """Applies each removal as soon as a build's records have its field and, if need be, a place.
 
-    `kept` are for the new ledger. With `asks`, a removal that drops a record stops the build.
+    With `asks`, a removal that drops a record stops the build.
     """
 
-    def __init__(self, removals: Sequence[Update], stages: Pipeline, *, asks: bool = False) -> None:
-        self.kept: list[Update] = []
-        self.waiting, self._asks = list(removals), asks
-        rename = stages.get(Rename)
-        self._new_names = rename.new_names if rename else {}
+    def __init__(self, removals: Iterable[Update], *, asks: bool = False) -> None:
+        self._waiting, self._applied, self._asks = list(removals), list[Update](), asks
+
+    def __iter__(self) -> Iterator[Update]:
+        return iter([*self._applied, *self._waiting])
+
+    @property
+    def need_places(self) -> bool:
+        return any(one.is_limited for one in self._waiting)
+
+    def rename(self, new_names: Mapping[str, str]) -> None:
+        self._waiting = [one.renamed(new_names) for one in self._waiting]
 
     def apply(self, records: Records, context: Context, *, placed: bool) -> Records:
-        """Only records that are `placed` have their splits."""
-        later = [one for one in self.waiting if one.splits and not placed]
-        ready = [one for one in self.waiting if placed or not one.splits]
-        new = {a: b for a, b in self._new_names.items() if a not in records.schema.names}
-        ready = [one.renamed(new) for one in ready] if new else ready
-        now = applicable(ready, records.schema, True)
-        self.waiting = [*applicable(ready, records.schema, False), *later]
-        self.kept += now
-        if not now:
-            return records
-        left, _ = replayed(records, now, context)
-        if dropped := records.rows - left.rows:
+        ready, waiting = [], []
+        for removal in self._waiting:
+            can_apply = placed or not removal.is_limited
+            now, later = _divided(removal, records.schema if can_apply else pa.schema([]))
+            ready += [now] if now.stages else []
+            waiting += [later] if later.stages else []
+        self._applied, self._waiting = [*self._applied, *ready], waiting
+        left = replayed(records, ready, context)[0] if ready else records
+        if left.rows < records.rows:
+            dropped = counted(records.rows - left.rows, "record")
             if self._asks:
                 raise ArgumentError(
-                    f"It would bring back {counted(dropped, 'record')} that an update removed. "
-                    f"Pass {option('keep_removals', True)} to leave those out, or "
+                    f"It would bring back {dropped} that an update removed. Pass "
+                    f"{option('keep_removals', True)} to leave those out, or "
                     f"{option('keep_removals', False)} to have them back."
                 )
-            context.notes.append(
-                f"dropped {counted(dropped, 'record')} that had been removed before"
-            )
+            context.notes.append(f"dropped {dropped} that had been removed before")
         return left
 
+    def check_same_values(self, read: Sequence[str], overwrote: Mapping[str, list[str]]) -> None:
+        """Stop if a field that is `read` from the inputs is not changed as it was for a removal."""
+        for removal in (one for one in self if one.overwrote is not None):
+            for item in removal.filters():
+                field = item.operand.top_field(pa.schema(dict.fromkeys(read, pa.null())))
+                then, now = (
+                    set((one or {}).get(field, ())) for one in (removal.overwrote, overwrote)
+                )
+                if field in read and then != now:
+                    raise ArgumentError(
+                        f"Records were removed from it by `{item}`, with {field} {_made_by(then)}. "
+                        f"The new ones have it {_made_by(now)}, so those could be back. Make it as "
+                        f"it was, or pass {option('keep_removals', True)} to go by the new values, "
+                        f"or {option('keep_removals', False)} to forget the removals."
+                    )
+
     def check_all_applied(self) -> None:
-        for one in (one for removal in self.waiting for one in removal.filters()):
+        for one in (one for removal in self._waiting for one in removal.filters()):
             raise ArgumentError(
                 f"Records were removed from it by `{one}`, but the new ones have no {one.operand}, "
                 f"so those could be back. Give them that field, as with {option('join')} or "
                 f"{option('rename')}, or pass {option('keep_removals', False)}."
             )
+
+
+def _divided(removal: Update, schema: pa.Schema) -> tuple[Update, Update]:
+    """The part of `removal` whose fields `schema` has, and the rest."""
+    known, others = list[Any](), list[Any]()
+    for item in removal.filters():
+        (known if item.operand.top_field(schema) in schema.names else others).append(item)
+    return removal.with_filters(known), removal.with_filters(others)
+
+
+def _made_by(stages: Iterable[str]) -> str:
+    return f"set by {' and '.join(sorted(stages))}" if stages else "as it is read"

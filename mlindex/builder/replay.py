@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from mlindex.engine.records import Records
+from mlindex.engine.spills import Place
 from mlindex.engine.steps import Cast, SetField
-from mlindex.stages.base import Context, ListStage
-from mlindex.stages.operands import Operand
+from mlindex.stages.base import Context, ListStage, Overwrote
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.rename import Rename
 from mlindex.storage.ranges import MARK
@@ -20,23 +21,36 @@ _MOST_UNSPILLED = 8  # Each update wraps the pieces again, and a read goes down 
 
 @dataclass(frozen=True)
 class Update:
-    """The `stages` that `writer` applied to `splits`, or to all.
+    """The `stages` that `writer` applied to `splits`, or to all. A build's list has no `writer`.
 
-    `moved` has the URL that an archive or a folder of media had then, by the one that it has now.
+    The rest is for a removal that another source takes over.
+
+    Attributes:
+        sources: The values of `source_by` that it is limited to, if any.
+        moved: The URL that an archive or a folder of media had then, by the one that it has now.
+        overwrote: As in `Context`, or None if an earlier release made it.
     """
 
     writer: str
     stages: Pipeline
     splits: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
     moved: Mapping[str, str] = field(default_factory=dict)
+    overwrote: Overwrote | None = None
 
     def saved(self) -> dict[str, Any]:
-        return vars(self) | {"stages": self.stages.saved()}
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {
+            "stages": self.stages.saved()
+        }
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Update":
-        splits, moved = tuple(saved.get("splits", ())), saved.get("moved", {})
-        return cls(saved["writer"], Pipeline.load(saved["stages"]), splits, moved)
+        limits = {name: tuple(saved.get(name, ())) for name in ("splits", "sources")}
+        return cls(**{**saved, **limits, "stages": Pipeline.load(saved["stages"])})
+
+    @cached_property
+    def identity(self) -> str:
+        return repr(self.saved())
 
     def __str__(self) -> str:
         splits = (f"--split {name}" for name in self.splits)
@@ -51,28 +65,43 @@ class Update:
         stages = (one for one in self.stages if one.removes and isinstance(one, ListStage))
         return (item for stage in stages for item in stage.items)
 
-    def with_filters(self, change: Callable[[Any], Any]) -> "Update":
-        """For one that `only_removes`. A filter that `change` turns into None is left out."""
-        lists = (stage for stage in self.stages if isinstance(stage, ListStage))
-        stages = (replace(one, items=tuple(filter(None, map(change, one.items)))) for one in lists)
-        return replace(self, stages=Pipeline.of(stage for stage in stages if stage.items))
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.splits or self.sources)
+
+    def with_filters(self, wanted: Iterable[Any]) -> "Update":
+        """This removal with only some of its `filters`."""
+        kept = set(map(id, wanted))
+        return self._with_items(lambda items: (one for one in items if id(one) in kept))
 
     def renamed(self, new_names: Mapping[str, str]) -> "Update":
-        return self.with_filters(lambda one: replace(one, operand=one.operand.renamed(new_names)))
+        """This removal, for fields that have other names."""
+        overwrote = self.overwrote and renamed_keys(self.overwrote, new_names)
+        return replace(self, overwrote=overwrote)._with_items(
+            lambda items: (replace(one, operand=one.operand.renamed(new_names)) for one in items)
+        )
+
+    def _with_items(self, change: Callable[[Sequence[Any]], Iterable[Any]]) -> "Update":
+        lists = (stage for stage in self.stages if isinstance(stage, ListStage))
+        stages = (replace(one, items=tuple(change(one.items))) for one in lists)
+        return replace(self, stages=Pipeline.of(stage for stage in stages if stage.items))
 
     def after_moves(self, moved: Mapping[str, str]) -> "Update":
         then = {new: former_path(old, self.moved) for new, old in moved.items()}
         return replace(self, moved={**self.moved, **then})
 
+    def covers(self, place: Place) -> bool:
+        in_splits = not self.splits or place.split in self.splits
+        return in_splits and (not self.sources or place.source in self.sources)
+
     def apply(self, records: Records, context: Context) -> Records:
-        """The records of other splits get only what keeps their fields alike."""
+        """The records that it does not cover get only what keeps their fields alike."""
         if self.moved:
             return self._apply_to_former_paths(records, context)
-        if not self.splits:
+        if not self.is_limited:
             return self.stages.apply(records, context)
-        chosen = records.in_places(lambda place: place.split in self.splits)
-        chosen = self.stages.apply(chosen, context)
-        others = records.in_places(lambda place: place.split not in self.splits)
+        chosen = self.stages.apply(records.in_places(self.covers), context)
+        others = records.in_places(lambda place: not self.covers(place))
         if rename := self.stages.get(Rename):
             others = rename.apply(others, context)
         if others.schema != chosen.schema:
@@ -90,6 +119,10 @@ class Update:
             extended = extended.mapped(_FormerPaths(stand_in, (name,), self.moved))
         kept = replace(self.renamed(former), moved={}).apply(extended, context)
         return kept.narrowed(records.schema.names)
+
+
+def renamed_keys(overwrote: Overwrote, new_names: Mapping[str, str]) -> Overwrote:
+    return {new_names.get(name, name): stages for name, stages in overwrote.items()}
 
 
 def former_path(path: str, moved: Mapping[str, str]) -> str:
@@ -117,7 +150,10 @@ def replayed(
         if not (records.rows or even_empty):
             settled += group
             continue
-        before, own = records.pieces, replace(context, mode="replay", stages={}, notes=[])
+        before, own = (
+            records.pieces,
+            replace(context, mode="replay", stages={}, notes=[], overwrote={}),
+        )
         records = _joined(group).apply(records, own)
         changes = not group[0].only_removes
         settled += (
@@ -133,7 +169,7 @@ def _groups(updates: Iterable[Update]) -> Iterator[list[Update]]:
     """Each update alone, but consecutive removals together, since their order does not matter."""
 
     def kind(update: Update) -> object:
-        return (update.splits, update.moved) if update.only_removes else object()
+        return (update.splits, update.sources, update.moved) if update.only_removes else object()
 
     return (list(group) for _, group in itertools.groupby(updates, kind))
 
@@ -148,13 +184,3 @@ def _joined(group: Sequence[Update]) -> Update:
     return replace(
         group[0], stages=Pipeline.of(kind(tuple(items)) for kind, items in kinds.items())
     )
-
-
-def applicable(removals: Iterable[Update], schema: pa.Schema, wanted: bool) -> list[Update]:
-    """The parts of `removals` whose fields `schema` has, or if not `wanted`, the other parts."""
-
-    def fits(operand: Operand) -> bool:
-        return (operand.top_field(schema) in schema.names) == wanted
-
-    parts = (one.with_filters(lambda item: fits(item.operand) and item) for one in removals)
-    return [part for part in parts if part.stages]

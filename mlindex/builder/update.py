@@ -38,9 +38,9 @@ from mlindex.index.selection import chosen
 from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
 from mlindex.index.tree_writer import DEFAULT_FANOUT
 from mlindex.stages.base import Context
+from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude, KeyList, Unmatched
 from mlindex.stages.pipeline import UPDATE_FLAGS, Pipeline
-from mlindex.stages.rename import Rename
 from mlindex.stages.stored import StoredSource, place_of, stored_pieces
 from mlindex.stages.values import switch, texts
 from mlindex.storage import Location, Pool, StorageOptions
@@ -107,7 +107,8 @@ def update_index(
     with transaction.writing() as scratch, runner.work(folder, scratch, report, needs) as work:
         if stages:
             _plan(updates, Update(work.writer, stages, splits), work, storage_options)
-            _check_what_is_left(base, updates, splits, report)
+            _check_what_is_left(base, updates, splits)
+            _check_emptied(updates, bool(stages.get(Join)) and sources is None, report)
             unmatched = list(_unmatched(updates))
         partitions = [p for update in updates for p in update.rewritten.values() if p.pieces]
         write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
@@ -155,29 +156,25 @@ class _SourceUpdate:
         return sum(self.old.partitions[n].rows - new.new_rows for n, new in self.rewritten.items())
 
     def plan(self, update: Update, work: Work, storage_options: StorageOptions | None) -> None:
-        old, rename = self.old, update.stages.get(Rename)
+        old = self.old
         self.ledger = Ledger.read(self._folder, old)
         rules = self.ledger.holdout_rules(old.schema) if self.ledger else []
-        keys = [r.key.renamed(rename.new_names if rename else {}) for r in rules if r.key]
+        keys = [r.key.renamed(update.stages.new_names) for r in rules if r.key]
         context = Context(old.name, work, "update", storage_options, protected=keys)
         context.holdouts.update(old.holdouts)
         update.stages.check(old.schema, context)
         records = update.apply(StoredSource(self._folder, old).records().numbered(), context)
         records = records.rereadable(work)
         self.context, self._schema, found = context, records.fields, records.by_place()
-        self._update = replace(update, stages=Pipeline.of(context.stages.values()))
+        stages = Pipeline.of(context.stages.values())
+        self._update = replace(update, stages=stages, overwrote=context.overwrote)
         for attributes in (old.attributes, *(p.attributes for p in old.partitions)):
             check_attributes(attributes, self._schema)
         for number, partition in enumerate(old.partitions):
             pieces = found.get(place_of(partition), [])
-            changes = context.changes_values and partition.split in (
-                update.splits or [partition.split]
-            )
-            if (
-                changes
-                or self._schema != old.schema
-                or sum(p.rows for p in pieces) < partition.rows
-            ):
+            changes = context.changes_values and update.covers(place_of(partition))
+            drops = sum(piece.rows for piece in pieces) < partition.rows
+            if changes or drops or self._schema != old.schema:
                 self.rewritten[number] = PartitionDraft(
                     self._schema,
                     partition.bucket,
@@ -287,7 +284,7 @@ def _plan(
 
 
 def _check_what_is_left(
-    root: Root, updates: Sequence[_SourceUpdate], splits: Sequence[str], report: Report
+    root: Root, updates: Sequence[_SourceUpdate], splits: Sequence[str]
 ) -> None:
     rows, left = sum(root.splits.values()), Counter(root.splits)
     if rows and rows == sum(update.dropped_rows for update in updates):
@@ -303,8 +300,6 @@ def _check_what_is_left(
             left[partition.split] -= partition.rows
         if own.total():
             emptied |= {name: f" of {update.old.name!r}" for name in own if not own[name]}
-        elif update.old.rows:
-            report.warn(f"Source {update.old.name!r} is empty: the update removed all its records.")
     emptied |= {name: "" for name, had in root.splits.items() if had and not left[name]}
     for name, where in emptied.items() if not splits else ():
         others = [one for one in root.splits if one not in emptied]
@@ -313,6 +308,17 @@ def _check_what_is_left(
             f"that split alone, pass {option('split', others)}. To empty it, pass "
             f"{option('split', list(root.splits))}."
         )
+
+
+def _check_emptied(updates: Sequence[_SourceUpdate], asks: bool, report: Report) -> None:
+    """A join's file may well have been meant for some of the sources only, so that `asks`."""
+    for old in (one.old for one in updates if one.dropped_rows == one.old.rows > 0):
+        if asks:
+            raise ArgumentError(
+                f"The update would remove all records of {old.name!r}, so nothing was changed. "
+                f"Name the sources that it is meant for with {option('sources', flag='--source')}."
+            )
+        report.warn(f"Source {old.name!r} is empty: the update removed all its records.")
 
 
 def _unmatched(updates: Sequence[_SourceUpdate]) -> Iterator[tuple[KeyList, Unmatched]]:

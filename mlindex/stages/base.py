@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -19,6 +19,7 @@ from mlindex.storage import StorageOptions
 from mlindex.wording import option
 
 T = TypeVar("T")
+Overwrote: TypeAlias = dict[str, list[str]]
 
 # These bits of ROW number a record in the input. `repeat` numbers its copies in those above.
 INPUT_BITS = 42
@@ -42,13 +43,34 @@ class Flag(NamedTuple):
 
 @dataclass
 class Context:
-    """One source's way through the stages: what they are told, and then what they found.
+    """What the stages know of the source that they shape, and where they leave what they found.
 
-    A `replay` puts new records through an earlier update. `origins` has an entry for each piece,
-    and `first_rows` has the number of each input's first record. `olds` are the sources that an
-    append adds to, by their value of `source_by`. `roots` are the folders whose files' paths a
-    build made into values. `protected` are the keys that the records' splits were made by.
-    An append `awaits_joins` if its records are to get values from a joined file.
+    The builder fills in these:
+
+    Attributes:
+        mode: "replay" is for new records that go through an earlier update.
+        awaits_joins: Whether an append's records are to get values from a joined file.
+        derived: Whether the records come from another index.
+        origins: The input that each piece comes from.
+        first_rows: The number of each input's first record, with the input's name.
+        read_fields: The fields that the inputs have, before any stage.
+        known_inputs: The inputs that an append skips, as the source has them.
+        olds: The sources that an append adds to, by their value of `source_by`, or by "".
+        roots: The folders of loose media, whose files' paths the build made into values.
+        protected: The keys that the records' splits were made by, which no stage may change.
+
+    The stages fill in these:
+
+    Attributes:
+        stages: Each stage as the ledger will keep it. `settle` replaces one.
+        notes: Lines for the summary.
+        changes_values: Whether a stage may have changed a record, and not only dropped some.
+        overwrote: For each field that had values and got others, the options that gave them.
+        holdouts: The splits that are held out, whatever they are called.
+        wants_shuffle: Whether to shuffle by default, if that is not to depend on the size.
+        shuffled: The values of `source_by` whose training records were shuffled.
+        clumped: Whether neighbouring records are a random sample whose media lies side by side.
+        used: Each list of keys that an update excludes, with those of its keys that were found.
     """
 
     name: str
@@ -69,11 +91,12 @@ class Context:
     stages: dict[str, "Stage"] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     changes_values: bool = False
+    overwrote: Overwrote = field(default_factory=dict)
     holdouts: set[str] = field(default_factory=set)
-    wants_shuffle: bool | None = None  # Overrules the source's size.
+    wants_shuffle: bool | None = None
     shuffled: set[str] = field(default_factory=set)
     clumped: bool = False
-    used: list[tuple[Any, Used]] = field(default_factory=list)  # By each list of keys to exclude.
+    used: list[tuple[Any, Used]] = field(default_factory=list)
     is_check: bool = False
 
     @property
@@ -91,7 +114,7 @@ class Context:
     def checking(self, stages: Mapping[str, "Stage"]) -> "Context":
         """A copy, for a run on no records that leaves no trace."""
         own = replace(self, stages=dict(stages), notes=[], holdouts=set(), used=[])
-        return replace(own, origins=(), is_check=True)
+        return replace(own, origins=(), overwrote={}, is_check=True)
 
     @property
     def held_out_names(self) -> set[str]:
@@ -119,11 +142,15 @@ class Context:
         if self.mode in ("build", "update") and not self.is_check:
             self.work.report.effect(stage, changed=bool(count), otherwise=f"{stage} {otherwise}.")
 
-    def protect(self, names: Iterable[str], schema: pa.Schema, stage: str) -> None:
-        """Refuse a stage that would set `names`, if one of them is protected."""
-        for key in {one.top_field(schema) for one in self.protected} & set(names):
+    def set_fields(self, names: Iterable[str], schema: pa.Schema, stage: str) -> None:
+        """Note that the option `stage` sets `names` in records of `schema`, if it may."""
+        protected = {one.top_field(schema) for one in self.protected}
+        for key in (name for name in names if name in schema.names):
+            self.overwrote.setdefault(key, []).append(stage)
+            if key not in protected:
+                continue
             raise ArgumentError(
-                f"{option(stage)} would change {key!r}, the key that the splits were made by, so a "
+                f"{stage} would change {key!r}, the key that the splits were made by, so a "
                 "key could end up in two splits. Give the new values another name, or build from "
                 f"this index with {option('splits', False)} and {option('holdout')}."
             )
@@ -131,7 +158,10 @@ class Context:
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage's fields are its checked options, and what it has settled in a build.
+    """One step of a build, such as `--where`. To add one, subclass this and list it in `STAGES`.
+
+    Its fields hold its options, and whatever a build decides that its appends must do alike. It
+    needs `name`, `flags`, `parse`, `given`, and `apply` or `arrange`. The rest has defaults.
 
     Attributes:
         name: Its entry in a ledger.
@@ -153,7 +183,7 @@ class Stage:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
-        """From what the user gave, which has one or more of `flags`."""
+        """The stage for a source's `options`, among which is at least one of `flags`."""
         raise NotImplementedError
 
     def given(self) -> list[tuple[str, Any]]:
@@ -181,14 +211,15 @@ class Stage:
         return self.apply(Records.of(schema), context).schema
 
     def after(self, shared: Self) -> Self:
-        """This stage of one source, beside that of the whole build. Its own options win."""
+        """A source's own stage, with the options that it lacks taken from the `shared` one."""
         own = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
         return replace(shared, **{name: value for name, value in own.items() if value is not None})
 
     def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
-        """What an append that was given this stage runs for the build, and for each update.
+        """The stages that an append runs, if it is given this one.
 
-        By default it may repeat the stored options, or leave them out.
+        `stored` has this kind's stage of the build, and then that of each update, and so has the
+        result. By default the append must repeat the stored options, and changes nothing.
         """
         for name in dict(self.given()):
             now, built, every = (

@@ -17,7 +17,7 @@ from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
 from mlindex.index.arrays import empty_batch
 from mlindex.inputs import plain_batches, plain_type
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.values import Pair, field_name, pairs
+from mlindex.stages.values import Pair, field_name, pairs, quoted
 from mlindex.wording import option
 
 _SETTINGS = {
@@ -65,7 +65,7 @@ class Compute(ListStage[Pair]):
 
     def apply(self, records: Records, context: Context) -> Records:
         for name, sql in self.items:
-            context.protect([name], records.schema, "compute")
+            context.set_fields([name], records.schema, f"--compute {quoted(f'{name}={sql}')}")
             records = computed(records, name, sql, option("compute", {name: sql}))
         return records
 

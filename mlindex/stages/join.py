@@ -105,7 +105,7 @@ class Join(ListStage[JoinedFile]):
     def apply(self, records: Records, context: Context) -> Records:
         for given in self.items:
             opened = _OpenJoin.of(given, records.fields, context)
-            context.protect(opened.fields.names, records.schema, "join")
+            context.set_fields(opened.fields.names, records.schema, "--join")
             records = opened.apply(records, context)
         return records
 
@@ -178,11 +178,8 @@ class _OpenJoin:
         return ours
 
     def apply(self, records: Records, context: Context) -> Records:
-        schema, work, title = (
-            self.schema(records.schema),
-            context.work,
-            f"Joining {self.join.label}",
-        )
+        schema = self.schema(records.schema)
+        work, title = context.work, f"Joining {self.join.label}"
         if not records.rows:
             return replace(records, schema=schema)
         records, rows = records.measured(work), self.table.measured(work)

@@ -103,6 +103,19 @@ class Pipeline:
     def only(self, wanted: Callable[[Stage], bool]) -> "Pipeline":
         return Pipeline.of(stage for stage in self if wanted(stage))
 
+    def cut_after(self, kind: type[Stage]) -> tuple["Pipeline", "Pipeline"]:
+        """The stages down to `kind`, and the later ones."""
+        early = STAGES[: STAGES.index(kind) + 1]
+        return self.only(lambda one: type(one) in early), self.only(
+            lambda one: type(one) not in early
+        )
+
+    @property
+    def new_names(self) -> dict[str, str]:
+        """What the stages rename."""
+        rename = self.get(Rename)
+        return rename.new_names if rename else {}
+
     def after(self, shared: "Pipeline") -> "Pipeline":
         """The stages of a source that has these of its own, beside those of the whole build."""
         both = (one.after(shared.stages[one.name]) for one in self if one.name in shared.stages)

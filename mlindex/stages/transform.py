@@ -129,18 +129,13 @@ class Transform(ListStage[UserFunction]):
             # Nothing tells whether the function has changed, so no task with it has a key twice.
             how = (one, keys, tuple(field.name for field in working), None)
             pieces = [_Transformed(piece, *how, uuid.uuid4().hex) for piece in records.pieces]
-            (schema,) = context.work.each(_first_schema, [next(p for p in pieces if p.rows)])
+            first = next(piece for piece in pieces if piece.rows)
+            ((schema, changed),) = context.work.each(_Transformed.tried, [first])
+            context.set_fields(changed, records.schema, "--transform")
             pieces = [replace(piece, schema=schema) for piece in pieces]
             schema = pa.schema([*schema, *working])
             records = replace(records, schema=schema, pieces=pieces, costly=True, holds_gil=True)
         return records
-
-
-def _first_schema(piece: "_Transformed") -> pa.Schema:
-    schema = next(piece.read()).drop_columns(list(piece.hidden)).schema
-    for name in schema.names:
-        field_name("transform", name)
-    return schema
 
 
 @dataclass(frozen=True)
@@ -169,6 +164,15 @@ class _Transformed:
                         batch = batch.append_column(name, column)
                     hidden = hidden[len(batch) :]
                     yield batch
+
+    def tried(self) -> tuple[pa.Schema, list[str]]:
+        """The fields that the function makes of the first batch, and those that it changes."""
+        given = next(read_pieces([self.piece])).drop_columns(list(self.hidden))[:_BATCH_ROWS]
+        result = next(iter(plain_batches(self._call(self.transform.loaded(), given))))
+        names = [field_name("transform", name) for name in result.schema.names]
+        given = given[: len(result)]
+        kept = (name for name in names if name in given.schema.names and name not in self.protected)
+        return result.schema, [name for name in kept if not result[name].equals(given[name])]
 
     def _call(self, function: Callable[[Any], Any], batch: pa.RecordBatch) -> pa.RecordBatch:
         try:

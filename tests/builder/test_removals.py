@@ -4,13 +4,14 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow.compute as pc
 import pytest
 
 from mlindex import ArgumentError, Index, MlindexWarning, build_index, gc_index, update_index
 from mlindex.builder.commit import Transaction
 from mlindex.builder.ledger import Ledger
 from mlindex.stages.where import Where
-from tests.builder.helpers import by_split, ids, records
+from tests.builder.helpers import by_split, ids, records, write_parts
 from tests.commands import mlindex
 
 HOLDOUT = {"holdout": {"val": 0.3}, "holdout_key": "id"}
@@ -38,6 +39,84 @@ def test_a_replacement_without_the_field_of_a_removal_stops(cleaned):
         build_index([{"id": 2}], cleaned, replace=True)
 
 
+def shout(batch):
+    return batch.set_column(1, "text", pc.utf8_upper(batch["text"]))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"compute": {"text": "upper(text)"}},
+        {"transform": shout},
+        {"join": [{"id": 1, "text": "RECORD 1"}], "on": "id"},
+    ],
+)
+@pytest.mark.parametrize("in_build", [False, True])
+def test_a_replacement_stops_if_a_removal_saw_other_values_of_its_field(out, stage, in_build):
+    build_index(records(0, 3), out, **(stage if in_build else {}))
+    update_index(out, **({} if in_build else stage))
+    update_index(out, rename={"text": "caption"}, exclude={"caption": ["RECORD 1"]})
+    for _ in range(2):
+        with pytest.raises(ArgumentError, match=r"with text set by --.*have it as it is read"):
+            build_index(records(0, 3), out, replace=True)
+        assert ids(build_index(records(0, 3), out, replace=True, **stage)) == [0, 2]
+    assert len(build_index(records(0, 3), out, replace=True, keep_removals=True)) == 3
+
+
+def test_a_replacement_stops_if_it_changes_the_field_of_a_removal(cleaned):
+    with pytest.raises(ArgumentError, match=r"with id as it is read.*set by --compute"):
+        build_index(records(0, 9), cleaned, replace=True, compute={"id": "id + 100"})
+
+
+def test_a_removal_from_one_source_of_a_family_stays_with_that_source(out, tmp_path):
+    def kept(index):
+        return {name: ids(source) for name, source in index.sources.items()}
+
+    build_index(records(0, 6), out, source_by="kind")
+    before = kept(update_index(out, ["1"], where="id > 2"))
+    assert before == {"0": [0, 3], "1": [4], "2": [2, 5]}
+    for _ in range(2):
+        index = build_index(records(0, 6), out, replace=True, source_by="kind", columns="id")
+        assert kept(index) == before
+    assert kept(build_index(records(0, 3), out, append=True)) == {
+        **before,
+        "0": [0, 3, 0],
+        "2": [2, 5, 2],
+    }
+    build_index(out, new := tmp_path / "new")
+    again = kept(build_index({"0": [{"id": 1}], "1": [{"id": 1}]}, new, append=True))
+    assert (again["0"][-1], again["1"]) == (1, [4])
+    with pytest.raises(ArgumentError, match="Append to each by its name"):
+        build_index(records(0, 6), new, append=True)
+
+
+@pytest.mark.parametrize("last", [{"columns": "id"}, {"bucket": "kind"}])
+def test_a_removal_from_one_split_comes_before_the_last_stages(out, last):
+    build_index(records(0, 30), out, **HOLDOUT)
+    before = by_split(update_index(out, split="train", where="kind != 1"))
+    after = by_split(build_index(records(0, 30), out, replace=True, **HOLDOUT, **last))
+    assert {split: sorted(found) for split, found in after.items()} == before
+
+
+def test_an_overwrite_with_the_same_files_stops_without_the_field_of_a_removal(out, tmp_path):
+    files = write_parts(tmp_path / "in", records(0, 3))
+    build_index(files, out)
+    update_index(out, compute={"double": "id * 2"}, where="double > 0")
+    with pytest.raises(ArgumentError, match="have no double"):
+        build_index(files, out, overwrite=True)
+    assert len(build_index(files, out, overwrite=True, keep_removals=False)) == 3
+
+
+@pytest.mark.parametrize("way", [HOLDOUT, {"split_field": "part"}])
+def test_a_replacement_that_forgets_how_the_source_was_split_stops(out, way):
+    rows = [{"id": n, "part": ("train", "val")[n % 2]} for n in range(20)]
+    splits = build_index(rows, out, **way).splits
+    with pytest.raises(ArgumentError, match=r"would be trained on.*again, or splits=False"):
+        build_index(rows, out, replace=True)
+    assert build_index(rows, out, replace=True, **way).splits == splits
+    assert build_index(rows, out, replace=True, splits=False).splits == {"train": 20}
+
+
 def test_an_overwrite_asks_only_if_it_would_bring_a_record_back(cleaned):
     with pytest.raises(ArgumentError, match="would bring back 3 records"):
         build_index(records(0, 9), cleaned, overwrite=True)
@@ -54,6 +133,15 @@ def test_deriving_carries_the_removals_over(cleaned, tmp_path, mode):
     gc_index(out, keep_days=0)
     again = [{"id": one["id"], "caption": one["text"], "kind": 0} for one in records(0, 4)]
     assert [record["n"] for record in build_index(again, out, append=True)] == [3, 4, 5, 6, 7, 3]
+
+
+@pytest.mark.parametrize("mode", ["replace", "overwrite"])
+def test_an_index_is_derived_again_after_its_input_has_lost_a_removals_field(
+    cleaned, tmp_path, mode
+):
+    update_index(cleaned, columns="kind")
+    for _ in range(2):
+        assert len(build_index(cleaned, tmp_path / "new", **{mode: True})) == 5
 
 
 def test_an_append_goes_through_hundreds_of_updates(out):
@@ -102,6 +190,14 @@ def test_an_update_that_would_empty_a_split_stops_until_the_splits_are_named(out
     assert by_split(grown) == {split: found * 2 for split, found in by_split(index).items()}
     assert mlindex("update", out, "--where", "score>0", "--split", "train,val").status == 0
     assert list(Index.open(out).splits) == ["train"]
+
+
+def test_an_update_stops_if_its_join_would_empty_a_source_that_it_does_not_name(out):
+    build_index({"a": records(0, 3), "b": records(3, 6)}, out)
+    options = {"join": [{"id": n, "score": n} for n in range(3)], "on": "id", "where": "score > 0"}
+    with pytest.raises(ArgumentError, match="remove all records of 'b'"):
+        update_index(out, **options)
+    assert ids(update_index(out, ["a"], **options)) == [1, 2, 3, 4, 5]
 
 
 def test_a_list_that_matches_nothing_is_kept_and_then_fails(out):
