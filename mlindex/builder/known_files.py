@@ -7,7 +7,7 @@ one that was moved, linked to or signed anew.
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -23,6 +23,7 @@ from mlindex.storage import Location, Pool, StorageOptions
 from mlindex.wording import option
 
 Copies = Literal["skip", "add"] | None
+Moves = Mapping[str, Sequence[str]]  # The URLs that a file or a folder had, by the one that it has.
 
 STORED = object()  # The `data` of a source of an index, whose stamp is a digest already.
 
@@ -32,11 +33,15 @@ _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
 
 
 class Content(NamedTuple):
-    """A manifest or an archive at `url`. A manifest on a disk is digested `whole` as well."""
+    """A manifest or an archive at `url`. A manifest on a disk is digested `whole` as well.
+
+    It `is_alias` if an append skipped it, so that the records have the paths of its twin.
+    """
 
     url: str
     sampled: str
     whole: str | None
+    is_alias: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,8 @@ class KnownFiles:
             twin = twin or finder.among_new(one)
             if twin and (not twin.is_copy or copies == "skip"):
                 result.known.append(one)
+                if content := result.contents.get(name := _hash(str(one.name))):
+                    result.contents[name] = content._replace(is_alias=True)
                 continue
             result.new.append(one)
             if twin and copies is None:
@@ -153,17 +160,16 @@ class KnownFiles:
         found: Sequence[Input],
         contents: Mapping[str, Content],
         options: StorageOptions | None,
-    ) -> dict[str, str]:
-        """The old URL of each archive, or folder of media, that is `found` under a new one."""
-        unnamed = [one for one in found if one.name and self.stamps and not self.has(one)]
+    ) -> Moves:
+        """The other URLs by which the records know the archives and media that are `found`."""
+        finder = _TwinFinder(self, found, contents, options)
+        moves: dict[str, dict[str, None]] = defaultdict(dict)  # Each has the oldest URL first.
+        files = [one for one in found if one.location and self.stamps]
         with Pool(16) as pool:
-            twins = pool.in_order(_TwinFinder(self, found, contents, options).among_known, unnamed)
-            moves = (
-                _moved(one, twin.url)
-                for one, twin in zip(unnamed, twins, strict=True)
-                if twin and twin.url
-            )
-            return {new: old for new, old in moves if new != old}
+            for one, urls in zip(files, pool.in_order(finder.former_urls, files), strict=True):
+                for new, old in (_moved(one, url) for url in urls):
+                    moves[new][old] = None
+        return {new: list(olds) for new, olds in moves.items()}
 
     def with_root(self, root: str | None) -> "KnownFiles":
         if root is None or any(f"{root}/".startswith(f"{old}/") for old in self.roots):
@@ -236,7 +242,7 @@ class _TwinFinder:
         if one.location is None:
             return None
         if one.media:
-            twin = self._of_media(one, one.location)
+            twin = next(self._of_media(one, one.location), None)
         else:
             olds = self._alike(one, self._olds)
             twins = [Twin(old.url, self._is_another(one.location, old.url)) for old in olds]
@@ -244,6 +250,13 @@ class _TwinFinder:
         if twin is None and _hash(one.stamp) in self._lost_stamps:
             return Twin("", is_copy=True)
         return twin
+
+    def former_urls(self, one: Input) -> list[str]:
+        assert one.location is not None
+        if one.media:
+            return [twin.url for twin in self._of_media(one, one.location)]
+        olds = (old.url for old in self._alike(one, self._olds) if not old.is_alias)
+        return [url for url in olds if url != str(one.location)]
 
     def among_new(self, one: Input) -> Twin | None:
         """Call it for each new input in turn."""
@@ -258,20 +271,19 @@ class _TwinFinder:
             if own and not (own.whole and other.whole and own.whole != other.whole):
                 yield other
 
-    def _of_media(self, one: Input, location: Location) -> Twin | None:
+    def _of_media(self, one: Input, location: Location) -> Iterator[Twin]:
         """A loose file is not read for a digest. It is known by its path below a root."""
         if _media_key(one) not in self._known.contents.media:
-            return None
+            return
         parts = str(one.name).split("/")
         for root in self._known.roots:
             for url in ("/".join([root, *parts[at:]]) for at in range(1, len(parts))):
-                if (stamp := self._known.stamps.get(_hash(url))) is None:
+                if url == one.name or (stamp := self._known.stamps.get(_hash(url))) is None:
                     continue
                 if not self._is_another(location, url):
-                    return Twin(url, is_copy=stamp != _hash(one.stamp))
-                if Location.of(url, self._options).read() == location.read():
-                    return Twin(url, is_copy=True)
-        return None
+                    yield Twin(url, is_copy=stamp != _hash(one.stamp))
+                elif Location.of(url, self._options).read() == location.read():
+                    yield Twin(url, is_copy=True)
 
     def _is_another(self, location: Location, url: str) -> bool:
         """Whether there is still a file at `url`, and `location` is not the same one."""

@@ -25,7 +25,7 @@ class NewInputs:
         files: The inputs, as new and known ones. Only an append has known ones.
         reading: The options to read them with. An append repeats those of the build.
         stored_reading: Those for the new ledger.
-        moved: For a source that is built again, the old URL of each input that has a new one.
+        moved: For a source that is built again, the URLs that its inputs had before.
         rereads: Whether such a source has any input that it had before.
         roots: The folders whose loose media the source has read.
     """

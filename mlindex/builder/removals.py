@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mlindex.builder.known_files import Moves
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.replay import Update, replayed
 from mlindex.engine.records import Records
@@ -21,7 +22,7 @@ from mlindex.wording import counted, option
 
 
 def of_replaced(
-    ledgers: Mapping[str, Ledger], stages: Pipeline, moved: Mapping[str, str], *, of_builds: bool
+    ledgers: Mapping[str, Ledger], stages: Pipeline, moved: Moves, *, of_builds: bool
 ) -> Iterator[Update]:
     """The removals of the sources that `stages` make again, from files that have `moved` since.
 

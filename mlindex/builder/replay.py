@@ -8,12 +8,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from mlindex.builder.known_files import Moves
 from mlindex.engine.records import Records
 from mlindex.engine.spills import Place
 from mlindex.engine.steps import Cast, SetField
 from mlindex.stages.base import Context, ListStage, Overwrote
+from mlindex.stages.key_lists import Exclude
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.rename import Rename
+from mlindex.stages.where import NoneOf
 from mlindex.storage.ranges import MARK
 
 _MOST_UNSPILLED = 8  # Each update wraps the pieces again, and a read goes down through them all.
@@ -27,7 +30,7 @@ class Update:
 
     Attributes:
         sources: The values of `source_by` that it is limited to, if any.
-        moved: The URL that an archive or a folder of media had then, by the one that it has now.
+        moved: The URLs by which its lists may know archives or folders of media.
         overwrote: As in `Context`, or None if an earlier release made it.
     """
 
@@ -35,7 +38,7 @@ class Update:
     stages: Pipeline
     splits: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
-    moved: Mapping[str, str] = field(default_factory=dict)
+    moved: Moves = field(default_factory=dict)
     overwrote: Overwrote | None = None
 
     def saved(self) -> dict[str, Any]:
@@ -86,8 +89,13 @@ class Update:
         stages = (replace(one, items=tuple(change(one.items))) for one in lists)
         return replace(self, stages=Pipeline.of(stage for stage in stages if stage.items))
 
-    def after_moves(self, moved: Mapping[str, str]) -> "Update":
-        then = {new: former_path(old, self.moved) for new, old in moved.items()}
+    def after_moves(self, moved: Moves) -> "Update":
+        then = {
+            new: list(
+                dict.fromkeys(url for old in olds for url in (*_former(old, self.moved), old))
+            )
+            for new, olds in moved.items()
+        }
         return replace(self, moved={**self.moved, **then})
 
     def covers(self, place: Place) -> bool:
@@ -110,35 +118,44 @@ class Update:
         return chosen.with_pieces(itertools.chain(*pairs))
 
     def _apply_to_former_paths(self, records: Records, context: Context) -> Records:
+        """A takedown may name any path that a file has had. Other filters see its first."""
+        plain, names = replace(self, moved={}), records.schema.names
+        listed = (self.stages.get(Exclude) or Exclude(())).items
+        takedown = plain.with_filters([*listed, *(f for f in self.filters() if type(f) is NoneOf)])
         texts = {one.name for one in records.schema if pa.types.is_string(one.type)}
-        former = {
-            n: f"__former_{n}__" for n in texts & {one.operand.field for one in self.filters()}
-        }
-        extended = records
-        for name, stand_in in sorted(former.items()):
-            extended = extended.mapped(_FormerPaths(stand_in, (name,), self.moved))
-        kept = replace(self.renamed(former), moved={}).apply(extended, context)
-        return kept.narrowed(records.schema.names)
+        paths = sorted(texts & {one.operand.field for one in self.filters()})
+        former = {name: f"__former_{name}__" for name in paths}
+        for number in range(max(map(len, self.moved.values()))):
+            for name in paths:
+                records = records.mapped(_FormerPaths(former[name], (name,), self.moved, number))
+            removal = takedown if number else plain
+            records = removal.renamed(former).apply(records, context).narrowed(names)
+        return takedown.apply(records, context)
 
 
 def renamed_keys(overwrote: Overwrote, new_names: Mapping[str, str]) -> Overwrote:
     return {new_names.get(name, name): stages for name, stages in overwrote.items()}
 
 
-def former_path(path: str, moved: Mapping[str, str]) -> str:
+def _former(path: str, moved: Moves) -> list[str]:
+    """What `path` was before its file, or a folder above that, was moved."""
     head = path.partition(MARK)[0]
     while head and head not in moved:
         head = head.rpartition("/")[0]
-    return moved[head] + path[len(head) :] if head else path
+    return [old + path[len(head) :] for old in moved[head]] if head else []
 
 
 @dataclass(frozen=True)
 class _FormerPaths(SetField):
-    moved: Mapping[str, str]
+    """Each path as it was in the place with this `number`, if it has been in so many."""
+
+    moved: Moves
+    number: int
 
     def values(self, batch: pa.RecordBatch) -> pa.Array:
         paths = batch[self.fields[0]].to_pylist()
-        return pa.array([path and former_path(path, self.moved) for path in paths], pa.string())
+        former = (path and [*_former(path, self.moved)[self.number :], path][0] for path in paths)
+        return pa.array(former, pa.string())
 
 
 def replayed(

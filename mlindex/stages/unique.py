@@ -23,7 +23,7 @@ from mlindex.stages.operands import Operand
 from mlindex.stages.splits import is_among, with_splits
 from mlindex.wording import counted, option
 
-_HELD_OUT_KEY, _TRAINING_KEY, _KEY = "__held_out_key__", "__training_key__", "__key__"
+_HELD_OUT_KEY, _TRAINING_KEY, _KEY = "__held_out_key__", "__training_key__", "__unique__"
 _OWN, _FIRST = "__own__", "__first__"
 
 

@@ -109,6 +109,11 @@ class Team(RuleBasedStateMachine):
             self.index, self.packed = out, self.packed or pack
             self.holds_out |= holdout
 
+    @precondition(lambda self: self.holds_out)
+    @rule()
+    def replace_and_forget_the_holdout(self):
+        assert not self.attempt(build_index, self.data, self.index, replace=True)
+
     @rule(mode=st.sampled_from(["replace", "overwrite"]), pack=st.booleans(), shuffle=st.booleans())
     def rebuild(self, mode, pack, shuffle):
         options = {mode: True, "shuffle": shuffle, "splits": True}

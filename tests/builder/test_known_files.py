@@ -124,3 +124,19 @@ def test_an_append_reads_as_the_build_did_unless_it_is_told_otherwise(out, tmp_p
     build_index(tmp_path / "1.csv", out, append=True, quoting="csv")
     index = build_index(tmp_path / "2.csv", out, append=True, on_error="skip")
     assert [record["text"] for record in index] == ['"a"', "a", '"a"']
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar", "zip"])
+def test_a_takedown_by_path_holds_through_moves_that_appends_have_seen(out, tmp_path, kind):
+    home = tmp_path / "0"
+    home.mkdir()
+    for n in range(3):
+        media(home / f"part{n}", kind, f"gone{n}.jpg", f"kept{n}.jpg")
+        index = build_index(f"{home}/*/*", out, append=True)
+        home = home.rename(tmp_path / str(n + 1)) if n < 2 else home
+    update_index(out, exclude={"path": [one["path"] for one in index[::2]]})
+    for n in range(3):
+        index = build_index(f"{home}/*/*", out, replace=True)
+        names = [Path(one.get("key", one["path"])).stem for one in index]
+        assert names == ["kept0", "kept1", "kept2"]
+        home = home.rename(tmp_path / f"later-{n}")

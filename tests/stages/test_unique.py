@@ -59,3 +59,8 @@ def test_an_update_removes_repeats_and_later_appends_do_too(out):
     assert by_split(update_index(out, unique="key")) == {"train": [0], "val": [3]}
     build_index(rows("abc", 4, split="train"), out, append=True)
     assert ids(build_index(rows("cd", 7, split="train"), out, append=True)) == [0, 6, 8]
+
+
+def test_a_field_called_as_in_webdataset_keeps_its_values(out):
+    rows = [{"id": 1, "__key__": "a"}, {"id": 1, "__key__": "b"}]
+    assert list(build_index(rows, out, unique="id")) == rows[:1]
