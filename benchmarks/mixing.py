@@ -55,15 +55,22 @@ def consume(sampler: Any, steps: int) -> None:
 
 
 def reads(folder: Path) -> None:
+    """A sampler reads ahead, so a pass costs what is read from its start to the next one's."""
     for count, rows, ranks, batch, measured in JOBS:
-        index, read = sources(folder, count, rows), 0
+        index, first, second = sources(folder, count, rows), 0, 0
         for rank in measured:
-            options = {"mix": "record", "endless": False, "record_format": "arrow"}
-            consume(sampler := sampler_of(index, batch, rank, ranks, **options), len(sampler))
-            read += sampler.stats()["bytes_read"]
+            sampler = sampler_of(index, batch, rank, ranks, mix="record", record_format="arrow")
+            batches, steps = iter(sampler), len(index) // (ranks * batch)
+            consume(batches, steps)
+            first += (read := sampler.stats()["bytes_read"])
+            consume(batches, steps)
+            second += sampler.stats()["bytes_read"] - read
         stored = sum(p.stored_bytes for source in index.root.sources for p in source.partitions)
-        times = read * ranks / len(measured) / stored
-        print(f"{count} sources, {ranks} x {batch}: an epoch reads {times:.2f} times the index")
+        scale = ranks / len(measured) / stored
+        print(
+            f"{count} sources, {ranks} x {batch}: a pass reads {second * scale:.2f} times the "
+            f"index, and the first with its read-ahead {first * scale:.2f}"
+        )
 
 
 def rate(folder: Path) -> None:
