@@ -227,6 +227,13 @@ def test_a_job_of_the_second_release_goes_on_with_no_repeat_or_gap(name, kind):
             assert sum(map(len, rows)) == 2 * size
 
 
+@pytest.mark.filterwarnings("error:The shares differ")
+def test_a_stage_that_an_earlier_state_still_waits_for_is_no_change_of_shares():
+    state = dict(JOBS["record, curriculum"]["state"])
+    state.pop("shares_digest", None)
+    assert resumed_job("record, curriculum", state)[0].step == state["step"] > 10
+
+
 def test_an_earlier_state_of_mix_record_changes_its_batch_size_at_its_windows_end():
     with pytest.raises(m.StateError, match="cannot change exactly before step 1,024"):
         resumed_job("record", JOBS["record"]["state"], batch_size=5)

@@ -52,7 +52,7 @@ def parser_of(name: str) -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, 1 if it failed, or 2 if it was called wrongly."""
     words = list(sys.argv[1:] if argv is None else argv)
-    name = _command(words[:1])
+    name = _command(words[:1] or ["--help"])
     with _uncollected() if argv is None else contextlib.nullcontext():
         parser = parser_of(name)
     args = parser.parse_flags(words[1:])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mlindex.cli.pages.text import share, some
+from mlindex.order.limits import first_step
 from mlindex.order.phase import PartitionName, partition_label
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, steps_by_partition
@@ -38,13 +39,7 @@ def advice_on(
 ) -> list[Advice]:
     """With `in_config`, remedies name a config's keys. A state's mix can no longer change."""
     job = _Adviser(steps, expected, in_config, has_state)
-    found = (
-        job.repeated(),
-        job.small(),
-        job.unused(),
-        job.starved(),
-        job.unshuffled(),
-    )
+    found = job.repeated(), job.small(), job.unused(), job.starved(), job.unshuffled()
     return [advice for advice in found if advice]
 
 
@@ -122,7 +117,7 @@ class _Adviser:
             turns = self._turns(count)
             return all(turns[one.name] for one in found)
 
-        if count := _first(draws_all, len(self._span)):
+        if count := first_step(draws_all, len(self._span), _MOST_STEPS):
             return Advice(fault, f"Use --steps {count}, by when each has had a turn.")
         if not all(one.due for one in found):
             return Advice(fault, f"Raise {option('max_passes')}, which leaves it no record.")
@@ -254,16 +249,6 @@ class _Adviser:
         if isinstance(value, Mapping):
             return " ".join(option(name, f"{key}={item:g}") for key, item in value.items())
         return option(name, value)
-
-
-def _first(is_enough: Callable[[int], bool], known_short: int) -> int | None:
-    """The smallest count that `is_enough`, if a job can have one."""
-    counts = range(known_short, 2 * known_short)
-    while not is_enough(counts.stop):
-        if counts.stop > _MOST_STEPS:
-            return None
-        counts = range(counts.stop, 2 * counts.stop)
-    return counts.start + bisect_left(counts, True, key=is_enough)
 
 
 def _by_source(intakes: Sequence[Intake], count: Callable[[Intake], int]) -> Counter[str]:

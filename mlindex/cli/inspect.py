@@ -9,7 +9,7 @@ from mlindex.cli import flags
 from mlindex.cli.pages import charts
 from mlindex.cli.pages.contents import add_fields
 from mlindex.cli.pages.page import Page, figures, folded
-from mlindex.cli.text import (
+from mlindex.cli.pages.text import (
     Row,
     TextTable,
     number,
@@ -158,8 +158,9 @@ def _sizes(facts: dict[str, Any]) -> list[Row]:
     rows = []
     for name, source in facts["sources"].items():
         buckets = len({p["bucket"] for p in source["partitions"]} - {None})
-        label = [counted(buckets, "bucket")] * bool(buckets)
-        label += [counted(len(source["splits"]), "split")] * (len(source["splits"]) > 1)
+        label = [counted(buckets, "bucket")] if buckets else []
+        if len(source["splits"]) > 1:
+            label.append(counted(len(source["splits"]), "split"))
         parts = [row(text, part, part["depth"]) for text, part in _parts(source)]
         whole = row(name, source, max((p["depth"] for p in source["partitions"]), default=0))
         rows.append(whole._replace(parts=parts, parts_label=", ".join(label)))
@@ -168,8 +169,9 @@ def _sizes(facts: dict[str, Any]) -> list[Row]:
 
 def _parts(source: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """A source's partitions, each after its split and bucket, if it has either."""
-    has_splits = any(partition["split"] != TRAIN for partition in source["partitions"])
-    keys = ["split"] * has_splits + ["bucket"] * bool(source["bucket_by"])
+    keys = ["bucket"] if source["bucket_by"] else []
+    if any(partition["split"] != TRAIN for partition in source["partitions"]):
+        keys.insert(0, "split")
     return [(" / ".join(str(p[key]) for key in keys), p) for p in source["partitions"] if keys]
 
 
@@ -197,7 +199,7 @@ def _fields(sources: dict[str, Any]) -> TextTable:
         ]
         by_bucket = dict.fromkeys(key for p in source["partitions"] for key in p["attributes"])
         rows += [[name, key, "set by the bucket", ""] for key in by_bucket]
-    header = ["source", "field", "type", "values"][: 3 + any(row[3] for row in rows)]
+    header = ["source", "field", "type"] + (["values"] if any(row[3] for row in rows) else [])
     return TextTable(header, [row[: len(header)] for row in rows], labels=len(header))
 
 
@@ -207,7 +209,8 @@ def _values(statistics: dict[str, Any] | None) -> str:
     parts = []
     if statistics["mean"] is not None:
         low, mean, high = (number(statistics[key]) for key in ("minimum", "mean", "maximum"))
-        parts.append(f"{'length ' * statistics['of_lengths']}{low} to {high}, mean {mean}")
+        span = f"{low} to {high}, mean {mean}"
+        parts.append(f"length {span}" if statistics["of_lengths"] else span)
     if statistics["nulls"]:
         parts.append(counted(statistics["nulls"], "null"))
     return "; ".join(parts)

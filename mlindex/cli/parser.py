@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from mlindex.cli.text import one_line
+from mlindex.cli.pages.text import one_line
 
 
 class Parser(argparse.ArgumentParser):

@@ -13,7 +13,7 @@ from mlindex.cli import flags, sampling
 from mlindex.cli.advice import Advice, advice_on
 from mlindex.cli.pages import charts
 from mlindex.cli.pages.page import Element, Page, figures
-from mlindex.cli.text import Row, one_line, sources_as_text
+from mlindex.cli.pages.text import Row, one_line, sources_as_text
 from mlindex.errors import MlindexWarning
 from mlindex.order.limits import ends
 from mlindex.samplers.records.steps import IndexSteps
@@ -37,7 +37,6 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sampling.add_job(parser, "how many steps to forecast")
     parser.add_argument(
         "--count",
         metavar="FIELD",
@@ -45,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--share-by or --budget)",
     )
     flags.add_reports(parser)
+    sampling.add_job(parser, "how many steps to forecast")
 
 
 def run(args: argparse.Namespace) -> None:

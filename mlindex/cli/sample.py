@@ -11,12 +11,17 @@ from mlindex.cli.pages.page import Page
 from mlindex.cli.pages.records import MOST_RECORDS, Batch, add_batches
 from mlindex.cli.pages.thumbnails import Previewer
 from mlindex.errors import unknown, warn
+from mlindex.index.index import Index
 from mlindex.index.jsonlines import json_line
+from mlindex.index.root import TRAIN
 from mlindex.order.draws import Share
 from mlindex.wording import counted
 
-USAGE = "INDEX {--batch-size B | --state FILE | --config FILE} [flags]"
+_GLANCE = 8  # The records of a step, if no job is described.
+
+USAGE = "INDEX [--batch-size B | --state FILE | --config FILE] [flags]"
 EXAMPLES = {
+    "A few records": "mlindex sample index",
     "What rank 1 of 2 gets at step 1000": (
         "mlindex sample index --batch-size 8 --world-size 2 --rank 1 --start-step 1000"
     ),
@@ -31,8 +36,6 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sampling.add_job(parser, "how many steps to show (default: 1)")
-    parser.set_defaults(steps=1)
     add = parser.add_argument_group("records").add_argument
     add(
         "--rank",
@@ -57,11 +60,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD",
         help="on that page, show thumbnails of this field's files or bytes; repeatable",
     )
+    sampling.add_job(parser, "how many steps to show (default: 1)")
+    parser.set_defaults(steps=1)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.fetch and not args.html:
         raise UsageError("--fetch needs --html FILE")
+    if args.index and not (args.batch_size or args.budget or args.state or args.config):
+        _glance(args)
     job = sampling.open_job(
         args,
         # The state's last number of ranks may be too small for a rank of its earlier steps.
@@ -82,6 +89,16 @@ def run(args: argparse.Namespace) -> None:
     for step, _, records in itertools.chain(first, batches):
         extra = {"__step__": step} if args.with_steps else {}
         sys.stdout.buffer.write(b"".join(json_line(record | extra) for record in records))
+
+
+def _glance(args: argparse.Namespace) -> None:
+    """Fill in the flags of someone who only wants to see records, and has no job to ask about."""
+    storage = flags.storage_options(args)
+    index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
+    families = {source.family for source in index.root.sources}
+    is_one_data_set = len(families) == 1 and None not in families
+    args.batch_size, args.mix = _GLANCE, args.mix or ("record" if is_one_data_set else "batch")
+    args.select = args.select or (None if args.prob else list(index.sources))
 
 
 def _batches(args: argparse.Namespace, job: sampling.Job) -> Iterator[Batch]:

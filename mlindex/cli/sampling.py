@@ -16,14 +16,14 @@ from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArgum
 from mlindex.samplers.records.assembly import open_index_steps
 from mlindex.samplers.records.budget import BatchSize, Budget
 from mlindex.samplers.records.shares import Blend
-from mlindex.samplers.records.state import SavedJob
+from mlindex.samplers.records.state import FIXED, SavedJob
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.steps import load_state
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 
 _SHARES = ("prob", "weight", "temperature", "select", "share_by")
-_RULES = ("mix", "shuffle", "endless", "drop_last", "window")
+_RULES = FIXED[1:]  # All but the seed, which may be given beside a config.
 _SIZES = ("batch_size", "budget", "min_bucket", "lanes")
 
 
@@ -46,8 +46,8 @@ class Job:
 
 def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     parser.add_argument("index", metavar="INDEX", nargs="?", help="an index's path or URL")
-    flags.add_opening(parser)
     flags.add_split(parser)
+    flags.add_opening(parser)
     count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
     each: dict[str, Any] = {"type": _share, "action": "append"}
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -69,24 +69,28 @@ def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add("--batch-size", "records in each rank's batch", **count | {"metavar": "B"})
     budget = "or as many records as fit in a total, as in duration=300"
     add("--budget", budget, type=_share, metavar="FIELD=N")
-    add("--max-records", "the most records in a batch of --budget", **count)
     ranks = "the number of ranks (default: the state's, or 1)"
     add("--world-size", ranks, **count | {"metavar": "W"})
     add("--seed", "the seed of the order (default: 8888)", type=int, metavar="N")
+    mix = "choose a source for each step, each rank or each record (default: batch)"
+    add("--mix", mix, choices=["batch", "rank", "record"])
+    endless = "draw for ever, or each record once an epoch (the default for a held-out split)"
+    add("--endless", endless, **switch)
+    add("--shuffle", "draw in a random order (the default), or in the stored order", **switch)
+
+    add = group("the sources' shares")
+    add("--select", "draw only this source; repeatable", action="append", metavar="NAME")
     add("--prob", "a source's share of the steps; repeatable", **each, metavar="NAME=P")
     add("--weight", "or a factor on a source's size; repeatable", **each, metavar="NAME=W")
     add("--temperature", "or shares that go by size ** (1 / T)", type=float, metavar="T")
     add("--share-by", "make shares count this field, such as duration, not steps", metavar="FIELD")
     add("--max-passes", "stop a source after N passes; repeatable", **each, metavar="NAME=N")
-    add("--select", "draw only this source; repeatable", action="append", metavar="NAME")
+
+    add = group("rarely needed")
+    add("--max-records", "the most records in a batch of --budget", **count)
     add("--min-bucket", "leave out buckets with fewer records than this", **count)
-    mix = "choose a source for each step, each rank or each record (default: batch)"
-    add("--mix", mix, choices=["batch", "rank", "record"])
-    add("--window", f"shares are exact over this many steps (default: {DEFAULT_WINDOW})", **count)
-    add("--shuffle", "draw in a random order (the default), or in the stored order", **switch)
-    endless = "draw for ever, or each record once an epoch (the default for a held-out split)"
-    add("--endless", endless, **switch)
     add("--drop-last", "with --no-endless, drop short batches (default: keep them)", **switch)
+    add("--window", f"shares are exact over this many steps (default: {DEFAULT_WINDOW})", **count)
     lanes = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
     add("--lanes", lanes, **count)
     memory = f"each rank's memory for reading (default: {ReadOptions.memory_bytes})"
@@ -154,7 +158,7 @@ def _from_flags(
         raise UsageError("give a --batch-size, a --budget, a --config or a --state")
     storage = flags.storage_options(args)
     index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
-    given = _given(args, "seed", "min_bucket", *_RULES)
+    given = _given(args, "min_bucket", *FIXED)
     shares = Blend(
         select_sources=args.select,
         probabilities=_named(args.prob),
@@ -164,7 +168,7 @@ def _from_flags(
     )
     max_passes, note, ranks = _named(args.max_passes), None, own["num_replicas"]
     if saved:
-        given = {name: getattr(saved.rules, name) for name in ("seed", *_RULES)} | given
+        given = {name: getattr(saved.rules, name) for name in FIXED} | given
         given.setdefault("min_bucket", saved.min_bucket)
         max_passes = max_passes or saved.max_passes
         if not _given(args, *_SHARES):

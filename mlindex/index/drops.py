@@ -6,7 +6,6 @@ one record: how many rows were dropped before it, and the gaps between its own.
 """
 
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -85,15 +84,15 @@ class Drops:
 
     def before(self, row: int) -> int:
         """How many rows below `row` were dropped."""
-        first, block = self._block_of(min(row, self.top.rows - 1))
+        first, node = self._node_of(min(row, self.top.rows - 1))
+        block = self._reader.block(node)
         return block.before + int(block.rows.searchsorted(row - first))
 
     def within(self, start: int, stop: int) -> Rows:
         """The dropped rows from `start` to `stop`, in order."""
         found = [_NO_ROWS]
-        for first, block in self._blocks(start, stop):
-            low, high = block.rows.searchsorted([start - first, stop - first])
-            found.append(first + block.rows[low:high])
+        for first, node in self._reader.tree.blocks(self.top, start, stop) if start < stop else ():
+            found.append(HeldDrops(first + self._reader.block(node).rows).within(start, stop))
         return np.concatenate(found)
 
     def renumber(self, rows: Rows) -> Rows:
@@ -104,10 +103,9 @@ class Drops:
         while low < len(rows):
             first, node = self._node_of(int(ascending[low]))
             high = int(ascending.searchsorted(first + node.rows))
-            block, part = self._reader.block(node), ascending[low:high]
-            below = block.rows.searchsorted(part - first)
-            dropped = block.rows.searchsorted(part - first, "right") > below
-            result[order[low:high]] = np.where(dropped, -1, part - block.before - below)
+            block = self._reader.block(node)
+            own = HeldDrops(first + block.rows).renumber(ascending[low:high])
+            result[order[low:high]] = np.where(own < 0, -1, own - block.before)
             low = high
         return result
 
@@ -115,15 +113,6 @@ class Drops:
         if not 0 <= row < self.top.rows:
             raise IndexError(f"Row {row:,} is not among the {self.top.rows:,} before the update.")
         return next(self._reader.tree.blocks(self.top, row, row + 1))
-
-    def _block_of(self, row: int) -> tuple[int, DropsBlock]:
-        first, node = self._node_of(row)
-        return first, self._reader.block(node)
-
-    def _blocks(self, start: int, stop: int) -> Iterator[tuple[int, DropsBlock]]:
-        if start < stop:
-            for first, node in self._reader.tree.blocks(self.top, start, stop):
-                yield first, self._reader.block(node)
 
 
 class HeldDrops:

@@ -5,7 +5,7 @@ therefore needed only when a source has ended, or when a spent bucket would come
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -38,12 +38,17 @@ def runs_out_at(phase: Phase) -> int | None:
         unfinished = np.bincount(sources, schedule.turns_at(step)[numbers] < needed)
         return not unfinished.all() or bool((schedule.turns_at(step + 1)[numbers] > needed).any())
 
-    steps = range(phase.start, phase.start + 1)
-    while not has_ended(steps.stop):
-        if steps.stop > _LAST_STEP:
+    return first_step(has_ended, phase.start + 1, _LAST_STEP)
+
+
+def first_step(is_reached: Callable[[int], bool], earliest: int, about_last: int) -> int | None:
+    """The first step from `earliest` on that `is_reached`, which must hold for all later ones."""
+    steps = range(earliest, earliest + 1)
+    while not is_reached(steps[-1]):
+        if steps.stop > about_last:
             return None
         steps = range(steps.stop, steps.stop + 2 * len(steps))
-    return steps.start + bisect_left(steps, True, key=has_ended)
+    return steps.start + bisect_left(steps, True, key=is_reached)
 
 
 def ends(phases: Sequence[Phase]) -> dict[PartitionName, int | None]:

@@ -41,6 +41,10 @@ def takes(
     def decorate(constructor: Callable[[S, A], None]) -> Callable[Concatenate[S, P], None]:
         @functools.wraps(constructor)
         def spelled_out(self: S, /, *args: P.args, **kwargs: P.kwargs) -> None:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:  # Python's own message would name the dataclass.
+                raise TypeError(f"{type(self).__name__}(): {error}") from None
             constructor(self, specification(*args, **kwargs))
 
         signature = inspect.signature(specification)

@@ -19,8 +19,7 @@ class Intake:
     """What all ranks together draw from a partition of `rows` records, `batch` at a step.
 
     Where sources share a step, each has its part of it. `due` is the steps that the partition's
-    weights stand for. Records that an update has removed count
-    neither in `rows` nor as `drawn`.
+    weights stand for. Records that an update has removed count neither in `rows` nor as `drawn`.
     """
 
     source: str
@@ -34,10 +33,6 @@ class Intake:
     @property
     def name(self) -> PartitionName:
         return self.source, self.bucket
-
-    @property
-    def passes(self) -> float:
-        return self.drawn / max(1, self.rows)
 
     @property
     def repeats(self) -> int:

@@ -23,6 +23,15 @@ def flat(batches):
     return list(itertools.chain(*batches))
 
 
+def test_sample_needs_no_flags_whatever_the_sources(tmp_path):
+    pets = [{"label": label} for label in ("cat", "dog")] * 20
+    build_index(pets, tmp_path / "pets", source_by="label")
+    labels = sorted(record["label"] for record in mlindex("sample", tmp_path / "pets").lines)
+    assert labels == ["cat"] * 4 + ["dog"] * 4
+    build_index({"train": pets, "test": [{"other": 1}] * 9}, tmp_path / "unlike")
+    assert len(mlindex("sample", tmp_path / "unlike").lines) == 8
+
+
 def test_inspect_shows_sources_buckets_and_fields(index):
     facts = mlindex("inspect", index.url, "--json").json
     assert (facts["records"], facts["fingerprint"]) == (1203, index.fingerprint)
@@ -146,7 +155,7 @@ def test_plan_foresees_requests_and_memory(tmp_path, ranks, lanes):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("sample", 2, "give a --batch-size"),
+        ("plan --steps 1", 2, "give a --batch-size"),
         ("sample --batch-size 0", 2, "at least 1"),
         ("sample --batch-size 1 --rank 2 --world-size 2", 2, "--world-size above 2"),
         ("sample --batch-size 1 --prob art", 2, "NAME=NUMBER"),

@@ -19,6 +19,20 @@ def test_every_flag_has_help(name):
     assert [action.dest for action in parser_of(name)._actions if not action.help] == []
 
 
+def test_the_bare_command_lists_the_others():
+    outcome = mlindex()
+    assert outcome.status == 0
+    assert set(COMMANDS) <= {line.split()[0] for line in outcome.out.splitlines() if line}
+
+
+@pytest.mark.parametrize("name", ["sample", "plan", "locate"])
+def test_the_rare_flags_of_a_job_come_last(name):
+    common, _, rare = mlindex(name, "--help").out.partition("\nrarely needed:\n")
+    assert "--lanes" in rare
+    assert "--lanes" not in common
+    assert ":\n  --" not in rare
+
+
 @pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")
 @pytest.mark.parametrize("name", ["", *COMMANDS])
 def test_the_examples_in_the_help_run(name, tmp_path, monkeypatch):
@@ -41,7 +55,6 @@ def test_the_examples_in_the_help_run(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "required: COMMAND"),
         (["bild"], "invalid choice: 'bild'"),
         *(([name], "error") for name in COMMANDS),
         (["plan", "x", "--batchsize", "2"], "unknown flag --batchsize. Did you mean --batch-size?"),

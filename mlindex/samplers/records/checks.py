@@ -16,7 +16,7 @@ from mlindex.order.phase import (
     weights_by_source,
 )
 from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
-from mlindex.order.timeline import Curriculum, Timeline, Wanted, first_chance
+from mlindex.order.timeline import Curriculum, Timeline, Wanted, changes_at, first_chance
 from mlindex.samplers import guards
 from mlindex.samplers.records.shares import CheckedBlend
 from mlindex.wording import counted, option
@@ -31,15 +31,19 @@ def check_sources(
         guards.refuse_lost_order(replace(root, all_sources=tuple(drawn)))
     names = {source.name for source in drawn}
     for name in (source.name for source in drawn):
-        folder, slash, last = name.rpartition("/")
-        training = f"{folder}{slash}{TRAIN}"
-        if last in HELD_OUT_NAMES and training in names and not blend.names(name):
+        if (training := training_beside(name)) in names and not blend.names(name):
             selecting = option("select_sources", [training], flag="--select")
             raise ArgumentError(
-                f"The index has the sources {training!r} and {name!r}, and this sampler would draw "
-                f"both. Choose with {selecting} of MultiLevelBatchSamplerMultiSource, and list "
-                "both to draw both. Or build them as the splits of one source."
+                f"The index has the sources {training!r} and {name!r}, and this job would draw "
+                f"both. Choose with {selecting}, or select both. Of the samplers, "
+                "MultiLevelBatchSamplerMultiSource selects."
             )
+
+
+def training_beside(name: str) -> str | None:
+    """For a source called "test", "val" or the like, the name of the "train" in its folder."""
+    folder, slash, last = name.rpartition("/")
+    return f"{folder}{slash}{TRAIN}" if last in HELD_OUT_NAMES else None
 
 
 def refuse_empty(names: Sequence[str]) -> None:
@@ -56,11 +60,10 @@ def warn_of_emptied(names: Sequence[str]) -> None:
 
 def refuse_unchosen_mix(sources: Mapping[str, SourceMeta], timeline: Timeline) -> None:
     """Sources that are one data set's classes or languages may or may not belong in one batch."""
-    families = Counter(source.family for source in sources.values())
-    if any(count > 1 for family, count in families.items() if family is not None):
-        drawn = {track.source for phase in timeline.phases for track in phase.drawn}
-        families = Counter(sources[name].family for name in drawn & sources.keys())
-    for family, count in families.items():
+    if not any(source.family for source in sources.values()):
+        return
+    drawn = {track.source for phase in timeline.phases for track in phase.drawn}
+    for family, count in Counter(sources[name].family for name in drawn & sources.keys()).items():
         if family is not None and count > 1:
             raise ArgumentError(
                 f"{count:,} of these sources were split off from one data set by --source-by. For "
@@ -104,7 +107,7 @@ def nothing_left(step: int) -> str:
 
 def warn_of_other_shares(last: Phase, step: int, wanted: Wanted, blend: CheckedBlend) -> None:
     """Warn if the steps just before a restored `step` had other shares than `wanted` gives them."""
-    begun = [start for start in wanted.stages if first_chance(last.rules, start) < max(1, step)]
+    begun = [start for start in wanted.stages if changes_at(last, start) < max(1, step)]
     ours = wanted.stages[max(begun)]
     rows = {track.name: track.rows for track in last.tracks}
     sources = {track.source for track in last.tracks}
@@ -126,34 +129,32 @@ def warn_of_other_shares(last: Phase, step: int, wanted: Wanted, blend: CheckedB
 
 def check_dropped(rules: Rules, tracks: Sequence[Track]) -> None:
     """A partition or pooled bucket that cannot fill one step is never drawn with drop_last."""
-    sizes = Counter[PartitionName]()
-    for track in tracks:
-        sizes[_taker(rules, track)] += track.rows
-    small = [track for track in tracks if sizes[_taker(rules, track)] < track.batch]
+    sizes = _rows_to_fill_a_step(rules, tracks)
+    small = [track for track in tracks if sizes[track] < track.batch]
     if not small:
         return
-    worst = max(small, key=lambda track: sizes[_taker(rules, track)])
-    rows, lost = sizes[_taker(rules, worst)], sum(track.rows for track in small)
+    worst = max(small, key=sizes.__getitem__)
+    lost, total = (sum(track.rows for track in some) for some in (small, tracks))
     name = "/".join(filter(None, _taker(rules, worst))) or worst.source
-    cause = f"{name!r} has {rows:,} records, and a step takes {worst.batch:,}"
+    cause = f"{name!r} has {sizes[worst]:,} records, and a step takes {worst.batch:,}"
     if len(small) == len(tracks):
         raise ArgumentError(f"drop_last would leave no steps: {cause}.")
     message = (
-        f"drop_last never draws {lost:,} of {sizes.total():,} records, whose partitions cannot "
+        f"drop_last never draws {lost:,} of {total:,} records, whose partitions cannot "
         f"fill a step: {cause}. To draw them, use {option('drop_last', False)}."
     )
-    if lost <= _MOST_NEVER_DRAWN * sizes.total():
+    if lost <= _MOST_NEVER_DRAWN * total:
         warn(message)
         return
     remedies = []
-    if buckets := [sizes[_taker(rules, track)] for track in small if track.bucket is not None]:
+    if buckets := [sizes[track] for track in small if track.bucket is not None]:
         remedies.append(option("min_bucket", max(buckets) + 1))
     if len(buckets) < len(small):
         remedies.append(option("select_sources", flag="--select"))
     raise ArgumentError(f"{message} To leave them out, use {' and '.join(remedies)}.")
 
 
-def taken_in_a_step(rules: Rules, tracks: Sequence[Track], num_replicas: int) -> list[int]:
+def _taken_in_a_step(rules: Rules, tracks: Sequence[Track], num_replicas: int) -> list[int]:
     """The records that a step which draws on each track takes from it."""
     if rules.mix == "batch":
         return [track.batch for track in tracks]
@@ -174,13 +175,11 @@ def warn_of_repeats(rules: Rules, stages: Curriculum, num_replicas: int) -> None
     small = {}  # Each track, by name, with the records that a step takes from it.
     fewest = 0  # The min_bucket that leaves them all out.
     for tracks in stages.values():
-        sizes = Counter[PartitionName]()
-        for track in tracks:
-            sizes[_taker(rules, track)] += track.rows
-        for track, taken in zip(tracks, taken_in_a_step(rules, tracks, num_replicas), strict=True):
+        sizes = _rows_to_fill_a_step(rules, tracks)
+        for track, taken in zip(tracks, _taken_in_a_step(rules, tracks, num_replicas), strict=True):
             if track.rows < taken:
                 small[track.name] = track, taken
-                fewest = max(fewest, sizes[_taker(rules, track)] + 1 if track.bucket else 0)
+                fewest = max(fewest, sizes[track] + 1 if track.bucket else 0)
     if not small:
         return
     worst, taken = min(small.values(), key=lambda found: found[0].rows / found[1])
@@ -197,6 +196,14 @@ def warn_of_repeats(rules: Rules, stages: Curriculum, num_replicas: int) -> None
 def _taker(rules: Rules, track: Track) -> PartitionName:
     """What fills the steps that draw on `track`."""
     return ("", track.bucket) if rules.mix == "record" else track.name
+
+
+def _rows_to_fill_a_step(rules: Rules, tracks: Sequence[Track]) -> dict[Track, int]:
+    """Each track's records, or those of its pooled bucket."""
+    rows = Counter[PartitionName]()
+    for track in tracks:
+        rows[_taker(rules, track)] += track.rows
+    return {track: rows[_taker(rules, track)] for track in tracks}
 
 
 def _fractions(tracks: Sequence[Track]) -> dict[str, float]:

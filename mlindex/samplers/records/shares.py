@@ -59,9 +59,9 @@ class Blend:
         )
         if blend.temperature == 0:
             raise ArgumentError("temperature must be above 0.")
-        if blend.temperature and len(chosen := list(filter(blend.selects, sources))) == 1:
+        if blend.temperature not in (None, 1) and len(sources) == 1:
             raise ArgumentError(
-                f"{option('temperature')} balances sources, and only {chosen[0]!r} is drawn. To "
+                f"{option('temperature')} balances sources, and this index has only one. To "
                 "balance its languages or classes, build with `--source-by FIELD`. Otherwise "
                 "leave it out."
             )

@@ -22,7 +22,7 @@ from typing import Any
 
 from mlindex.errors import FormatVersionError, MissingExtraError, StateError, warn, whole_number
 from mlindex.index.index import Index
-from mlindex.index.root import Root
+from mlindex.index.root import PartitionMeta, Root
 from mlindex.order.debts import Debts
 from mlindex.order.passes import Numbering, Recut
 from mlindex.order.phase import (
@@ -42,6 +42,7 @@ from mlindex.samplers.steps import STATE_VERSION, damaged, json_checksum
 from mlindex.storage import Location
 from mlindex.stream.renumbering import Renumbering
 
+FIXED = ("seed", "mix", "shuffle", "endless", "drop_last", "window")  # For a whole job.
 MAX_HISTORY_BYTES = 256 << 20  # As JSON.
 NOT_THIS_WALK = (
     "The state is for other data: a multi-level index of SCEPTER's shares states only with itself, "
@@ -78,11 +79,7 @@ class PhaseWriter:
             else value
             for key, value in self._current.items()
         }
-        return {
-            "phase": current,
-            "phase_checksum": self._checksum,
-            "history": self._history,
-        }
+        return {"phase": current, "phase_checksum": self._checksum, "history": self._history}
 
     def _start_over(self) -> None:
         self._phases: list[Phase] = []
@@ -187,15 +184,13 @@ class SavedJob:
     def is_unchanged(self, index: Index) -> bool:
         """Whether the sources that were being drawn have the same records today."""
         sources = {track.source for track in self.tracks}
-        partitions = [
-            (s.name, p) for s in index.root.sources if s.name in sources for p in s.partitions
-        ]
+        partitions = {name: p for name, p in _partitions(index.root).items() if name[0] in sources}
         pooled = Counter[str | None]()
-        for _, partition in partitions if self.rules.mix == "record" else ():
+        for partition in partitions.values() if self.rules.mix == "record" else ():
             pooled[partition.bucket] += partition.rows
         today = {
-            (name, p.bucket): p.fingerprint
-            for name, p in partitions
+            name: p.fingerprint
+            for name, p in partitions.items()
             if p.bucket is None or pooled.get(p.bucket, p.rows) >= (self.min_bucket or 0)
         }
         known = {track.name for track in (*self.tracks, *self._phase.tracks)}
@@ -242,24 +237,22 @@ class SavedJob:
     def batch_size(self, index: Index, world_size: int) -> BatchSize:
         if len({track.batch for track in self.tracks}) == 1:
             return self.tracks[0].batch // world_size
-        today = {(s.name, p.bucket) for s in index.root.sources for p in s.partitions}
-        refilled = self._refilled(index)
+        today, refilled = _partitions(index.root), self._refilled(index)
         tracks = [*(t for t in self._phase.tracks if t.name in refilled), *self.tracks]
         sizes = {t.name: t.batch // world_size for t in tracks if t.name in today}
         return {**{source: size for (source, _), size in sizes.items()}, **sizes}
 
     def _refilled(self, index: Index) -> set[PartitionName]:
         """The partitions that left the job because an update emptied them, and have records now."""
-        today = {(s.name, p.bucket) for s in index.root.sources for p in s.partitions}
         fate = Renumbering(index.folder, index.root).fate
-        resting = today - {track.name for track in self.tracks}
+        resting = _partitions(index.root).keys() - {track.name for track in self.tracks}
         tracks = (track for track in self._phase.tracks if track.name in resting)
         return {track.name for track in tracks if fate(track.name, track.numbering) == "emptied"}
 
 
 def saved_rules(state: Mapping[str, Any]) -> Rules:
-    settings = (state[name] for name in ("seed", "mix", "shuffle", "endless", "drop_last"))
-    return Rules(*settings)._replace(window=state.get("window", WINDOW))
+    settings = {"window": WINDOW, **state}
+    return Rules(*(settings[name] for name in FIXED))
 
 
 def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
@@ -271,7 +264,7 @@ def differences(
     state: Mapping[str, Any], renumbering: Renumbering, root: Root
 ) -> dict[PartitionName, str]:
     """What is wrong with each track whose records the index does not descend from."""
-    today = {(source.name, p.bucket): p for source in root.sources for p in source.partitions}
+    today = _partitions(root)
     shuffled = {s.name for s in root.sources if s.is_shuffled_by_default(root.split)}
     phase, found = current_phase(state, Rules(0)), {}
     for track, cursor in zip(phase.tracks, phase.cursors, strict=True):
@@ -428,6 +421,10 @@ def _decode_cursor(values: Sequence[int], numbering: Numbering) -> Cursor:
     pass_number, offset, rows, lanes, *recuts = values
     cuts = tuple(map(Recut, recuts[::2], recuts[1::2]))
     return Cursor(pass_number, offset, rows, lanes, numbering, cuts)
+
+
+def _partitions(root: Root) -> dict[PartitionName, PartitionMeta]:
+    return {(source.name, p.bucket): p for source in root.sources for p in source.partitions}
 
 
 def _compact(value: Any) -> bytes:

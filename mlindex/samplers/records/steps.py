@@ -16,6 +16,7 @@ from mlindex.samplers.records.layout import RecordOptions, check_mixable
 from mlindex.samplers.records.rules import Choices
 from mlindex.samplers.records.shares import CheckedBlend, LiveShares, Probabilities, owner
 from mlindex.samplers.records.state import (
+    FIXED,
     NOT_THIS_WALK,
     PhaseWriter,
     WorldSizes,
@@ -88,15 +89,21 @@ class IndexSteps(Steps[Any]):
         if self._rules.endless:
             checks.warn_of_repeats(self._rules, self._stages, self.ranks.share.num_replicas)
 
+    @property
+    def evaluates(self) -> bool:
+        """So does an epoch of the source `test`, in an index that has a source `train`."""
+        beside = (checks.training_beside(track.source) for track in self._stages[0])
+        return super().evaluates or all(name in self.maker.sources for name in beside)
+
     def check_start(self) -> None:
         self._choices.refuse_unchosen_end()
         checks.refuse_empty(self._empty)
-        phase = self.stream.timeline.phases[-1]
-        if self._rules.endless or not self.evaluates:
-            if self._choices.mix is None:
-                checks.refuse_unchosen_mix(self.maker.sources, self.stream.timeline)
-        elif self.padding is None:
-            checks.refuse_unchosen_padding(phase, self.ranks.share.num_replicas)
+        timeline = self.stream.timeline
+        is_evaluation = self.evaluates and not self._rules.endless
+        if is_evaluation and self.padding is None:
+            checks.refuse_unchosen_padding(timeline.phases[-1], self.ranks.share.num_replicas)
+        if not is_evaluation and self._choices.mix is None:
+            checks.refuse_unchosen_mix(self.maker.sources, timeline)
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
         end = self.stream.timeline.empty_from(step)
@@ -274,15 +281,10 @@ class IndexSteps(Steps[Any]):
 
     def _settings(self) -> dict[str, Any]:
         """What every state holds, and may not change."""
-        rules = self._rules
-        return {
-            "seed": self.seed,
-            "mix": rules.mix,
-            "shuffle": rules.shuffle,
-            "endless": rules.endless,
-            "drop_last": rules.drop_last,
-            "window": rules.window,
-        } | ({"num_replicas": self.ranks.num_replicas} if rules.mix == "rank" else {})
+        settings = {name: getattr(self._rules, name) for name in FIXED} | {"seed": self.seed}
+        if self._rules.mix == "rank":
+            settings["num_replicas"] = self.ranks.num_replicas
+        return settings
 
     def _adopt(self, timeline: Timeline, step: int, foreign: Mapping[PartitionName, str]) -> None:
         """Check `timeline` from `step` on, and read it with all partitions but the `foreign`."""

@@ -179,6 +179,18 @@ def test_sources_called_train_and_test_must_be_chosen(tmp_path, folder):
     assert take(MultiLevelBatchSampler(index.sources[test], 2), 1)
 
 
+def test_an_epoch_of_the_source_test_beside_train_is_an_evaluation(tmp_path):
+    index = write_index(tmp_path, {"train": 50, "test": 17, "docs/dev": 17})
+    with pytest.raises(ArgumentError, match="needs 3 repeated records"):
+        take(on_ranks(index, 8, 4, select_sources="test", endless=False)[0], 1)
+    assert take(on_ranks(index, 8, 4, select_sources="docs/dev", endless=False)[0], 1)
+
+
+def test_a_missing_argument_names_the_sampler():
+    with pytest.raises(TypeError, match=r"MultiLevelBatchSampler\(\).*batch_size"):
+        MultiLevelBatchSampler("index")
+
+
 def test_a_job_goes_on_when_an_update_empties_a_source_that_has_a_share(tmp_path):
     index = write_index(tmp_path, {"a": 30, "b": 9})
     shares = {"probabilities": {"a": 1, "b": 1}}

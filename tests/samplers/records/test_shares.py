@@ -158,9 +158,16 @@ def test_a_restore_warns_of_other_shares_but_not_of_more_rows(tmp_path):
     on_ranks(with_rows(old, {("a", None): 50}), 4, 2, state)
 
 
-def test_temperature_with_one_source_points_to_source_by(index):
-    with pytest.raises(ArgumentError, match=r"only 'big' is drawn.*--source-by"):
-        on_ranks(index, 2, 1, select_sources="big", temperature=2)
+def test_temperature_with_one_source_points_to_source_by(tmp_path):
+    alone = write_index(tmp_path, {"all": 20})
+    with pytest.raises(ArgumentError, match=r"has only one.*--source-by"):
+        on_ranks(alone, 2, 1, temperature=2)
+    assert take(*on_ranks(alone, 2, 1, temperature=1), 1)
+
+
+def test_a_job_with_a_temperature_may_select_one_of_its_sources(index):
+    (batch,) = take(*on_ranks(index, 2, 1, select_sources="big", temperature=2), 1)
+    assert {record["__source__"] for record in batch} == {"big"}
 
 
 @pytest.mark.parametrize(
