@@ -43,9 +43,11 @@ class Output(Generic[T]):
 
 @dataclass(frozen=True)
 class Task(ABC, Generic[T]):
-    """Tasks with equal fields do the same. They write to `folder`: the index, or scratch.
+    """Work that writes files, and that a restarted build need not do again.
 
-    The journal reads a result back as the T of a subclass, so that must be a type of plain data.
+    A subclass is a frozen dataclass whose fields say all that the work depends on: their hash is
+    its key in the journal. `folder` is where it writes, the index or scratch. T is the type of its
+    result, which must be plain data, since the journal keeps it as JSON.
     """
 
     folder: Location = field(compare=False)
