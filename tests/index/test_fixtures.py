@@ -15,6 +15,7 @@ from tests.sampling import take
 
 SPLITS = Path(__file__).parents[1] / "fixtures" / "format-2"
 UPDATED = SPLITS.with_name("format-1-updated")
+FORMAT_3 = SPLITS.with_name("format-3")
 
 
 def expected(fixture):
@@ -71,3 +72,23 @@ def test_an_append_repeats_both_updates(tmp_path):
     grown = m.build_index({"photos": photos(2, 44, 50, 51)}, old.url, append=True)
     assert photo_ids(grown)["train"] == [*photo_ids(old)["train"], 51]
     assert grown.sources["photos"][-1]["quality"] == 51 / 4
+
+
+def test_format_3_keeps_its_records_and_all_that_an_append_needs(tmp_path):
+    old = m.Index.open(shutil.copytree(FORMAT_3 / "index", tmp_path / "index"))
+    assert {name: list(old.with_split(name)) for name in old.splits} == expected(FORMAT_3)[
+        "records"
+    ]
+    assert m.verify_index(old.url).problems == {}
+    (source,) = old.root.sources
+    assert (source.shuffle, source.shuffled, source.is_held_out("check")) == (True, True, True)
+
+    # A known file that has moved; then three ids that were removed, a known key and a new one.
+    rows = "".join(f'{n},k{n % 30},"{n % 2}"\n' for n in range(40))
+    (tmp_path / "train.csv").write_text(f"id,key,kind\n{rows}")
+    (tmp_path / "train-2.csv").write_text(
+        'id,key,kind\n1,a,"1"\n2,b,"1"\n3,c,"1"\n4,k4,"1"\n5,d,"1"\n'
+    )
+    grown = m.build_index({"a": tmp_path / "train*.csv"}, old.url, append=True)
+    assert sum(grown.splits.values()) == sum(old.splits.values()) + 1
+    assert {"id": 5, "key": "d", "kind": '"1"'} in [*grown, *grown.with_split("check")]
