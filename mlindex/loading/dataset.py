@@ -40,7 +40,7 @@ class _NoLengthError(MlindexError, TypeError):
 
 
 @dataclass
-class Tally:
+class SkipCounts:
     """Of some `records`, those that were `skipped`, and the batches that were lost whole."""
 
     records: int = 0
@@ -59,17 +59,17 @@ class Failures:
         self._max_skipped = max_skipped
         self._recent = deque[bool](maxlen=_MOST_RECENT)
         self.skipped = 0
-        self.tally = Tally()  # Since the last `take_tally`.
+        self.counts = SkipCounts()  # Since the last `take_counts`.
 
     def skip(self, reason: str) -> None:
         self.skipped += 1
-        self.tally.skipped += 1
-        self.tally.latest = reason
+        self.counts.skipped += 1
+        self.counts.latest = reason
         _log.warning("Skipped %s", reason)
 
-    def take_tally(self) -> Tally:
-        tally, self.tally = self.tally, Tally()
-        return tally
+    def take_counts(self) -> SkipCounts:
+        counts, self.counts = self.counts, SkipCounts()
+        return counts
 
     def judge(self, records: int, failed: int, latest: str) -> None:
         """Note a batch of `records`, of which `failed` were skipped."""
@@ -170,10 +170,10 @@ class RecordDataset(Dataset[Any]):
             return self._load(records, hint, skips=False)[0]
         if isinstance(records, Columns):
             records = records.with_padding_column()  # So that a stand-in has the same keys.
-        count, before, tally = _count(records), self.skipped, self.failures.tally
+        count, before, counts = _count(records), self.skipped, self.failures.counts
         items, good = self._load(records, hint, skips=True)
-        tally.records += count
-        self.failures.judge(count, self.skipped - before, tally.latest)
+        counts.records += count
+        self.failures.judge(count, self.skipped - before, counts.latest)
         if good is not None:
             self._last_good = good
         if good is not None or not count:
@@ -182,9 +182,10 @@ class RecordDataset(Dataset[Any]):
         if spare is None:
             raise MlindexError(
                 "Every record of a batch failed, and this worker has loaded none that could stand "
-                f"in. If that is bad luck, pass a good record as spare. The last was {tally.latest}"
+                "in. If that is bad luck, pass a good record as spare. The last was "
+                f"{counts.latest}"
             )
-        tally.stand_ins += 1
+        counts.stand_ins += 1
         # It is read again, so that an outage stops the run rather than train it on one record.
         return self._load(_padding(spare, records), None, skips=False)[0]
 

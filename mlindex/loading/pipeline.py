@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mlindex.errors import MlindexError
 from mlindex.index.columns import Columns
 from mlindex.loading.collation import collate
-from mlindex.loading.dataset import RecordDataset, Tally, foresight_of
+from mlindex.loading.dataset import RecordDataset, SkipCounts, foresight_of
 from mlindex.loading.grouping import Grouping
 from mlindex.loading.lookahead import hinted
 from mlindex.loading.padding import is_padding, marked_batch, marks_of
@@ -64,14 +64,14 @@ class BatchPipeline:
         keys, self._starts = self._keys, self._starts + 1
         spool = Spool.create()
         keys.prepare(step, most, spool)
-        self.collation.take_tally()
+        self.collation.take_counts()
         try:
             finished = self._through_loader(step) if self._options else self._here()
-            for batch, tally, stand_ins in finished:
-                if tally.records and "num_workers" in self._options:
+            for batch, counts, stand_ins in finished:
+                if counts.records and "num_workers" in self._options:
                     # Each worker judges only its own part, and may live for just one short epoch.
                     self.collation.dataset.failures.judge(
-                        tally.records, tally.skipped, tally.latest
+                        counts.records, counts.skipped, counts.latest
                     )
                 after, repeats = keys.pending.popleft()
                 # JAX and others do not look inside a subclass of dict.
@@ -79,7 +79,7 @@ class BatchPipeline:
                 marks = list(stand_ins or repeats)
                 batch = marked_batch(batch, marks) if marks else batch
                 try:
-                    yield Loaded(batch, after, tally.skipped, sum(marks))
+                    yield Loaded(batch, after, counts.skipped, sum(marks))
                 except GeneratorExit:
                     spool.end()  # Or a worker might wait for another, which has been stopped.
                     raise
@@ -99,7 +99,7 @@ class BatchPipeline:
         if keys.error:
             raise keys.error
 
-    def _here(self) -> Iterator[tuple[Any, Tally, list[bool]]]:
+    def _here(self) -> Iterator[tuple[Any, SkipCounts, list[bool]]]:
         collation, dataset = self.collation, self.collation.dataset
         together = getattr(dataset, "__getitems__", None)
         for key in self._keys:
@@ -195,7 +195,7 @@ class Requests:
 class Collation:
     """Collates a batch wherever it was loaded.
 
-    It adds the tally of loading it, and its marks if it has a stand-in.
+    It adds what was skipped in loading it, and its marks if it has a stand-in.
     `in_lists` is whether a step is a list of the dataset's keys, and not one key.
     """
 
@@ -203,13 +203,13 @@ class Collation:
     collate_fn: Callable[[Any], Any] | None
     in_lists: bool
 
-    def take_tally(self) -> Tally:
+    def take_counts(self) -> SkipCounts:
         is_ours = isinstance(self.dataset, RecordDataset)
-        return self.dataset.failures.take_tally() if is_ours else Tally()
+        return self.dataset.failures.take_counts() if is_ours else SkipCounts()
 
-    def __call__(self, items: Any) -> tuple[Any, Tally, list[bool]]:
-        tally = self.take_tally()
-        marks = [True] * tally.stand_ins
+    def __call__(self, items: Any) -> tuple[Any, SkipCounts, list[bool]]:
+        counts = self.take_counts()
+        marks = [True] * counts.stand_ins
         if marks and self.in_lists and any(map(is_padding, items)):
             marks = list(map(is_padding, items))  # A subclass may have loaded them one by one.
         if self.collate_fn is not None:
@@ -219,4 +219,4 @@ class Collation:
             items = collate(items) if items else EmptyBatchCollator(self.dataset[0], collate)([])
             # As Columns, it leaves a worker in a few large pieces.
             items = Columns(items) if type(items) is dict else items
-        return items, tally, marks
+        return items, counts, marks

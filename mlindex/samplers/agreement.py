@@ -18,6 +18,11 @@ from mlindex.samplers.ranks import process_group
 from mlindex.samplers.steps import Steps
 
 _WITHOUT_A_STORE = ("mpi", "fake")  # These back ends have one that raises when it is used.
+_SAME_SETTINGS = (
+    "Give every rank the same index, arguments and state: the sampler shares the records out by "
+    "itself."
+)
+_SAME_STEP = "Load the state on every rank. To look at a batch on one rank, use loader.peek()."
 _WAY_OUT = "If that is meant, pass check_ranks=False to the sampler."
 
 _made = Counter[str]()
@@ -42,7 +47,8 @@ class Agreement:
     def check_settings(self, steps: Steps[Any], step: int) -> None:
         """Compare with the ranks that start at `step`. One may look at a batch before a resume."""
         if not self._on_settings and (group := _group()):
-            self._require_same(group, str(step), {"kind": steps.kind} | steps.shared_settings(step))
+            settings = {"kind": steps.kind} | steps.shared_settings(step)
+            self._require_same(group, str(step), settings, _SAME_SETTINGS)
             rank, process = steps.ranks.rank, group.get_rank()
             if steps.ranks.num_replicas == group.get_world_size():
                 holder, _ = self._first(group, f"rank/{rank}", None)
@@ -54,12 +60,12 @@ class Agreement:
         self._on_settings = True
 
     def check_step(self, step: int) -> None:
-        """Compare the step to which the job was moved. A look at one batch must not call this."""
+        """Compare the step from which the job goes on. A look at one batch must not call this."""
         if not self._on_step and (group := _group()):
-            self._require_same(group, "start", {"step": step})
+            self._require_same(group, "start", {"step": step}, _SAME_STEP)
         self._on_step = True
 
-    def _require_same(self, group: Any, topic: str, ours: dict[str, Any]) -> None:
+    def _require_same(self, group: Any, topic: str, ours: dict[str, Any], fix: str) -> None:
         first, theirs = self._first(group, topic, ours)
         for name, value in ours.items():
             if theirs.get(name) != value:
@@ -67,9 +73,7 @@ class Agreement:
                 values = "" if isinstance(value, str) else f": {value!r} and {theirs.get(name)!r}"
                 raise ArgumentError(
                     f"Ranks {group.get_rank()} and {first} disagree on the sampler's {name}"
-                    f"{values}. They would repeat some records and miss others. Give every rank "
-                    "the same index, arguments and state: the sampler shares the records out by "
-                    f"itself. {_WAY_OUT}"
+                    f"{values}. They would repeat some records and miss others. {fix} {_WAY_OUT}"
                 )
 
     def _first(self, group: Any, topic: str, ours: Any) -> Any:

@@ -43,7 +43,7 @@ class Machine(Generic[T]):
         self._loop: weakref.ref[Loop[Any]] | None = None
         self._taken = 0  # The batches that a Loader's last loop took.
         self._no_skipping: str | None = None  # Why its next may not skip the rest of a left epoch.
-        self._moved_to = 0  # By the last seek, restore or change of epoch.
+        self._origin = 0  # The step of the last move, or where endless steps last began.
         self.agreement = Agreement() if steps.ranks.checked else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -141,6 +141,7 @@ class Machine(Generic[T]):
         if epoch is None:
             if self.prefetch is not None and self.prefetch.waiting is not waiting:
                 self._stand_at(self.prefetch.step_after(self.step))
+            self._origin = self.step
         elif self.placed and guards.is_finished_iteration():
             # The loader had finished its epoch. What is left of it is what `drop_last` dropped.
             self._move(epoch.start if self.step == epoch.start else epoch.stop, placed=True)
@@ -171,7 +172,7 @@ class Machine(Generic[T]):
 
     def check_same_step(self) -> None:
         if self.agreement is not None:
-            self.agreement.check_step(self._moved_to)
+            self.agreement.check_step(self._origin)
 
     def count_batch(self) -> None:
         self._taken += 1
@@ -216,7 +217,7 @@ class Machine(Generic[T]):
 
     def _move(self, step: int, *, placed: bool) -> None:
         self._stand_at(step)
-        self.placed, self._moved_to = placed, step
+        self.placed, self._origin = placed, step
         self.prefetch = self._begun = self._resumed = None
         self.moves += 1
 

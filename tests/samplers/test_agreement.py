@@ -48,6 +48,12 @@ def outcomes(rank, folder):
             loader.load_state_dict(mixed().state_dict(step=9))
         return loader
 
+    def peeked_at():
+        loader = m.Loader(mixed())
+        if rank == 0:
+            loader.peek()
+        return loader
+
     def other_epoch():
         loader = m.Loader(m.DistributedSampler(range(9)), range(9))
         loader.set_epoch(rank)
@@ -92,6 +98,8 @@ def outcomes(rank, folder):
         ),
         "all look, and one resumes": resumed_alone,
         "epoch": other_epoch,
+        "a look, and no resume": lambda: looked_at(m.Loader(mixed()), lambda _: None),
+        "a peek": peeked_at,
         "index": lambda: m.Loader(mixed(["index", "other"][rank])),
         "shares": lambda: m.Loader(mixed(probabilities=late)),
         "step": lambda: m.Loader(restored()),
@@ -143,8 +151,9 @@ def test_ranks_that_disagree_are_told_on_what(tmp_path):
         "index": "sampler's index.",
         "shares": "sampler's shares",
         "step": "sampler's step: 5 and 0",
-        "all look, and one resumes": "sampler's step: 0 and 9",
+        "all look, and one resumes": "sampler's step: 1 and 9",
         "epoch": "sampler's step: 5 and 0",
+        "a look, and no resume": "use loader.peek()",
         "rank": "both draw the records of rank 0",
         "child": "samplers[0] seed: 1 and 0",
         "positions": "seed: 1 and 0",
