@@ -1,8 +1,12 @@
 """Which files of a folder or an archive make one record. It goes by their names alone.
 
-A name is a stem and an extension. A stem may end in a *tag*, as `0.mask` and `0_mask` do. If the
-other names show that a tag stands for a part of a record, it is cut off, and what remains is the
-record's key. Otherwise it belongs to the key, as the stray dot of `St. Paul.jpg` does.
+A name is a stem and an extension. The files of a record share a *key*, and differ in the *suffix*
+that follows it. At first those are the stem and the extension. Two rules then change some of them:
+
+- A stem may end in a *tag*, as `0.left` and `0_points` do. If the other names show that a tag
+  stands for a part of a record, it moves to the suffix. Otherwise it stays, as in `St. Paul.jpg`.
+- A path may have a word for an *annotation*, as `masks/0.png` does. It gets the key of the medium
+  with the same *gist*, which is a path without such words and without those like `images`.
 
 The names wait in a temporary database on disk, so a record's files need not be adjacent.
 """
@@ -15,7 +19,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError
@@ -31,13 +35,19 @@ _TAG = re.compile(r"(?i)(?:\.[a-z][\w-]*){0,8}\.[\w-]+$|[_-][a-z]+$")
 _MARK = re.compile("[._-]")
 _SPLIT_WORDS = "train(?:ing)?|val(?:id|idation)?|dev|test(?:ing)?|eval(?:uation)?"
 _SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLIT_WORDS})(?![a-z])[\d_-]*")
-_CONTAINER = re.compile(r"(?i)(?:images?|imgs?|jpegimages|audios?|wavs?|clips|videos?|data)[\d_-]*")
-_ANNOTATION = re.compile(
-    r"(?i)(?:mask|seg|label|annotation|caption|transcript|depth|gt|ground_?truth)s?|segmentation\w*"
+_WORD = "(?<![A-Za-z])(?i:{})(?=[^A-Za-z]|[A-Z][a-z]|$)"
+_CONTAINERS = "(?:image|img|jpegimage|audio|wav|clip|video)s?|rgb|data"
+_ANNOTATIONS = (
+    "(?:mask|seg|label|ann|annotation|caption|transcript|depth|gt|ground_?truth)s?"
+    "|segmentation[a-z]*"
 )
+_CONTAINER = re.compile(rf"(?i)(?:{_CONTAINERS})[\d_-]*")
+_ANNOTATION = re.compile(_WORD.format(_ANNOTATIONS))
+_ROLE = re.compile(_WORD.format(f"{_CONTAINERS}|{_ANNOTATIONS}"))
 
 _STEMS = """
-CREATE TABLE stems AS SELECT stem, name, base, tag, max(media) media FROM files GROUP BY stem
+CREATE TABLE stems AS SELECT key stem, name, base, tag, max(media) media FROM files GROUP BY key;
+CREATE INDEX by_stem ON stems (stem);
 """
 # For each tag, the number of stems with it that: share their base with another stem; lie beside
 # their bare base; beside a bare base that is media; are media that shares its base with media.
@@ -48,9 +58,36 @@ SELECT own.tag, min(own.name), sum(bases.stems > 1 OR bare.stem NOT NULL), count
 FROM stems own JOIN bases USING (base) LEFT JOIN stems bare ON bare.stem = own.base
 WHERE own.tag > '' GROUP BY own.tag
 """
-_BY_KEY = """
-SELECT key, name, stem, kind, payload FROM (SELECT {key} key, rowid number, * FROM files)
-ORDER BY min(number) OVER (PARTITION BY key), number
+# Each key with `words` for annotations gets an `owner`: the medium of its gist with fewer of them.
+# It `has_twin` if there is such a medium whose name has the same first number.
+_ANNOTATED = """
+CREATE TABLE keys AS SELECT key, name, max(media) media, words(key) words, count_words(key) count,
+    gist(key) gist, number(key) number FROM files GROUP BY key;
+CREATE INDEX by_gist ON keys (gist, count) WHERE media;
+CREATE INDEX by_number ON keys (number, count) WHERE media;
+CREATE TABLE annotated AS SELECT key, name, media, words,
+    (SELECT key FROM keys WHERE media AND gist = own.gist AND count < own.count ORDER BY count)
+        AS owner,
+    EXISTS (SELECT * FROM keys WHERE media AND number = own.number AND count < own.count)
+        AS has_twin
+FROM keys own WHERE count;
+CREATE INDEX by_words ON annotated (words);
+CREATE INDEX annotated_by_key ON annotated (key);
+CREATE INDEX by_key ON files (key);
+"""
+# For the keys with the same words: one with its name and owner, and how many there are, have an
+# owner, are media, and are media with a twin.
+_KINDS_OF_ANNOTATION = """
+SELECT words, key, name, max(ifnull(owner, '')), count(*), count(owner), sum(media),
+    sum(media AND has_twin) FROM annotated GROUP BY words
+"""
+_ATTACH = """
+UPDATE files SET suffix = :tag || '.' || suffix,
+    key = ifnull((SELECT owner FROM annotated WHERE key = files.key), key)
+WHERE key IN (SELECT key FROM annotated WHERE words = :words)
+"""
+_IN_ORDER = """
+SELECT key, name, suffix, payload FROM files ORDER BY min(rowid) OVER (PARTITION BY key), rowid
 """
 
 
@@ -132,14 +169,11 @@ class FileGrouper:
     def __init__(self, name: str, options: InputOptions, *, is_folder: bool) -> None:
         self._name, self._options, self._is_folder = name, options, is_folder
         self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE files (name, stem, kind, base, tag, media, payload)")
-        self._database.create_function("key_of", 1, lambda stem: self._split(stem)[0])
+        self._database.execute("CREATE TABLE files (name, key, suffix, base, tag, media, payload)")
         self._folders: set[str] = set()
         self._media_folders: set[str] = set()
-        self._tags: set[str] = set()  # Those that stand for parts.
-        self._moved: dict[str, tuple[str, str]] = {}  # See `_annotation_folders`.
         self._lesser: set[str] = set()  # The suffixes of media, such as masks, that need a medium.
-        self._has_tags = False
+        self._has_tags = self._has_annotations = False
         self._splits_media = is_folder and options.earlier_rules
         self.media_kinds: set[str] = set()
         self.left_out = LeftOut()
@@ -164,19 +198,16 @@ class FileGrouper:
         """
         options = self._options
         if not options.earlier_rules:
-            self._moved = _annotation_folders(self._folders, self._media_folders)
-            if self._has_tags and not options.dotted_names:
-                self._learn_tags()
-            if self._tags or self._moved or len(self.media_kinds) > 1:
-                self._learn_media()
-        labels = _labels(self._media_folders - self._moved.keys() or self._folders, options)
+            self._apply_rules()
+        elif not (self._is_folder or options.dotted_names):
+            self._cut(_at_first_dot)
+        labels = _labels(self._media_folders or self._folders, options)
         needs_media, used = bool(self.media_kinds or options.media), 0
-        is_cut = self._tags or self._moved or options.earlier_rules
-        by_key = self._database.execute(_BY_KEY.format(key="key_of(stem)" if is_cut else "stem"))
-        for key, rows in itertools.groupby(by_key, operator.itemgetter(0)):
+        in_order = self._database.execute(_IN_ORDER)
+        for key, rows in itertools.groupby(in_order, operator.itemgetter(0)):
             files = [
-                File(name, self._suffix(stem, kind) if is_cut else kind, load(payload))
-                for _, name, stem, kind, payload in itertools.islice(rows, MAX_PARTS + 1)
+                File(name, suffix, load(payload))
+                for _, name, suffix, payload in itertools.islice(rows, MAX_PARTS + 1)
             ]
             if len(files) > MAX_PARTS:
                 raise self._too_many(files[0].name)
@@ -192,39 +223,61 @@ class FileGrouper:
                 yield from (FileGroup(key, main, [main, *others], label) for main in media)
             else:
                 yield FileGroup(key, media[0] if media else None, files, label)
+        lost = self.left_out.suffixes.items()
+        if options.dotted_names is False:  # It says what annotations are, however many.
+            used += sum(count for suffix, count in lost if _ANNOTATION.match(suffix))
         if self.left_out.suffixes.total() > used and not (options.media or options.earlier_rules):
             raise self._mostly_left_out()
 
     def _rows(self, files: Iterable[tuple[str, bytes | int]]) -> Iterator[tuple[Any, ...]]:
-        chosen = self._options.media
+        chosen, last, folder, base, tag = self._options.media, None, "", None, ""
         for name, payload in files:
             stem, kind = split_kind(name)
             if not kind:
                 self.left_out.add(name, kind)
                 continue
-            folder, media = stem.rpartition("/")[0], is_medium(name, chosen)
-            self._folders.add(folder)
-            if media:
+            if stem != last:  # A record's files are usually adjacent.
+                last, folder = stem, stem.rpartition("/")[0]
+                found = _TAG.search(stem, max(len(folder) + 1, len(stem) - 200))
+                base, tag = (stem[: found.start()], found[0].lower()) if found else (None, "")
+                self._folders.add(folder)
+                self._has_tags |= bool(found)
+                self._has_annotations |= bool(_ANNOTATION.search(stem))
+            if media := is_medium(name, chosen):
                 self._media_folders.add(folder)
                 self.media_kinds.add(kind)
-            if found := _TAG.search(stem, max(len(folder) + 1, len(stem) - 200)):
-                self._has_tags = True
-                yield name, stem, kind, stem[: found.start()], found[0].lower(), media, payload
-            else:
-                yield name, stem, kind, None, "", media, payload
+            yield name, stem, kind, base, tag, media, payload
 
-    def _learn_tags(self) -> None:
-        """Find the tags that stand for parts."""
-        run, doubtful = self._database.execute, dict[str, str]()
-        run(_STEMS)
-        run("CREATE INDEX by_stem ON stems (stem)")
+    def _apply_rules(self) -> None:
+        """Give each file its final key and suffix."""
+        tags = self._tags_of_parts() if self._has_tags and not self._options.dotted_names else set()
+        if tags:
+            self._cut(partial(_at_tags, tags))
+        if self._has_annotations:
+            self._attach_annotations({tag[1:] for tag in tags})
+        if tags or self._has_annotations or len(self.media_kinds) > 1:
+            self._find_lesser_media()
+
+    def _cut(self, end_of_key: Callable[[str], int]) -> None:
+        """Move the end of each stem to its suffix."""
+
+        def suffix_of(stem: str, kind: str) -> str:
+            rest = stem[end_of_key(stem) + 1 :].lower()
+            return f"{rest}.{kind}" if rest else kind
+
+        self._database.create_function("end_of_key", 1, end_of_key)
+        self._database.create_function("suffix_of", 2, suffix_of)
+        self._database.execute(
+            "UPDATE files SET key = substr(key, 1, end_of_key(key)), suffix = suffix_of(key, "
+            "suffix)"
+        )
+
+    def _tags_of_parts(self) -> set[str]:
+        run, tags, doubtful = self._database.execute, set[str](), list[str]()
+        self._database.executescript(_STEMS)
         bases = "CASE WHEN tag LIKE '.%' THEN base ELSE stem END"
         (keys,) = run(f"SELECT count(DISTINCT {bases}) FROM stems").fetchone()
-
-        def recurs(count: float) -> bool:
-            return count >= max(keys / 10, 2 if keys > 2 else 1)
-
-        told_parts = self._options.dotted_names is False
+        recurs, told_parts = partial(_recurs, among=keys), self._options.dotted_names is False
         for tag, example, shared, beside_any, beside_media, rivals in run(_TAGS):
             is_annotation = bool(_ANNOTATION.fullmatch(tag[1:]))
             if tag.startswith("."):
@@ -234,21 +287,62 @@ class FileGrouper:
             else:  # Many a plain name ends in `_cat`.
                 may_be, is_sure = recurs(beside_media), False
             if may_be and (is_sure or is_annotation or told_parts or not rivals):
-                self._tags.add(tag)
+                tags.add(tag)
             elif may_be:
-                doubtful[tag] = example
-            if len(self._tags) > MAX_PARTS:
+                doubtful.append(example)
+            if len(tags) > MAX_PARTS:
                 raise self._too_many(example)
         if 0 < len(doubtful) <= MAX_PARTS:  # More cannot be the fields of a record.
-            raise self._doubt(max(doubtful.values()))
+            raise self._doubt(max(doubtful))
+        return tags
 
-    def _learn_media(self) -> None:
-        """Look at the keys with several media files, to tell which suffixes are lesser ones."""
-        query = "SELECT key_of(stem) key, name, stem, kind FROM files WHERE media ORDER BY key"
+    def _attach_annotations(self, tags: set[str]) -> None:
+        """Give annotations the keys of their media. Those that have none will be left out."""
+        database, told = self._database, self._options.dotted_names
+        database.create_function("words", 1, lambda key: ".".join(_words(key)))
+        database.create_function("count_words", 1, lambda key: len(_words(key)))
+        database.create_function("gist", 1, _gist)
+        database.create_function("number", 1, _number)
+        database.executescript(_ANNOTATED)
+        (keys,) = database.execute("SELECT count(*) FROM keys WHERE media").fetchone()
+        kinds, attached = database.execute(_KINDS_OF_ANNOTATION).fetchall(), set[str]()
+        for words, key, name, owner, count, owned, media, twins in kinds:
+            is_paired = owned >= count / 2
+            if not media:
+                is_sure = owned > 0
+            elif folders := set(key.split("/")[:-1]) - set(owner.split("/")):
+                # `train_masks` annotates `train`, but `face_mask` may be a class beside `face`.
+                is_sure = is_paired and not any(
+                    _gist(_SPLIT.sub("", one)).isalpha() for one in folders
+                )
+            else:
+                is_sure = is_paired and not told and _recurs(owned, among=keys - media)
+            is_usual = words in tags or _recurs(twins, among=keys)
+            may_be = is_paired or (is_usual and twins >= media / 2)
+            if is_sure or (media and may_be and told is False):
+                tag = ".".join(_words(key)[len(_words(owner)) :])
+                database.execute(_ATTACH, {"words": words, "tag": tag})
+                self._lesser |= {f"{tag}.{kind}" for kind in self.media_kinds}
+                attached.add(words)
+            elif media and may_be and told is None:
+                raise ManifestError(
+                    f"In {self._name}, files such as {name} may annotate the other media, as masks "
+                    f"do. If each is a record, pass {option('dotted_names', True)}. Otherwise pass "
+                    f"{option('dotted_names', False)}, which attaches each to the medium of the "
+                    "same name, or else leaves it out."
+                )
+        found = database.execute("SELECT key, words FROM keys WHERE media")
+        self._media_folders = {
+            key.rpartition("/")[0] for key, words in found if words not in attached
+        }
+
+    def _find_lesser_media(self) -> None:
+        """Look at the keys with several media files, to tell which of them lead."""
+        query = "SELECT key, name, suffix FROM files WHERE media ORDER BY key"
         leading, following, twins = Counter[str](), Counter[str](), Counter[str]()
         example = ""
         for _, rows in itertools.groupby(self._database.execute(query), operator.itemgetter(0)):
-            files = [File(name, self._suffix(*ends), None) for _, name, *ends in rows]
+            files = [File(name, suffix, None) for _, name, suffix in rows]
             media = self._media_among(files)
             leading.update(file.suffix for file in media[:1])
             for file in media[1:]:
@@ -256,7 +350,7 @@ class FileGrouper:
                 if _are_alike(file.suffix, media[0].suffix):
                     twins[file.suffix] += 1
                     example = example or file.name
-        self._lesser = {suffix for suffix in following if "." in suffix}
+        self._lesser |= {suffix for suffix in following if "." in suffix}
         if self._options.media is not None:  # They were chosen, in an order.
             return
         if twins and twins.total() <= leading.total() / 2:
@@ -266,37 +360,15 @@ class FileGrouper:
         if not self._splits_media:
             self._lesser |= {*twins, *(following - leading)}
 
-    def _split(self, stem: str) -> tuple[str, str]:
-        """A stem's key, and what comes before the extension in its file's suffix."""
-        options, tags = self._options, ""
-        if options.earlier_rules and not (self._is_folder or options.dotted_names):
-            dot = stem.find(".", stem.rfind("/") + 1)
-            return (stem, "") if dot < 0 else (stem[:dot], f"{stem[dot + 1 :].lower()}.")
-        while self._tags and (found := self._last_tag(stem)):
-            stem, tags = stem[:found], f"{stem[found + 1 :].lower()}.{tags}"
-        if self._moved:
-            folder, _, base = stem.rpartition("/")
-            if folder in self._moved:
-                folder, tag = self._moved[folder]
-                return f"{folder}/{base}", f"{tag}.{tags}"
-        return stem, tags
-
-    def _last_tag(self, stem: str) -> int | None:
-        """Where the longest ending of `stem` begins that stands for a part."""
-        marks = _MARK.finditer(stem, stem.rfind("/") + 2)
-        return next((m.start() for m in marks if stem[m.start() :].lower() in self._tags), None)
-
-    def _suffix(self, stem: str, kind: str) -> str:
-        return self._split(stem)[1] + kind
-
     def _media_among(self, files: Sequence[File]) -> list[File]:
         """The best first. A mask or other annotation is media only if it was chosen."""
         chosen = self._options.media
-        media = [
-            f for f in files if rank(f.suffix, chosen) or (chosen and is_medium(f.name, chosen))
-        ]
-        if chosen is None and (self._tags or self._moved):
-            media = [f for f in media if not any(map(_ANNOTATION.fullmatch, f.suffix.split(".")))]
+        if chosen is None:
+            media = [file for file in files if rank(file.suffix, None)]
+            if self._has_annotations and not self._options.earlier_rules:
+                media = [file for file in media if not _ANNOTATION.search(file.suffix)]
+        else:
+            media = [f for f in files if rank(f.suffix, chosen) or is_medium(f.name, chosen)]
         if len(media) > 1:
             media.sort(key=lambda file: rank(file.suffix, chosen) or (True, len(RANKS), ""))
         return media
@@ -333,23 +405,36 @@ def _are_alike(first: str, second: str) -> bool:
     return first != second and {first, second} <= MEDIA and len(sorts) == 1
 
 
-def _annotation_folders(folders: set[str], with_media: set[str]) -> dict[str, tuple[str, str]]:
-    """For a folder such as `labels/train`, the one that it annotates and its tag.
+def _recurs(count: float, *, among: int) -> bool:
+    """Whether so many of some keys are a pattern, and not an accident."""
+    return count >= max(among / 10, 2 if among > 2 else 1)
 
-    Here those are `images/train` and `labels`.
-    """
-    containers = dict[tuple[str, ...], str]()
-    for steps in (folder.split("/") for folder in sorted(with_media)):
-        for depth, step in enumerate(steps):
-            if _CONTAINER.fullmatch(step):
-                containers.setdefault(tuple(steps[:depth]), step)
-    moved = {}
-    for folder in folders if containers else ():
-        steps = folder.split("/")
-        for depth, step in enumerate(steps):
-            if _ANNOTATION.fullmatch(step) and (other := containers.get(tuple(steps[:depth]))):
-                moved[folder] = "/".join([*steps[:depth], other, *steps[depth + 1 :]]), step.lower()
-    return moved
+
+def _at_first_dot(stem: str) -> int:
+    dot = stem.find(".", stem.rfind("/") + 1)
+    return len(stem) if dot < 0 else dot
+
+
+def _at_tags(tags: set[str], stem: str) -> int:
+    """Where the `tags` begin in which `stem` ends."""
+    marks = (mark.start() for mark in _MARK.finditer(stem, stem.rfind("/") + 2))
+    start = next((start for start in marks if stem[start:].lower() in tags), None)
+    return len(stem) if start is None else _at_tags(tags, stem[:start])
+
+
+def _words(key: str) -> list[str]:
+    return [word.lower() for word in _ANNOTATION.findall(key)]
+
+
+def _gist(key: str) -> str:
+    """The same for `train_images/0` and `train_masks/0_mask`."""
+    steps = (_ROLE.sub("", step).strip("._- ") for step in key.split("/"))
+    return "/".join(filter(None, steps))
+
+
+def _number(key: str) -> str | None:
+    found = re.search(r"\d+", key.rpartition("/")[2])
+    return found[0] if found else None
 
 
 def _labels(folders: set[str], options: InputOptions) -> dict[str, str]:

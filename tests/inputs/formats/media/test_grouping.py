@@ -143,13 +143,64 @@ def test_more_numbers_than_a_record_can_have_parts_are_records(grouped, monkeypa
         grouped(names, dotted_names=False)
 
 
-@pytest.mark.parametrize(("folder", "kind"), [("labels", "txt"), ("masks", "png")])
-def test_annotations_in_a_folder_beside_the_pictures_are_parts(grouped, folder, kind):
-    names = " ".join(f"images/train/{n}.jpg {folder}/train/{n}.{kind}" for n in "01")
-    assert grouped(f"{names} {folder}/train/2.{kind}") == [
-        {"path": f"images/train/{n}.jpg", f"{folder}.{kind}": f"{folder}/train/{n}.{kind}"}
-        for n in "01"
+@pytest.mark.parametrize(
+    ("medium", "annotation", "field"),
+    [
+        ("images/train/{}.jpg", "labels/train/{}.txt", "labels.txt"),
+        ("images/train/{}.jpg", "masks/train/{}.png", "masks.png"),
+        ("images/{}.jpg", "masks/{}_mask.png", "masks.mask.png"),
+        ("train/{}.png", "train_masks/{}.png", "masks.png"),
+        ("{}.jpg", "masks/{}.png", "masks.png"),
+        ("rgb/{}.png", "depth/{}.png", "depth.png"),
+        ("image_2/{}.png", "label_2/{}.txt", "label.txt"),
+        ("image_{}.png", "mask_{}.png", "mask.png"),
+        ("{}_image.png", "{}_mask.png", "mask.png"),
+        ("segmentation/img/{}.jpg", "segmentation/ann/{}.png", "ann.png"),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"media": "png,jpg"}])
+def test_annotations_that_are_named_after_their_pictures_are_parts(
+    grouped, medium, annotation, field, options
+):
+    names = " ".join(f"{medium.format(n)} {annotation.format(n)}" for n in "012")
+    assert grouped(f"{names} {annotation.format(3)}", **options) == [
+        {"path": medium.format(n), field: annotation.format(n)} for n in "012"
     ]
+
+
+@pytest.mark.parametrize(
+    ("medium", "others", "attached"),
+    [
+        ("{}_sat.jpg", "{0}_mask.png", 0),
+        ("left/a_{}_left.png", "gtFine/a_{0}_gtFine_color.png gtFine/a_{0}_gtFine_ids.png", 0),
+        ("{}.png", "{0}_mask_1.png {0}_mask_2.png", 0),
+        ("imagesTr/{}.png", "labelsTr/{0}.png", 3),
+        ("face/{}.jpg", "face_mask/{0}.jpg", 3),
+    ],
+)
+def test_what_may_be_annotations_stops_the_build_and_both_answers_work(
+    grouped, medium, others, attached
+):
+    names = " ".join(f"{medium.format(n)} {others.format(n)}" for n in "012")
+    with pytest.raises(ManifestError, match=DOUBT):
+        grouped(names)
+    assert sorted(paths(grouped(names, dotted_names=True))) == sorted(names.split())
+    records = grouped(names, dotted_names=False)
+    assert paths(records) == [medium.format(n) for n in "012"]
+    assert sum(name.endswith(("png", "jpg")) for one in records for name in one) == attached
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "mask/0.jpg mask/1.jpg no_mask/0.jpg no_mask/1.jpg",
+        "mask/0.jpg mask/1.jpg face/2.jpg face/3.jpg",
+        "seg_0.wav seg_1.wav",
+        "a_venetian_mask.jpg a_kite.jpg depth_of_field.jpg",
+    ],
+)
+def test_a_word_for_annotations_may_be_an_ordinary_one(grouped, names):
+    assert sorted(paths(grouped(names))) == sorted(names.split())
 
 
 @pytest.mark.parametrize(
