@@ -6,7 +6,7 @@ bring many of them. Media that has no range was unpacked into scratch by the sca
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.index.arrays import join, with_column
 from mlindex.inputs import Fault, Faults, InputOptions, write_rejects
+from mlindex.inputs.base.kinds import MEDIA
 from mlindex.inputs.formats.media.shards import Shards, kind_of, remove_abandoned, writing_shards
 from mlindex.stages.base import Context, Stage
 from mlindex.storage import Location, Locator, Pool, StorageOptions
@@ -54,6 +55,13 @@ class CopyMedia(Stage):
     def of(cls, reading: InputOptions) -> Self | None:
         url = reading.copy_media
         return None if url is None else cls(os.fspath(url), tuple(reading.media or ()))
+
+    @classmethod
+    def of_recipe(cls, recipe: Sequence[str]) -> Self | None:
+        """What is known of the copies of a source whose ledger is older than format 3."""
+        flags = dict(line.partition(" ")[::2] for line in recipe)
+        named = flags.get("--media", "").strip("'").split(",")
+        return cls("", fields=("path", *named)) if "--copy-media" in flags else None
 
     def given(self) -> list[tuple[str, Any]]:
         return []
@@ -88,27 +96,26 @@ class CopyMedia(Stage):
             for group in grouped(pieces, lambda piece: piece.rows * records.size)
         ]
         outputs = work.outputs([cut for _, cut in cuts], context.title)
-        places, copies = [], []
-        for (place, _), output in zip(cuts, outputs, strict=True):
-            for block in output.blocks:
-                piece = Spilled(work.scratch, records.schema, [block])
-                places.append(place)
-                copies.append(
-                    _CopyBlock(work.scratch, piece, folder, paths, context.skips_bad_rows)
-                )
+        blocks = [
+            (place, Spilled(work.scratch, records.schema, [block]))
+            for (place, _), output in zip(cuts, outputs, strict=True)
+            for block in output.blocks
+        ]
+        skips = context.skips_bad_rows
+        copies = (_CopyBlock(work.scratch, piece, folder, paths, skips) for _, piece in blocks)
         pieces, results = [], []
         with work.report.bar(f"Copying the media of {context.name}", records.rows) as progress:
             # Not in the journal, which cannot tell whether an earlier build's tars are still there.
-            for copy, copied in zip(copies, work.journal.run(copies), strict=True):
-                pieces.append(Spilled(work.scratch, records.schema, copied.blocks))
+            for (place, piece), copied in zip(blocks, work.journal.run(copies), strict=True):
+                pieces.append((place, Spilled(work.scratch, records.schema, copied.blocks)))
                 results.append(copied.result)
-                progress(copy.rows)
+                progress(piece.rows)
         self._report(results, folder, context)
-        return records.with_pieces(zip(places, pieces, strict=True))
+        return records.with_pieces(pieces)
 
     def check_removal(self, name: str) -> None:
         """Refuse to carry a removal by the field `name` over to a source that is built again."""
-        if name in self.fields:
+        if name in self.fields or name.rpartition(".")[2] in MEDIA:
             raise ArgumentError(
                 f"Records were removed from it by their {name!r}, which is the path of a copy. The "
                 "new ones have other paths, so those could be back. Build from the index instead "
@@ -221,7 +228,8 @@ class _PathFinder:
 
 
 def _holds_text(kind: pa.DataType) -> bool:
-    return _holds_text(kind.value_type) if pa.types.is_list(kind) else kind == pa.string()
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return kind == pa.string() or any(map(_holds_text, inner))
 
 
 @dataclass(frozen=True)
@@ -311,12 +319,16 @@ def _moved(ranges: Mapping[tuple[int, str], Range], row: int, text: str) -> str:
 
 
 def _texts(value: Any) -> list[str]:
-    if isinstance(value, list):
-        return [text for item in value for text in _texts(item)]
-    return [] if value is None else [value]
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _mapped(function: Callable[[str], str], value: Any) -> Any:
+    """`value`, with `function` applied to each of its `_texts`."""
+    if isinstance(value, dict):
+        return {name: _mapped(function, item) for name, item in value.items()}
     if isinstance(value, list):
         return [_mapped(function, item) for item in value]
-    return None if value is None else function(value)
+    return function(value) if isinstance(value, str) else value

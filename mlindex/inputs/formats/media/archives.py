@@ -29,7 +29,6 @@ from mlindex.inputs.formats.media.grouping import (
 from mlindex.inputs.formats.media.listing import MANIFESTS, TABLES
 from mlindex.inputs.formats.media.members import IN_MEMORY_BYTES, DamageError, Member
 from mlindex.inputs.formats.media.metadata import Metadata
-from mlindex.inputs.formats.media.probing import probe
 from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
 from mlindex.inputs.formats.media.shards import Shards, check_address, needs_copy, writing_shards
 from mlindex.inputs.formats.media.tars import tar_members
@@ -153,18 +152,14 @@ class _ArchiveReader:
         if content is None:
             return FileData(None, problem=problem)
         data = content.read() if kind in SIDECARS and size <= IN_MEMORY_BYTES else None
-        probed = None
-        if options.probe and kind in MEDIA and is_medium(name, options.media):
-            try:
-                probed = probe(content, kind)
-            except ValueError as error:
-                problem = str(error)
         if options.copy_media and (place is None or self._unpacks_all):
             content.seek(0)
             place = shards.add(name, size, iter(partial(content.read, 1 << 20), b""))
         elif place is None and is_medium(name, options.media):  # Now, and not at the archive's end.
             raise needs_copy(f"In {self._name}, {name} is compressed or sparse")
-        return FileData(place and str(place), data, probed, problem)
+        part = FileData(place and str(place), data)
+        is_probed = options.probe and kind in MEDIA and is_medium(name, options.media)
+        return part.with_probe(content, kind) if is_probed else part
 
     def _add_table(self, name: str, content: IO[bytes]) -> None:
         copy = self._context.scratch / f"metadata-{uuid.uuid4().hex}.{extension(name)}"

@@ -42,31 +42,28 @@ def locate_media(
     """The manifests, with paths in place of the media that their fields hold."""
     chosen = [_chosen(manifest, context) for manifest in manifests]
     _remark(manifests, chosen, context)
-    if not any(chosen):
-        return list(manifests)
-    work = list(zip(manifests, chosen, strict=True))
     tasks = (
         partial(_locate, piece, first_row, manifest.name, fields, context)
-        for manifest, fields in work
+        for manifest, fields in zip(manifests, chosen, strict=True)
         if fields
         for piece, first_row in zip(manifest.pieces, _first_rows(manifest), strict=False)
     )
-    results, located, probed = run(tasks, holds_gil=context.options.probe), [], set[str]()
-    for manifest, fields in work:
-        if fields:
-            columns = manifest.columns | {name: _paths_type(t) for name, t in fields.items()}
-            new = replace(manifest, columns=columns, pieces=[], faults=list(manifest.faults))
-            for _ in manifest.pieces:
-                pieces, found, faults = next(results)
-                new.pieces += pieces
-                new.faults.append(faults)
-                probed |= found
-        located.append(new if fields else manifest)
-    for manifest, fields in zip(located, chosen, strict=True):
-        if fields:
-            manifest.columns |= {name: _probed_type(name) for name in FIELDS if name in probed}
-            manifest.blank = manifest.blank - probed
-    return located
+    results = list(run(tasks, holds_gil=context.options.probe)) if any(chosen) else []
+    found = {name for _, names, _ in results for name in names}
+    probed, rest = {name: kind for name, kind in FIELDS.items() if name in found}, iter(results)
+
+    def located(manifest: Manifest, fields: Types) -> Manifest:
+        own = list(itertools.islice(rest, len(manifest.pieces)))
+        return replace(
+            manifest,
+            columns=manifest.columns | {n: _paths_type(t) for n, t in fields.items()} | probed,
+            blank=manifest.blank - found,
+            pieces=[piece for pieces, _, _ in own for piece in pieces],
+            faults=[*manifest.faults, *(faults for _, _, faults in own)],
+        )
+
+    pairs = zip(manifests, chosen, strict=True)
+    return [located(manifest, fields) if fields else manifest for manifest, fields in pairs]
 
 
 def _first_rows(manifest: Manifest) -> Iterator[int]:
@@ -134,16 +131,8 @@ def _paths_type(kind: pa.DataType) -> pa.DataType | None:
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         items = _paths_type(kind.value_type)
         return None if items is None else pa.list_(items)
-    if pa.types.is_struct(kind) and {field.name for field in kind} in (
-        {"bytes", "path"},
-        {"bytes"},
-    ):
-        return pa.string()
-    return pa.string() if pa.types.is_binary(kind) else None
-
-
-def _probed_type(name: str) -> pa.DataType:
-    return pa.int64() if FIELDS[name] is int else pa.float64()
+    is_hubs = pa.types.is_struct(kind) and set(kind.names) - {"path"} == {"bytes"}
+    return pa.string() if is_hubs or pa.types.is_binary(kind) else None
 
 
 def _has_media(value: Any) -> bool:
@@ -177,17 +166,15 @@ def _locate(
     probing = faults if options.probe else None
     pieces, held, size = list[Piece](), list[pa.RecordBatch](), 0
     with contextlib.ExitStack() as stack:
-        shards = None
+        shards = trail = batches = None
         if options.copy_media is not None:
             shards = stack.enter_context(writing_shards(context.scratch, (piece, list(fields))))
-        if shards is None and isinstance(piece, ColumnarPiece):
+        elif isinstance(piece, ColumnarPiece):
             check_address(piece.location)
             trail = stack.enter_context(trail_of(piece.location, piece.size))
             batches = piece.read_from(trail.file)
-        else:
-            trail, batches = None, piece.read()
         maker = _RangeMaker(name, first_row, fields, trail, shards, probing)
-        for batch in map(maker.with_paths, batches):
+        for batch in map(maker.with_paths, batches or piece.read()):
             if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
                 pieces.append(spill(held, context.scratch))
                 held, size = [], 0
@@ -234,7 +221,7 @@ class _RangeMaker:
         for name, texts in paths.items():
             columns[name] = pa.array(texts, _paths_type(self._fields[name]))
         for name in (name for name in FIELDS if any(name in found for found in probed)):
-            columns[name] = pa.array([found.get(name) for found in probed], _probed_type(name))
+            columns[name] = pa.array([found.get(name) for found in probed], FIELDS[name])
             self.probed.add(name)
         return pa.record_batch(columns).filter(kept)
 

@@ -15,7 +15,6 @@ from mlindex.inputs.base.text import MAX_RECORD_BYTES
 from mlindex.inputs.formats.media.context import MediaContext
 from mlindex.inputs.formats.media.grouping import SIDECARS, File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
-from mlindex.inputs.formats.media.probing import probe
 from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
 from mlindex.inputs.formats.memory import spill_records
 from mlindex.inputs.types.shapes import Record
@@ -87,10 +86,7 @@ def _read(file: Input, options: InputOptions) -> FileGroup:
     part = FileData(path)
     if options.probe and extension(path) in MEDIA:
         with file.location.open(file.size, ahead=64 << 10) as content:
-            try:
-                part = FileData(path, probed=probe(content, extension(path)))
-            except ValueError as error:
-                part = FileData(path, problem=str(error))
+            part = part.with_probe(content, extension(path))
     main = File(path, file.media.suffix, part)
     others = [_other(suffix, info) for suffix, info in file.media.parts]
     return FileGroup(path, main, [main, *others], file.media.label)

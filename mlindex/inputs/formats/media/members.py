@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
-from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
+from mlindex.storage.ranges import LIMIT, Range
 
 IN_MEMORY_BYTES = MAX_RECORD_BYTES
-TOO_LARGE = f"it inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB"
+TOO_LARGE = f"it inflates to more than {LIMIT}"
 
 Wanted = Callable[[str], bool]  # Whether the content of a large member of this name is needed.
 

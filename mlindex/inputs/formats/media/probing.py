@@ -11,6 +11,8 @@ import struct
 from collections.abc import Iterable
 from typing import IO, Any
 
+import pyarrow as pa
+
 from mlindex.errors import MissingExtraError, MlindexError
 from mlindex.inputs.base.kinds import IMAGES, MEDIA, SOUNDS
 from mlindex.wording import option
@@ -18,8 +20,8 @@ from mlindex.wording import option
 Probed = dict[str, int | float]
 
 FIELDS = {
-    **dict.fromkeys(("width", "height", "frames", "sample_rate", "channels"), int),
-    **dict.fromkeys(("duration", "fps"), float),
+    **dict.fromkeys(("width", "height", "frames", "sample_rate", "channels"), pa.int64()),
+    **dict.fromkeys(("duration", "fps"), pa.float64()),
 }
 
 # The formats that Pillow reads through a plugin: their first bytes, its module and its package.

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import orjson
 
@@ -12,6 +12,7 @@ from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import TOO_LONG, decode_text
 from mlindex.inputs.formats.media.grouping import File, FileGroup
 from mlindex.inputs.formats.media.metadata import Metadata
+from mlindex.inputs.formats.media.probing import probe
 from mlindex.inputs.formats.media.shards import needs_copy
 from mlindex.inputs.types.shapes import Record
 
@@ -33,6 +34,12 @@ class FileData(NamedTuple):
     data: bytes | None = None
     probed: Record | None = None
     problem: str | None = None
+
+    def with_probe(self, content: IO[bytes], kind: str) -> "FileData":
+        try:
+            return self._replace(probed=probe(content, kind))
+        except ValueError as error:
+            return self._replace(problem=str(error))
 
 
 class BadFileError(Exception):

@@ -36,25 +36,18 @@ def survey_media(
     files: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     """The records of media files and archives, in their order. Each archive has a manifest."""
-    manifests = []
+    manifests, left_out, concerned = list[Manifest](), LeftOut(), list[Manifest]()
     for is_loose, group in itertools.groupby(files, key=lambda one: one.media is not None):
+        inputs = list(group)
         if is_loose:
-            manifests.append(survey_folder(list(group), context, run, progress))
-        else:
-            manifests += _survey_archives(list(group), context, run, progress)
-    return manifests
-
-
-def _survey_archives(
-    archives: Sequence[Input], context: MediaContext, run: Runner, progress: Callable[[int], None]
-) -> list[Manifest]:
-    manifests, left_out, concerned = [], LeftOut(), []
-    for archive, (manifest, more) in zip(archives, _surveys(archives, context, run), strict=True):
-        manifests.append(manifest)
-        if more.suffixes:
-            left_out.update(more)
-            concerned.append(manifest)
-        progress(archive.size)
+            manifests.append(survey_folder(inputs, context, run, progress))
+            continue
+        for archive, (manifest, more) in zip(inputs, _surveys(inputs, context, run), strict=True):
+            manifests.append(manifest)
+            if more.suffixes:
+                left_out.update(more)
+                concerned.append(manifest)
+            progress(archive.size)
     for manifest in concerned:  # The scan says it once for all of them.
         is_asked_for = context.options.media is not None and manifest.pieces
         (manifest.notes if is_asked_for else manifest.warnings).append(str(left_out))
