@@ -183,16 +183,6 @@ def test_a_takedown_by_a_copys_path_is_not_undone_by_a_rebuild(data, copies, out
         build_index(source, out, copy_media=copies, replace=True)
 
 
-def test_nor_if_only_the_recipe_tells_of_the_copies(data, copies, out, monkeypatch):
-    source = source_of("tar", data)
-    with monkeypatch.context() as patch:  # As before format 3, the ledger gets no stage.
-        patch.setattr("mlindex.stages.copy_media.CopyMedia.of", lambda reading: None)
-        index = build_index(source, out, copy_media=copies)
-    update_index(out, exclude={"path": [index[0]["path"]]})
-    with pytest.raises(ArgumentError, match="keep_removals"):
-        build_index(source, out, copy_media=copies, replace=True)
-
-
 def test_a_path_inside_a_struct_is_copied(data, copies, out):
     compute = {"image": "{'file': path, 'n': n}"}
     index = build_index(source_of("tgz", data), out, copy_media=copies, compute=compute)

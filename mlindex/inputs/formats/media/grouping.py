@@ -73,7 +73,6 @@ CREATE TABLE annotated AS SELECT key, name, media, words,
 FROM keys own WHERE count;
 CREATE INDEX by_words ON annotated (words);
 CREATE INDEX annotated_by_key ON annotated (key);
-CREATE INDEX by_key ON files (key);
 """
 # For the keys with the same words: one with its name and owner, and how many there are, have an
 # owner, are media, and are media with a twin.
@@ -87,7 +86,8 @@ UPDATE files SET suffix = :tag || '.' || suffix,
 WHERE key IN (SELECT key FROM annotated WHERE words = :words)
 """
 _IN_ORDER = """
-SELECT key, name, suffix, payload FROM files ORDER BY min(rowid) OVER (PARTITION BY key), rowid
+SELECT key, name, suffix, payload FROM files own
+ORDER BY (SELECT min(rowid) FROM files WHERE key = own.key), rowid
 """
 
 
@@ -197,6 +197,7 @@ class FileGrouper:
         Each file's payload is what `load` makes of the one that was added.
         """
         options = self._options
+        self._database.execute("CREATE INDEX by_key ON files (key)")
         if not options.earlier_rules:
             self._apply_rules()
         elif not (self._is_folder or options.dotted_names):
