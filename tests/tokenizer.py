@@ -66,6 +66,11 @@ def tokens_of(tokenizer, all_texts):
     return [[*encoding.ids, end] for encoding in tokenizer.encode_batch(all_texts)]
 
 
+def as_stored(index):
+    """The packs without what reading gives them for a model."""
+    return index.to_arrow().to_pylist()
+
+
 def pieces_of(records, field="input_ids"):
     """The pieces of documents in packed records, without the padding."""
     pieces = []

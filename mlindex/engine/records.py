@@ -24,6 +24,7 @@ from mlindex.engine.work import Work
 from mlindex.errors import ManifestError, unknown
 from mlindex.index.arrays import empty_batch, int_array, true_flags
 from mlindex.index.fingerprint import Digest
+from mlindex.index.packs import check_one_source
 from mlindex.index.records import BUCKET, ROW, SOURCE
 
 SPLIT = "__split__"
@@ -152,6 +153,7 @@ class Records:
                 f"The new records have the fields {', '.join(self.schema.names):.300}, but the "
                 f"source has {', '.join(schema.names):.300}."
             )
+        check_one_source([("the source", schema), ("the new records", self.schema)])
         return self if self.schema == schema else self.mapped(Cast(schema), schema)
 
     def annotated(self, matches: Annotations, schema: pa.Schema) -> "Records":
@@ -335,6 +337,7 @@ def concatenated(parts: Sequence[tuple[str, Records]]) -> Records:
     """The records of all the named `parts`, which must have the same fields."""
     if not parts:
         raise ManifestError("The index has no sources.")
+    check_one_source([(name, part.schema) for name, part in parts])
     first, schema = parts[0][0], parts[0][1].schema
     for name, part in parts[1:]:
         if set(part.schema.names) != set(schema.names):

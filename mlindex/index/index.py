@@ -16,6 +16,7 @@ import xxhash
 
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
 from mlindex.index.lookup import Lookup
+from mlindex.index.pack_rows import as_records
 from mlindex.index.records import Record, RecordMaker
 from mlindex.index.root import CURRENT_ROOT, TRAIN, Root
 from mlindex.index.root_file import read_root
@@ -70,9 +71,9 @@ class _Rows:
 
     def __iter__(self) -> Iterator[Record]:
         for source, partition in self._partitions:
-            maker = RecordMaker(source, partition)
+            maker = RecordMaker(source, partition, record_format="dict")
             for batch in self._lookup.scan(source.schema, partition):
-                yield from self._marked(maker.dicts(batch))
+                yield from self._marked(as_records(maker, batch))
 
     def take(self, rows: Iterable[SupportsIndex]) -> list[Record]:
         """The records at `rows`, in that order. Their blocks are read concurrently."""
@@ -85,9 +86,10 @@ class _Rows:
         found: dict[int, Record] = {}
         for number, (places, own_rows) in wanted.items():
             source, partition = self._partitions[number]
-            maker = RecordMaker(source, partition)
+            maker = RecordMaker(source, partition, record_format="dict")
             for which, batch in self._lookup.take(source.schema, partition, own_rows):
-                found.update(zip((places[n] for n in which), maker.dicts(batch), strict=True))
+                records = as_records(maker, batch)
+                found.update(zip((places[n] for n in which), records, strict=True))
         return self._marked([found[place] for place in range(len(found))])
 
     def to_arrow(

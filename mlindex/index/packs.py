@@ -34,13 +34,17 @@ _SAMPLED_BLOCKS = 32
 
 
 class PackFields(NamedTuple):
-    """The fields of packs. `tokens` is one of the `lists`, which all have `length` values."""
+    """The fields of packs. `tokens` is one of the `lists`, which all have `length` values.
+
+    `packing` is the text of `--pack`, or is empty.
+    """
 
     length: int
     tokens: str
     lists: Sequence[str]
     seq_lens: str
     kept: Sequence[str]
+    packing: str
 
     @classmethod
     def of(cls, schema: pa.Schema) -> "PackFields | None":
@@ -49,9 +53,11 @@ class PackFields(NamedTuple):
         if not (lists and seq_lens):
             return None
         named = [name for name in lists if PACKING in schema.field(name).metadata]
-        tokens = named[0] if named else INPUT_IDS if INPUT_IDS in lists else lists[0]
-        length = schema.field(tokens).type.list_size
-        return cls(length, tokens, lists, seq_lens[0], kept_fields(schema))
+        tokens = schema.field(named[0] if named else INPUT_IDS if INPUT_IDS in lists else lists[0])
+        if not pa.types.is_fixed_size_list(tokens.type):
+            return None
+        length, packing = tokens.type.list_size, tokens.metadata.get(PACKING, b"").decode()
+        return cls(length, tokens.name, lists, seq_lens[0], kept_fields(schema), packing)
 
 
 class TokenizerMark(NamedTuple):
@@ -84,10 +90,19 @@ def labels_name(tokens: str) -> str:
     return LABELS if tokens == INPUT_IDS else f"{tokens.removesuffix('_ids')}_{LABELS}"
 
 
-def packing_of(source: SourceMeta) -> str:
-    """The text of `--pack`, or else nothing. Packs of format 2 have it only in their recipe."""
-    stored = [f.metadata[PACKING].decode() for f in source.schema if PACKING in (f.metadata or ())]
-    return next(iter([*stored, *_told(source, "--pack")]), "")
+def marked_schema(source: SourceMeta) -> pa.Schema:
+    """The source's schema, with the tokenizer and the packing that format 2 has in its recipe."""
+    schema, packs = source.schema, PackFields.of(source.schema)
+    lines = (line.partition(" ") for line in source.recipe)
+    given, marks = {flag: value.strip("'\"") for flag, _, value in lines}, {}
+    if "--tokenize" in given and not any(map(TokenizerMark.of, schema)):
+        marks[TOKENIZER] = " " + given["--tokenize"].partition("=")[2].partition(",eos=")[0]
+    if "--pack" in given:
+        marks[PACKING] = given["--pack"]
+    for field in map(schema.field, [packs.tokens] if packs else _with_role(schema, TOKENS)):
+        marked = field.with_metadata({**marks, **field.metadata})
+        schema = schema.set(schema.get_field_index(field.name), marked)
+    return schema
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -140,33 +155,31 @@ def real_tokens(folder: Location, source: SourceMeta, field: str) -> dict[str | 
     return found
 
 
-def with_tokenizers(source: SourceMeta) -> pa.Schema:
-    """The source's schema. Format 2 named its tokenizer only in the recipe, without a digest."""
-    schema, packs = source.schema, PackFields.of(source.schema)
-    told = _told(source, "--tokenize")
-    if not told or any(map(TokenizerMark.of, schema)):
-        return schema
-    mark = TokenizerMark("", told[-1].partition("=")[2].partition(",eos=")[0])
-    for name in [packs.tokens] if packs else _with_role(schema, TOKENS):
-        schema = schema.set(schema.get_field_index(name), mark.on(schema.field(name)))
-    return schema
-
-
 def check_drawn_tokenizers(sources: Iterable[SourceMeta], columns: Sequence[str] | None) -> None:
     fields = [
         (repr(source.name), field)
         for source in sources
-        for field in with_tokenizers(source)
+        for field in marked_schema(source)
         if columns is None or field.name in columns
     ]
     advice = (
         f"Draw only one of them with {option('select_sources')}, or build both with one "
         f"tokenizer. If they do belong together, pass {option('mix_tokenizers', True)}."
     )
-    check_tokenizers(fields, advice)
+    _check_tokenizers(fields, advice)
 
 
-def check_tokenizers(fields: Iterable[tuple[str, pa.Field]], advice: str) -> None:
+def check_one_source(parts: Sequence[tuple[str, pa.Schema]]) -> None:
+    """Refuse named `parts` whose tokens cannot share a source."""
+    fields = [(name, field) for name, schema in parts for field in schema]
+    _check_tokenizers(fields, "Keep them as two sources, or build both with one tokenizer.")
+    lengths = {packs.length: name for name, schema in parts if (packs := PackFields.of(schema))}
+    if len(lengths) > 1:
+        found = " and ".join(f"{length:,} in {name}" for length, name in lengths.items())
+        raise ArgumentError(f"Packs have a length of {found}. Keep them as two sources.")
+
+
+def _check_tokenizers(fields: Iterable[tuple[str, pa.Field]], advice: str) -> None:
     """Refuse to mix one field's ids from two vocabularies. Each field follows its owner's name."""
     seen = defaultdict[str, dict[TokenizerMark, str]](dict)
     for name, field in fields:
@@ -196,12 +209,6 @@ def _estimated_tokens(
         blocks = decode_blocks(schema, nodes, data, [packs.seq_lens])
     tokens = sum(int(piece_lengths(block[packs.seq_lens]).sum()) for block in blocks)
     return tokens * partition.rows // sum(node.rows for node in nodes)
-
-
-def _told(source: SourceMeta, flag: str) -> list[str]:
-    """The values of `flag` in the source's recipe."""
-    words = (line.partition(" ") for line in source.recipe)
-    return [value.strip("'\"") for first, _, value in words if first == flag]
 
 
 def _with_role(schema: pa.Schema, role: bytes) -> list[str]:

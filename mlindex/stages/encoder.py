@@ -16,6 +16,7 @@ import numpy as np
 
 from mlindex.errors import ArgumentError, MissingExtraError, NotFoundError, StorageError
 from mlindex.index.node import file_id
+from mlindex.index.packs import TokenizerMark
 from mlindex.storage import Location, StorageOptions
 
 _DEFINITION = "tokenizer.json"
@@ -92,6 +93,10 @@ class Encoder:
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.min_scalar_type(self.size - 1)
+
+    @property
+    def mark(self) -> TokenizerMark:
+        return TokenizerMark(self.vocabulary, self.files.name)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer = parsed(self.files)

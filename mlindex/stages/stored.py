@@ -16,6 +16,7 @@ from mlindex.index.arrays import join
 from mlindex.index.index import index_folder
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node, file_id
+from mlindex.index.packs import marked_schema
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta
 from mlindex.index.root_file import read_root
 from mlindex.index.tree import TreeReader
@@ -118,7 +119,7 @@ class StoredSource:
     def records(self) -> Records:
         meta = self.meta
         size = sum(p.decoded_bytes for p in meta.partitions) / max(1, meta.rows)
-        return Records(meta.schema, [], [], size).with_pieces(
+        return Records(marked_schema(meta), [], [], size).with_pieces(
             (place_of(partition), piece)
             for partition in meta.partitions
             for piece in stored_pieces(self.folder, meta.schema, partition)

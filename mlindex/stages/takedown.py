@@ -16,7 +16,7 @@ from mlindex.engine.pieces import Columns, Piece, read_pieces
 from mlindex.engine.records import Records
 from mlindex.engine.work import Work
 from mlindex.index.arrays import offsets_of, true_flags
-from mlindex.index.packs import PACKING, PackFields, piece_bounds
+from mlindex.index.packs import PackFields, piece_bounds
 from mlindex.stages.key_files import LISTED, KeyFiles, flagged
 from mlindex.stages.operands import Operand
 from mlindex.stages.pack_layout import Packs
@@ -47,8 +47,7 @@ def taken_down(
     """
     packs = PackFields.of(records.schema)
     assert packs is not None
-    text = records.schema.field(packs.tokens).metadata[PACKING].decode()
-    packing = replace(Packing.parse(text), field=packs.tokens)
+    packing = replace(Packing.parse(packs.packing), field=packs.tokens)
     records = records.measured(work).rereadable(work)
     counts = work.each(partial(_count_pieces, operand.field), records.pieces)
     values = [

@@ -19,7 +19,15 @@ from mlindex.engine.steps import Step
 from mlindex.errors import ArgumentError, ManifestError, unknown
 from mlindex.index.arrays import bool_array, offsets_of
 from mlindex.index.node import file_id
-from mlindex.index.packs import INPUT_IDS, ROLE, TOKENS, TokenizerMark, is_list, labels_name
+from mlindex.index.packs import (
+    INPUT_IDS,
+    ROLE,
+    TOKENS,
+    PackFields,
+    TokenizerMark,
+    is_list,
+    labels_name,
+)
 from mlindex.index.records import ROW, python_values
 from mlindex.stages.bad_records import BadRecord, BadRecords
 from mlindex.stages.base import Context, Flag, Stage
@@ -195,8 +203,7 @@ class _Encode(Step):
         raise NotImplementedError
 
     def _replaced(self, batch: pa.RecordBatch, ids: pa.Array) -> pa.RecordBatch:
-        mark = TokenizerMark(self.encoder.vocabulary, self.encoder.files.name)
-        field = mark.on(pa.field(self.name, ids.type, metadata={ROLE: TOKENS}))
+        field = self.encoder.mark.on(pa.field(self.name, ids.type, metadata={ROLE: TOKENS}))
         return batch.set_column(batch.schema.names.index(self.field), field, ids)
 
 
@@ -222,6 +229,9 @@ class _CheckIds(_Encode):
                         f"It holds the token id {end:,}, but {tokenizer} has ids from 0 to "
                         f"{size - 1:,}. Was it made by another tokenizer?"
                     )
+        if PackFields.of(batch.schema):  # Packs stay packs.
+            field = self.encoder.mark.on(batch.schema.field(self.field)).with_name(self.name)
+            return batch.set_column(batch.schema.names.index(self.field), field, column)
         return self._replaced(batch, column.cast(pa.list_(pa.from_numpy_dtype(self.encoder.dtype))))
 
 

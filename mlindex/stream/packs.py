@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.index.packs import (
     PackFields,
-    packing_of,
+    marked_schema,
 )
 from mlindex.index.root import SourceMeta
 from mlindex.wording import option
@@ -49,7 +49,7 @@ def _step(step: object) -> int:
 
 
 def _check_cuttable(source: SourceMeta, length: int) -> None:
-    packs, given = PackFields.of(source.schema), option("seq_len", length)
+    packs, given = PackFields.of(marked_schema(source)), option("seq_len", length)
     if packs is None:
         raise ArgumentError(
             f"{given} cuts packs, but source {source.name!r} has none. Build it with "
@@ -60,7 +60,7 @@ def _check_cuttable(source: SourceMeta, length: int) -> None:
             f"{given} must divide the length of a pack, which is {packs.length:,} in source "
             f"{source.name!r}. Choose a length that does, or pack at a multiple of {length:,}."
         )
-    if length < packs.length and "whole" in packing_of(source).split(",")[1:]:
+    if length < packs.length and "whole" in packs.packing.split(",")[1:]:
         raise ArgumentError(
             f"{given} would cut the documents that source {source.name!r} keeps whole. Leave it "
             "out, or pack the source without `whole`."

@@ -9,7 +9,7 @@ from mlindex.engine import tasks
 from mlindex.stages import packing
 from tests.builder.helpers import write_parts
 from tests.commands import mlindex
-from tests.tokenizer import make_tokenizer, pieces_of, saved
+from tests.tokenizer import as_stored, make_tokenizer, pieces_of, saved
 
 
 def documents(count, longest=40, seed=0):
@@ -37,7 +37,7 @@ def small_groups(monkeypatch):
 
 def test_documents_are_joined_and_cut_and_the_last_record_is_padded(out):
     index = build_index(table([[1, 2], [3, 4, 5, 6, 7, 8, 9], [10], [11]]), out, pack="input_ids:4")
-    assert list(index) == [
+    assert as_stored(index) == [
         {"input_ids": [1, 2, 3, 4], "seq_lens": [2, 2]},
         {"input_ids": [5, 6, 7, 8], "seq_lens": [4]},
         {"input_ids": [9, 10, 11, 0], "seq_lens": [1, 1, 1]},
@@ -46,7 +46,7 @@ def test_documents_are_joined_and_cut_and_the_last_record_is_padded(out):
 
 def test_whole_documents_go_where_they_fit_best_longest_first(out):
     lists = [[n] * size for n, size in enumerate([2, 5, 3, 7, 1, 6, 8], 1)]
-    assert list(build_index(table(lists), out, pack="input_ids:8,whole,pad=99")) == [
+    assert as_stored(build_index(table(lists), out, pack="input_ids:8,whole,pad=99")) == [
         {"input_ids": [2] * 5 + [3] * 3, "seq_lens": [5, 3]},
         {"input_ids": [4] * 7 + [5], "seq_lens": [7, 1]},
         {"input_ids": [1] * 2 + [6] * 6, "seq_lens": [2, 6]},
@@ -149,7 +149,9 @@ def test_a_bad_document_stops_the_build_or_is_listed(out, spec, ids, labels, rea
         build_index(rows, out, pack=spec, shuffle=True)
     with pytest.warns(MlindexWarning, match="rejected 1 bad row"):
         index = build_index(rows, out, pack=spec, on_error="skip")
-    assert list(index) == [{"input_ids": [1, 2, 3], "labels": [4, 5, 6], "seq_lens": [1, 1, 1]}]
+    assert as_stored(index) == [
+        {"input_ids": [1, 2, 3], "labels": [4, 5, 6], "seq_lens": [1, 1, 1]}
+    ]
     (rejects,) = out.glob("rejects/*")
     assert json.loads(rejects.read_text())["reason"] == f"record 3 {reason}"
 
@@ -184,7 +186,7 @@ def test_long_documents_can_be_cut_short_and_are_counted(out):
     with pytest.warns(MlindexWarning, match="cut 1 document short at 3 tokens"):
         index = build_index(rows, out, pack="input_ids:3,whole,truncate")
     assert pieces_of(index) == [[1, 2, 3], [6], [7, 8, 9]]
-    assert pieces_of(index, "labels") == [[5, 4, 3], [6], [9, 8, 7]]
+    assert pieces_of(as_stored(index), "labels") == [[5, 4, 3], [6], [9, 8, 7]]
 
 
 @pytest.mark.parametrize("columns", [None, "input_ids,labels"])
@@ -213,7 +215,7 @@ def test_each_pack_lists_the_kept_values_of_its_pieces(out, small_groups, small_
 
 def test_empty_documents_are_counted_and_a_source_of_them_is_empty(out, capsys):
     index = build_index(table([[], [1], []]), out, pack="input_ids:2", progress=True)
-    assert list(index) == [{"input_ids": [1, 0], "seq_lens": [1]}]
+    assert as_stored(index) == [{"input_ids": [1, 0], "seq_lens": [1]}]
     assert "2 documents had no tokens" in capsys.readouterr().err
     empty = table(pa.array([[], []], pa.list_(pa.int32())))
     with pytest.raises(ManifestError, match="no records to index"):
@@ -224,7 +226,7 @@ def test_an_append_begins_new_packs_of_the_same_lists(out):
     build_index(table([[1, 2, 3]], labels=[[1, 2, 3]], tags=[[1]]), out, pack="input_ids:2")
     index = build_index(table([[4]], labels=[[5]], tags=[[6]]), out, append=True)
     assert [record["input_ids"] for record in index] == [[1, 2], [3, 0], [4, 0]]
-    assert index[2] == {"input_ids": [4, 0], "labels": [5, 0], "seq_lens": [1]}
+    assert as_stored(index)[2] == {"input_ids": [4, 0], "labels": [5, 0], "seq_lens": [1]}
     with pytest.raises(ManifestError, match="has 2 labels for 1 input_ids"):
         build_index(table([[4]], labels=[[5, 5]], tags=[[6]]), out, append=True)
     with pytest.raises(ArgumentError, match="input_ids:2"):

@@ -6,7 +6,7 @@ import pytest
 from mlindex import build_index, update_index
 from tests.commands import mlindex
 from tests.stages.test_packing import documents, flat
-from tests.tokenizer import pieces_of
+from tests.tokenizer import as_stored, pieces_of
 
 LISTS = documents(300)
 GONE = [0, 7, 8, 150, 299]
@@ -33,7 +33,7 @@ def test_the_other_documents_move_up_and_an_empty_pack_goes(out, tmp_path):
     (tmp_path / "gone.txt").write_text("a\nc\n")
     done = mlindex("update", out, "--exclude", f"id={tmp_path / 'gone.txt'}")
     assert "dropped 4 pieces whose id is in" in done.err
-    assert list(update_index(out)) == [
+    assert as_stored(update_index(out)) == [
         {
             "input_ids": [2, 3, 99, 99],
             "mask": [True, True, False, False],

@@ -13,6 +13,7 @@ from mlindex import (
     Index,
     ManifestError,
     MissingExtraError,
+    MultiLevelBatchSampler,
     MultiLevelBatchSamplerMultiSource,
     NotFoundError,
     Source,
@@ -220,6 +221,42 @@ def test_a_source_of_format_2_is_known_by_the_name_of_its_tokenizer(out, file):
     assert take(MultiLevelBatchSamplerMultiSource(index, 1, mix_tokenizers=True), 1)
 
 
+@pytest.mark.parametrize("pack", [None, "input_ids:4"])
+def test_ids_of_two_tokenizers_do_not_become_one_source(out, tmp_path, file, pack):
+    other = saved(make_tokenizer(300), tmp_path / "other")
+    a, b, c = (tmp_path / name for name in "abc")
+    for index, tokenizer, text in [(a, file, "ba"), (b, other, "be"), (c, file, "bi")]:
+        build_index([{"text": text}], index, tokenize={"text": tokenizer}, pack=pack)
+    refusal = r"made by .*model.* by .*other.* two sources"
+    with pytest.raises(ArgumentError, match=refusal):
+        build_index([a, b], out)
+    build_index(a, out)
+    with pytest.raises(ArgumentError, match=refusal):
+        build_index(b, out, append=True)
+    assert len(build_index(c, out, append=True)) == 2
+
+
+def test_packs_of_two_lengths_do_not_become_one_source(out, tmp_path):
+    for length in (4, 8):
+        build_index([{"ids": [1, 2]}], tmp_path / str(length), pack=f"ids:{length}")
+    with pytest.raises(ArgumentError, match=r"length of 4 in .* and 8 in"):
+        build_index([tmp_path / "4", tmp_path / "8"], out)
+
+
+def test_what_is_derived_from_format_2_keeps_its_tokenizer_and_packing(out, tmp_path, file):
+    derived = build_index(FORMAT_2 / "index", out)
+    with pytest.raises(ArgumentError, match="keeps whole"):
+        MultiLevelBatchSampler(derived, 1, seq_len=4)
+    build_index([{"text": "ba"}], tmp_path / "new", tokenize={"text": file}, pack="input_ids:8")
+    with pytest.raises(ArgumentError, match="made by /tmp/fixture/model"):
+        build_index(tmp_path / "new", out, append=True)
+
+
+def test_packs_that_are_taken_as_tokenized_stay_packs(out):
+    index = build_index(FORMAT_2 / "index", out, tokenize={"text": FORMAT_2 / "model"})
+    assert index[0]["position_ids"] == [0, 1, 2, 3, 4, 5, 0, 1]
+
+
 def test_ids_of_another_tokenizer_are_not_taken_as_tokenized(out, tmp_path, file):
     tokenized(tmp_path / "ids", saved(make_tokenizer(300), tmp_path / "other"), ["ba"])
     with pytest.raises(ArgumentError, match=r"made by .*other"):
@@ -232,9 +269,9 @@ def test_a_source_of_format_2_goes_on_with_the_tokens_that_it_had(out):
     moved = {"text": FORMAT_2 / "model"}
     build_index([{"text": "<s> a <new> </s>"}], out, append=True, tokenize=moved)
     index = build_index([{"text": "<s> a <new> </s>"}], out, append=True)
-    assert (
-        index[0] == index[2] == index[3] == {"input_ids": [1, 1, 3, 0, 2, 2, 0, 0], "seq_lens": [6]}
-    )
+    packs = index.to_arrow().to_pylist()
+    assert packs[0] == packs[2] == packs[3]
+    assert packs[0] == {"input_ids": [1, 1, 3, 0, 2, 2, 0, 0], "seq_lens": [6]}
 
 
 def test_a_tokenizer_without_an_end_is_refused_with_advice_that_works(out, tmp_path):

@@ -85,7 +85,15 @@ def test_packs_come_as_a_causal_model_takes_them(tmp_path, record_format, kind, 
             "position_ids": [0, 1, 2, 0, 1, 0],
         }
     ]
-    assert index[0]["labels"] == labels
+    assert index.to_arrow()["labels"][0].as_py() == labels
+
+
+def test_an_index_gives_packs_as_a_sampler_does(tmp_path):
+    ones, labels = (pa.int8(), [[1, 1, 1, 1, 1, 0]]), (pa.uint16(), [[5, 6, 7, 8, 9, 0]])
+    index = one_pack(tmp_path, labels=labels, attention_mask=ones)
+    assert index[0]["labels"] == [-100, 6, 7, -100, 9, -100]
+    assert [index[0]] == list(index) == index.__getitems__([0]) == first_rows(index)
+    assert index.to_arrow()["labels"].to_pylist() == labels[1]
 
 
 def test_a_mask_with_zeros_among_the_tokens_comes_only_if_it_is_named(tmp_path):
