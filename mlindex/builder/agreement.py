@@ -62,12 +62,11 @@ def _of_stored(builds: Sequence[SourceBuild], transaction: Transaction) -> Itera
     with Pool(16) as pool:
         ledgers = list(pool.map(partial(Ledger.read_if_whole, transaction.folder), sources))
     for source, ledger in zip(sources, ledgers, strict=True):
-        holdout = (ledger and ledger.stages.get(Holdout)) or Holdout()
+        ledger = ledger or Ledger.blank(source)
+        holdout = ledger.stages.get(Holdout) or Holdout()
         # A key that is no longer stored still decided its splits.
-        lost = (
-            [one for one in ledger.schema if one.name not in source.schema.names] if ledger else []
-        )
-        today = ledger.holdout_rules(source.schema) if ledger else []
+        lost = [one for one in ledger.schema if one.name not in source.schema.names]
+        today = ledger.holdout_rules(source.schema)
         rules = [
             now if now.key else then for now, then in zip(today, holdout.rules or (), strict=True)
         ]

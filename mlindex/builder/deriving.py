@@ -38,8 +38,8 @@ class Derived:
         self.sources = sources
 
     @cached_property
-    def _ledgers(self) -> list[Ledger | None]:
-        return [Ledger.read(source.folder, source.meta) for source in self.sources]
+    def _ledgers(self) -> list[Ledger]:
+        return [Ledger.read(one.folder, one.meta) or Ledger.blank(one.meta) for one in self.sources]
 
     @property
     def inputs(self) -> list[Input]:
@@ -98,7 +98,7 @@ class Derived:
         if _splits_anew(given):
             return []
         pairs = zip(self.sources, self._ledgers, strict=True)
-        every = [ledger.holdout_rules(one.meta.schema) if ledger else [] for one, ledger in pairs]
+        every = [ledger.holdout_rules(one.meta.schema) for one, ledger in pairs]
         holdout = given.get(Holdout)
         own = list(holdout.following(()).rules or ()) if holdout else []
         if [] in every and all(rules in ([], own) for rules in every):
@@ -130,19 +130,13 @@ class Derived:
 
     def known_files(self) -> KnownFiles:
         pairs = zip(self.sources, self._ledgers, strict=True)
-        return reduce(
-            or_, (ledger.known_files(one.folder) for one, ledger in pairs if ledger), KnownFiles()
-        )
+        return reduce(or_, (ledger.known_files(one.folder) for one, ledger in pairs), KnownFiles())
 
     def removals(self, stages: Pipeline, index: Location) -> Iterator[Update]:
         """What later appends must leave out too. The lists of keys are copied to `index`."""
         for source, ledger in zip(self.sources, self._ledgers, strict=True):
-            for removal in ledger.all_removals(as_built=False) if ledger else ():
-                if (
-                    ledger
-                    and removal.sources
-                    and ledger.part_of(source.meta) not in removal.sources
-                ):
+            for removal in ledger.all_removals(as_built=False):
+                if removal.sources and ledger.part_of(source.meta) not in removal.sources:
                     continue
                 for name in map(bytes.fromhex, removal.stages.key_files()):
                     _copy(source.folder, index, (key_list_path(name), name))
@@ -154,7 +148,7 @@ class Derived:
         def mark(removal: Update) -> tuple[str, ...]:
             return (removal.writer,) if removal.writer else tuple(removal.stages.key_files())
 
-        each = (ledger.all_removals(as_built=False) if ledger else () for ledger in self._ledgers)
+        each = (ledger.all_removals(as_built=False) for ledger in self._ledgers)
         applied = set.intersection(*(set(map(mark, some)) for some in each))
         return (one for one in removals if mark(one) not in applied)
 
@@ -167,7 +161,7 @@ class Derived:
         statistics = read_statistics(source.folder, source.meta)
         stored = {(p.split, p.bucket): p for p in source.meta.partitions}
         sizes = {(p.split, p.bucket): p.new_rows for p in partitions}
-        if others or ledger is None or sizes != {key: p.rows for key, p in stored.items()}:
+        if others or not ledger.digests or sizes != {key: p.rows for key, p in stored.items()}:
             return False
         if any(p.fingerprint not in statistics for p in stored.values()):
             return False
@@ -187,8 +181,8 @@ class Derived:
         """What the sources' names made of their splits. If they made none, they are judged anew."""
         every = []
         for source, ledger in zip(self.sources, self._ledgers, strict=True):
-            stage = (ledger and ledger.stages.get(Splits)) or Splits()
-            field = ledger.today(stage.field, source.meta.schema) if ledger else None
+            stage = ledger.stages.get(Splits) or Splits()
+            field = ledger.today(stage.field, source.meta.schema)
             found = "splits" if stage.field else None if stage.found == "unknown" else stage.found
             every.append(
                 replace(stage, field=field and field.renamed(given.new_names), found=found)
@@ -199,7 +193,7 @@ class Derived:
         return replace(first, done=True) if first.found else first
 
     def _holdout_exemption(self) -> Holdout:
-        stages = (ledger and ledger.stages.get(Holdout) for ledger in self._ledgers)
+        stages = (ledger.stages.get(Holdout) for ledger in self._ledgers)
         return Holdout(()) if all(one and one.shares == () for one in stages) else Holdout()
 
     def _shuffle(self, given: Pipeline, bucket: Bucket | None) -> Shuffle:
@@ -208,7 +202,7 @@ class Derived:
         (first, *others), ledger = self.sources, self._ledgers[0]
         if others:
             return own.after(Shuffle(all(one.meta.shuffle for one in self.sources) or None))
-        stored = (ledger and ledger.stages.get(Shuffle)) or Shuffle()
+        stored = ledger.stages.get(Shuffle) or Shuffle()
         partitions = first.meta.partitions
         pools = _splits_anew(given) and len({p.split for p in partitions}) > 1
         pools |= not (bucket and bucket.keep_buckets) and len({p.bucket for p in partitions}) > 1

@@ -103,6 +103,11 @@ class Ledger:
         )
 
     @classmethod
+    def blank(cls, source: SourceMeta) -> "Ledger":
+        """In place of one that a source lacks."""
+        return cls(source.name, KnownFiles(), source.schema, None, {}, Pipeline(), None)
+
+    @classmethod
     def read_if_whole(cls, index: Location, source: SourceMeta) -> "Ledger | None":
         """For a build afresh, which is how a source with a lost or damaged ledger is mended."""
         try:

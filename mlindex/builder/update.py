@@ -78,7 +78,10 @@ def update_index(
             f"sources must be names, not of type {type(sources).__name__}. To add records, call "
             "build_index with append=True."
         )
-    stages, runner = update_stages(options), Engine.of(engine, workers, ray_address)
+    for name in options.keys() - UPDATE_FLAGS.keys():
+        raise unknown("option of an update:", name, UPDATE_FLAGS)
+    stages = Pipeline.parse({name: value for name, value in options.items() if value is not None})
+    runner = Engine.of(engine, workers, ray_address)
     report = Report(shown=switch("progress", progress))
     folder = index_folder(Location.of(url, storage_options))
     folder.check_writable()
@@ -131,12 +134,6 @@ def update_index(
     return Index(folder, root)
 
 
-def update_stages(options: Mapping[str, Any]) -> Pipeline:
-    for name in options.keys() - UPDATE_FLAGS.keys():
-        raise unknown("option of an update:", name, UPDATE_FLAGS)
-    return Pipeline.parse({name: value for name, value in options.items() if value is not None})
-
-
 class _SourceUpdate:
     """One source's way through an update. `rewritten` is keyed by place in `old.partitions`."""
 
@@ -145,15 +142,12 @@ class _SourceUpdate:
         self.context: Context | None = None
         self.ledger: Ledger | None = None
         self.rewritten: dict[int, PartitionDraft] = {}
+        self.dropped = Counter[str]()  # The records that it removes, by split.
         self._added_statistics = False
         try:
             self._statistics = read_statistics(folder, old)
         except CorruptIndexError:  # They are worked out again, which mends them.
             self._statistics = {}
-
-    @property
-    def dropped_rows(self) -> int:
-        return sum(self.old.partitions[n].rows - new.new_rows for n, new in self.rewritten.items())
 
     def plan(self, update: Update, work: Work, storage_options: StorageOptions | None) -> None:
         old = self.old
@@ -173,7 +167,8 @@ class _SourceUpdate:
         for number, partition in enumerate(old.partitions):
             pieces = found.get(place_of(partition), [])
             changes = context.changes_values and update.covers(place_of(partition))
-            drops = sum(piece.rows for piece in pieces) < partition.rows
+            drops = partition.rows - sum(piece.rows for piece in pieces)
+            self.dropped[partition.split] += drops
             if changes or drops or self._schema != old.schema:
                 self.rewritten[number] = PartitionDraft(
                     self._schema,
@@ -185,14 +180,6 @@ class _SourceUpdate:
                     run_rows=partition.run_rows,
                     split=partition.split,
                 )
-
-    def rows_left(self) -> Counter[str]:
-        """By split."""
-        left = Counter[str]()
-        for number, old in enumerate(self.old.partitions):
-            new = self.rewritten.get(number)
-            left[old.split] += new.new_rows if new else old.rows
-        return left
 
     def unmeasured(self) -> list[PartitionMeta]:
         """The partitions that stay as they are, and have no statistics."""
@@ -253,8 +240,8 @@ class _SourceUpdate:
     def summary(self) -> list[str]:
         notes = list(self.context.notes) if self.context else []
         notes += ["added statistics"] if self._added_statistics else []
-        head = f"{self.old.name}: {counted(self.old.rows - self.dropped_rows, 'record')}"
-        head += f", after removing {self.dropped_rows:,}" if self.dropped_rows else ""
+        head = f"{self.old.name}: {counted(self.old.rows - self.dropped.total(), 'record')}"
+        head += f", after removing {self.dropped.total():,}" if self.dropped.total() else ""
         return [head, *(f"  {note}" for note in notes)]
 
 
@@ -286,21 +273,22 @@ def _plan(
 def _check_what_is_left(
     root: Root, updates: Sequence[_SourceUpdate], splits: Sequence[str]
 ) -> None:
-    rows, left = sum(root.splits.values()), Counter(root.splits)
-    if rows and rows == sum(update.dropped_rows for update in updates):
+    rows = sum(root.splits.values())
+    if rows and rows == sum(update.dropped.total() for update in updates):
         raise ArgumentError(
             f"The update would remove all of the index's {counted(rows, 'record')}, so nothing was "
             f"changed. {option('where')} and {option('include')} say which records to keep."
         )
-    emptied: dict[str, str] = {}
+    emptied, dropped = dict[str, str](), Counter[str]()
     for update in updates:
-        own = update.rows_left()
-        left.update(own)
+        had = Counter[str]()
         for partition in update.old.partitions:
-            left[partition.split] -= partition.rows
-        if own.total():
-            emptied |= {name: f" of {update.old.name!r}" for name in own if not own[name]}
-    emptied |= {name: "" for name, had in root.splits.items() if had and not left[name]}
+            had[partition.split] += partition.rows
+        dropped += update.dropped
+        if update.dropped != had:
+            lost = (name for name in had if update.dropped[name] == had[name])
+            emptied |= dict.fromkeys(lost, f" of {update.old.name!r}")
+    emptied |= {name: "" for name, had in root.splits.items() if had and dropped[name] == had}
     for name, where in emptied.items() if not splits else ():
         others = [one for one in root.splits if one not in emptied]
         raise ArgumentError(
@@ -312,7 +300,7 @@ def _check_what_is_left(
 
 def _check_emptied(updates: Sequence[_SourceUpdate], asks: bool, report: Report) -> None:
     """A join's file may well have been meant for some of the sources only, so that `asks`."""
-    for old in (one.old for one in updates if one.dropped_rows == one.old.rows > 0):
+    for old in (one.old for one in updates if one.dropped.total() == one.old.rows > 0):
         if asks:
             raise ArgumentError(
                 f"The update would remove all records of {old.name!r}, so nothing was changed. "

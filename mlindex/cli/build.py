@@ -62,7 +62,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether a source that is built again still leaves out what was removed from it",
     )
-    flags.add_allow_unmatched(parser, "append a file even if no record of it has a joined value")
+    add(
+        "--allow-unmatched",
+        action="store_true",
+        help="append a file even if no record of it has a joined value",
+    )
     add(
         "--attr",
         action="append",
@@ -72,7 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a value that every record of a source gets; repeatable",
     )
     flags.add_storage_options(parser)
-    add("-q", "--quiet", action="store_true", help="show no progress and no summary")
     scope = "After a --source, these apply to that source; before any, to all."
     stage_flags.add_reading_flags(parser, scope)
     stage_flags.add_stage_flags(parser, FLAGS.values(), scope)
@@ -96,8 +99,6 @@ def run(args: argparse.Namespace) -> None:
         inputs.setdefault(name, []).extend(locations)
     if not inputs:
         raise UsageError("name at least one INPUT or --source NAME=INPUT")
-    if args.ray_address is not None and args.engine != "ray":
-        raise UsageError("--ray-address needs --engine ray")
     try:
         options = {
             scope: stage_flags.options_of([flag for flag in args.scoped if flag.scope == scope])
@@ -125,16 +126,13 @@ def run(args: argparse.Namespace) -> None:
         append=args.append,
         overwrite=args.overwrite,
         replace=args.replace,
-        workers=args.workers,
-        engine=args.engine,
-        ray_address=args.ray_address,
         block_rows=args.block_rows,
         leaf_rows=args.leaf_rows,
         fanout=args.fanout,
-        progress=not args.quiet,
         copies=args.copies,
         keep_removals=args.keep_removals,
         allow_unmatched=args.allow_unmatched,
+        **stage_flags.running_options(args),
         **shared.options,
     )
 

@@ -48,10 +48,6 @@ def add_split(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", metavar="NAME", help="read this split (default: train)")
 
 
-def add_allow_unmatched(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument("--allow-unmatched", action="store_true", help=help)
-
-
 def add_reports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlindex.builder.source import Source
-from mlindex.builder.update import update_stages
 from mlindex.cli import UsageError, flags
 from mlindex.engine.work import ENGINES
-from mlindex.errors import ArgumentError
 from mlindex.inputs import INPUT_FLAGS
 from mlindex.stages.base import Flag
-from mlindex.stages.pipeline import FLAGS, UPDATE_FLAGS
+from mlindex.stages.pipeline import FLAGS
 
 _REPEATABLE = {"select", *(name for name, one in FLAGS.items() if one.repeatable)}
 
@@ -48,7 +46,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, description: str) -> None
     add = _group(parser, "reading", description)
     for name, one in INPUT_FLAGS.items():
         if one.metavar or one.choices:
-            add(_flag(name), one.help, metavar=one.metavar, choices=one.choices, type=one.type)
+            add(flag_of(name), one.help, metavar=one.metavar, choices=one.choices, type=one.type)
         else:
             _add_switch(add, name, one.help, one.negation)
     add("--select", "of an input that is an index, only this source; repeatable", metavar="NAME")
@@ -64,21 +62,19 @@ def add_stage_flags(
             _add_switch(add, one.name, help, one.negation)
         else:
             is_pair = re.fullmatch(r"[A-Z]+=[A-Z]+", one.metavar)
-            add(_flag(one.name), help, metavar=one.metavar, type=flags.pair if is_pair else str)
+            add(flag_of(one.name), help, metavar=one.metavar, type=flags.pair if is_pair else str)
 
 
 def _add_switch(add: Callable[..., None], name: str, help: str, negation: str | None) -> None:
-    add(_flag(name), help, nargs=0, const=True)
+    add(flag_of(name), help, nargs=0, const=True)
     if negation:
-        add(_flag(f"no_{name}"), negation, nargs=0, const=False, dest=name)
-
-
-def add_update_flags(parser: argparse.ArgumentParser) -> None:
-    add_stage_flags(parser, UPDATE_FLAGS.values(), "They apply to every split, or to each --split.")
-    add_reading_flags(parser, "These go between --join and --on, and say how to read its file.")
+        add(flag_of(f"no_{name}"), negation, nargs=0, const=False, dest=name)
 
 
 def add_running_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-q", "--quiet", action="store_true", help="show no progress and no summary"
+    )
     add = parser.add_argument_group("running").add_argument
     count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
     add("--workers", **count, help="tasks at once (default: by the number of cores)")
@@ -86,16 +82,11 @@ def add_running_flags(parser: argparse.ArgumentParser) -> None:
     add("--ray-address", metavar="ADDRESS", help="the Ray cluster to use")
 
 
-def update_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `update_index`."""
-    try:
-        options = options_of(args.scoped)
-        for name in options.keys() - UPDATE_FLAGS.keys():
-            raise UsageError(f"{_flag(name)} must come between --join and --on")
-        update_stages(options)
-    except ArgumentError as error:
-        raise UsageError(str(error)) from None
-    return options
+def running_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.ray_address is not None and args.engine != "ray":
+        raise UsageError("--ray-address needs --engine ray")
+    options = {name: getattr(args, name) for name in ("workers", "engine", "ray_address")}
+    return {**options, "progress": not args.quiet}
 
 
 def options_of(given: Sequence[GivenFlag]) -> dict[str, Any]:
@@ -106,7 +97,7 @@ def options_of(given: Sequence[GivenFlag]) -> dict[str, Any]:
             options.setdefault(name, []).append(value)
         elif options.setdefault(name, value) != value:
             raise UsageError(
-                f"{_flag(name)} is given twice for the same source. It applies to the --source "
+                f"{flag_of(name)} is given twice for the same source. It applies to the --source "
                 "before it, or between --join and --on to the joined file."
             )
     return options
@@ -135,5 +126,5 @@ def _with_joins(given: Sequence[GivenFlag]) -> Iterator[GivenFlag]:
             raise UsageError("--join needs --on KEY after it")
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"

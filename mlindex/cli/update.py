@@ -6,8 +6,9 @@ Without any stage, it adds statistics to the sources that have none.
 import argparse
 
 from mlindex.builder.update import update_index
-from mlindex.cli import flags
-from mlindex.cli.stage_flags import add_running_flags, add_update_flags, update_options
+from mlindex.cli import UsageError, flags, stage_flags
+from mlindex.errors import ArgumentError
+from mlindex.stages.pipeline import UPDATE_FLAGS, Pipeline
 
 USAGE = "INDEX [flags]"
 EXAMPLES = {
@@ -26,24 +27,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", action="append", metavar="NAME", help="update only this split; repeatable"
     )
-    flags.add_allow_unmatched(parser, "succeed even if no record has a key of an --exclude")
-    add_update_flags(parser)
-    add_running_flags(parser)
     parser.add_argument(
-        "-q", "--quiet", action="store_true", help="show no progress and no summary"
+        "--allow-unmatched",
+        action="store_true",
+        help="succeed even if no record has a key of an --exclude",
     )
+    stage_flags.add_stage_flags(
+        parser, UPDATE_FLAGS.values(), "They apply to every split, or to each --split."
+    )
+    stage_flags.add_reading_flags(
+        parser, "These go between --join and --on, and say how to read its file."
+    )
+    stage_flags.add_running_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        options = stage_flags.options_of(args.scoped)
+        for name in options.keys() - UPDATE_FLAGS.keys():
+            raise UsageError(f"{stage_flags.flag_of(name)} must come between --join and --on")
+        Pipeline.parse(options)
+    except ArgumentError as error:
+        raise UsageError(str(error)) from None
     update_index(
         args.index,
         args.source,
         split=[name for names in args.split or () for name in names.split(",")],
         allow_unmatched=args.allow_unmatched,
-        workers=args.workers,
-        engine=args.engine,
-        ray_address=args.ray_address,
         storage_options=flags.storage_options(args),
-        progress=not args.quiet,
-        **update_options(args),
+        **stage_flags.running_options(args),
+        **options,
     )

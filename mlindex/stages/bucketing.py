@@ -48,9 +48,6 @@ class Bucketing(ABC):
     def sort_key(self, name: str) -> Any:
         return (1,) if name == NULL_BUCKET else (0, self._rank(name))
 
-    def ordered(self, names: Sequence[str]) -> list[str]:
-        return sorted(names, key=self.sort_key)
-
     def attributes(self, name: str) -> dict[str, Any]:
         return {}
 

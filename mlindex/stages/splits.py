@@ -181,7 +181,8 @@ class Splits(Stage):
             ends = (min(context.known_inputs), max(context.known_inputs))
             folders = shared_start(path.split("/")[:-1] for path in ends)
             common = shared_start([common, names_along("/".join([*folders, ""]))])
-        settled = self if context.mode == "append" else replace(self, common=common)
+        is_first = context.mode == "build" and self.common is None
+        settled = replace(self, common=common) if is_first else self
         context.settle(settled)
         names = {clue: deciding_name(clue.names[len(common) :]) for clue in examples}
         splits = {clue: _strongest(clue.value, split_of(names[clue])) for clue in examples}

@@ -117,6 +117,13 @@ def test_an_appended_folder_beside_train_is_held_out(
     assert by_split(index) == {"train": names[::2], split: names[1::2]}
 
 
+def test_a_derived_source_still_knows_that_it_was_built_from_train(out, tmp_path):
+    build_index(manifests(tmp_path / "in", "coco_train/a.csv"), tmp_path / "first")
+    build_index(tmp_path / "first", out)
+    manifests(tmp_path / "in", "coco_val/a.csv")
+    assert build_index(tmp_path / "in", out, append=True).splits == {"train": 1, "val": 1}
+
+
 def test_a_held_out_name_far_above_an_appended_file_is_never_pooled_unasked(out, tmp_path):
     folder, names = tmp_path / "in", ["train/x/y/a.csv", "val/x/y/a.csv"]
     build_index(manifests(folder, names[0]), out)
