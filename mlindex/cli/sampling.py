@@ -90,6 +90,8 @@ def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
     add("--max-records", "the most records in a batch of --budget", **count)
     add("--min-bucket", "leave out buckets with fewer records than this", **count)
     add("--drop-last", "with --no-endless, drop short batches (default: keep them)", **switch)
+    tokenizers = "draw sources together although different tokenizers made them"
+    add("--mix-tokenizers", tokenizers, action="store_true")
     add("--window", f"shares are exact over this many steps (default: {DEFAULT_WINDOW})", **count)
     lanes = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
     add("--lanes", lanes, **count)
@@ -117,6 +119,7 @@ def open_job(
     if rank >= world_size:
         raise UsageError(f"--rank {rank} needs a --world-size above {rank}")
     own = {"rank": rank, "num_replicas": world_size, **shown}
+    own["mix_tokenizers"] = args.mix_tokenizers or saved is not None  # A saved job has chosen.
     if args.config:
         steps, note = open_index_steps(_from_config(args, own)), None
     else:

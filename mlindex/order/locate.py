@@ -51,11 +51,8 @@ class _RowSearch:
         self, phase: Phase, schedule: PhaseSchedule, number: int, steps: range, ranks: int
     ) -> None:
         self._phase, self._schedule, self._number, self._ranks = phase, schedule, number, ranks
-        self._track, self._cursor, self._steps = (
-            phase.tracks[number],
-            schedule.cursors[number],
-            steps,
-        )
+        self._track, self._cursor = phase.tracks[number], schedule.cursors[number]
+        self._steps = steps
 
     def uses(self, row_in: RowIn) -> Iterator[Use]:
         reach = self._reach()

@@ -94,10 +94,8 @@ def mixed_records(taken: Ints, batch: int, spots: Spots, wanted: Stretches) -> t
     starts = sizes.cumsum(axis=1) - sizes
     strides = _high_half(spots.stride, then=0)
     origins = _high_half(spots.first, then=2**32 - 1) - starts.astype(np.uint32) * strides
-    slots, low_bits = (
-        np.arange(batch, dtype=np.uint32),
-        np.uint32(2 ** (batch - 1).bit_length() - 1),
-    )
+    slots = np.arange(batch, dtype=np.uint32)
+    low_bits = np.uint32(2 ** (batch - 1).bit_length() - 1)
     at_once, found = max(1, _RECORDS_AT_ONCE // batch), []
     for first in range(0, len(sizes), at_once):
         steps = slice(first, first + at_once)

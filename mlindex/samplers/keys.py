@@ -40,6 +40,7 @@ _DESCRIPTIONS = {
     "MIN_BUCKET": "Buckets with fewer records are left out.",
     "MIN_BUCKET_RESO": "The shortest side of a bucket.",
     "MIX": "What has one source: each batch, each rank, or only each record.",
+    "MIX_TOKENIZERS": "Whether to draw sources together although different tokenizers made them.",
     "NUM_FOLDS": "Trips through the dataset in an epoch.",
     "NUM_REPLICAS": "The size of the data-parallel group. By default it is detected.",
     "NUM_SAMPLES": "The dataset's length for a Poisson sampler; otherwise a rank's most indices.",

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from mlindex.errors import ArgumentError, warn
+from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
-from mlindex.samplers.opening import Opened, open_index_file
+from mlindex.samplers.opening import open_index_file
 from mlindex.samplers.ranks import Ranks, find_ranks
 from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
 from mlindex.samplers.records.layout import RecordOptions
@@ -70,51 +70,25 @@ def _open(given: RecordArguments, ranks: Ranks, *, may_shuffle: bool) -> IndexSt
         scepter = replace(scepter, oss_prefix=scepter.oss_prefix or opened.oss_prefix)
         if opened.lines and not (options.with_source or options.columns or scepter.image_size):
             scepter = replace(scepter, image_size=[DEFAULT_IMAGE_SIZE] * 2)
+
     if isinstance(data, ScepterIndex):
-        return _walk(data, opened, given, ranks, options, scepter)
-    return _of_index(data, opened, given, ranks, options, scepter)
+        assert opened.lines is not None
+        require_walkable(given, opened.command)
+        fields = {entry.source: list(opened.lines.fields) for entry in data.entries}
+        finishing = _finisher(given, options, scepter, fields)
+        return WalkSteps(data, opened.lines, given, ranks, options, finishing, opened.command)
 
-
-def _of_index(
-    index: Index,
-    opened: Opened,
-    given: RecordArguments,
-    ranks: Ranks,
-    options: RecordOptions,
-    scepter: ScepterOptions,
-) -> IndexSteps:
-    index = index if given.split is None else index.with_split(given.split)
+    index = data if given.split is None else data.with_split(given.split)
     _require_buckets(index, given.bucket)
     finisher = None
     asked = given.record_format == "scepter" or scepter.fields or scepter.change_records
-    if asked and options.record_format == "dict":
+    if asked and not in_columns:
         fields = {source.name: source.schema.names for source in index.root.sources}
         finisher = _finisher(given, options, scepter, fields)
         options = replace(options, with_source=True)
     is_shuffled = opened.command and any(source.shuffled for source in index.root.sources)
     unshuffled = partial(_unshuffled, given, ranks) if is_shuffled else None
     return IndexSteps(index, given, ranks, options, finisher, unshuffled)
-
-
-def _walk(
-    index: ScepterIndex,
-    opened: Opened,
-    given: RecordArguments,
-    ranks: Ranks,
-    options: RecordOptions,
-    scepter: ScepterOptions,
-) -> WalkSteps:
-    assert opened.lines is not None
-    require_walkable(given, opened.command)
-    fields = {entry.source: list(opened.lines.fields) for entry in index.entries}
-    finisher = _finisher(given, options, scepter, fields)
-    steps = WalkSteps(index, opened.lines, given, ranks, options, finisher, opened.command)
-    warn(
-        f"{index.location} holds no counts, so it is drawn with replacement, as in SCEPTER: there "
-        "are no epochs, ranks overlap, records of short lists come more often, shares are not "
-        f"exact, and reads are neither checked nor made ahead. To convert it, run: {opened.command}"
-    )
-    return steps
 
 
 def _finisher(

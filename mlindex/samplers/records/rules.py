@@ -9,6 +9,13 @@ from mlindex.samplers.records.arguments import RecordArguments
 from mlindex.wording import option
 
 
+def no_limits_by_rank() -> str:
+    return (
+        f"{option('max_passes')} needs {option('mix', 'batch')} or 'record': with 'rank', a source "
+        "could stop only at the end of a window."
+    )
+
+
 @dataclass(frozen=True)
 class Choices:
     """What is None has not been chosen. A loaded state decides it, or else a default.
@@ -43,10 +50,7 @@ class Choices:
         if choices.endless_for:
             choices.require_endless(choices.endless_for)
         if blend.max_passes and given.mix == "rank":
-            raise ArgumentError(
-                f"{option('max_passes')} needs {option('mix', 'batch')} or 'record': with 'rank', "
-                "a source could stop only at the end of a window."
-            )
+            raise ArgumentError(no_limits_by_rank())
         if choices.padding is False and choices.rules().endless:
             raise ArgumentError(
                 f"{option('padding', False)} lets ranks make unequal steps in an epoch, so it "

@@ -95,6 +95,7 @@ class MultiLevelBatchSampler(RecordSampler):
         window: The steps over which shares are exact, from 16 (the default) to 1,024.
         seq_len: Cuts each pack into rows of this length, or `{first_step: length}`. `batch_size`
             still counts packs.
+        mix_tokenizers: Whether to draw sources together although different tokenizers made them.
         with_ids: Whether to add `__source__` and `__row__`, which find a record in the index.
         with_seeds: Whether to add `__seed__`, for augmentations that repeat after a resume.
         columns: The fields and attributes to keep.

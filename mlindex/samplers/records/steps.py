@@ -13,7 +13,7 @@ from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records import checks
 from mlindex.samplers.records.arguments import RecordArguments
 from mlindex.samplers.records.layout import RecordOptions, check_mixable
-from mlindex.samplers.records.rules import Choices
+from mlindex.samplers.records.rules import Choices, no_limits_by_rank
 from mlindex.samplers.records.shares import CheckedBlend, LiveShares, Probabilities, owner
 from mlindex.samplers.records.state import (
     FIXED,
@@ -172,12 +172,12 @@ class IndexSteps(Steps[Any]):
 
     def set_probabilities(self, probabilities: Probabilities, step: int) -> None:
         """Draw these shares from `step` on, or raise and change nothing."""
-        blend, timeline = self._live_blend(probabilities), self.stream.timeline
-        stages, last = self._plan(blend), timeline.before(step)[-1]
+        blend, stages = self._live_stages(probabilities)
+        last = self.stream.timeline.before(step)[-1]
         checks.refuse_empty(self._never_drawn(blend, last.tracks))
         require_same_batches(last, step, stages)
         wanted = Wanted(stages, blend.max_passes)
-        timeline = timeline.continued(step, wanted, self.stream.renumbering.fate)
+        timeline = self.stream.timeline.continued(step, wanted, self.stream.renumbering.fate)
         self._adopt(timeline, step, self._foreign)
         self._live = self._live.changed(step, blend.curriculum, timeline.phases[0].start)
         self._empty = []
@@ -220,6 +220,8 @@ class IndexSteps(Steps[Any]):
         padding = state.get("padding", True if state["state_version"] < 3 else None)
         self._choose(replace(self._given, padding=self.padding).completed_by(rules, padding))
         require_same({"window": rules.window, **state}, **self._settings())
+        if blend.max_passes and rules.mix == "rank":
+            raise StateError(f"The state was saved with mix='rank'. {no_limits_by_rank()}")
         if self._rules._replace(window=0) != made_with._replace(window=0):
             self._stages = self._plan(blend)
         saved = Timeline(read_phases(state, self._rules))
@@ -252,14 +254,14 @@ class IndexSteps(Steps[Any]):
         known = {owner(track.source, empty) for track in tracks} if empty else set()
         return [name for name in empty if name not in known]
 
-    def _live_blend(self, probabilities: Probabilities) -> CheckedBlend:
+    def _live_stages(self, probabilities: Probabilities) -> tuple[CheckedBlend, Curriculum]:
         self._choices.require_endless("probabilities")
-        return self.maker.blend.with_probabilities(probabilities, self.maker.sources)
+        blend = self.maker.blend.with_probabilities(probabilities, self.maker.sources)
+        return blend, self._plan(blend)
 
     def _saved_stages(self, probabilities: Probabilities) -> tuple[CheckedBlend, Curriculum]:
         try:
-            blend = self._live_blend(probabilities)
-            return blend, self._plan(blend)
+            return self._live_stages(probabilities)
         except ArgumentError as error:
             raise StateError(
                 f"The shares that set_probabilities gave this job cannot go on: {error} Make the "

@@ -57,10 +57,8 @@ class TrackMaker:
 
     def stages(self, blend: CheckedBlend, rules: Rules) -> Curriculum:
         """The tracks that `blend` draws from each first step on."""
-        for name in sorted(
-            self.sources.keys() & (blend.selected or ()) if blend.curriculum else ()
-        ):
-            if all(owner(name, stage) is None for stage in blend.curriculum.values()):
+        for name in sorted(self.sources.keys() & (blend.selected or ())):
+            if blend.curriculum and not any(owner(name, s) for s in blend.curriculum.values()):
                 raise ArgumentError(f"Source {name!r} is selected, but has no probability.")
         stages = {}
         for start in blend.starts:

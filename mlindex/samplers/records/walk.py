@@ -1,12 +1,12 @@
 """Drawing from a multi-level index of SCEPTER's, which holds no counts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Mapping
 from dataclasses import asdict
 from fractions import Fraction
 from typing import Any
 
-from mlindex.errors import ArgumentError, StateError, unknown, whole_number
+from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.order.quotas import integer_weights
 from mlindex.samplers.ranks import Ranks
@@ -56,6 +56,12 @@ class WalkSteps(Steps[list[Any]]):
             if weight:
                 finisher.check(entry.source, entry.attributes)
         self._records: Counter[str] = Counter()
+        warn(
+            f"{index.location} holds no counts, so it is drawn with replacement, as in SCEPTER: "
+            "there are no epochs, ranks overlap, records of short lists come more often, shares "
+            "are not exact, and reads are neither checked nor made ahead. To convert it, run: "
+            f"{command}"
+        )
 
     def items(self, step: int, stop: int | None) -> Generator[list[Any], None, None]:
         return self._options.finished(self._batches(step), self._finisher)
@@ -134,10 +140,10 @@ def _impossible(what: str, command: str) -> str:
 
 def walk_weights(index: ScepterIndex, blend: Blend) -> list[int]:
     """Each entry's share of the steps. A source's keys divide its share by their totals."""
-    totals: dict[str, Fraction] = {}
+    totals = defaultdict[str, Fraction](Fraction)
     for entry in index.entries:
-        totals[entry.source] = totals.get(entry.source, Fraction()) + Fraction(entry.total)
-    checked = blend.checked(totals)
+        totals[entry.source] += Fraction(entry.total)
+    checked = blend.checked(list(totals))
     drawn = checked.drawn(0, (name for name, total in totals.items() if total))
     shares = checked.shares(0, {name: totals[name] for name in drawn})
     factors = {name: share / totals[name] for name, share in shares.items()}

@@ -186,6 +186,13 @@ def test_an_epoch_of_the_source_test_beside_train_is_an_evaluation(tmp_path):
     assert take(on_ranks(index, 8, 4, select_sources="docs/dev", endless=False)[0], 1)
 
 
+def test_a_state_of_mix_rank_does_not_get_a_limit_past_its_stop(tmp_path):
+    index = write_index(tmp_path, {"a": 50, "b": 20})
+    state = on_ranks(index, 4, 2, mix="rank")[0].state_dict(step=3)
+    with pytest.raises(StateError, match=r"saved with mix='rank'.*max_passes"):
+        on_ranks(index, 4, 2, state, max_passes={"b": 1})
+
+
 def test_a_missing_argument_names_the_sampler():
     with pytest.raises(TypeError, match=r"MultiLevelBatchSampler\(\).*batch_size"):
         MultiLevelBatchSampler("index")
