@@ -14,7 +14,7 @@ from mlindex.builder.expanding import Given
 from mlindex.builder.known_files import check_copies
 from mlindex.builder.ledger import Ledger, StoredFiles
 from mlindex.builder.new_inputs import NewInputs
-from mlindex.builder.removals import Removals, of_replaced
+from mlindex.builder.removals import Removals, check_copied_paths, of_replaced
 from mlindex.builder.replay import replayed
 from mlindex.builder.source import part_name
 from mlindex.builder.targets import Labels, Target, unchanged
@@ -259,7 +259,9 @@ class SourceBuild:
         ledgers = {ledger.part_of(old): ledger for old, ledger in self.family.values() if ledger}
         asks = self._mode == "overwrite" and keep is None
         found = of_replaced(ledgers, self._settings.stages, self._new.moved, of_builds=not asks)
-        return Removals(self._derived.not_yet_applied(found) if self._derived else found, asks=asks)
+        removals = list(self._derived.not_yet_applied(found) if self._derived else found)
+        check_copied_paths(removals, self.family.values())
+        return Removals(removals, asks=asks)
 
     def _shaped(self) -> Records:
         """The records after all stages, without those that were removed before."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mlindex.builder.appending import Existing
 from mlindex.builder.known_files import Moves
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.replay import Update, replayed
@@ -39,13 +40,20 @@ def of_replaced(
         is_threshold = isinstance(item, Condition) and item.operator[0] in "<>"
         return not (is_threshold and item.operand in limited)
 
-    copies = [one for ledger in ledgers.values() if (one := ledger.stages.get(CopyMedia))]
     for removal in _of_family(ledgers, stages.get(SourceBy)):
         removal = removal.with_filters(one for one in removal.filters() if stays(removal, one))
-        for item in removal.filters() if copies and removal.writer else ():
-            copies[0].check_removal(item.operand.field)
         if removal.stages:
             yield removal.after_moves(moved)
+
+
+def check_copied_paths(removals: Iterable[Update], family: Iterable[Existing]) -> None:
+    """Stop if an update removed records by the paths of copies, which a new build changes."""
+    fields = {item.operand.field for one in removals if one.writer for item in one.filters()}
+    for source, ledger in family:
+        copied = (ledger and ledger.stages.get(CopyMedia)) or CopyMedia.of_recipe(source.recipe)
+        if copied:
+            for field in fields:
+                copied.check_removal(field)
 
 
 def _of_family(ledgers: Mapping[str, Ledger], source_by: SourceBy | None) -> Iterator[Update]:

@@ -236,19 +236,26 @@ class Splits(Stage):
         name = common[-1]
         split, far = split_of(name), names_along("/".join([*shared_path(context.origins)[:-2], ""]))
         is_near = tuple(common) != far
-        if split != TRAIN and name in (self.common or ()):
+        is_sure = is_telling(name)
+        if split == TRAIN:
+            return name if self.found == "splits" or (is_near and is_sure) else None
+        if name in (self.common or ()):
             return None  # It has always been above the data.
+        own = (clue.value or any(map(is_file, clue.names[len(common) :])) for clue in examples)
+        if (name == "dev" or not is_sure) and any(own):
+            return None  # The records' field, or their files' names, say `train`.
+        had = {p.split for old in context.olds.values() for p in old.partitions}
         if self.found == "splits":
-            had = {p.split for old in context.olds.values() for p in old.partitions}
-            return name if is_near or split in had else None
-        if context.known_inputs:
-            return None  # Those have it too, and are in `train`.
-        if split != TRAIN and self._was_built_from_train():
-            if not (is_near or self.choice):
-                example = next(iter(examples.values()))
-                raise _two_meanings(f"{example} lies in a folder called {name}", "hold it out")
-            return name
-        return name if is_near and is_telling(name) and name != "dev" else None
+            if not (is_near or split in had):
+                return None
+        elif context.known_inputs:
+            return None  # Those lie in that folder too, and are in `train`.
+        elif not self._was_built_from_train():
+            return name if is_near and is_sure and name != "dev" else None
+        if not (self.choice or (is_sure and (is_near or split in had))):
+            example = next(iter(examples.values()))
+            raise _two_meanings(f"{example} lies in a folder that says {split!r}", "hold it out")
+        return name
 
 
 def _is_own_name(name: str | None, context: Context) -> bool:

@@ -113,8 +113,28 @@ def test_an_appended_folder_beside_train_is_held_out(
     names = [f"{train}/a.csv", f"{other}/a.csv", f"{train}/2024/01/b.csv", f"{other}/2024/01/b.csv"]
     for name in names:
         files = manifests(tmp_path / "in", name)
-        index = build_index(tmp_path / "in" if whole_folder else files, out, append=True)
+        answer = {"splits": True} if name == names[1] and other != "dev" else {}
+        if whole_folder:
+            index = build_index(tmp_path / "in", out, append=True)
+        else:  # By itself, a name such as `coco_val` is asked about once.
+            index = build_index(files, out, append=True, **answer)
     assert by_split(index) == {"train": names[::2], split: names[1::2]}
+
+
+def test_a_folder_that_only_mentions_a_split_holds_out_no_appended_file_unasked(out, tmp_path):
+    build_index(manifests(tmp_path / "in", "train.csv", "test.csv"), out)
+    manifests(folder := (tmp_path / "in").rename(tmp_path / "test_run"), "train-2.csv")
+    assert build_index(folder / "train*", out, append=True).splits == {"train": 2, "test": 1}
+    with pytest.raises(ArgumentError, match="lies in a folder that says 'test'"):
+        build_index(manifests(folder, "monday.csv"), out, append=True)
+
+
+def test_an_appended_test_folder_may_have_a_class_called_train(out, tmp_path):
+    folder = media(
+        tmp_path / "in", "folder", "train/cat/1.jpg", "test/train/2.jpg", "test/cat/3.jpg"
+    )
+    build_index(folder / "train", out)
+    assert build_index(folder / "test", out, append=True).splits == {"train": 1, "test": 2}
 
 
 def test_a_derived_source_still_knows_that_it_was_built_from_train(out, tmp_path):
@@ -127,7 +147,7 @@ def test_a_derived_source_still_knows_that_it_was_built_from_train(out, tmp_path
 def test_a_held_out_name_far_above_an_appended_file_is_never_pooled_unasked(out, tmp_path):
     folder, names = tmp_path / "in", ["train/x/y/a.csv", "val/x/y/a.csv"]
     build_index(manifests(folder, names[0]), out)
-    with pytest.raises(ArgumentError, match="lies in a folder called val"):
+    with pytest.raises(ArgumentError, match="lies in a folder that says 'val'"):
         build_index(manifests(folder, names[1]), out, append=True)
     assert by_split(build_index(folder, out, append=True)) == {"train": names[:1], "val": names[1:]}
 
