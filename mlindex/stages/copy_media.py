@@ -6,6 +6,7 @@ bring many of them. Media that has no range was unpacked into scratch by the sca
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -176,11 +177,12 @@ class _PathFinder:
 
     All in the `named` fields are. In other `fields` they are those that a build made: ranges of
     `archives` (of any, if that is None), and files below `roots`. So text in a downloaded shard's
-    JSON cannot have some other file copied.
+    JSON cannot have some other file copied. `keys` are the fields that decided the records' places.
     """
 
     fields: tuple[str, ...]
     named: tuple[str, ...]
+    keys: frozenset[str]
     archives: frozenset[str] | None
     roots: tuple[str, ...]
     is_from_web: bool
@@ -193,6 +195,7 @@ class _PathFinder:
         return cls(
             tuple(one.name for one in schema if _holds_text(one.type)),
             named,
+            frozenset(one.field for stage in context.stages.values() for one in stage.routes_by()),
             None if context.derived else frozenset(origins),
             tuple(f"{root}/" for root in (*context.roots, context.work.scratch)),
             any(is_on_the_web(Location.of(name)) for name in origins if "://" in name),
@@ -201,6 +204,14 @@ class _PathFinder:
         )
 
     def is_path(self, name: str, text: str) -> bool:
+        """Raises ArgumentError if a stage has relied on where the scan unpacked a medium."""
+        place = text.find(str(self.scratch))
+        if place > 0 or (place == 0 and name in self.keys):
+            raise ArgumentError(
+                f"{name!r} holds the path of a medium that is unpacked only until it is copied, so "
+                "it cannot be part of a longer text, or decide a record's split. Use another "
+                "field, such as an archive's `key`, or first build an index that only copies."
+            )
         if name in self.named or text.startswith(self.roots):
             return bool(text)
         return MARK in text and (self.archives is None or text.rpartition(MARK)[0] in self.archives)
@@ -283,7 +294,7 @@ class _CopyBlock(Task[_Copied]):
             located = list(pool.in_order(self.paths.locate, [text for _, _, text in found]))
             for (row, _, text), medium in zip(found, located, strict=True):
                 if isinstance(medium, NotFoundError):
-                    faults.add(Fault(None, "this medium does not exist", file=redact(text)))
+                    faults.add(Fault(None, _why_missing(text), file=redact(text)))
                     faults.check()
                     lost.add(row)
             media = {
@@ -309,9 +320,16 @@ def _written(
     media: Mapping[tuple[int, str], _Medium], shards: Shards, pool: Pool
 ) -> Iterator[Range]:
     contents = pool.in_order(_Medium.begun, media.values())
-    for number, ((row, path), (size, head, rest)) in enumerate(zip(media, contents, strict=True)):
-        name = f"{row:09}.{number}.{kind_of(head, path) or 'bin'}"
+    numbers = Counter[int]()
+    for (row, path), (size, head, rest) in zip(media, contents, strict=True):
+        name = f"{row:09}.{numbers[row]}.{kind_of(head, path) or 'bin'}"
+        numbers[row] += 1
         yield shards.add(name, size, itertools.chain([head], rest))
+
+
+def _why_missing(path: str) -> str:
+    is_relative = "://" not in path and not os.path.isabs(path)
+    return f"this medium does not exist{f' in {os.getcwd()}' if is_relative else ''}"
 
 
 def _moved(ranges: Mapping[tuple[int, str], Range], row: int, text: str) -> str:

@@ -183,6 +183,25 @@ def test_a_takedown_by_a_copys_path_is_not_undone_by_a_rebuild(data, copies, out
         build_index(source, out, copy_media=copies, replace=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"holdout": {"val": 0.5}, "holdout_key": "path"}, {"compute": {"url": "'file://' || path"}}],
+)
+def test_no_stage_may_rely_on_where_media_is_unpacked(data, copies, out, tmp_path, options):
+    with pytest.raises(ArgumentError, match="first build an index that only copies"):
+        build_index(source_of("tgz", data), out, copy_media=copies, **options)
+    build_index(source_of("tgz", data), tmp_path / "copied", copy_media=copies)
+    assert build_index(tmp_path / "copied", out, **options)[0]["path"].startswith(f"{copies}/")
+
+
+def test_the_copies_of_a_records_parts_are_not_taken_for_records(data, copies, out, tmp_path):
+    names = [f"{n}.{suffix}" for n in range(3) for suffix in ("jpg", "mask.png")]
+    build_index(written(data, dict.fromkeys(names, b"?")), out, copy_media=copies)
+    with pytest.raises(ManifestError, match="dotted_names"):
+        build_index(copies, tmp_path / "again")
+    assert len(build_index(copies, tmp_path / "again", dotted_names=False)) == 3
+
+
 def test_a_path_inside_a_struct_is_copied(data, copies, out):
     compute = {"image": "{'file': path, 'n': n}"}
     index = build_index(source_of("tgz", data), out, copy_media=copies, compute=compute)

@@ -9,6 +9,7 @@ import tarfile
 import uuid
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import IO
@@ -19,13 +20,7 @@ from mlindex.inputs.base.kinds import MEDIA, METADATA, extension, is_hidden
 from mlindex.inputs.base.manifest import Manifest
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.grouping import (
-    MAX_PARTS,
-    SIDECARS,
-    FileGrouper,
-    LeftOut,
-    is_medium,
-)
+from mlindex.inputs.formats.media.grouping import SIDECARS, FileGrouper, LeftOut, is_medium
 from mlindex.inputs.formats.media.listing import MANIFESTS, TABLES
 from mlindex.inputs.formats.media.members import IN_MEMORY_BYTES, DamageError, Member
 from mlindex.inputs.formats.media.metadata import Metadata
@@ -37,7 +32,7 @@ from mlindex.inputs.formats.memory import spill_records
 from mlindex.inputs.types.shapes import Record
 from mlindex.storage import Location
 from mlindex.storage.web_records import is_on_the_web
-from mlindex.wording import option
+from mlindex.wording import listed, option
 
 _AHEAD_BYTES = 16 << 20
 _MOST_LINKS = 8  # In a chain.
@@ -83,8 +78,6 @@ class _ArchiveReader:
     ) -> None:
         self._location, self._size, self._name = location, size, str(location)
         self._context, self._options, self._metadata = context, context.options, metadata
-        self._kinds: set[str] = set()  # The first extensions.
-        self._count = 0
         # The stage that copies could not sign its requests, and a web site may allow it only few.
         self._unpacks_all = bool(location.query) or is_on_the_web(location)
         if self._options.copy_media is None:
@@ -102,7 +95,8 @@ class _ArchiveReader:
                 yield name, marshal.dumps(member.link or tuple(self._part(member, shards)))
 
     def records(self, grouper: FileGrouper, manifest: Manifest) -> Iterator[Record]:
-        self._check_contents(grouper, manifest)
+        if not grouper.media_kinds:
+            self._check_without_media(grouper.extensions(), manifest)
         faults, archive = manifest.faults[-1], self._location.name
         for group in grouper.groups(partial(_loaded, grouper)):
             try:
@@ -146,9 +140,6 @@ class _ArchiveReader:
     def _part(self, member: Member, shards: Shards) -> FileData:
         name, size, content, place, problem, _ = member
         kind, options = name.rpartition(".")[2].lower(), self._options
-        self._count += 1
-        if kind not in self._kinds and len(self._kinds) < MAX_PARTS:
-            self._kinds.add(extension(posixpath.basename(name)))
         if content is None:
             return FileData(None, problem=problem)
         data = content.read() if kind in SIDECARS and size <= IN_MEMORY_BYTES else None
@@ -168,18 +159,15 @@ class _ArchiveReader:
         table = Input(name, size, "", copy)
         self._metadata.add(table, f"{self._name}/{name}", posixpath.dirname(name))
 
-    def _check_contents(self, grouper: FileGrouper, manifest: Manifest) -> None:
+    def _check_without_media(self, kinds: Counter[str], manifest: Manifest) -> None:
         """Refuse manifests that were only packed, and note a choice of media that is not there."""
-        chosen, kinds = self._options.media, self._kinds - {""}
-        if chosen is not None:
-            if kinds and not grouper.media_kinds:  # The error for an empty source gives this.
-                manifest.description = (
-                    f"{option('media', list(chosen))} matches no member. They end in "
-                    f"{', '.join(sorted(kinds)[:10])}"
-                )
-            return
-        packed = kinds.intersection(MANIFESTS if self._count == 1 else TABLES)
-        if packed and kinds <= {*MANIFESTS, "md"}:
+        packed = set(kinds).intersection(MANIFESTS if kinds.total() == 1 else TABLES)
+        if kinds and (chosen := self._options.media):  # The error for an empty source gives this.
+            manifest.description = (
+                f"{option('media', list(chosen))} matches no member. They end in "
+                f"{listed(sorted(kinds))}"
+            )
+        elif packed and set(kinds) <= {*MANIFESTS, "md"}:
             raise ManifestError(
                 f"{self._name} holds manifests and no media. Unpack it, and name its files. If "
                 f"each of them is a record, pass {option('media', sorted(packed))}."

@@ -23,7 +23,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.kinds import IMAGES, MEDIA, RANKS, SOUNDS, is_bookkeeping
+from mlindex.inputs.base.kinds import IMAGES, MEDIA, RANKS, SOUNDS, extension, is_bookkeeping
 from mlindex.inputs.base.options import InputOptions
 from mlindex.wording import counted, option
 
@@ -38,7 +38,7 @@ _SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLIT_WORDS})(?![a-z])[\d_-]*")
 _WORD = "(?<![A-Za-z])(?i:{})(?=[^A-Za-z]|[A-Z][a-z]|$)"
 _CONTAINERS = "(?:image|img|jpegimage|audio|wav|clip|video)s?|rgb|data"
 _ANNOTATIONS = (
-    "(?:mask|seg|label|ann|annotation|caption|transcript|depth|gt|ground_?truth)s?"
+    "(?:mask|seg|label|(?-i:ann)|annotation|caption|transcript|depth|gt|ground_?truth)s?"
     "|segmentation[a-z]*"
 )
 _CONTAINER = re.compile(rf"(?i)(?:{_CONTAINERS})[\d_-]*")
@@ -184,6 +184,13 @@ class FileGrouper:
     def add(self, files: Iterable[tuple[str, bytes | int]]) -> None:
         """Take each file's path from the top, with any payload."""
         self._database.executemany("INSERT INTO files VALUES (?,?,?,?,?,?,?)", self._rows(files))
+
+    def extensions(self) -> Counter[str]:
+        """How many files have each extension. Ask before taking `groups`."""
+        counts, query = Counter[str](), "SELECT suffix, count(*) FROM files GROUP BY 1 LIMIT ?"
+        for suffix, count in self._database.execute(query, [MAX_PARTS]):
+            counts[extension(f".{suffix}") or suffix] += count
+        return counts
 
     def payload_of(self, name: str) -> Any:
         """That of the file with this name, or None."""

@@ -77,7 +77,7 @@ def _picture(file: IO[bytes]) -> Probed:
     image = _header(pillow, file)
     width, height = image.size
     # TIFF's reader has applied the rotation already, and PNG's own `getexif` would decode it all.
-    if image.format != "TIFF" and image.info.get("exif"):
+    if image.format != "TIFF":
         with contextlib.suppress(SyntaxError, ValueError, struct.error):  # Damaged EXIF.
             if pillow.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS:
                 width, height = height, width

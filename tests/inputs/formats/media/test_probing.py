@@ -164,3 +164,11 @@ def test_a_missing_plugin_is_named_and_the_file_not_blamed(head, module, package
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingExtraError, match=f"pip install {package}"):
         probe(io.BytesIO(head + bytes(100)), "jpg")
+
+
+@pytest.mark.parametrize("format", ["jpeg", "webp"])
+def test_a_rotation_that_only_xmp_states_is_applied_as_in_decoding(format):
+    data = io.BytesIO()
+    Image.new("L", (4, 2)).save(data, format, xmp=b'<rdf:Description tiff:Orientation="6"/>')
+    assert ImageOps.exif_transpose(Image.open(data)).size == (2, 4)
+    assert probe(data, format) == {"width": 2, "height": 4}
