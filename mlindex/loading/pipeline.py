@@ -1,5 +1,6 @@
 """The way from a sampler's steps to finished batches, in this process or through workers."""
 
+import contextlib
 import gc
 import itertools
 import traceback
@@ -62,36 +63,31 @@ class BatchPipeline:
     def batches(self, step: int, most: int | None) -> Generator[Loaded, None, None]:
         """At most `most` batches from the sampler's `step` on, to the end of its epoch."""
         keys, self._starts = self._keys, self._starts + 1
-        spool = Spool.create()
-        keys.prepare(step, most, spool)
         self.collation.take_counts()
         try:
-            finished = self._through_loader(step) if self._options else self._here()
-            for batch, counts, stand_ins in finished:
-                if counts.records and "num_workers" in self._options:
-                    # Each worker judges only its own part, and may live for just one short epoch.
-                    self.collation.dataset.failures.judge(
-                        counts.records, counts.skipped, counts.latest
-                    )
-                after, repeats = keys.pending.popleft()
-                # JAX and others do not look inside a subclass of dict.
-                batch = dict(batch) if isinstance(batch, Columns) else batch
-                marks = list(stand_ins or repeats)
-                batch = marked_batch(batch, marks) if marks else batch
-                try:
+            # The spool ends before the workers do, so that none waits for one that has gone.
+            with contextlib.closing(Spool.create()) as spool:
+                keys.prepare(step, most, spool)
+                finished = iter(self._through_loader(step)) if self._options else self._here()
+                for batch, counts, stand_ins in finished:
+                    if counts.records and "num_workers" in self._options:
+                        # Each worker judges only its own part, and may live for one short epoch.
+                        self.collation.dataset.failures.judge(
+                            counts.records, counts.skipped, counts.latest
+                        )
+                    after, repeats = keys.pending.popleft()
+                    # JAX and others do not look inside a subclass of dict.
+                    batch = dict(batch) if isinstance(batch, Columns) else batch
+                    marks = list(stand_ins or repeats)
+                    batch = marked_batch(batch, marks) if marks else batch
                     yield Loaded(batch, after, counts.skipped, sum(marks))
-                except GeneratorExit:
-                    spool.end()  # Or a worker might wait for another, which has been stopped.
-                    raise
         except GeneratorExit:
             raise
         except BaseException as error:
-            self._loader = None  # Persistent workers may have died.
+            self._loader, finished = None, iter(())  # Persistent workers may have died.
             if self._options:  # Its frames would keep the workers alive.
                 traceback.clear_frames(error.__traceback__)
             raise
-        finally:
-            spool.close()
         if keys.pending:
             raise MlindexError(
                 "The dataset or collate_fn raised StopIteration, which would end the epoch early."

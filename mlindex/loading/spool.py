@@ -10,8 +10,10 @@ depends on the spool: whatever does not arrive whole is read from the store.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
@@ -21,6 +23,7 @@ import xxhash
 Stretch: TypeAlias = tuple[str, int, int]  # A URL, a first byte and a length.
 
 _SIZE = 1 << 60
+_CLOSE_ON_EXEC = 1
 _MARK_BYTES = 8
 _NOT_YET, _NEVER = bytes(_MARK_BYTES), b"\xff" * _MARK_BYTES
 _POLL_SECONDS = 0.002
@@ -47,10 +50,9 @@ class Spool:
     @classmethod
     def create(cls) -> "Spool":
         """A new spool, which the caller must `close`. Only on Linux is it ever open."""
-        try:
-            spool = cls(os.memfd_create("mlindex"))
-        except (AttributeError, OSError):
+        if (descriptor := _memory_file()) < 0:
             return cls(os.open(os.devnull, os.O_RDONLY))
+        spool = cls(descriptor)
         with contextlib.suppress(OSError):  # As under a limit on the size of files.
             os.ftruncate(spool._descriptor, _SIZE)
         return spool
@@ -104,19 +106,22 @@ class Spool:
         except (OSError, ValueError):
             self._empty()
 
-    def end(self) -> None:
+    def close(self) -> None:
         """End it for all, unless this is only a forked copy of it."""
         if os.getpid() == self._process:
             self._empty()
-
-    def close(self) -> None:
-        self.end()
         os.close(self._descriptor)
         self._descriptor = -1
 
     def _empty(self) -> None:
         with contextlib.suppress(OSError):
             os.ftruncate(self._descriptor, 0)
+
+
+def _memory_file() -> int:
+    """A descriptor, or -1. conda's Python has no `os.memfd_create`, so the C library is asked."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    return int(create(b"mlindex", _CLOSE_ON_EXEC)) if create else -1
 
 
 def _identity(descriptor: int) -> tuple[int, int]:
