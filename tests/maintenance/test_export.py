@@ -73,11 +73,26 @@ def assert_same(index, other):
     assert repr(list(other)) == repr(list(index))  # Tells 1 from 1.0, and takes NaN for NaN.
 
 
+def assert_round_trip(index, format):
+    """A build reads `nan` in CSV as a missing number."""
+
+    def expected(value):
+        return None if format == "csv" and value != value else value
+
+    records = [{name: expected(value) for name, value in record.items()} for record in index]
+    assert_same(records, rebuilt(index, format))
+
+
+def test_csv_keeps_nan_apart_from_null_for_other_programs(tmp_path):
+    export_index(build(pa.table({"n": [1, 2], "x": [float("nan"), None]})), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().split() == ['"n","x"', "1,nan", "2,"]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_column_round_trips_alone(name, format):
     index = build(pa.table({name: PLAIN[name]}))
-    assert_same(index, rebuilt(index, format))
+    assert_round_trip(index, format)
 
 
 @pytest.mark.parametrize("name", RICH)
@@ -112,7 +127,7 @@ ROWS = st.fixed_dictionaries(
 @given(rows=st.lists(ROWS, min_size=1, max_size=6))
 def test_random_records_round_trip(format, rows):
     index = build(rows, types={"count": "int", "score": "float", "tags": "json"}, block_rows=2)
-    assert_same(index, rebuilt(index, format))
+    assert_round_trip(index, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
