@@ -21,6 +21,7 @@ from mlindex.loading.lookahead import Foresight, Hint, Hinted
 from mlindex.loading.padding import is_padding, marked_batch, marked_record, marks_in
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
+from mlindex.storage.locator import SecondHostError
 from mlindex.storage.web_records import WebRecord, mark_of, marked
 from mlindex.stream.options import ReadOptions
 
@@ -297,7 +298,7 @@ class RecordDataset(Dataset[Any]):
 
     def _skip(self, error: Exception, name: str, *, skips: bool) -> None:
         """Log `error` as that of the record `name`, or raise it if it may not be skipped."""
-        if not skips or isinstance(error, MissingExtraError):
+        if not skips or isinstance(error, MissingExtraError | SecondHostError):
             raise _naming(error, name)
         self.failures.skip(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
 

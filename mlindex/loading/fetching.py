@@ -18,8 +18,9 @@ from mlindex.loading.lookahead import Hint
 from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
 from mlindex.storage.lazy_file import LazyFile
 from mlindex.storage.ranges import MARK, Range
+from mlindex.storage.reader import REQUEST_BYTES
 from mlindex.storage.redact import redact
-from mlindex.storage.urls import is_remote
+from mlindex.storage.urls import is_remote, origin_of
 from mlindex.storage.web_records import WebRecord, check_allowed
 from mlindex.stream.options import ReadOptions
 
@@ -123,14 +124,21 @@ class Fetcher:
         return list(map(self._paths_of, records))
 
     def remote_ranges(self, paths: list[Any]) -> list[Range]:
-        """Those of a batch's `paths` that are read whole from a store."""
+        """Those of a batch's `paths` that may share a request to a store.
+
+        It also stops at a second host for the credentials, which no one worker might see.
+        """
         found = []
 
         def note(path: Any) -> None:
-            if isinstance(path, str) and MARK in path and is_remote(path):
+            if not isinstance(path, str):
+                return
+            self._reader.admit(path)
+            if MARK in path and is_remote(path):
                 with contextlib.suppress(ArgumentError):  # It is raised again for its record.
                     part = Range.parse(path)
-                    if part and part.length and (not self._as_files or _is_read_whole(part)):
+                    is_short = part is not None and 0 < part.length < REQUEST_BYTES
+                    if part and is_short and (not self._as_files or _is_read_whole(part)):
                         found.append(part)
 
         _mapped(note, paths)
@@ -274,7 +282,7 @@ class _Patience:
             path = read.path if isinstance(read, Read) else read
             if not isinstance(path, str) or "://" not in path:
                 continue
-            origin = "/".join(path.split("/", 3)[:3])
+            origin = origin_of(path)
             try:
                 result.result()
             except Exception as error:  # It is raised again for its record.

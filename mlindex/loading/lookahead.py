@@ -109,9 +109,9 @@ def hinted(
                 with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
                     paths = foresight.paths_of(batch)
                 drawn.append((batch, paths))
-                parts = foresight.remote_ranges(paths) if paths and spool.is_open else []
+                parts = foresight.remote_ranges(paths) if paths else []
                 planner.add(parts)
-                if paths and parts:
+                if paths and parts and spool.is_open:
                     wanted = turn + max(_BATCHES_AHEAD, _RECORDS_AHEAD // len(paths))
             if not drawn:
                 return

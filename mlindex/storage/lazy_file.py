@@ -22,6 +22,8 @@ class LazyFile(io.RawIOBase):
         self._reader, self._path, self._part = reader, path, part
         self._start = part.start if part else 0
         self._size = part.length if part else reader.locate(path).info().size
+        if not self._size and not part:  # A pipe or a device has no size either, and is refused.
+            self._size = len(reader.locate(path).read())
         self._position = 0
         self._held, self._held_at, self._blocks = b"", 0, _FIRST_BLOCKS
 

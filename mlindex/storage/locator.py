@@ -33,6 +33,11 @@ class Locator:
         self, storage_options: StorageOptions | None = None, policy: RetryPolicy | None = None
     ) -> None:
         self._options, self._policy = ScopedOptions(storage_options), policy
+        self._guarded = tuple(
+            f"{protocol}://"
+            for protocol in ("http", "https")
+            if holds_credentials(self._options.merged(self._options.scopes("", protocol)))
+        )
         self._trusted_origin: str | None = None
         self._connections: cachetools.FIFOCache[tuple[str, ...], Connection]
         self._connections = cachetools.FIFOCache(_MOST_ORIGINS)
@@ -46,20 +51,22 @@ class Locator:
 
     def locate(self, url: str | os.PathLike[str]) -> Location:
         parts = urls.parse(url)
+        self.admit(parts.origin)
         scopes = self._options.scopes(os.fspath(url), parts.protocol)
         with self._lock:
             connection = self._connections.get((parts.origin, *scopes))
             if connection is None:
                 connection = Location.of(url, self._options.merged(scopes), self._policy).connection
-                if connection.is_http:
-                    self._check_host(parts.origin, scopes)
                 self._connections[parts.origin, *scopes] = connection
         return Location(connection, parts.path, parts.query, parts.account)
 
-    def _check_host(self, origin: str, scopes: tuple[str, ...]) -> None:
-        if not holds_credentials(self._options.merged(s for s in scopes if "://" not in s)):
+    def admit(self, url: str) -> None:
+        """Refuse `url` if credentials that name no host would go to it, as their second host."""
+        if not self._guarded or not url.lower().startswith(self._guarded):
             return
-        self._trusted_origin = self._trusted_origin or origin
+        origin = urls.origin_of(url)
+        with self._lock:
+            self._trusted_origin = self._trusted_origin or origin
         if origin != self._trusted_origin:
             first, second = redact(self._trusted_origin), redact(origin)
             raise SecondHostError(

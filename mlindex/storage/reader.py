@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 CLUMP_RECORDS = 16  # The most records that a shuffle keeps together for one request.
 GAP_BYTES = 16 << 10  # It spans a tar's headers and a caption or two.
-_REQUEST_BYTES = 4 << 20  # Beyond this, several requests at once are faster than one.
+REQUEST_BYTES = 4 << 20  # Beyond this, several requests at once are faster than one.
 # A disk is slow if two reads in a row take this many seconds. One may just have lost the processor.
 _SLOW_READ = 0.0005
 
@@ -84,7 +84,7 @@ class Finished:
 
 def can_join(start: int, end: int, next_start: int, next_end: int) -> bool:
     """Whether a request for the bytes from `start` to `end` should also bring the next ones."""
-    return next_start <= end + GAP_BYTES and next_end <= max(end, start + _REQUEST_BYTES)
+    return next_start <= end + GAP_BYTES and next_end <= max(end, start + REQUEST_BYTES)
 
 
 def neighbours(
@@ -133,6 +133,11 @@ class FileReader:
         """Where `path` is, with this reader's options."""
         self._leave_parent()
         return self._locator.locate(path)
+
+    def admit(self, url: str) -> None:
+        """See `Locator.admit`."""
+        self._leave_parent()
+        self._locator.admit(url)
 
     @contextlib.contextmanager
     def reading(

@@ -51,7 +51,7 @@ def parse(url: str | os.PathLike[str]) -> Url:
     protocol, rest = match[1].lower(), text[match.end() :]
     if protocol in ("file", "local"):
         return Url("file", "", _local_path(rest))
-    text, origin = f"{protocol}://{rest}", f"{protocol}://{rest.partition('/')[0]}"
+    text, origin = f"{protocol}://{rest}", origin_of(text)
     if protocol in _BUCKET_STORES and _KEYS_IN_URL.match(rest):
         raise ArgumentError(f"Give the keys for {redact(text)} in storage_options, not its URL.")
     client = filesystem_class(protocol)
@@ -61,6 +61,12 @@ def parse(url: str | os.PathLike[str]) -> Url:
     account = _AZURE_ACCOUNT.match(rest) if protocol in ("az", "abfs", "abfss") else None
     path = client._strip_protocol(text).rstrip("/")
     return Url(protocol, origin, path, account=account[1] if account else "")
+
+
+def origin_of(url: str) -> str:
+    """The scheme, with the bucket or host."""
+    protocol, _, rest = url.partition("://")
+    return f"{protocol.lower()}://{rest.partition('/')[0].partition('?')[0]}"
 
 
 def is_remote(path: str) -> bool:

@@ -6,6 +6,7 @@ holds the prefixes that the user gave, and changes no key or value.
 """
 
 import json
+import os
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
@@ -15,7 +16,7 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError
 from mlindex.storage.location import Location
 from mlindex.storage.redact import redact
-from mlindex.storage.urls import is_remote
+from mlindex.storage.urls import is_remote, parse
 from mlindex.wording import option
 
 _WEB = ("http://", "https://", "hf://")
@@ -64,16 +65,20 @@ def mark_of(value: Any) -> tuple[str, ...] | None:
 
 def check_allowed(path: str, prefixes: Iterable[str]) -> None:
     """Refuse a path from the web, unless it is in a remote store or below one of `prefixes`."""
-    if is_remote(path):
+    if is_remote(path) or any(_is_below(path, prefix) for prefix in prefixes if prefix):
         return
-    for prefix in prefixes:
-        if prefix and path.startswith(prefix) and _steps_up(path) == _steps_up(prefix):
-            return
     raise ArgumentError(
         f"{redact(path)!r:.300} may be a local file, and its record is from the web. Such a file "
         "is read only if it lies in a folder that you name: give the sampler "
         f"{option('prefixes', flag='--prefix')}, or the RecordDataset `remap`."
     )
+
+
+def _is_below(path: str, prefix: str) -> bool:
+    """A prefix may end within a name, as `img_` does. But the folder `data` is not `data2`."""
+    if not path.startswith(prefix) or _steps_up(path) != _steps_up(prefix):
+        return False
+    return path.startswith(f"{prefix.removesuffix('/')}/") or not os.path.isdir(parse(prefix).path)
 
 
 def _steps_up(path: str) -> int:

@@ -135,6 +135,14 @@ def test_a_flipped_byte_in_a_clump_costs_only_its_record(index, tmp_path):
     assert 13 * CLUMP + 5 in [record["n"] for record in index[loader.step * BATCH :][:BATCH]]
 
 
+def test_ranges_of_absurd_lengths_cost_only_their_records(index, http, tmp_path):
+    absurd = [{"n": -1, "path": f"{http.url}/0.tar?{n}#bytes=0-{10**18 - 2}"} for n in range(12)]
+    records = [record for pair in zip(absurd, index, strict=False) for record in pair]
+    mixed = build_index([*records, *index[12:]], tmp_path / "other")
+    loader = loader_of(mixed, on_error="skip", read=ReadOptions(retries=0))
+    assert numbers_in(loader) == [record["n"] for record in index]
+
+
 def full(descriptor, data, place):
     raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -152,7 +160,7 @@ def test_what_does_not_arrive_whole_is_read_by_itself(index, http, monkeypatch, 
 
 
 def test_without_a_spool_each_batch_reads_its_own(index, http, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("mlindex.loading.spool._memory_file", lambda: -1)
     assert len(numbers_in(loader_of(index))) == len(http.requests) == RECORDS
 
 

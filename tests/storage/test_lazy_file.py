@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import pickle
 import random
 
@@ -19,6 +20,7 @@ from mlindex import (
     NotFoundError,
     ReadOptions,
     RecordDataset,
+    StorageError,
     build_index,
 )
 from tests import servers
@@ -113,3 +115,12 @@ def test_pyav_moves_little_more_than_the_clip_that_it_decodes(tmp_path, http):
     assert frame.time == 400
     assert (frame.to_ndarray() == noise[:, 400 * 8000 :][:, : frame.samples]).all()
     assert sum(request.sent for request in http.requests) < noise.nbytes / 10
+
+
+def test_a_pipe_is_not_taken_for_an_empty_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "empty").touch()
+    dataset = RecordDataset(fetch="path", fetch_as="file")
+    assert dataset[{"path": str(tmp_path / "empty")}]["__bytes__"].read() == b""
+    with pytest.raises(StorageError, match="not a regular file"):
+        dataset[{"path": str(tmp_path / "pipe")}]

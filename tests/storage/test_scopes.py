@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from mlindex import ArgumentError, Index, RecordDataset, build_index
+from mlindex import ArgumentError, Index, Loader, MultiLevelBatchSampler, RecordDataset, build_index
 from mlindex.storage import Location
 from tests import servers
 from tests.storage.mocks.wire import Handler
@@ -63,6 +63,23 @@ def test_credentials_that_name_no_host_serve_one(sites, options, on_error):
     with pytest.raises(ArgumentError, match="name no host") as caught:
         fetch(dataset, f"{own.url}/a", f"{other.url}/b?token=secret")
     assert (len(own.requests), other.requests, "secret" in str(caught.value)) == (1, [], False)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_loader_s_workers_do_not_each_serve_a_host(sites, tmp_path):
+    index = build_index([{"url": f"{site.url}/a"} for site in sites], tmp_path / "index")
+    sampler = MultiLevelBatchSampler(index, 1, shuffle=False, endless=False)
+    dataset = RecordDataset(fetch="url", storage_options=SECRET)
+    with pytest.raises(ArgumentError, match="name no host"):
+        list(Loader(sampler, dataset, num_workers=2))
+    assert sites[1].requests == []
+
+
+def test_a_second_host_is_not_skipped_when_files_are_fetched_lazily(sites):
+    dataset = RecordDataset(fetch="url", fetch_as="file", storage_options=SECRET, on_error="skip")
+    with pytest.raises(ArgumentError, match="name no host"):
+        dataset.__getitems__([{"url": f"{site.url}/a"} for site in sites])
+    assert sites[1].requests == []
 
 
 @pytest.mark.parametrize(

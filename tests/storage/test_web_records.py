@@ -75,6 +75,17 @@ def test_prefixes_and_remap_offer_a_folder_and_no_more(served, http, record_form
         fetched(served("s3://b/../secret"), {"s3://b/": "media/"}, **options)
 
 
+def test_a_folder_does_not_offer_those_whose_names_begin_alike(served, tmp_path):
+    (tmp_path / "media2").mkdir()
+    (tmp_path / "media2/a1").write_text("other")
+    assert fetched(served("/a"), prefixes={"path": "media"}) == b"picture"
+    assert fetched(served("1"), prefixes={"path": "media2/a"}) == b"other"
+    with pytest.raises(ArgumentError, match="is from the web"):
+        fetched(served("2/a1"), prefixes={"path": "media"})
+    with pytest.raises(ArgumentError, match="is from the web"):
+        fetched(served("s3://b2/a1"), {"s3://b": tmp_path / "media"})
+
+
 def test_an_escaped_step_up_is_one_too(served, tmp_path):
     with pytest.raises(ArgumentError, match="is from the web"):
         fetched(served("%2E%2E/secret"), prefixes={"path": f"file://{tmp_path}/media/"})

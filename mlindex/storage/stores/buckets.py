@@ -33,6 +33,11 @@ class PagedStore(AsyncStore):
     Clients start a whole listing again after a fault, or leave out the folder that failed.
     """
 
+    @property
+    def fs(self) -> Any:
+        """Its client is a class of ours, which holds fsspec's."""
+        return self.client.fs
+
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         """What is in `folder`, or with `deep` anywhere below it.
 

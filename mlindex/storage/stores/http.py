@@ -5,7 +5,6 @@ any fault of a HEAD "not found", and log signed URLs.
 """
 
 import email.utils
-import re
 import urllib.request
 from typing import Any
 from urllib.parse import urljoin
@@ -15,8 +14,7 @@ from yarl import URL
 from mlindex.storage.scopes import PRIVATE_OPTIONS
 from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, Details, wait
 from mlindex.storage.stores import web
-
-_ORIGIN = re.compile(r"\w+://[^/?]*")
+from mlindex.storage.urls import origin_of
 
 
 class Http(AsyncStore):
@@ -69,9 +67,8 @@ def _options(client: Any) -> dict[str, Any]:
 
 def _exact(url: str) -> URL:
     """`url` as a browser would send it."""
-    origin = _ORIGIN.match(url)
-    assert origin is not None
-    path, mark, query = url[origin.end() :].partition("?")
+    origin = origin_of(url)
+    path, mark, query = url[len(origin) :].partition("?")
     if "/." in path:
         path = urljoin("http://host", f"/.{path}").removeprefix("http://host")
-    return URL(str(URL(origin[0])) + web.quoted(path + mark + query), encoded=True)
+    return URL(str(URL(origin)) + web.quoted(path + mark + query), encoded=True)

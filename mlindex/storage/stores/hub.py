@@ -98,10 +98,6 @@ class _HubClient:
 class Hub(PagedStore):
     _sent: dict[str, str] | None = None
 
-    @property
-    def fs(self) -> Any:
-        return self.client.fs
-
     def connect(self, **options: Any) -> _HubClient:
         return _HubClient(super().connect(**options))
 

@@ -39,10 +39,6 @@ class _OssClient(NamedTuple):
 
 
 class Oss(BucketStore):
-    @property
-    def fs(self) -> Any:
-        return self.client.fs
-
     def advice(self, fault: FaultKind) -> str:
         if fault not in (FaultKind.DENIED, FaultKind.FORBIDDEN) or self.client.region:
             return super().advice(fault)

@@ -182,10 +182,6 @@ class _S3Client:
 
 
 class S3(BucketStore):
-    @property
-    def fs(self) -> Any:
-        return self.client.fs
-
     def advice(self, fault: FaultKind) -> str:
         missing = " Without s3:ListBucket, this is also the answer for a file that does not exist."
         return super().advice(fault) + (missing if fault is FaultKind.FORBIDDEN else "")
