@@ -192,15 +192,18 @@ class _PathFinder:
     @classmethod
     def of(cls, named: tuple[str, ...], schema: pa.Schema, context: Context) -> Self:
         origins = {origin.name or "" for origin in context.origins}
+        # Credentials that name no host go to the first that is located, which must be an input's.
+        locator = Locator(context.storage_options)
+        remote = [locator.locate(name) for name in origins if "://" in name]
         return cls(
             tuple(one.name for one in schema if _holds_text(one.type)),
             named,
             frozenset(one.field for stage in context.stages.values() for one in stage.routes_by()),
             None if context.derived else frozenset(origins),
             tuple(f"{root}/" for root in (*context.roots, context.work.scratch)),
-            any(is_on_the_web(Location.of(name)) for name in origins if "://" in name),
+            any(map(is_on_the_web, remote)),
             context.work.scratch,
-            Locator(context.storage_options),
+            locator,
         )
 
     def is_path(self, name: str, text: str) -> bool:

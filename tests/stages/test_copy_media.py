@@ -23,6 +23,7 @@ from mlindex.errors import (
 )
 from mlindex.storage import Location
 from mlindex.storage.ranges import Range
+from tests import servers
 from tests.inputs.formats.media.files import fetched, picture, tar, zipped
 
 COUNT = 40
@@ -113,6 +114,19 @@ def test_nor_can_a_manifest_on_the_web(http, copies, out, tmp_path):
         build_index(f"{http.url}/a.csv", out, copy_media=copies, media="path")
 
 
+@pytest.mark.parametrize("name", ["a.csv", "first"])
+def test_an_inputs_key_is_not_sent_to_a_host_that_it_names(http, copies, out, tmp_path, name):
+    options = {"headers": {"X-Api-Key": "secret"}}
+    with servers.http_server(tmp_path) as other:
+        written(tmp_path, {"a.png": b"P", "a.csv": f"path,n\n{other.url}/a.png,1\n".encode()})
+        build_index(tmp_path / "a.csv", tmp_path / "first")
+        with pytest.raises(ArgumentError, match="name no host"):
+            build_index(
+                f"{http.url}/{name}", out, copy_media=copies, media="path", storage_options=options
+            )
+        assert not other.requests
+
+
 def test_a_tar_on_the_web_is_read_once(http, copies, out, tmp_path):
     written(tmp_path, {"a.tar": tar(FILES)})
     index = build_index(f"{http.url}/a.tar", out, copy_media=copies, shuffle=True)
@@ -200,6 +214,16 @@ def test_the_copies_of_a_records_parts_are_not_taken_for_records(data, copies, o
     with pytest.raises(ManifestError, match="dotted_names"):
         build_index(copies, tmp_path / "again")
     assert len(build_index(copies, tmp_path / "again", dotted_names=False)) == 3
+
+
+def test_nor_if_only_the_recipe_tells_of_the_copies(data, copies, out, monkeypatch):
+    source = source_of("tar", data)
+    with monkeypatch.context() as patch:  # As before format 3, the ledger gets no stage.
+        patch.setattr("mlindex.stages.copy_media.CopyMedia.of", lambda reading: None)
+        index = build_index(source, out, copy_media=copies)
+    update_index(out, exclude={"path": [index[0]["path"]]})
+    with pytest.raises(ArgumentError, match="keep_removals"):
+        build_index(source, out, copy_media=copies, replace=True)
 
 
 def test_a_path_inside_a_struct_is_copied(data, copies, out):
