@@ -25,6 +25,7 @@ from mlindex.index.arrays import (
     text_scalar,
     true_flags,
 )
+from mlindex.index.packs import kept_fields
 from mlindex.index.records import ROW
 from mlindex.stages.base import INPUT_ROW, Context, Flag, ListStage
 from mlindex.stages.keys import Key
@@ -243,6 +244,11 @@ class Where(ListStage[Condition | NoneOf]):
     def apply(self, records: Records, context: Context) -> Records:
         batch, conditions = empty_batch(records.schema), _merged(self.items)
         for one in conditions:
+            if not one.operand.length and one.operand.field in kept_fields(records.schema):
+                raise ArgumentError(
+                    f"{one.operand} has a value for each document of a pack. To take documents "
+                    f"out, list their values in {option('exclude', {str(one.operand): 'FILE'})}."
+                )
             one.mask(batch)
         if context.mode == "update":  # No file may keep the text of a record that was removed.
             hidden = (

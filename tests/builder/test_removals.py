@@ -288,3 +288,13 @@ def test_a_signed_url_without_a_name_keeps_its_secret(out, flag, query):
 def test_the_error_for_an_index_that_exists_names_every_way_on(cleaned):
     with pytest.raises(FileExistsError, match=r"append=True.*replace=True.*overwrite=True"):
         build_index(records(0, 1), cleaned)
+
+
+def test_a_document_that_was_taken_out_of_its_pack_stays_out_of_a_replacement(out):
+    documents = [{"id": n, "input_ids": [n + 1] * 2} for n in range(4)]
+    build_index(documents, out, pack="input_ids:4,keep=id")
+    with pytest.raises(ArgumentError, match=r"each document of a pack.*exclude="):
+        update_index(out, where="id != 1")
+    update_index(out, exclude={"id": [1]})
+    (pack,) = build_index(documents, out, replace=True, pack="input_ids:6")
+    assert sorted(pack["input_ids"]) == [1, 1, 3, 3, 4, 4]
