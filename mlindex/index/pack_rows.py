@@ -61,7 +61,7 @@ def _cut(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.RecordBa
         if name in packs.kept:
             values = column.flatten().take(int_array(owners))
             columns[name] = pa.ListArray.from_arrays(offsets, values)
-        elif name in packs.lists:
+        elif name in packs.lists and column.type != pa.null():  # Lent tokens are null.
             columns[name] = pa.FixedSizeListArray.from_arrays(column.flatten(), length)
         else:
             columns[name] = take(column, np.arange(len(records)).repeat(rows_each))

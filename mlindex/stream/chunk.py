@@ -93,11 +93,8 @@ class Chunk:
             yield records
 
     def _slabs(self, number: int) -> Iterator[list[Record]]:
-        part, maker, length = (
-            self.parts[number],
-            self.partitions[number].maker,
-            self._length(number),
-        )
+        part, maker = self.parts[number], self.partitions[number].maker
+        length = self._length(number)
         count = max(1, _TOKENS_AT_ONCE // length) if length else _DICTS_AT_ONCE
         for start in range(0, part.num_rows, count):
             yield maker.dicts(with_positions(part.slice(start, count), length))
@@ -117,11 +114,7 @@ class Chunk:
             if record_format == "arrow":
                 cutters[key] = partial(_cut_arrow, records, length)
             else:
-                tensors = record_format == "torch"
-                cutter = ColumnCutter(
-                    maker, records, length, lent, tensors=tensors, may_pad=may_pad
-                )
-                cutters[key] = cutter.cut
+                cutters[key] = ColumnCutter(maker, records, length, lent, may_pad=may_pad).cut
         used = dict.fromkeys(groups, 0)
         for size, origin, _, padded in self.steps:
             key = keys[origin]
@@ -130,15 +123,11 @@ class Chunk:
 
     def _in_order(self, numbers: Sequence[int]) -> tuple[pa.RecordBatch, Lent | None]:
         """The records of those parts, in the order of their use, and any tokens still lent."""
-        parts = []
-        for number in numbers:
-            part = self.parts[number]
-            if lent := self.lent.get(number):
-                tokens = pa.nulls(len(part)) if len(numbers) == 1 else lent.column(self.seq_len)
-                part = part.append_column(lent.field, tokens)
-            parts.append(self.partitions[number].maker.arrow(part))
+        parts = [self.partitions[number].maker.arrow(self.parts[number]) for number in numbers]
+        lent = [self.lent.get(number) for number in numbers]
         if len(parts) == 1:
-            return parts[0], lent
+            return parts[0], lent[0]
+        parts = [one.put_in(part) if one else part for one, part in zip(lent, parts, strict=True)]
         parts = [part.select(parts[0].schema.names) for part in parts]
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import offsets_of
+from mlindex.index.arrays import as_numpy, offsets_of, true_flags, with_column
 from mlindex.index.columns import Columns, split
 from mlindex.index.pack_rows import positions
 from mlindex.index.packs import PACKED, TOKENS, is_list
@@ -25,11 +25,11 @@ _Mask: TypeAlias = NDArray[np.bool_]
 class Lent(NamedTuple):
     """The tokens of some packs, as views of the blocks that they were decoded into.
 
-    Each batch copies its own straight from there. Until then the packs lack `field`.
+    Each batch copies its own straight from there. Until then the packs have nulls in `field`.
     """
 
     field: str
-    packs: Sequence[Any]  # An array for each pack.
+    packs: Sequence[Any] | NDArray[Any]  # An array for each pack.
 
     def cutter(self, length: int, *, wide: bool) -> _Cut:
         rows_each = len(self.packs[0]) // length
@@ -42,11 +42,13 @@ class Lent(NamedTuple):
 
         return cut
 
-    def column(self, length: int | None = None) -> pa.Array:
-        values = np.concatenate(self.packs)
-        kind = pa.from_numpy_dtype(values.dtype)
-        flat = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
-        return pa.FixedSizeListArray.from_arrays(flat, length or len(self.packs[0]))
+    def put_in(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """`rows`, which these packs have been cut into, with a copy of their tokens."""
+        values = pa.py_buffer(b"".join(self.packs))
+        kind = pa.from_numpy_dtype(self.packs[0].dtype)
+        flat = pa.Array.from_buffers(kind, values.size // kind.byte_width, [None, values])
+        tokens = pa.FixedSizeListArray.from_arrays(flat, len(flat) // len(rows))
+        return with_column(rows, self.field, tokens)
 
 
 class ColumnCutter:
@@ -62,10 +64,9 @@ class ColumnCutter:
         length: int,
         lent: Lent | None,
         *,
-        tensors: bool,
         may_pad: bool,
     ) -> None:
-        self._may_pad = may_pad
+        self._may_pad, tensors = may_pad, maker.record_format == "torch"
         self._wrap: Callable[[Any], Any] = np.asarray
         if tensors:
             import torch
@@ -95,13 +96,12 @@ class ColumnCutter:
         """`kind` is the type that the values get."""
         if not _is_number(_innermost(kind)):
             return lambda start, stop: field_values(name, column.slice(start, stop - start))
-        return (
-            self._arrays(name, column, kind) if _is_dense(kind) else self._lists(name, column, kind)
-        )
+        cutter = self._arrays if _is_dense(kind) else self._lists
+        return cutter(name, column, kind)
 
     def _arrays(self, name: str, column: pa.Array, kind: pa.DataType) -> _Cut:
         values, nulls = dense(column)
-        dtype, wrap = _dtype(_innermost(kind)), self._wrap
+        dtype, wrap = np.dtype(_innermost(kind).to_pandas_dtype()), self._wrap
 
         def cut(start: int, stop: int) -> Any:
             array = values[start:stop].astype(dtype)
@@ -156,10 +156,9 @@ def dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
     """
     kind, start, rows, nulls = column.type, column.offset, len(column), _nulls(column)
     if pa.types.is_boolean(kind):
-        return _bits(column, 1), nulls
+        return true_flags(column), nulls
     if not is_list(kind):
-        data = column.buffers()[1] or b""
-        return np.frombuffer(data, _dtype(kind), rows, start * kind.byte_width), nulls
+        return as_numpy(column, kind.to_pandas_dtype()), nulls
     items, inner = dense(column.values.slice(start * kind.list_size, rows * kind.list_size))
     values = items.reshape(rows, kind.list_size, *items.shape[1:])
     if nulls is None and inner is None:
@@ -171,20 +170,7 @@ def dense(column: pa.Array) -> tuple[NDArray[Any], _Mask | None]:
 
 
 def _nulls(column: pa.Array) -> _Mask | None:
-    return ~_bits(column, 0) if column.null_count else None
-
-
-def _bits(column: pa.Array, buffer: int) -> _Mask:
-    packed = np.frombuffer(column.buffers()[buffer] or b"", np.uint8)
-    bits = np.unpackbits(packed, count=column.offset + len(column), bitorder="little")
-    return bits[column.offset :].view(bool)
-
-
-def _dtype(kind: pa.DataType) -> np.dtype[Any]:
-    if pa.types.is_boolean(kind):
-        return np.dtype(bool)
-    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
-    return np.dtype(f"{letter}{kind.byte_width}")
+    return true_flags(column.is_null()) if column.null_count else None
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -1,6 +1,7 @@
 """Gathering one partition's part of a chunk from the runs that hold it."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, inverse, join, take
 from mlindex.index.lineage import RowMap
+from mlindex.index.packs import LABELS
 from mlindex.order.draws import TrackDraws
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
@@ -26,7 +28,7 @@ class Pieces(NamedTuple):
     """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined.
 
     They fill the slots that `holes` marks as present, or all slots if it is None. If the tokens
-    of packs are `lent`, `batches` lack them.
+    of packs are `lent`, `batches` have nulls for them.
     """
 
     source: str
@@ -55,9 +57,7 @@ class Pieces(NamedTuple):
 
     def whole(self) -> pa.RecordBatch:
         """Like `copied`, with any lent tokens copied too."""
-        if self.lent is None:
-            return self.copied()
-        return self.copied().append_column(self.lent.field, self.lent.column())
+        return self.lent.put_in(self.copied()) if self.lent else self.copied()
 
 
 class Gather:
@@ -77,7 +77,7 @@ class Gather:
         run_bytes = order.run_rows * partition.row_bytes
         self.runs_at_once = max(1, min(_RUNS_AT_ONCE, int(_BYTES_AT_ONCE / run_bytes)))
         fingerprint = order.numbering.fingerprint if row_map else None
-        self._field_to_lend = _field_to_lend(partition)
+        self._field_to_lend = None if row_map else _field_to_lend(partition)
         self._restore: Ints | None = None
         if order.is_whole:
             self.runs = [Run(0, order.rows, None, fingerprint)]
@@ -102,10 +102,19 @@ class Gather:
         stored: Sequence[pa.RecordBatch | None],
     ) -> list[HeldRun]:
         """Give the `stored` rows of `runs` the columns and the order that `collect` expects."""
-        orders: Sequence[Ints | None] = [None] * len(runs)
-        if runs[0].pass_number is not None:
-            starts, passes = np.array([(run.start, run.pass_number) for run in runs]).T
-            orders = self.order.run_orders(passes, starts // self.order.run_rows)
+        if runs[0].pass_number is None:
+            return list(map(self._arranged, fetched, stored))
+        starts, passes = np.array([(run.start, run.pass_number) for run in runs]).T
+        orders = self.order.run_orders(passes, starts // self.order.run_rows)
+        field, held = self._field_to_lend, [one for one in stored if one is not None]
+        if field and len(held) == len(runs):
+            tokens = [dense(one[field]) for one in held]
+            if all(nulls is None for _, nulls in tokens):
+                records, firsts = self._without_tokens(field, runs, held)
+                return [
+                    HeldPacks(records, first, order, field, values)
+                    for first, order, (values, _) in zip(firsts, orders, tokens, strict=False)
+                ]
         return list(map(self._arranged, fetched, stored, orders))
 
     def collect(self, load: Callable[[Sequence[Run]], list[HeldRun]], *, in_bulk: bool) -> Pieces:
@@ -153,22 +162,32 @@ class Gather:
             del part
         return Pieces(source, parts, holes=holes).at(self._restore)
 
+    def _without_tokens(
+        self, field: str, runs: Sequence[Run], stored: Sequence[pa.RecordBatch]
+    ) -> tuple[pa.RecordBatch, Iterable[int]]:
+        """The runs' records as one batch, and where each run begins in it."""
+        at = stored[0].schema.get_field_index(field)
+        others = join([one.remove_column(at) for one in stored])
+        rows = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        records = self.partition.shape(others.append_column(field, pa.nulls(len(rows))), rows)
+        return records, itertools.accumulate(map(len, stored), initial=0)
+
     def _lent(self, runs: Sequence[HeldPacks]) -> Pieces:
+        batches = {id(run.records): run.records for run in runs}
+        counts = itertools.accumulate(map(len, batches.values()), initial=0)
+        starts = dict(zip(batches, counts, strict=False))
+        firsts = np.array([starts[id(run.records)] + run.first for run in runs])
         orders = [run.order for run in runs]
-        starts = np.cumsum([0, *map(len, orders)])
+        before = np.cumsum([0, *map(len, orders)])
         # For each slot, its run's number and its row among the run's stored packs.
         numbers = np.repeat(np.arange(len(runs)), np.diff(self._bounds))[self._restore]
-        rows = np.concatenate(orders)[starts[numbers] + self._within[self._restore]]
-        views = [
-            runs[n].tokens[row] for n, row in zip(numbers.tolist(), rows.tolist(), strict=True)
-        ]
-        others = [run.others for run in runs]
-        return Pieces(
-            self.track.source, others, starts[numbers] + rows, None, Lent(runs[0].field, views)
-        )
+        rows = np.concatenate(orders)[before[numbers] + self._within[self._restore]]
+        places = zip(numbers.tolist(), rows.tolist(), strict=True)
+        lent = Lent(runs[0].field, [runs[number].tokens[row] for number, row in places])
+        return Pieces(self.track.source, [*batches.values()], firsts[numbers] + rows, None, lent)
 
     def _arranged(
-        self, fetched: Fetched, stored: pa.RecordBatch | None, order: Ints | None
+        self, fetched: Fetched, stored: pa.RecordBatch | None, order: Ints | None = None
     ) -> HeldRun:
         holes = holes_of(fetched, held=stored is not None)
         if stored is None:
@@ -177,10 +196,6 @@ class Gather:
         records = self.partition.shape(stored, rows)
         if order is None:
             return HeldRun(records, holes)
-        if self._field_to_lend and holes is None and self.row_map is None:
-            tokens, nulls = dense(records[self._field_to_lend])
-            if nulls is None:
-                return HeldPacks(records, order, self._field_to_lend, tokens)
         permuted = Pieces(self.track.source, [records], holes=holes).at(order)
         return HeldRun(permuted.copied(), permuted.holes)
 
@@ -203,4 +218,6 @@ def _field_to_lend(partition: Partition) -> str | None:
         return None
     is_alone = [name for name in maker.fields if name in packs.lists] == [packs.tokens]
     kind = partition.source.schema.field(packs.tokens).type.value_type
-    return packs.tokens if is_alone and pa.types.is_integer(kind) else None
+    return (
+        packs.tokens if is_alone and packs.tokens != LABELS and pa.types.is_integer(kind) else None
+    )

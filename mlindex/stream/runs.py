@@ -11,6 +11,7 @@ from mlindex.index.arrays import take
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
+from mlindex.stream.formats import Lent
 
 # What an array of *holes* says about each slot. Any other value is a row of the partition: the
 # slot's record is in a run too large to hold, and has yet to be read from that row.
@@ -59,20 +60,22 @@ class HeldRun:
 class HeldPacks(HeldRun):
     """A complete run of packs, which stay as they are stored and are used in `order`.
 
-    `tokens` is a view of their one packed `field`, and `others` are the records without it.
+    `tokens` is a view of their one packed `field`. Their other fields are in `records` from row
+    `first` on, with those of the runs that were decoded together, and with nulls for the tokens.
     """
 
-    __slots__ = ("field", "order", "others", "tokens")
+    __slots__ = ("field", "first", "order", "tokens")
 
     def __init__(
-        self, records: pa.RecordBatch, order: Ints, field: str, tokens: NDArray[Any]
+        self, records: pa.RecordBatch, first: int, order: Ints, field: str, tokens: NDArray[Any]
     ) -> None:
         super().__init__(records)
-        self.order, self.field, self.tokens = order, field, tokens
-        self.others = records.remove_column(records.schema.get_field_index(field))
+        self.first, self.order, self.field, self.tokens = first, order, field, tokens
+        self.nbytes = tokens.nbytes + self.nbytes * len(order) // len(records)
 
     def records_in(self, first: int, slots: int) -> pa.RecordBatch:
-        return take(self.records, self.order[first : first + slots])
+        rows = self.order[first : first + slots]
+        return Lent(self.field, self.tokens[rows]).put_in(take(self.records, self.first + rows))
 
 
 class RunFinder:

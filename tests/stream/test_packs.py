@@ -233,3 +233,16 @@ def test_whole_packs_of_format_2_are_known_as_such():
         MultiLevelBatchSampler(
             Path(__file__).parents[1] / "fixtures/format-2-tokens/index", 1, seq_len=4
         )
+
+
+@pytest.mark.parametrize("field", ["input_ids", "labels"])
+def test_a_lone_packed_list_is_cut_alike_in_every_format(tmp_path, field):
+    table = pa.table({field: documents(400, 24), "id": range(400)})
+    index = build_index(table, tmp_path / "packs", pack=f"{field}:16,keep=id", block_rows=8)
+
+    def rows(record_format):
+        options = {"seq_len": 4, "with_ids": True, "read": ReadOptions(lanes=8)}
+        sampler = MultiLevelBatchSampler(index, 4, record_format=record_format, **options)
+        return list(map(rows_of, take(sampler, 200)))
+
+    assert rows("numpy") == rows("dict")
