@@ -61,19 +61,14 @@ class ChatTemplate:
         own = [number for number, turn in enumerate(turns) if turn["role"] == _ASSISTANT]
         return Rendered(whole.text, [self._span(turns, tools, n, whole.text) for n in own])
 
-    def encode(self, chats: Sequence[Rendered | None]) -> tuple[list[Any], list[Any]]:
+    def encode(self, chats: Sequence[Rendered | None]) -> list[tuple[Any, Any]]:
         """Each chat's ids and labels. The template has written all the marks that it needs."""
         texts = [chat.text if chat else "" for chat in chats]
-        ids, labels = list[Any](), list[Any]()
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        for chat, encoding in zip(chats, encodings, strict=True):
-            starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            is_target = np.zeros(len(starts), bool)
-            for start, stop in chat.spans if chat else ():
-                is_target |= (stops > start) & (starts < stop)
-            ids.append(encoding.ids if chat else None)
-            labels.append(np.where(is_target, ids[-1], IGNORED).tolist() if chat else None)
-        return ids, labels
+        return [
+            (encoding.ids, _labels(encoding, chat.spans)) if chat else (None, None)
+            for chat, encoding in zip(chats, encodings, strict=True)
+        ]
 
     def _span(self, turns: list[Turn], tools: Any, number: int, text: str) -> tuple[int, int]:
         """A turn is what follows its prompt, up to where the chat would end if it were the last."""
@@ -83,11 +78,8 @@ class ChatTemplate:
             return start, stop
         # Some templates write a turn otherwise when it is the last. Then the turn is the text that
         # changes when it is replaced, and the mark that follows.
-        replaced = [
-            *turns[:number],
-            {"role": _ASSISTANT, "content": _STAND_IN},
-            *turns[number + 1 :],
-        ]
+        replaced = turns.copy()
+        replaced[number] = {"role": _ASSISTANT, "content": _STAND_IN}
         try:
             other = self._render(replaced, tools).text
         except Exception as error:
@@ -122,6 +114,14 @@ class ChatTemplate:
             **self._special_tokens,
         )
         return Rendered(texts[0], spans[0] if spans else [])
+
+
+def _labels(encoding: Any, spans: Sequence[tuple[int, int]]) -> Any:
+    starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+    is_target = np.zeros(len(starts), bool)
+    for start, stop in spans:
+        is_target |= (stops > start) & (starts < stop)
+    return np.where(is_target, encoding.ids, IGNORED).astype(np.int32)
 
 
 def _in_common(first: str, second: str) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, NotFoundError, StorageError
 from mlindex.index.node import file_id
@@ -91,8 +92,9 @@ class Encoder:
         )
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.min_scalar_type(self.size - 1)
+    def type(self) -> pa.DataType:
+        """Lists of the narrowest integers that hold every id."""
+        return pa.list_(pa.from_numpy_dtype(np.min_scalar_type(self.size - 1)))
 
     @property
     def mark(self) -> TokenizerMark:

@@ -17,7 +17,7 @@ from mlindex.engine.pieces import Piece, read_pieces
 from mlindex.engine.records import Records
 from mlindex.engine.steps import Step
 from mlindex.errors import ArgumentError, ManifestError, unknown
-from mlindex.index.arrays import bool_array, offsets_of
+from mlindex.index.arrays import offsets_of
 from mlindex.index.node import file_id
 from mlindex.index.packs import (
     INPUT_IDS,
@@ -31,7 +31,7 @@ from mlindex.index.packs import (
 from mlindex.index.records import ROW, python_values
 from mlindex.stages.bad_records import BadRecord, BadRecords
 from mlindex.stages.base import Context, Flag, Stage
-from mlindex.stages.chats import BadChatError, ChatTemplate, Rendered
+from mlindex.stages.chats import BadChatError, ChatTemplate
 from mlindex.stages.encoder import Encoder, end_token, find_tokenizer, parsed
 from mlindex.stages.values import Pair
 from mlindex.stages.where import Condition
@@ -232,7 +232,7 @@ class _CheckIds(_Encode):
         if PackFields.of(batch.schema):  # Packs stay packs.
             field = self.encoder.mark.on(batch.schema.field(self.field)).with_name(self.name)
             return batch.set_column(batch.schema.names.index(self.field), field, column)
-        return self._replaced(batch, column.cast(pa.list_(pa.from_numpy_dtype(self.encoder.dtype))))
+        return self._replaced(batch, column.cast(self.encoder.type))
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ class _EncodeTexts(_Encode):
         return f"tokenized {self.field} with {self.encoder.files.name}, {ending}"
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        parts = [_lists([], self.encoder.dtype)]
+        parts = []
         for texts in _slices(batch[self.field].cast(pa.string())):
             values = texts.to_pylist()
             try:
@@ -253,8 +253,8 @@ class _EncodeTexts(_Encode):
                 name = self.encoder.files.name
                 raise ManifestError(f"{name} cannot encode {self.field}: {error}") from None
             found = [None if text is None else next(ids) for text in values]
-            parts.append(_lists(found, self.encoder.dtype))
-        return self._replaced(batch, pa.concat_arrays(parts))
+            parts.append(pa.array(found, self.encoder.type))
+        return self._replaced(batch, pa.chunked_array(parts, self.encoder.type).combine_chunks())
 
 
 @dataclass(frozen=True)
@@ -272,33 +272,27 @@ class _EncodeChats(_Encode):
         )
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        template, dtype = ChatTemplate(self.encoder.files), self.encoder.dtype
-        ids, labels = [_lists([], dtype)], [_lists([], np.int32)]
-        faults: list[str | None] = [None] * len(batch)
-        for start in range(0, len(batch), _CHATS_AT_ONCE):
-            chats: list[Rendered | None] = []
-            for at, (chat, tools) in enumerate(
-                self._chats(batch[start : start + _CHATS_AT_ONCE]), start
-            ):
-                try:
-                    chats.append(None if chat is None else template.rendered(chat, tools))
-                except BadChatError as error:
-                    if not self.skips:
-                        raise BadRecord.at(batch, at, self.first_row, str(error)).error() from None
-                    chats.append(None)
-                    faults[at] = str(error)
-            some_ids, some_labels = template.encode(chats)
-            ids.append(_lists(some_ids, dtype))
-            labels.append(_lists(some_labels, np.int32))
-        after = batch.schema.names.index(self.field) + 1
-        batch = self._replaced(batch, pa.concat_arrays(ids))
-        batch = batch.add_column(after, labels_name(self.name), pa.concat_arrays(labels))
-        return batch.append_column(_FAULT, pa.array(faults, pa.string())) if self.skips else batch
-
-    def _chats(self, batch: pa.RecordBatch) -> Iterator[tuple[Any, Any]]:
-        """Each record's turns and tools."""
+        template, encoded, faults = ChatTemplate(self.encoder.files), [], []
         tools = batch[_TOOLS] if _TOOLS in batch.schema.names else pa.nulls(len(batch))
-        return zip(_as_written(batch[self.field]), _as_written(tools), strict=True)
+        kind = pa.struct({"ids": self.encoder.type, "labels": pa.list_(pa.int32())})
+        for start in range(0, len(batch), _CHATS_AT_ONCE):
+            some, chats = slice(start, start + _CHATS_AT_ONCE), []
+            given = zip(_as_written(batch[self.field][some]), _as_written(tools[some]), strict=True)
+            for at, (turns, own_tools) in enumerate(given, start):
+                chat = fault = None
+                try:
+                    chat = None if turns is None else template.rendered(turns, own_tools)
+                except BadChatError as error:
+                    fault = str(error)
+                    if not self.skips:
+                        raise BadRecord.at(batch, at, self.first_row, fault).error() from None
+                chats.append(chat)
+                faults.append(fault)
+            encoded.append(pa.array(template.encode(chats), kind))
+        ids, labels = pa.chunked_array(encoded, kind).combine_chunks().flatten()
+        after = batch.schema.names.index(self.field) + 1
+        batch = self._replaced(batch, ids).add_column(after, labels_name(self.name), labels)
+        return batch.append_column(_FAULT, pa.array(faults, pa.string())) if self.skips else batch
 
 
 def _step(schema: pa.Schema, field: str, name: str, encoder: Encoder, context: Context) -> _Encode:
@@ -370,14 +364,6 @@ def _as_written(column: pa.Array) -> list[Any]:
 
     values = python_values(column)
     return values if isinstance(column.type, pa.JsonType) else list(map(without_nulls, values))
-
-
-def _lists(values: Sequence[Any], dtype: Any) -> pa.Array:
-    """Lists of numbers, of which some may be None."""
-    offsets = np.cumsum([0, *(0 if one is None else len(one) for one in values)], dtype=np.int32)
-    numbers = itertools.chain.from_iterable(one for one in values if one is not None)
-    nulls = bool_array(np.array([one is None for one in values], bool))
-    return pa.ListArray.from_arrays(offsets, np.fromiter(numbers, dtype, offsets[-1]), mask=nulls)
 
 
 def _holds_ids(kind: pa.DataType) -> bool:

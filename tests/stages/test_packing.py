@@ -116,7 +116,7 @@ def test_lists_of_the_same_length_are_packed_alike_and_the_rest_is_dropped(out, 
     done = mlindex("build", tmp_path / "in.jsonl", "-o", out, "--pack", "input_ids:4,pad=9")
     assert "dropped the fields id, tags" in done.err
     assert "packed 2 documents, of 3 tokens, into 1 record of 4, 75.0% full" in done.err
-    assert list(Index.open(out)) == [
+    assert as_stored(Index.open(out)) == [
         {
             "input_ids": [1, 2, 3, 9],
             "labels": [-100, 2, 3, 9],
