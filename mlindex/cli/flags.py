@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,7 @@ def storage_options(args: argparse.Namespace) -> dict[str, Any]:
 def _storage_option(text: str) -> tuple[str, Any]:
     if "=" not in text:  # Not echoed: it may be a secret that lost its key.
         raise argparse.ArgumentTypeError("expected KEY=VALUE")
-    key, value = pair(text)
+    key, value = text.split("=", 1) if re.match(r"\w+://[^=?]*=\{", text) else pair(text)
     if value.lower() in ("true", "false"):
         return key, value.lower() == "true"
     if not value.startswith("{"):  # Digits stay text, as a key or password may be all digits.

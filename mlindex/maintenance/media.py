@@ -25,8 +25,10 @@ from mlindex.index.root import SourceMeta
 from mlindex.inputs import MEDIA, Media, as_input, extension
 from mlindex.maintenance.verify import Verification
 from mlindex.storage import FileInfo, FileReader, Pool, Read, StorageOptions
+from mlindex.storage.locator import SecondHostError
 from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.redact import redact
+from mlindex.storage.scopes import holds_credentials
 from mlindex.wording import option
 
 MOST_PROBLEMS = 1000
@@ -69,7 +71,10 @@ def verify_media(
     rows = (
         None if sample is None or sample >= total else random.Random().sample(range(total), sample)
     )
-    checker, records, first = _Checker(FileReader(storage_options)), 0, 0
+    reader = FileReader(storage_options)
+    if holds_credentials(index.folder.connection.options):  # Then its host is their first.
+        reader.admit(index.folder.path)
+    checker, records, first = _Checker(reader), 0, 0
     for source in sources:
         whole = _whole_file_fields(source, lookup) if named is None else named
         ledger = Ledger.read(index.folder, source) if whole else None
@@ -206,6 +211,8 @@ class _Checker:
     def _noting(self, path: str) -> Iterator[None]:
         try:
             yield
+        except SecondHostError:
+            raise
         except (StorageError, ArgumentError) as error:
             self.problems.setdefault(redact(path), str(error))
 

@@ -1,12 +1,14 @@
 """Credentials go only where their owner meant them to."""
 
 import contextlib
+import json
 
 import pytest
 
 from mlindex import ArgumentError, Index, Loader, MultiLevelBatchSampler, RecordDataset, build_index
 from mlindex.storage import Location
 from tests import servers
+from tests.commands import mlindex
 from tests.storage.mocks.wire import Handler
 
 SECRET = {"headers": {"X-Api-Key": "secret"}}
@@ -73,6 +75,17 @@ def test_a_loader_s_workers_do_not_each_serve_a_host(sites, tmp_path):
     with pytest.raises(ArgumentError, match="name no host"):
         list(Loader(sampler, dataset, num_workers=2))
     assert sites[1].requests == []
+
+
+@pytest.mark.parametrize("path", ["a", "a#bytes=0-1"])
+def test_checking_media_keeps_the_index_s_key_and_the_advice_works(sites, http, tmp_path, path):
+    other = sites[0]
+    build_index([{"path": f"{other.url}/{path}"}], tmp_path / "index")
+    command = ("verify", f"{http.url}/index", "--media", "--storage-option")
+    stopped = mlindex(*command, f"headers={json.dumps(SECRET['headers'])}")
+    assert (stopped.status, "name no host" in stopped.err, other.requests) == (1, True, [])
+    assert mlindex(*command, f"{http.url}/={json.dumps(SECRET)}").status == 0
+    assert heard(other) == {"/a": None}
 
 
 def test_a_second_host_is_not_skipped_when_files_are_fetched_lazily(sites):
