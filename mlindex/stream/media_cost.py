@@ -14,7 +14,7 @@ from mlindex.index.lookup import Lookup
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.inputs.base.kinds import MEDIA, extension
 from mlindex.storage import Location
-from mlindex.storage.ranges import Range
+from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.reader import CLUMP_RECORDS, neighbours
 from mlindex.storage.urls import is_remote
 from mlindex.wording import counted, in_bytes, option
@@ -121,7 +121,14 @@ def _text_fields(schema: pa.Schema) -> list[str]:
 
 
 def _remote_paths(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in record.items():
-        for text in value if isinstance(value, list) else [value]:
-            if text and is_remote(text):
-                yield name, text
+    """Beside a range path or a `path`, a web address only says where the media came from."""
+    texts = [
+        (name, text)
+        for name, value in record.items()
+        for text in (value if isinstance(value, list) else [value])
+        if text
+    ]
+    own = [(name, text) for name, text in texts if name == "path" or MARK in text]
+    for name, text in texts:
+        if is_remote(text) and (not own or (name, text) in own or not text.startswith("http")):
+            yield name, text

@@ -45,6 +45,13 @@ def test_whole_files_are_a_request_each_and_the_advice_names_their_field(out):
     )
 
 
+def test_the_address_that_a_shard_s_picture_came_from_is_not_fetched(out, tmp_path):
+    urls = [f"https://example.com/{n}.jpg" for n in range(ROWS)]
+    cost = cost_of(build_index(in_tars(url=urls), out))
+    assert (cost.requests, cost.advice) == (pytest.approx(ROWS / 16, rel=0.15), None)
+    assert cost_of(build_index(in_tars("/data", url=urls), tmp_path / "local")) is None
+
+
 def test_local_media_and_text_cost_nothing(out):
     assert cost_of(build_index(in_tars("/data", text=["a"] * ROWS), out)) is None
 
