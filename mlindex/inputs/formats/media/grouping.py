@@ -85,6 +85,7 @@ UPDATE files SET suffix = :tag || '.' || suffix,
     key = ifnull((SELECT owner FROM annotated WHERE key = files.key), key)
 WHERE key IN (SELECT key FROM annotated WHERE words = :words)
 """
+_CUT = "UPDATE files SET key = substr(key, 1, end_of_key(key)), suffix = suffix_of(key, suffix)"
 _IN_ORDER = """
 SELECT key, name, suffix, payload FROM files own
 ORDER BY (SELECT min(rowid) FROM files WHERE key = own.key), rowid
@@ -275,10 +276,7 @@ class FileGrouper:
 
         self._database.create_function("end_of_key", 1, end_of_key)
         self._database.create_function("suffix_of", 2, suffix_of)
-        self._database.execute(
-            "UPDATE files SET key = substr(key, 1, end_of_key(key)), suffix = suffix_of(key, "
-            "suffix)"
-        )
+        self._database.execute(_CUT)
 
     def _tags_of_parts(self) -> set[str]:
         run, tags, doubtful = self._database.execute, set[str](), list[str]()
@@ -320,9 +318,8 @@ class FileGrouper:
                 is_sure = owned > 0
             elif folders := set(key.split("/")[:-1]) - set(owner.split("/")):
                 # `train_masks` annotates `train`, but `face_mask` may be a class beside `face`.
-                is_sure = is_paired and not any(
-                    _gist(_SPLIT.sub("", one)).isalpha() for one in folders
-                )
+                rest = "".join(_gist(_SPLIT.sub("", folder)) for folder in folders)
+                is_sure = is_paired and not any(map(str.isalpha, rest))
             else:
                 is_sure = is_paired and not told and _recurs(owned, among=keys - media)
             is_usual = words in tags or _recurs(twins, among=keys)
@@ -340,9 +337,8 @@ class FileGrouper:
                     "same name, or else leaves it out."
                 )
         found = database.execute("SELECT key, words FROM keys WHERE media")
-        self._media_folders = {
-            key.rpartition("/")[0] for key, words in found if words not in attached
-        }
+        plain = (key for key, words in found if words not in attached)
+        self._media_folders = {key.rpartition("/")[0] for key in plain}
 
     def _find_lesser_media(self) -> None:
         """Look at the keys with several media files, to tell which of them lead."""

@@ -175,7 +175,7 @@ def test_annotations_that_are_named_after_their_pictures_are_parts(
         ("left/a_{}_left.png", "gtFine/a_{0}_gtFine_color.png gtFine/a_{0}_gtFine_ids.png", 0),
         ("{}.png", "{0}_mask_1.png {0}_mask_2.png", 0),
         ("imagesTr/{}.png", "labelsTr/{0}.png", 3),
-        ("face/{}.jpg", "face_mask/{0}.jpg", 3),
+        ("a_face/{}.jpg", "a_face_mask/{0}.jpg", 3),
     ],
 )
 def test_what_may_be_annotations_stops_the_build_and_both_answers_work(
