@@ -25,7 +25,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 PARALLEL = ("Reading", "Shaping", "Writing")
 PHASES = ("Imports", "Start", *PARALLEL, "Driver", "Exit")
-JOBS = {"CSV": [], "CSV, `--shuffle`": ["--shuffle"]}
+JOBS = {"CSV": [], "CSV, `--no-shuffle`": ["--no-shuffle"]}
 UNITS = {"local": "worker", "ray": "Ray node"}
 
 

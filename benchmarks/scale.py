@@ -129,7 +129,7 @@ def shuffle_quality(work: Path) -> None:
         batches = itertools.islice(sampler_of(index, 256, read=ReadOptions(lanes=lanes)), 100)
         return len({record["label"] for batch in batches for record in batch})
 
-    for name, options in (("sorted", {}), ("shuffled", {"shuffle": True})):
+    for name, options in (("sorted", {"shuffle": False}), ("shuffled", {})):
         index = built(work / name, lambda: table, **options)
         print(name, {lanes: classes(index, lanes) for lanes in (64, 256, 512, 1024)})
 

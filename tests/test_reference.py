@@ -45,7 +45,8 @@ INTERNAL = {
     "Budget": {"records"},
     "ReadOptions": {"disk_cache", "file_reader", "retry_policy", "threads"},
     "Loader": {"batch_sampler"},
-    "SteppedSampler": {"sampler"},
+    "SteppedSampler": {"sampler", "follower"},
+    "Source": {"is_last"},
     "_Rows": {"folder", "root"},
 }
 

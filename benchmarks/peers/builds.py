@@ -92,6 +92,6 @@ def pair(data: Stored, query: str, *flags: str) -> dict[str, Contender]:
     }
 
 
-FROM_CSV = pair(records.CSV, "from read_csv(?)")
-FROM_JSONL = pair(records.JSONL, "from read_json(?)")
-SHUFFLED = pair(records.CSV, "from read_csv(?) order by random()", "--shuffle")
+FROM_CSV = pair(records.CSV, "from read_csv(?)", "--no-shuffle")
+FROM_JSONL = pair(records.JSONL, "from read_json(?)", "--no-shuffle")
+SHUFFLED = pair(records.CSV, "from read_csv(?) order by random()")

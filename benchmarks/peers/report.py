@@ -107,7 +107,7 @@ TARGETS = [
     Target("Tokens/s", "tokens", 1, ("datasets",)),
     Target("Rows/s built from CSV", "build-csv", 1),
     Target("Rows/s built from JSON Lines", "build-jsonl", 1),
-    Target("Rows/s built with `--shuffle`", "build-shuffle", 1),
+    Target("Rows/s built from CSV, shuffled", "build-shuffle", 1),
 ]
 BUILD_MEGABYTES = 1000
 
