@@ -15,7 +15,7 @@ from mlindex.inputs.types.cells import CellSorts
 from mlindex.wording import option
 
 _MOST_VALUES = 500_000  # Of those with spare zeros. Later ones are not compared, to bound memory.
-_DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]+0$"
+_DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]*[1-9]0+$"  # 1.00 is no id.
 
 
 def check_spellings(

@@ -12,6 +12,7 @@ from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, SAMPLE_BYTES, TOO_LONG, Text
 from mlindex.inputs.detect.looks import share
 from mlindex.inputs.detect.sample import Sample
+from mlindex.storage import FileInfo
 from mlindex.wording import option
 
 _BOM = b"\xef\xbb\xbf"
@@ -19,33 +20,34 @@ _CONTROLS = bytes([0, *range(2, 8), *range(14, 27)])
 _OBJECT = rb'\s*\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})'
 _ARRAY = rb'\s*\[\s*(?:[{\["]|\]\s*\Z|-?\d[\d.]*\s*(?:,|\]\s*\Z))'
 
-_CONVERT = "which is not read. Convert it to Parquet or JSON Lines"
-# What a file is, by its first bytes or by its extensions.
+# What a tool for large files, or a download that failed, leaves in place of the file.
+_STAND_INS = {
+    rb"version https://(?:git-lfs|hawser)": "a Git LFS pointer. Run `git lfs pull`",
+    rb"# xet version \d": "a Xet pointer. Download the file itself, as with `hf download`",
+    rb"[./]*(?:git/)?annex/objects/\S+\s*\Z": "a git-annex pointer. Run `git annex get`",
+    rb"(?:md5: \w+\s+)?outs:\s+- \w+: ": "a DVC pointer. Fetch the file with `dvc pull`",
+    rb"(?i)\s*<(?:!doctype html|html)": "HTML, perhaps from a download that failed",
+    rb"(?:[45]\d\d: [A-Z][\w ]+|(?:Entry|Repository) not found|Invalid username or password\."
+    rb"|Access to \w+ \S+ is restricted[^\n]*)\s*\Z": "a server's error, from a failed download",
+    rb"PAR[1E]\x15|ARROW1\0|\x93NUMPY": "compressed Parquet, Arrow or NumPy. Decompress it",
+    rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18|7z\xbc\xaf": "compressed, but not by gzip or zstd",
+}
+# Formats that are not read, with their extensions and a pattern for their first bytes.
 _FOREIGN = {
-    # What a tool for large files, or a download that failed, leaves in place of the file.
-    (rb"version https://(?:git-lfs|hawser)", ""): "a Git LFS pointer. Run `git lfs pull`",
-    (rb"# xet version \d", ""): "a Xet pointer. Download the file itself, as with `hf download`",
-    (rb"[./]*(?:git/)?annex/objects/\S+\s*\Z", ""): "a git-annex pointer. Run `git annex get`",
-    (rb"(?:md5: \w+\s+)?outs:\s+- \w+: ", ""): "a DVC pointer. Fetch the file with `dvc pull`",
-    (
-        rb"(?:[45]\d\d: [A-Z][\w ]+|(?:Entry|Repository) not found|Invalid username or password\."
-        rb"|Access to \w+ \S+ is restricted[^\n]*)\s*\Z",
-        "",
-    ): "a server's error, from a failed download",
-    (rb"(?i)\s*<(?:!doctype html|html)", "html htm"): "HTML, perhaps from a download that failed",
-    (rb"\s*<(?:\?xml|\w[^<>]*>\s*\n\s*<.*</)", "xml"): "XML. XML is not read, so convert it to CSV",
-    (rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(?:xl/|oasis\.opendocument)", "xlsx xlsm ods"): (
-        "a workbook, as of Excel. Save its sheet as CSV"
-    ),
-    (rb"PAR[1E]\x15|ARROW1\0|\x93NUMPY", ""): "compressed Parquet, Arrow or NumPy. Decompress it",
-    (rb"BZh\d1AY|\xfd7zXZ|\x04\x22\x4d\x18|7z\xbc\xaf", ""): "compressed, but not by gzip or zstd",
-    (rb"SQLite format 3\0", ""): "an SQLite database. Export a table as CSV",
-    (rb".{4}\0\0\0\0.{4}\n[^\0]{1,4}\n", "tfrecord tfrecords tfrec"): f"TFRecord, {_CONVERT}",
-    (rb'\{\s*"shards":\s*\[\s*\{\s*"column_encodings"', "mds"): f"MosaicML's MDS, {_CONVERT}",
-    (rb"\x89HDF", ""): f"HDF5, {_CONVERT}",
-    (rb"Obj\x01", ""): f"Avro, {_CONVERT}",
-    (rb"\x80[\x02-\x05]", "pkl pt pth npz"): f"a pickle, or tensors, {_CONVERT}",
-    (rb"%PDF-", ""): "a PDF, not a manifest",
+    "XML": ("xml tmx html htm", rb"\s*<(?:\?xml|!DOCTYPE|!--|\w[^<>]*>\s*\n\s*<.*</)"),
+    "YAML": ("yaml yml", rb"%YAML "),
+    "a file of subtitles": ("srt vtt", rb"WEBVTT\s"),
+    "Praat's TextGrid": ("textgrid", rb'File type = "ooTextFile'),
+    "ARFF": ("arff", rb"(?i)@relation "),
+    "WARC": ("warc wet", rb"WARC/1\.\d\r"),
+    "a workbook": ("xls xlsx xlsm ods", rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(?:xl/w|oasis\.opendoc)"),
+    "TFRecord": ("tfrecord tfrecords tfrec", rb".{4}\0\0\0\0.{4}\n[^\0]{1,4}\n"),
+    "MosaicML's MDS": ("mds", rb'\{\s*"shards":\s*\[\s*\{\s*"column_encodings"'),
+    "a pickle or a file of tensors": ("pkl pt pth npz safetensors", rb"\x80[\x02-\x05]"),
+    "a database": ("sqlite mdb", rb"SQLite format 3\0"),
+    "HDF5 or MAT": ("h5 mat", rb"\x89HDF"),
+    "Avro or ORC": ("avro orc", rb"Obj\x01"),
+    "a PDF": ("pdf", rb"%PDF-"),
 }
 _ARCHIVES = {"zip": rb"PK\x03\x04", "tar": rb".{257}ustar[\0 ]"}
 
@@ -62,15 +64,12 @@ class Head:
         self.name, self.extension = str(file.location), extension(file.location.name)
         self.stored = Text(self.location, self.size).head() if self.size else b""
 
-    def stamp(self) -> str:
-        """The file's stamp, for pieces that have no checksums to check it by when they reopen it.
-
-        A store's listing may spell it in another way, so it is asked for anew.
-        """
+    def info(self) -> FileInfo:
+        """The file as the store has it now, since a listing may spell its stamp in another way."""
         info = self.location.info()
         if info.size != self.size:
             raise changed(self.name)
-        return info.stamp
+        return info
 
     @cached_property
     def text(self) -> Text:
@@ -80,11 +79,15 @@ class Head:
     def data(self) -> bytes:
         """The first text as UTF-8, from `start`."""
         if not self.options.format:
+            # Token ids may begin as anything does, even as gzip or UTF-16.
+            if self.extension == "bin" and "\ufffd" in self.stored.decode(errors="replace")[:-1]:
+                raise self._not_text(self.stored)
             self._refuse_foreign(self.stored)
         data = self._marked[self.start :]
         if not self.options.format:
             self._refuse_foreign(data)
-            self._refuse_binary(data)
+            if len(data) - len(data.translate(None, _CONTROLS)) > max(len(data) / 25, 4):
+                raise self._not_text(data)
         return data
 
     @property
@@ -134,9 +137,14 @@ class Head:
         return Sample(self.name, data[self.start :], complete, self.extension in ("csv", "tsv"))
 
     def _refuse_foreign(self, data: bytes) -> None:
-        for (start, extensions), what in _FOREIGN.items():
-            if re.match(start, data, re.S) or self.extension.split("-")[0] in extensions.split():
+        for start, what in _STAND_INS.items():
+            if re.match(start, data):
                 raise ManifestError(f"{self.name} is {what}.")
+        for what, (extensions, start) in _FOREIGN.items():
+            if re.match(start, data, re.S) or self.extension.split("-")[0] in extensions.split():
+                raise ManifestError(
+                    f"{self.name}: {what} is not read. Convert it to CSV, JSON Lines or Parquet."
+                )
         for archive, start in _ARCHIVES.items():
             if re.match(start, data, re.S):
                 raise ManifestError(
@@ -145,20 +153,15 @@ class Head:
                     "as CSV."
                 )
 
-    def _refuse_binary(self, data: bytes) -> None:
-        if len(data) - len(data.translate(None, _CONTROLS)) <= max(len(data) / 25, 4):
-            return
+    def _not_text(self, data: bytes) -> ManifestError:
+        flat = " or ".join(option("format", f"tokens:uint{bits}") for bits in (16, 32))
+        advice = f"If it is a flat file of token ids, pass {flat}."
         wide = json.detect_encoding(data)
-        advice = "Nor is it Parquet, Arrow or an archive."
-        if self.extension == "bin" and not self.text.compression:
-            flat = " or ".join(option("format", f"tokens:uint{bits}") for bits in (16, 32))
-            advice = (
-                f"If it is a flat file of token ids, pass {flat}. If it has Megatron's .idx beside "
-                f"it, pass {option('format', 'megatron')}."
-            )
-        elif not self.options.encoding and wide != "utf-8" and "\n".encode(wide) in data:
+        if self.extension == "bin":
+            advice += f" If it has Megatron's .idx beside it, pass {option('format', 'megatron')}."
+        elif not self.options.encoding and wide != "utf-8" and 4 * data.count(0) > len(data):
             advice = f"If it is text without a byte-order mark, pass {option('encoding', wide)}."
-        raise ManifestError(f"{self.name} is not text. {advice}")
+        return ManifestError(f"{self.name} is not text, Parquet or Arrow. {advice}")
 
 
 def _after_json(line: bytes) -> str | None:

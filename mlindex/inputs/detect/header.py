@@ -4,7 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.options import InputOptions
@@ -29,7 +29,8 @@ def find_header(
     preamble = lines[:1] if _is_preamble(lines, width, options) else []
     lines = lines[len(preamble) :]
     lines[:_MOST_TITLES] = [_aligned(line, lines, width) for line in lines[:_MOST_TITLES]]
-    titles, header = _Top(lines, trial, sample, options, expected).find()
+    spaced = trial.dialect.delimiter == " "
+    titles, header = _Top(lines, width, spaced, sample, options, options.fields or expected).find()
     return [*preamble, *titles], header
 
 
@@ -64,24 +65,19 @@ def _aligned(line: Line, lines: Sequence[Line], width: int) -> Line:
     return line
 
 
+@dataclass(frozen=True)
 class _Top:
     """The top of a file: titles and comments, then perhaps a header, then records."""
 
-    def __init__(
-        self,
-        lines: list[Line],
-        trial: Trial,
-        sample: Sample,
-        options: InputOptions,
-        expected: Sequence[str],
-    ) -> None:
-        self._lines, self._width = lines, trial.dialect.width or trial.width
-        self._sample, self._options = sample, options
-        self._spaced = trial.dialect.delimiter == " "
-        self._expected = options.fields or expected
+    lines: list[Line]
+    width: int
+    spaced: bool
+    sample: Sample
+    options: InputOptions
+    expected: Sequence[str]
 
     def find(self) -> tuple[list[Line], Line | None]:
-        lines, wanted = self._lines, self._options.header
+        lines, wanted = self.lines, self.options.header
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
             if first and self._omits_first_name(first - 1):
@@ -95,41 +91,38 @@ class _Top:
         titles = next((i for i in range(first) if not self._is_title(i)), first)
         top = lines[titles]
         if wanted and not top.cells:
-            raise ManifestError(f"{self._sample.name}: the header's quotes are not closed.")
+            raise ManifestError(f"{self.sample.name}: the header's quotes are not closed.")
         if wanted:
             return lines[:titles], top
         # Where the fields are named already, a first row that may be a record is one.
-        numbered = all(re.fullmatch(r"f\d+", name) for name in self._expected)
-        unnamed = not self._options.fields and not (self._expected and numbered)
+        numbered = all(re.fullmatch(r"f\d+", name) for name in self.expected)
+        unnamed = not self.options.fields and not (self.expected and numbered)
         verdict = self._verdict(top.cells, titles + 1) if wanted is None and unnamed else False
-        uneven = len(top.cells) != self._width
-        if verdict and uneven and self._options.ragged:
+        uneven = len(top.cells) != self.width
+        if verdict and uneven and self.options.ragged:
             return lines[:titles], top
-        if verdict is None or (verdict and uneven and self._options.on_error == "fail"):
+        if verdict is None or (verdict and uneven and self.options.on_error == "fail"):
             ragged = any(len(line.cells) != len(top.cells) for line in lines[titles:])
-            also = {"ragged": True} if ragged and not self._options.ragged else {}
+            also = {"ragged": True} if ragged and not self.options.ragged else {}
             raise ManifestError(
-                f"{self._sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
+                f"{self.sample.name}: cannot tell whether {top.text[:80]!r} is a header or a "
                 f"record. Pass {spelled(header=True, **also)} or {spelled(header=False, **also)}."
             )
         return lines[:titles], None
 
     def _candidates(self, first: int) -> list[int]:
         """Where a header may be, the likeliest first."""
-        lines, places = self._lines, [first]
-        if first + 2 < len(lines) and len(lines[first + 1].cells) == self._width:
+        lines, places = self.lines, [first]
+        if first + 2 < len(lines) and len(lines[first + 1].cells) == self.width:
             upper, lower = (share(map(looks.is_field_name, x.cells)) for x in lines[first:][:2])
             grouping = upper < lower or "" in lines[first].cells[1:]
-            if (
-                grouping
-                and lower > 0.5
-                and self._votes(lines[first + 1].cells, first + 2)["header"]
-            ):
+            votes = self._votes(lines[first + 1].cells, first + 2)
+            if grouping and lower > 0.5 and votes["header"]:
                 places.insert(0, first + 1)  # A spreadsheet's row of groups is above it.
         for index in reversed(range(first)):
             cells = self._uncommented(lines[index]).cells
-            if lines[index].text.startswith("#"):
-                named = len(cells) == self._width and all(map(looks.could_be_name, cells))
+            if lines[index].may_be_comment:
+                named = len(cells) == self.width and all(map(looks.could_be_name, cells))
                 if named and index == first - 1 and any(map(looks.is_field_name, cells)):
                     places.append(index)
             elif len(cells) > 1 and share(map(looks.is_field_name, cells)) > 0.5:
@@ -138,10 +131,10 @@ class _Top:
 
     def _omits_first_name(self, index: int) -> bool:
         """Whether a line names all columns but the first: CelebA's paths, or R's row numbers."""
-        line, below = self._lines[index], self._lines[index + 1 :]
-        if len(line.cells) != self._width - 1 or any(map(self._is_record, range(index))):
+        line, below = self.lines[index], self.lines[index + 1 :]
+        if len(line.cells) != self.width - 1 or any(map(self._is_record, range(index))):
             return False
-        spaced = self._spaced and not line.text.startswith("#")
+        spaced = self.spaced and not line.may_be_comment
         if spaced and names_over_numbers(line.cells, [x.cells for x in below]):
             return True
         numbered = all(x.text.startswith(f'"{n}"') for n, x in enumerate(below[:3], 1))
@@ -154,72 +147,68 @@ class _Top:
 
     def _is_full(self, index: int) -> bool:
         """Whether a line is as wide as a record, and is no comment or padded title."""
-        line = self._lines[index]
-        if len(line.cells) != self._width:
+        line = self.lines[index]
+        if len(line.cells) != self.width or line.is_comment:
             return False
-        if line.text.startswith("#") and line.cells[0] != "#":
-            return not line.text.startswith(("# ", "##")) and not self._names_below(index)
-        if line.text.startswith("# "):
-            return False
-        if self._width == 1 or any(line.cells[1:]):
+        if line.may_be_comment and line.cells[0] != "#":
+            return not line.text.startswith("##") and not self._names_below(index)
+        if self.width == 1 or any(line.cells[1:]):
             return True
         return not self._names_below(index, 1) and not self._is_heading(index)
 
     def _is_heading(self, index: int) -> bool:
         """Whether a line is a phrase on its own, above rows that begin with a path or an id."""
-        first, *others = self._lines[index].cells or [""]
+        first, *others = self.lines[index].cells or [""]
         if any(others) or " " not in first or look(first) != "text":
             return False
-        if len(others) == 1 and any(x.start == self._lines[index].end for x in self._lines):
+        if len(others) == 1 and any(x.start == self.lines[index].end for x in self.lines):
             return False  # With no gap under it, it may be a record that lacks its one value.
-        below = [line.cells[0] for line in self._lines[index + 1 :] if line.cells]
+        below = [line.cells[0] for line in self.lines[index + 1 :] if line.cells]
         return share(map(looks.is_key, below)) > 0.9 and not looks.is_key(first.split()[0])
 
     def _names_below(self, index: int, nearest: int = 0) -> bool:
         """Whether this line (unless `nearest` is 1) or one of the next is a header."""
-        places = range(index + nearest, min(index + 4, len(self._lines)))
-        cells = {place: self._uncommented(self._lines[place]).cells for place in places}
+        places = range(index + nearest, min(index + 4, len(self.lines)))
+        cells = {place: self._uncommented(self.lines[place]).cells for place in places}
         return any(
-            len(row) == self._width
+            len(row) == self.width
             and any(map(looks.is_field_name, row))
             and self._verdict(row, i + 1)
             for i, row in cells.items()
         )
 
     def _is_record(self, index: int) -> bool:
-        line = self._lines[index]
-        if line.text.startswith("# ") and len(line.cells) != self._width:
-            return False
+        line = self.lines[index]
         filled = [cell for cell in line.cells if cell]
         if len(filled) == 1 and " " in filled[0]:
             return False
         votes = self._votes(line.cells, index + 1)
-        return bool(votes["file"]) or (
-            len(filled) == self._width
-            and votes["data"] > votes["header"] + votes["known"]
-            and not line.text.startswith("# ")
-        )
+        if line.is_comment:
+            return len(line.cells) == self.width and bool(votes["file"])
+        like_data = len(filled) == self.width and votes["data"] > votes["header"] + votes["known"]
+        return like_data or bool(votes["file"])
 
     def _is_title(self, index: int) -> bool:
         """Whether a line above headerless records is safely not one of them."""
-        line = self._lines[index]
+        line = self.lines[index]
         if self._is_record(index):
             return False
-        if line.text.startswith("#"):
+        if line.may_be_comment:
             votes = self._votes(line.cells, index + 1)
-            return len(line.cells) != self._width or votes["data"] <= votes["header"]
+            width = len(line.text.split() if self.spaced else line.cells)
+            return width != self.width or votes["data"] <= votes["header"]
         alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
-        return bool(self._options.header and alone) or self._is_heading(index)
+        return bool(self.options.header and alone) or self._is_heading(index)
 
     def _verdict(self, cells: list[str], below: int) -> bool | None:
         """Whether `cells` name the columns of the lines from `below` on. None if unclear."""
         names = [cell.strip() for cell in cells]
-        if sorted(name.lower() for name in names) == sorted(n.lower() for n in self._expected):
+        if sorted(name.lower() for name in names) == sorted(n.lower() for n in self.expected):
             return bool(names)
         votes = self._votes(names, below)
         header, known, data = votes["header"], votes["known"], votes["data"]
         numbers = list(map(str, range(len(names))))
-        table = len(names) > 1 or self._sample.tabular
+        table = len(names) > 1 or self.sample.tabular
         if table and (names == ["", *numbers[:-1]] or (names == numbers and votes["odd"])):
             return True  # pandas numbers the columns that have no names.
         if votes["file"] or not names:
@@ -230,23 +219,23 @@ class _Top:
             if header and known and data == votes["over numbers"]:
                 return True  # As in `label,1x1,1x2`.
             return None if header or known > data or (known and len(names) > 2) else False
-        if self._options.fields and not header and known < len(names):
+        if self.options.fields and not header and known < len(names):
             return False
         if known and not table and not header and not self._names_a_list(names[0], below):
             return None
         lettered = len(names) > 1 and names == list(string.ascii_lowercase[: len(names)])
         if header or 2 * known > len(names) or votes["known over sentences"] or lettered:
             return True
-        return None if len(names) > 1 or (self._sample.tabular and " " not in names[0]) else False
+        return None if len(names) > 1 or (self.sample.tabular and " " not in names[0]) else False
 
     def _names_a_list(self, name: str, below: int) -> bool:
         """Whether a familiar word is over phrases. Among words, `video` may be a class."""
-        values = [line.text for line in self._lines[below:][:60]]
+        values = [line.text for line in self.lines[below:][:60]]
         return " " not in name and share(" " in x or not x.isascii() for x in values) > 0.5
 
     def _votes(self, cells: list[str], below: int) -> Counter[str]:
         """What each cell says, by how it compares with the column under it."""
-        lines = [x for x in self._lines[below:][:60] if not x.text.startswith(("\ufeff", "# "))]
+        lines = [x for x in self.lines[below:][:60] if not x.is_comment and x.text[:1] != "\ufeff"]
         rows = [x.cells for x in lines if len(x.cells) >= len(cells)]
         if len(cells) > 1 or any(map(looks.is_field_name, cells)):
             rows = [row for row in rows if row != cells]  # Joined files repeat their header.

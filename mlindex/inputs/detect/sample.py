@@ -2,10 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mlindex.inputs.base.dialect import Dialect
+from mlindex.inputs.base.dialect import COMMENTS, Dialect
 from mlindex.inputs.detect import looks
 from mlindex.inputs.detect.looks import share
 
@@ -20,6 +19,14 @@ class Line:
     end: int
     text: str
     cells: list[str]
+
+    @property
+    def is_comment(self) -> bool:
+        return self.text.startswith(COMMENTS)
+
+    @property
+    def may_be_comment(self) -> bool:
+        return self.is_comment or self.text.startswith("#")
 
 
 @dataclass(frozen=True)
@@ -44,11 +51,10 @@ class Trial:
                 text = sample.data[row.start : row.end].decode(errors="replace").rstrip("\r\n")
                 cells = [cell.decode(errors="replace") for cell in row.cells or ()]
                 self.lines.append(Line(row.start, row.end, text, cells))
-        uncommented: Iterable[Line]
-        uncommented = itertools.dropwhile(lambda line: line.text.startswith("#"), self.lines)
-        if self.lines and self.lines[0].text.startswith("#"):
-            uncommented = (line for line in uncommented if not line.text.startswith("# "))
-        self.body = list(uncommented) or self.lines
+        body = list(itertools.dropwhile(lambda line: line.may_be_comment, self.lines))
+        if len(body) < len(self.lines):
+            body = [line for line in body if not line.is_comment]
+        self.body = body or self.lines
         widths = Counter(len(line.cells) for line in self.body if line.cells)
         self.width = max(widths, key=lambda width: (widths[width], width > 1), default=1)
         for row in taken:
@@ -56,8 +62,13 @@ class Trial:
         self.tally.update(rows=widths[self.width], bad=len(self.body) - widths[self.width])
         self.regularity = widths[self.width] / max(len(self.body), 1)
         self.split = [line for line in self.body if len(line.cells) > 1]
+        self.regular = self.regularity > 0.9
 
     @property
     def named(self) -> bool:
         """Whether one of the first rows is made of familiar field names."""
         return any(share(map(looks.is_field_name, line.cells)) > 0.5 for line in self.split[:3])
+
+    @property
+    def paths_first(self) -> bool:
+        return share(looks.has_extension(line.cells[0]) for line in self.split) > 0.9

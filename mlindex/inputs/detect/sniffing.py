@@ -14,7 +14,7 @@ from mlindex.wording import option
 
 _RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
 _CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
-_OPEN_BRACKET = re.compile(r"[(\[{][^)\]}]*$")
+_OPEN_BRACKET = re.compile(r"(?:[(\[{]|<\w)[^)\]}>]*$")
 
 
 def sniff(sample: Sample, options: InputOptions) -> Trial:
@@ -26,10 +26,9 @@ def sniff(sample: Sample, options: InputOptions) -> Trial:
     trials = [_trial(sample, d, options) for d in _CANDIDATES if d.encode() in sample.data]
     trials = [trial for trial in trials if _delimits(trial, sample)]
     trials = [trial for trial in trials if not any(_is_part(trial, other) for other in trials)]
-    if len(trials) > 1:
-        trials.sort(key=_merit, reverse=True)
+    trials.sort(key=_merit, reverse=True)
     best = trials[0] if trials else None
-    if _keys_then_spaces(sample, best):
+    if _keys_then_spaces(sample, options, best):
         return _spaced(sample, options)
     if best is None:
         return _trial(sample, "", options)
@@ -96,10 +95,9 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
         return False  # Empty cells between bars.
     if trial.named and (split[0] is trial.body[0] or trial.width > 1):
         return True
-    after_path = share(looks.has_extension(line.cells[0]) for line in split) > 0.9
     if 2 * len(split) < len(trial.body):
-        return after_path and delimiter in _RARE_IN_TEXT
-    if delimiter in _RARE_IN_TEXT or after_path:
+        return trial.paths_first and delimiter in _RARE_IN_TEXT
+    if delimiter in _RARE_IN_TEXT or trial.paths_first:
         return True
     if share(_OPEN_BRACKET.search(line.cells[0]) for line in split) > 0.9:
         return False  # As in the prompt `a {red|blue} car`.
@@ -107,7 +105,7 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
         return sample.tabular  # Kaldi's commands end with a bar.
     if all(looks.URL.fullmatch(line.text) for line in split):
         return _delimits_urls(trial, sample)
-    regular = len(split) > 0.9 * len(trial.body) and trial.regularity > 0.9
+    regular = len(split) > 0.9 * len(trial.body) and trial.regular
     if trial.tally["needed"] or share(looks.is_key(line.cells[0]) for line in split) > 0.9:
         whole_paths = all(looks.has_extension(line.text) for line in trial.body[1:])
         return regular or not whole_paths or len(split) == len(trial.body)
@@ -122,16 +120,15 @@ def _delimits(trial: Trial, sample: Sample) -> bool:
 def _is_part(short: Trial, long: Trial) -> bool:
     """Whether a delimiter is only seen as part of another: `;` of `#;#`, or `|` of `|||`."""
     part, whole = short.dialect.delimiter, long.dialect.delimiter
-    if part == whole or part not in whole:
-        return False
-    return share(part not in line.cells[0] for line in long.split) > 0.5 and not short.named
+    inside = part != whole and part in whole and not short.named
+    return inside and share(part not in line.cells[0] for line in long.split) > 0.5
 
 
 def _delimits_urls(trial: Trial, sample: Sample) -> bool:
     """Lines that are each one valid URL, and whose first cell is not a whole file name."""
     later = [cell for line in trial.split for cell in line.cells[1:]]
     if share(any(map(looks.URL.fullmatch, line.cells[1:])) for line in trial.split) == 1:
-        return trial.regularity > 0.9
+        return trial.regular
     goes_on = any(re.search(r"[/&=]", cell) or looks.has_extension(cell) for cell in later)
     if goes_on or len(trial.split) < len(trial.body) or trial.regularity < 0.9:
         return False
@@ -144,42 +141,42 @@ def _delimits_urls(trial: Trial, sample: Sample) -> bool:
 def _merit(trial: Trial) -> tuple[object, ...]:
     """The signs that a delimiter is the right one, the strongest first."""
     delimiter, split = trial.dialect.delimiter, trial.split
-    others = "".join(set("|;,\t") - set(delimiter))
-    firsts = [line.cells[0] for line in split]
+    others = set("|;,\t") - set(delimiter)
+
+    def is_value(cell: str) -> bool:
+        decimal = delimiter == ";" and looks.look(cell) == "number"
+        return decimal or (looks.is_key(cell) and others.isdisjoint(cell))
+
     return (
         trial.named,
         bool(trial.tally["quoted"]) and not trial.tally["against"] and trial.regularity == 1,
-        delimiter in _RARE_IN_TEXT and trial.regularity > 0.9 and len(split) > 2,
+        delimiter in _RARE_IN_TEXT and trial.regular and len(split) > 2,
         round(len(split) / len(trial.body) + trial.regularity, 2),
         -trial.tally["against"],
-        round(share(looks.is_key(c) and not set(c) & set(others) for c in firsts), 1),
-        round(share(looks.is_key(line.cells[-1]) for line in split), 1),
+        round(share(is_value(line.cells[0]) for line in split), 1),
+        round(share(is_value(cell) for line in split for cell in line.cells[1:]), 1),
         not any(f"{delimiter} " in line.text for line in split),
         delimiter in _RARE_IN_TEXT,
     )
 
 
-def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
+def _keys_then_spaces(sample: Sample, options: InputOptions, rival: Trial | None) -> bool:
     """Whether lines are a path or an id, a space and more."""
     if rival and (rival.named or rival.dialect.delimiter in _RARE_IN_TEXT):
         return False
-    trial = Trial(sample, Dialect(" ", quoting=False))
-    if trial.body and all(line.text.startswith('"') or line.cells[1:] for line in trial.body):
-        quoted = Trial(sample, Dialect(" ", quoting=True))
-        trial = quoted if not quoted.tally["against"] and quoted.regularity == 1 else trial
+    trial = _words(sample, options)
     header, rows = _under_header(trial)
     split = [row for row in rows if len(row) > 1]
     if not split or 2 * len(split) < len(rows) or len(header) == 1:
         return False
     if rival:
         delimiter = rival.dialect.delimiter
-        if any(row[0].endswith(delimiter) or row[1].startswith(delimiter) for row in split):
-            return False
-        if share(delimiter in row[0] for row in split) > 0.5:
+        touches = any(row[0].endswith(delimiter) or row[1].startswith(delimiter) for row in split)
+        if touches or share(delimiter in row[0] for row in split) > 0.5:
             return False
     if share(looks.look(row[0]) == "file" for row in split) > 0.9:
         return True
-    if rival and rival.regularity > 0.9 and (sample.tabular or not rival.dialect.padded):
+    if rival and rival.regular and (sample.tabular or not rival.dialect.padded):
         return False
     if _paths_and_labels(split):
         return True
@@ -188,7 +185,7 @@ def _keys_then_spaces(sample: Sample, rival: Trial | None) -> bool:
     if share(looks.has_extension(row[-1]) for row in rows) <= 0.9:
         if _counts_and_words(rows):
             raise _ambiguous(sample, "each line's number could be a field or part of it", "space")
-        return not (rival and rival.regularity > 0.9 and _paths_first(rival))
+        return not (rival and rival.regular and rival.paths_first)
     # Either `id path`, or paths with spaces in them.
     if any("/" in row[0] or "\\" in row[0] for row in rows) or len(split) < len(rows):
         return False
@@ -229,10 +226,6 @@ def _counts_and_words(rows: list[list[str]]) -> bool:
     return phrases > 0.9 and numbers != sorted(set(numbers))
 
 
-def _paths_first(trial: Trial) -> bool:
-    return share(looks.has_extension(line.cells[0]) for line in trial.split) > 0.9
-
-
 def _paths_and_labels(rows: list[list[str]]) -> bool:
     """Whether rows of words are `path label`, where a path may have spaces."""
 
@@ -246,26 +239,29 @@ def _paths_and_labels(rows: list[list[str]]) -> bool:
     return share(map(fits, rows)) > 0.9 and (whole_numbers or spaced_paths) and not leading_ids
 
 
+def _words(sample: Sample, options: InputOptions) -> Trial:
+    """Lines split at every space. Quotes enclose values only if that makes all rows alike."""
+    trial = _quoting(sample, Dialect(" ", quoting=True), options)
+    consistent = trial.tally["quoted"] and not trial.tally["against"] and trial.regularity == 1
+    return trial if options.quoting or consistent else Trial(sample, Dialect(" ", quoting=False))
+
+
 def _spaced(sample: Sample, options: InputOptions) -> Trial:
     """Lines split at spaces: a table, `path label` or `key the rest of the line`."""
-    trial = _quoting(sample, Dialect(" ", quoting=True), options)
-    tally = trial.tally
-    consistent = tally["quoted"] and not tally["against"] and trial.regularity == 1
-    if options.quoting == "csv" or (trial.dialect.quoting and consistent):
+    trial = _words(sample, options)
+    if trial.dialect.quoting:
         return trial
-    plain = Dialect(" ", quoting=False)
-    trial = Trial(sample, plain)
     header, rows = _under_header(trial)
     width = len(options.fields or header) or None
     if width in (None, 2) and not is_plain_list(options) and _paths_and_labels(rows):
-        return Trial(sample, replace(plain, overflow="path", width=2))
+        return Trial(sample, replace(trial.dialect, overflow="path", width=2))
     regular = [row for row in rows if len(row) == trial.width]
     wordy = [share(map(looks.is_key, column)) < 0.9 for column in zip(*regular, strict=True)]
     typed = len(regular) > 0.9 * len(rows) and 2 * sum(wordy[1:]) < trial.width
     tabular = trial.width > 2 and (typed or (wordy[:1] == [True] and are_columns(rows)))
     if tabular and width in (None, trial.width) and not is_plain_list(options):
         return trial
-    return Trial(sample, replace(plain, overflow="last", width=width or 2))
+    return Trial(sample, replace(trial.dialect, overflow="last", width=width or 2))
 
 
 def are_columns(rows: list[list[str]]) -> bool:

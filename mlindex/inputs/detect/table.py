@@ -38,7 +38,8 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
         sample = replace(sample, data=sample.data[hint.end() :])
         start, lines_before = start + hint.end(), 1
     trial, fields, literal = sniff(sample, options), options.fields, is_literal(options)
-    if fields and trial.dialect.delimiter and (is_plain_list(options) or _is_scepter(trial)):
+    is_scepter = trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+    if fields and trial.dialect.delimiter and (is_plain_list(options) or is_scepter):
         overflowing = replace(trial.dialect, quoting=False, overflow="last", width=len(fields))
         trial = Trial(sample, overflowing)
     titles, header = find_header(trial, sample, options, expected)
@@ -55,9 +56,9 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
         warnings.append(f"skipped a row of units under the header, {units.text[:60]!r}")
         end = units.end
     records = [line for line in trial.lines if line.start >= end]
-    given = [cell.strip() for cell in header.cells] if header else None
+    given = [cell.strip() for cell in header.cells] if header else []
     doubt = None
-    if header and given and fields and options.header is None and not _is_surely(given, fields):
+    if header and fields and options.header is None and not _is_surely(given, fields, records):
         doubt = (
             f"cannot tell whether {header.text[:80]!r} is a header, which {option('fields')} "
             f"replaces, or a record. Pass {option('header', True)} or {option('header', False)}"
@@ -81,29 +82,28 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
         line=lines_before + sample.data.count(b"\n", 0, end) + 1,
         unnamed=tuple(new for old, new, _ in changes if not old),
         settled=bool(options.quoting or dialect.overflow or spaced or listed),
-        csv_like=dialect.delimiter in (",", ";") or _quotes_its_commas(trial),
+        csv_like=_is_by_csv_writer(header, trial),
         literal=literal,
-        comments=len(names) > 1 and any(line.text.startswith("#") for line in titles),
-        paths_first=_has_paths_first(trial) and not literal,
+        comments=len(names) > 1 and any(line.may_be_comment for line in titles),
+        paths_first=not literal
+        and share(look(x.cells[0]) == "file" for x in records if x.cells) > 0.5,
         ragged=bool(options.ragged),
         advised_fields=_numbered(advised) if advised <= _MOST_ADVISED_FIELDS else (),
     )
     return Detected(layout, warnings, doubt)
 
 
-def _is_surely(header: list[str], fields: Sequence[str]) -> bool:
-    """Whether a header's own words show that it is one."""
-    return sorted(header) == sorted(fields) or share(map(is_field_name, header)) > 0.5
+def _is_surely(header: list[str], fields: Sequence[str], records: Sequence[Line]) -> bool:
+    """Whether a row has the `fields`, or familiar names above anything but more single words."""
+    all_words = all(cell.isalpha() for line in records for cell in line.cells)
+    familiar = share(map(is_field_name, header)) > 0.5
+    return sorted(header) == sorted(fields) or (familiar and not all_words)
 
 
-def _quotes_its_commas(trial: Trial) -> bool:
-    """Whether a file of one column is as a CSV writer would write it."""
-    commas = [line.text for line in trial.lines if "," in line.text]
-    return not trial.dialect.delimiter and all(text.startswith('"') for text in commas)
-
-
-def _is_scepter(trial: Trial) -> bool:
-    return trial.dialect.delimiter == SCEPTER_DELIMITER and not trial.tally["quoted"]
+def _is_by_csv_writer(header: Line | None, trial: Trial) -> bool:
+    """Whether the header has quotes, or a lone column has them round all values with commas."""
+    commas = [x.text[0] == '"' for x in trial.lines if "," in x.text and trial.width == 1]
+    return bool(header and '"' in header.text) or share(commas) == 1
 
 
 def _units_row(trial: Trial, header_end: int) -> Line | None:
@@ -111,19 +111,12 @@ def _units_row(trial: Trial, header_end: int) -> Line | None:
     lines = [line for line in trial.lines if line.start >= header_end][:60]
     if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
         return None
-    has_paths = False
-    for unit, *column in zip(*(line.cells for line in lines), strict=True):
-        below = set(map(look, column))
-        has_paths |= below == {"file"}
-        is_unit = 0 < len(unit) <= 8 and look(unit) != "number"
-        if not (is_unit if below == {"number"} else not unit):
-            return None
-    return lines[0] if has_paths else None
-
-
-def _has_paths_first(trial: Trial) -> bool:
-    records = [line for line in trial.split[1:] if line.cells[0] and look(line.cells[0]) != "text"]
-    return 2 * len(records) > len(trial.split) and all(look(x.cells[0]) == "file" for x in records)
+    below = [set(map(look, cells)) for cells in zip(*(x.cells for x in lines[1:]), strict=True)]
+    fits = all(
+        0 < len(unit) <= 8 and look(unit) != "number" if looks == {"number"} else not unit
+        for unit, looks in zip(lines[0].cells, below, strict=True)
+    )
+    return lines[0] if fits and {"file"} in below else None
 
 
 def _missed_separator(trial: Trial, records: Sequence[Line]) -> str | None:
@@ -150,9 +143,7 @@ def _numbered(width: int) -> tuple[str, ...]:
     return tuple(f"f{index}" for index in range(width))
 
 
-def _names(
-    file: str, header: list[str] | None, options: InputOptions, trial: Trial
-) -> Sequence[str]:
+def _names(file: str, header: list[str], options: InputOptions, trial: Trial) -> Sequence[str]:
     fields, row_width = options.fields, trial.dialect.width or trial.width
     if not fields:
         return header or _numbered(row_width)

@@ -30,7 +30,7 @@ class ArrowFormat:
         return head.stored.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))
 
     def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        stamp, sizes = head.stamp(), []
+        stamp, sizes = head.info().stamp, []
         with arrow_file(head.location, head.size) as file, explained(head.location, "Arrow"):
             reader = _open(file)
             manifest = typed_manifest(head.name, "Arrow", reader.schema)

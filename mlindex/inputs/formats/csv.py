@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow
+from mlindex.inputs.base.dialect import COMMENTS, Dialect, TextLayout, TextRow
 from mlindex.inputs.base.manifest import Manifest, Types
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import is_utf8, undecodable
@@ -27,6 +27,7 @@ from mlindex.wording import counted, option, spelled
 
 _FLOAT = pa.float64()
 _BOM = b"\xef\xbb\xbf"
+_COMMENTS = tuple(mark.encode() for mark in COMMENTS)
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
@@ -211,11 +212,7 @@ class Delimited:
             start, block.size, found, quoted, sign, _ = row
             if found == []:
                 continue
-            if (
-                self.layout.comments
-                and data.startswith(b"#", start)
-                and self._is_comment(data, row)
-            ):
+            if self.layout.comments and self._is_comment(data, row):
                 tally["comment"] += 1
                 continue
             if quoted or sign:
@@ -248,9 +245,10 @@ class Delimited:
         return self.layout.header if self.dialect.width > 1 and not self.layout.literal else None
 
     def _is_comment(self, data: bytes, row: TextRow) -> bool:
-        """Whether a line that begins with # could not be a record."""
+        """Whether a line is marked as a comment, and could not be a record."""
         width = len(row.cells or ())
-        return width == 1 or (width != self.dialect.width and data.startswith(b"# ", row.start))
+        marks = (*_COMMENTS, b"#") if width == 1 else _COMMENTS
+        return width != self.dialect.width and data.startswith(marks, row.start)
 
     def _fault(self, data: bytes, row: TextRow) -> str | None:
         try:

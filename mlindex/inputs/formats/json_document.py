@@ -59,7 +59,7 @@ class JsonFormat:
     def survey(self, head: Head, setting: ScanSetting) -> Manifest:
         if head.is_blank:
             return Manifest(head.name, "empty")
-        text, stamp, types = head.text, head.stamp(), head.options.types or {}
+        text, stamp, types = head.text, head.info().stamp, head.options.types or {}
         with text.characters() as stream:
             cursor = JsonCursor(stream, text)
             path = None if cursor.peek() == "[" else head.options.records or find_records(cursor)

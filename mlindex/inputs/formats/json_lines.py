@@ -50,7 +50,7 @@ class JsonLinesFormat:
         positional = head.data.lstrip().startswith((b"[", b'"'))
         parser = JsonLines(head.options.types or {}, head.text.encoding, positional)
         parser = replace(parser, holds_gil=parser.needs_python(head.data[:_LEARNING_BYTES]))
-        stamp = head.stamp() if head.size > _WORTH_KEEPING_BYTES else None
+        stamp = head.info().stamp if head.size > _WORTH_KEEPING_BYTES else None
         return LineFile(head.text, parser, head.start, stamp=stamp)
 
 

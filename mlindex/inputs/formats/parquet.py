@@ -41,7 +41,7 @@ class ParquetFormat:
         return bool(re.match(rb"PAR1\x15|PAR[1E].{0,64}[\x00-\x08]", head.stored, re.S))
 
     def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        stamp = head.stamp()
+        stamp = head.info().stamp
         with arrow_file(head.location, head.size) as file, explained(head.location, "Parquet"):
             manifest, sizes, unit = _survey(file, head.name)
         for groups, rows in gathered(sizes, setting.piece_bytes):

@@ -39,15 +39,13 @@ _LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"
 class TokenFile:
     """A file that has `count` tokens of `dtype`, after `offset` bytes."""
 
-    location: Location
-    size: int
-    stamp: str
+    info: FileInfo
     dtype: str
     offset: int
     count: int
 
     @classmethod
-    def of(cls, file: FileInfo | Head, dtype: str, offset: int, count: int) -> "TokenFile":
+    def of(cls, file: FileInfo, dtype: str, offset: int, count: int) -> "TokenFile":
         """Refuses a file that is not exactly as long as that."""
         expected = offset + count * np.dtype(dtype).itemsize
         if file.size != expected:
@@ -56,17 +54,11 @@ class TokenFile:
                 f"{file.location} {fault}: it has {file.size:,} bytes, but {count:,} tokens of "
                 f"{np.dtype(dtype).name} need {expected:,}."
             )
-        stamp = file.stamp if isinstance(file, FileInfo) else file.stamp()
-        return cls(file.location, file.size, stamp, dtype, offset, count)
+        return cls(file, dtype, offset, count)
 
     @property
     def width(self) -> int:
         return int(np.dtype(self.dtype).itemsize)
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with unchanged(self.location, self.stamp), self.location.open(self.size) as stream:
-            yield stream
 
     def tokens(self, stream: BinaryIO, span: range) -> Ints:
         return _numbers(stream, self.dtype, self.offset, span)
@@ -76,17 +68,10 @@ class TokenFile:
 class MegatronIndex:
     """An `.idx`, which says where `sequences` begin and which of them make its `documents`."""
 
-    location: Location
-    size: int
-    stamp: str
+    info: FileInfo
     width: int
     sequences: int
     documents: int
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with unchanged(self.location, self.stamp), self.location.open(self.size) as stream:
-            yield stream
 
     def bounds(self, stream: BinaryIO, documents: range) -> Ints:
         """At which token each of some documents begins, and where the last one ends."""
@@ -98,7 +83,7 @@ class MegatronIndex:
             span.stop == count or documents.stop < self.documents
         )
         if not whole or span.start < 0 or span.stop > count or (np.diff(firsts) < 0).any():
-            raise ManifestError(f"{self.location} is damaged: its documents are not in order.")
+            raise ManifestError(f"{self.info.location} is damaged: its documents are not in order.")
         # The sequence before them shows that nothing lies between it and them.
         span = range(max(span.start - 1, 0), span.stop)
         lengths, places = (
@@ -107,7 +92,7 @@ class MegatronIndex:
         first = places[0] // self.width if span.start else 0
         bounds = first + np.concatenate(([0], lengths.cumsum(dtype=np.int64)))
         if (lengths < 0).any() or (bounds[:-1] * self.width != places).any():
-            raise ManifestError(f"{self.location} is damaged: its sequences do not follow on.")
+            raise ManifestError(f"{self.info.location} is damaged: its sequences do not follow on.")
         chosen: Ints = bounds[firsts - span.start]
         return chosen
 
@@ -129,7 +114,7 @@ class TokenPiece:
     first_row: int = 0
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
-        with self.file.open() as stream:
+        with _opened(self.file.info) as stream:
             tokens = self.file.tokens(stream, self.span)
         kind = pa.from_numpy_dtype(tokens.dtype)
         bounds = self._bounds(tokens).astype(np.int32)
@@ -141,7 +126,7 @@ class TokenPiece:
 
     def _bounds(self, tokens: Ints) -> Ints:
         if self.index:
-            with self.index.open() as stream:
+            with _opened(self.index.info) as stream:
                 rows = range(self.first_row, self.first_row + self.rows)
                 return self.index.bounds(stream, rows) - self.span.start
         if self.eos is None:
@@ -170,7 +155,7 @@ class MegatronFormat:
         windows = [
             range(index.documents)[at:][:_WINDOW] for at in range(0, index.documents, _WINDOW)
         ]
-        with index.open() as stream:
+        with _opened(index.info) as stream:
             ends = (index.bounds(stream, window)[1:] for window in windows)
             cuts = list(_cuts(ends, index.width, setting.piece_bytes, head.name))
         file = TokenFile.of(bin, dtype, 0, cuts[-1][0].stop if cuts else 0)
@@ -211,7 +196,7 @@ class NumpyFormat:
             raise ManifestError(
                 f"{head.name} is stored by columns. Save it again with numpy.ascontiguousarray."
             )
-        file = TokenFile.of(head, dtype.str, stream.tell(), int(np.prod(shape)))
+        file = TokenFile.of(head.info(), dtype.str, stream.tell(), int(np.prod(shape)))
         if len(shape) == 1:
             return _flat(head, file, setting)
         pieces = _even(file, shape[1], setting.piece_bytes)
@@ -230,13 +215,15 @@ class FlatTokensFormat:
     def survey(self, head: Head, setting: ScanSetting) -> Manifest:
         if self.matches(head):
             count = int.from_bytes(head.stored[8:12], "little")
-            return _flat(head, TokenFile.of(head, _LLM_C[head.stored[:4]], 1024, count), setting)
+            return _flat(
+                head, TokenFile.of(head.info(), _LLM_C[head.stored[:4]], 1024, count), setting
+            )
         if head.stored.startswith((_NUMPY, _MEGATRON)):
             raise ManifestError(f"{head.name} has a header. Leave out {option('format')}.")
         if head.name.endswith((".gz", ".zst", ".zstd")):
             raise ManifestError(f"{head.name} is compressed. Decompress it.")
         dtype = np.dtype(str(head.options.format).partition(":")[2]).newbyteorder("<")
-        file = TokenFile.of(head, dtype.str, 0, -(-head.size // dtype.itemsize))
+        file = TokenFile.of(head.info(), dtype.str, 0, -(-head.size // dtype.itemsize))
         return _flat(head, file, setting)
 
 
@@ -249,6 +236,12 @@ def spare_halves(inputs: Sequence[Input], format: str | None) -> set[Input]:
         for location, one in files.items()
         if location.path.endswith(f".{spare}") and _partner(location, kept) in files
     }
+
+
+@contextlib.contextmanager
+def _opened(file: FileInfo) -> Iterator[BinaryIO]:
+    with unchanged(file.location, file.stamp), file.location.open(file.size) as stream:
+        yield stream
 
 
 def _partner(location: Location, suffix: str) -> Location:
@@ -270,7 +263,7 @@ def _megatron_index(file: FileInfo) -> tuple[MegatronIndex, str]:
         raise ManifestError(f"{file.location} is not Megatron's index of whole numbers, version 1.")
     dtype = _MEGATRON_TYPES[code]
     width = np.dtype(dtype).itemsize
-    return MegatronIndex(file.location, file.size, file.stamp, width, sequences, bounds - 1), dtype
+    return MegatronIndex(file, width, sequences, bounds - 1), dtype
 
 
 def _flat(head: Head, file: TokenFile, setting: ScanSetting) -> Manifest:
@@ -291,7 +284,7 @@ def _flat(head: Head, file: TokenFile, setting: ScanSetting) -> Manifest:
         if file.count and not found:
             raise ManifestError(f"{head.name} has no token {eos}. Check {option('eos')}.")
 
-    with file.open() as stream:
+    with _opened(file.info) as stream:
         cuts = _cuts(ends(stream), file.width, setting.piece_bytes, head.name)
         pieces = [TokenPiece(file, span, rows, eos=eos) for span, rows in cuts]
     manifest = _manifest(head, f"documents that end in the token {eos}", file, pieces)
@@ -303,7 +296,7 @@ def _even(file: TokenFile, length: int, piece_bytes: int) -> list[TokenPiece]:
     """Pieces whose records have `length` tokens. The last record may have fewer."""
     if not file.count:
         return []
-    _check_length(length, file.width, file.location)
+    _check_length(length, file.width, file.info.location)
     step = max(piece_bytes // (length * file.width), 1) * length
     spans = (range(start, min(start + step, file.count)) for start in range(0, file.count, step))
     return [TokenPiece(file, span, -(-len(span) // length), length) for span in spans]

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.index.arrays import offsets_of
+from mlindex.index.arrays import bool_array, offsets_of
 
 ARROW_TYPES = {
     "int": pa.int64(),
@@ -53,7 +53,7 @@ NUMBERS = Seen.INT | _DECIMALS | _COMMAS | Seen.THOUSANDS | Seen.GROUPS
 _WHOLE = r"(?:0|[1-9][0-9]{0,15})"
 _LEAD = r"-?[1-9][0-9]{0,2}"
 _POWER = r"(?:[0-2]?[0-9]{1,2}|30[0-7])"
-_MISSING = r"(?i:na|n/a|#n/a|<na>|nan|null|none)|\\N"
+_MISSING = r"(?i:na|n/a|#n/a|<na>|-?nan|null|none)|\\N"
 _PATTERNS = {
     Seen.NOTHING: "",
     Seen.INT: r"0|-?[1-9][0-9]{0,14}",
@@ -72,6 +72,7 @@ _PATTERNS = {
     Seen.THOUSANDS: rf"{_LEAD}(?:,[0-9]{{3}})+(?:\.[0-9]+)?",
     Seen.GROUPS: rf"{_LEAD}(?:[\xa0\x{{202f}}][0-9]{{3}})+|{_LEAD}(?:\.[0-9]{{3}})+",
 }
+_USUAL = "|".join(_PATTERNS[sort] for sort in (Seen.NOTHING, Seen.INT, Seen.DECIMAL))
 _BOOLS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _FORCED = {
@@ -153,13 +154,14 @@ def classify(column: pa.Array, known: CellSorts) -> CellSorts:
     """`known`, with what more cells show. The first few may show that this is a column of text."""
     if _plain_ints(column):
         return known | CellSorts(Seen.INT)
-    usual = "|".join(_PATTERNS[sort] for sort in (Seen.NOTHING, Seen.INT, Seen.DECIMAL))
-    if Seen.DECIMAL in known.seen and not _matching(column, usual).false_count:
-        return known | _fractions(column)
+    if Seen.DECIMAL in known.seen:
+        fractions, plain = _fractions(column)
+        if not _matching(column.filter(bool_array(~plain)), _USUAL).false_count:
+            return known | fractions
     if len(column) > 32 and (first := _sorts(column[:32])).seen == Seen.TEXT:
         return known | first
     found = known | _sorts(column)
-    return found | _fractions(column) if found.type == pa.float64() else found
+    return found | _fractions(column)[0] if found.type == pa.float64() else found
 
 
 def _sorts(column: pa.Array) -> CellSorts:
@@ -187,17 +189,24 @@ def _sorts(column: pa.Array) -> CellSorts:
     )
 
 
-def _fractions(column: pa.Array) -> CellSorts:
-    """The lengths of the cells' fractions, in which an exponent or a space counts too."""
-    offsets = offsets_of(column)
-    data = np.frombuffer(column.buffers()[2] or b"", np.uint8)[: offsets[-1]]
-    points = np.flatnonzero(data == ord("."))
-    ends = offsets[1:] if len(points) == len(column) else offsets[offsets.searchsorted(points + 1)]
-    places = ends - points - 1
-    padded = ((data[ends - 1] <= ord("0")) & (places > 1)).any()
-    return CellSorts(
-        places=frozenset(np.bincount(places).nonzero()[0].tolist()), padded=bool(padded)
-    )
+def _fractions(column: pa.Array) -> tuple[CellSorts, np.ndarray]:
+    """The lengths of the cells' fractions, in which an exponent or a space counts too.
+
+    Also which cells are as plain as 0.25, and need no slow pattern to be known as decimals.
+    """
+    data, offsets = _bytes(column)
+    marks = np.flatnonzero(data - ord("0") > 9)  # Lower bytes wrap round.
+    owners = np.repeat(np.arange(len(column)), counts := np.diff(marks.searchsorted(offsets)))
+    is_point = data[marks] == ord(".")
+    points, owners = marks[is_point], owners[is_point]
+    starts, ends = offsets[owners], offsets[owners + 1]
+    digits, places = points - starts, ends - points - 1
+    whole = (digits <= 1) | ((digits <= 15) & (data[starts] != ord("0")))
+    plain = np.zeros(len(column), bool)
+    plain[owners] = whole & (places > 0) & (counts[owners] == 1)
+    padded = bool(((data[ends - 1] <= ord("0")) & (places > 1)).any())
+    lengths = frozenset(np.bincount(places).nonzero()[0].tolist())
+    return CellSorts(places=lengths, padded=padded), plain
 
 
 def surely_fit(column: pa.Array, kind: str) -> bool:
@@ -258,7 +267,7 @@ def convert(column: pa.Array, to: pa.DataType, thousands: str = "") -> pa.Array:
         return column
     if to == pa.null():
         return pa.nulls(len(column))
-    if not _only_digits_and_marks(column):
+    if not _bare_numbers(column):
         absent = _matching(column, "" if to == pa.json_() else f"|{_MISSING}")
         column = pc.if_else(absent, pa.nulls(len(column), pa.string()), pc.ascii_trim(column, " "))
     if to == pa.json_():
@@ -277,20 +286,27 @@ def _matching(column: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(column, f"^ *(?:{pattern}) *$")
 
 
-def _only_digits_and_marks(column: pa.Array) -> bool:
-    """Whether no cell is empty, or has a space or a letter."""
+def _bytes(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' bytes, and the offsets of the cells in them."""
+    offsets = offsets_of(column)
     data = np.frombuffer(column.buffers()[2] or b"", np.uint8)
-    plain = data.min(initial=ord("0")) > ord(" ") and data.max(initial=0) <= ord("9")
-    return bool(plain and np.diff(offsets_of(column)).all())
+    return data[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def _bare_numbers(column: pa.Array) -> bool:
+    """Whether no cell is empty or missing, or has spaces round it."""
+    data, offsets = _bytes(column)
+    if not np.diff(offsets).all():
+        return False
+    return bool(((data[offsets[:-1]] > ord(" ")) & (data[offsets[1:] - 1] - ord("0") <= 9)).all())
 
 
 def _plain_ints(column: pa.Array) -> bool:
     """The commonest numeric column, told four times faster than by a pattern."""
     if not len(column) or pc.ascii_is_decimal(column).false_count:
         return False
-    offsets = offsets_of(column)
-    lengths = np.diff(offsets)
-    zero_first = np.frombuffer(column.buffers()[2], np.uint8)[offsets[:-1]] == ord("0")
+    data, offsets = _bytes(column)
+    lengths, zero_first = np.diff(offsets), data[offsets[:-1]] == ord("0")
     return bool(lengths.max() <= 15 and not (zero_first & (lengths > 1)).any())
 
 

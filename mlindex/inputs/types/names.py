@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 RESERVED = (
     *("__source__", "__row__", "__bucket__", "__padding__", "__bytes__", "__seed__"),  # Samplers'.
-    *("__split__", "__marked__", "__low__", "__listed__"),  # The builder's.
+    # The builder adds these to records on their way.
+    *("__split__", "__marked__", "__low__", "__listed__", "__origin__", "__asker__", "__fault__"),
+    *("__weight__", "__unique__", "__own__", "__first__", "__held_out_key__", "__training_key__"),
 )
 
 

@@ -238,8 +238,8 @@ FILES = {
     "missing.csv": ("404: Not Found", None, "a failed download"),
     "page.csv": ("<!DOCTYPE html>\n<html>\n", None, "HTML"),
     "tokens.bin": (b"A\0y(>;MJ\xb0\x03\n\0" * 40, None, "not text.*format='tokens:uint16'"),
-    "a.tfrecord-00001-of-00002": (b"\x09\0\0\0", None, "is TFRecord"),
-    "examples": (b"\x50\0\0\0\0\0\0\0crc!\n\x4e\n\x05label", None, "is TFRecord"),
+    "a.tfrecord-00001-of-00002": (b"\x09\0\0\0", None, "TFRecord is not read"),
+    "examples": (b"\x50\0\0\0\0\0\0\0crc!\n\x4e\n\x05label", None, "TFRecord is not read"),
     "examples.gz": (gzip.compress(b"\x50\0\0\0\0\0\0\0crc!\n\x4e\n\x05label"), None, "TFRecord"),
     "shard.00000.mds": (b"\2\0\0\0", None, "MDS"),
     "index.json": ('{"shards": [{"column_encodings": ["str"]}]}', None, "MDS"),
@@ -269,7 +269,26 @@ FILES = {
         "quoting='none' for 3",
     ),
     "speech.tsv": ('a.wav\tgo on\nb.wav\t"Stop."\nc.wav\tno\n', None, "quoting='none' to keep"),
-    "spare-quotes.csv": ('a.jpg,"cat"\nb.jpg,dog\n', F2, [("a.jpg", "cat"), ("b.jpg", "dog")]),
+    "speech.csv": ('a.wav,go on\nb.wav,"Stop."\n', None, "quoting='none' to keep"),
+    "nulls.csv": ('"n","text"\n1,"cat"\n2,\n3,\n', "n,text", [(1, "cat"), (2, ""), (3, "")]),
+    "talk.stm": (
+        ';; LABEL "O" "Overall"\nen_1 A 0.5 1.5 <o,f0,male> go on\nen_1 B 1.5 2.5 <o,f0,male> on\n',
+        F2,
+        [("en_1", "A 0.5 1.5 <o,f0,male> go on"), ("en_1", "B 1.5 2.5 <o,f0,male> on")],
+    ),
+    "words.ctm": (
+        ";; made by hand\nen_1 0.5 0.25 go\n;; a pause\nen_1 1.5 0.5 on\n",
+        "f0,f1,f2,f3",
+        [("en_1", 0.5, 0.25, "go"), ("en_1", 1.5, 0.5, "on")],
+    ),
+    "only-decimals.csv": ("0,5;1,25;2,0\n1,5;2,25;3,0\n", F3, [(0.5, 1.25, 2.0), (1.5, 2.25, 3.0)]),
+    "like-utf-16.bin": (b"\xff\xfe" + b"\x41\x4e\x0a\0" * 40, None, "format='tokens:uint16'"),
+    "like-gzip.bin": (b"\x1f\x8b\x41\x4e" * 40, None, "format='tokens:uint16'"),
+    "train.ds": (b"A\0y(>;MJ\xb0\x03\n\0" * 40, None, "not text.*format='tokens:uint16'"),
+    "pets.bin": (PETS_CSV, "path,n,caption", PETS),
+    "talk.srt": ("1\n00:00:01,000 --> 00:00:02,500\nGo on\n", None, "subtitles is not read"),
+    "train.yaml": ("- {duration: 3.5, wav: a.wav}\n", None, "YAML is not read"),
+    "commented": ("<!-- boxes -->\n<a>x</a>\n", None, "XML is not read"),
     "one-column.csv": ('text\n"a, b"\nc d\n', "text", [("a, b",), ("c d",)]),
     "noise": (bytes(range(1, 256)) * 4, None, "not text"),
 }
@@ -451,6 +470,8 @@ def test_fields_rename_a_header_by_position_unless_they_are_its_own_names(read):
     assert (renamed.names, renamed.rows) == (["img", "count", "text"], PETS)
     with pytest.raises(ManifestError, match="header=True or header=False"):
         read.text("ant,big\nb.jpg,3\nc.jpg,4\n", fields="x,y")
+    with pytest.raises(ManifestError, match="header=True or header=False"):
+        read.text("city,location\ncat,animal\n", fields="x,y")
     assert read.text(PETS_CSV, fields="n,caption,path").records[0]["path"] == "a.jpg"
     with pytest.raises(ManifestError, match=r"columns=\['path', 'caption'\]"):
         read.text(PETS_CSV, fields="path,caption")

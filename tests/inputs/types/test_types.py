@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mlindex.errors import ArgumentError, ManifestError
+from mlindex.inputs.types.cells import CellSorts, Seen, classify
 
 
 def column(read, cells, delimiter="\t", **options):
@@ -27,6 +28,8 @@ def column(read, cells, delimiter="\t", **options):
         (["", ""], ["", ""]),
         (["3", "NA", "n/a", "null", "NaN", "#N/A", "\\N"], [3, *[None] * 6]),
         (["NULL", "0.5", " nan", "None"], [None, 0.5, None, None]),
+        (["-nan", "0.5"], [None, 0.5]),
+        (["1.00", "1.0"], [1.0, 1.0]),
         (["TRUE", "NA"], [True, None]),
         (["NA", "DE", "null"], ["NA", "DE", "null"]),
         (["NA", ""], ["NA", ""]),
@@ -58,6 +61,14 @@ def test_plain_numbers_become_numbers(read, cells, values):
 def test_one_odd_value_anywhere_keeps_a_column_as_text(read, odd):
     cells = ["12"] * 3000 + ["", odd]
     assert column(read, cells, piece_bytes=5000) == cells
+
+
+@pytest.mark.parametrize("odd", ["01.5", "1.2.3", ".", "1.5x", "1" * 17 + ".5", "1.5 2", "é.5"])
+def test_one_late_odd_value_keeps_decimals_as_text(read, odd):
+    cells = ["0.25", "-1.5e-05", "", "12.5"] * 3000 + [odd, "0.5"]
+    path = read.write("a.csv", "x,n\n" + "".join(f"{cell},1\n" for cell in cells))
+    assert [row[0] for row in read(path).rows] == cells
+    assert classify(pa.array(cells), CellSorts(Seen.DECIMAL)).type == pa.string()
 
 
 @pytest.mark.parametrize("cells", [["0.5", str(2**53 + 1)], ["0.5", "1e+999"], ["0.5", "00.5"]])
