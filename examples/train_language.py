@@ -62,7 +62,6 @@ def main() -> None:
         probabilities={0: MAIN_SHARES, args.anneal_at: ANNEAL_SHARES},
         share_by="len(input_ids)",
         max_passes={"math": 4},
-        window=40,  # Shares are exact every 40 steps, which suits a run this short.
         record_format="torch",
         with_ids=True,
     )

@@ -67,7 +67,6 @@ def drawn_by(index, ranks, steps, state=None):
             probabilities={0: SHARES, ANNEAL: {"web": 0.2, "code": 0.3, "math": 0.5}},
             share_by="len(input_ids)",
             max_passes={"math": 4},
-            window=40,
             with_ids=True,
         )
         for rank in range(ranks)
