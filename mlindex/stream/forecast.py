@@ -2,14 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from mlindex.index.lineage import RowMap
+from mlindex.order.passes import Numbering
 from mlindex.order.phase import Cursor, PartitionName, Phase, Track
 from mlindex.stream.stream import Stream
+
+# Which rows of a track's numbering count as removed.
+_RowMaps: TypeAlias = Callable[[Track, Numbering], RowMap | None]
 
 _MOST_LOOKED_UP = 1 << 20  # Of more slots, the empty ones are estimated from their share.
 
@@ -71,7 +77,9 @@ class Consumption:
             start, places = phases[0].start, zip(phases[0].tracks, phases[0].cursors, strict=True)
             records = Counter({t.name: c.pass_number * t.rows + c.offset for t, c in places})
         last = phases[-1]
-        self._next, self._records = last, records + _records_in(stream, range(start, last.start))
+        # A record that was drawn counts, even if an update has removed it since.
+        drawn_in = partial(_records_in, stream, stream.renumbering.row_map_until)
+        self._next, self._records = last, records + drawn_in(range(start, last.start))
         passed, rows = defaultdict[str, float](float), Counter[str]()
         for track, cursor in zip(last.tracks, last.cursors_at(step), strict=True):
             if track.weight or cursor.pass_number or cursor.offset:
@@ -80,7 +88,7 @@ class Consumption:
                 )
                 rows[track.source] += track.rows
         passes = {source: passed[source] / count for source, count in rows.items()}
-        return self._records + _records_in(stream, range(last.start, step)), passes
+        return self._records + drawn_in(range(last.start, step)), passes
 
 
 class _TrackSpan(NamedTuple):
@@ -94,7 +102,8 @@ class _TrackSpan(NamedTuple):
 
 def forecast(stream: Stream, steps: range) -> Forecast:
     turns, due = defaultdict[PartitionName, float](float), defaultdict[PartitionName, float](float)
-    drawn = _records_in(stream, steps)
+    row_map = stream.renumbering.row_map
+    drawn = _records_in(stream, lambda track, numbering: row_map(track.name, numbering), steps)
     tracks: dict[PartitionName, Track] = {}
     lanes_bytes = requests = bytes_read = 0.0
     for phase, span in stream.timeline.phases_over(steps):
@@ -136,12 +145,12 @@ def steps_by_source(stream: Stream, steps: range) -> defaultdict[str, float]:
     return counts
 
 
-def _records_in(stream: Stream, steps: range) -> Counter[PartitionName]:
+def _records_in(stream: Stream, maps: _RowMaps, steps: range) -> Counter[PartitionName]:
     records = Counter[PartitionName]()
     for phase, span in stream.timeline.phases_over(steps):
         has_removals = bool(stream.renumbering.removals(phase))
         for part in _parts(phase, span):
-            empty = _empty_slots(stream, phase, part) if has_removals else 0
+            empty = _empty_slots(maps, phase, part) if has_removals else 0
             records[part.track.name] += len(part.slots) - empty
     return records
 
@@ -174,7 +183,7 @@ def _runs(phase: Phase, track: Track, records: int, ranks: int) -> tuple[float, 
     return held, opened + (streamed if track.lanes < all_runs else 0), False
 
 
-def _empty_slots(stream: Stream, phase: Phase, part: _TrackSpan) -> int:
+def _empty_slots(maps: _RowMaps, phase: Phase, part: _TrackSpan) -> int:
     """Among the slots of `part`, those of records that an update has removed."""
     track, cursor = part.track, phase.cursors[part.number]
     start, stop = cursor.offset + part.slots.start, cursor.offset + part.slots.stop
@@ -188,7 +197,7 @@ def _empty_slots(stream: Stream, phase: Phase, part: _TrackSpan) -> int:
     parts.append((later, length, range(max(0, start - end), stop - end)))
     empty = 0
     for first, size, slots in parts:
-        row_map = stream.renumbering.row_map(track.name, first.numbering)
+        row_map = maps(track, first.numbering)
         if not (slots and row_map and row_map.drops):
             continue
         if len(slots) > _MOST_LOOKED_UP:  # This is exact for whole passes.

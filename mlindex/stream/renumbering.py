@@ -6,13 +6,14 @@ that it began in, and the stream maps its rows to today's as it reads them. A re
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from mlindex.index.lineage import Lineage, RowMap
 from mlindex.index.root import Root
 from mlindex.order.locate import RowIn
 from mlindex.order.passes import Numbering
-from mlindex.order.phase import PartitionName, Phase
+from mlindex.order.phase import PartitionName, Phase, Track
 from mlindex.storage import Location, Pool
 
 _CHECKS_AT_ONCE = 32
@@ -30,6 +31,13 @@ class Renumbering:
         if (name, numbering) not in self._maps:
             self._maps[name, numbering] = self._lineage.since(*name, *numbering)
         return self._maps[name, numbering]
+
+    def row_map_until(self, track: Track, numbering: Numbering) -> RowMap | None:
+        """`row_map`, without the updates that were made after `track` was drawn."""
+        whole, later = (self.row_map(track.name, one) for one in (numbering, track.numbering))
+        if whole is None or later is None or not later.drops:
+            return whole
+        return replace(whole, drops=whole.drops[: -len(later.drops)])
 
     def fate(
         self, name: PartitionName, numbering: Numbering

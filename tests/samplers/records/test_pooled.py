@@ -22,7 +22,7 @@ from mlindex import (
 from mlindex.order.draws import Share, draw
 from mlindex.storage import Location
 from tests.commands import mlindex
-from tests.indexes import commit, write_index
+from tests.indexes import commit, without_rows, write_index
 from tests.sampling import assert_whole_passes, global_batches, on_ranks, rows_by_partition, take
 
 PLAIN = {"a": 1009, "b": 300, "c": 10}
@@ -322,3 +322,15 @@ def test_consumed_counts_all_ranks_and_restarts(tmp_path, mix, options):
                 expected |= {"amount": 3 * drawn[name]} if "share_by" in options else {}
                 assert found[name] == pytest.approx(expected)
         state = samplers[0].state_dict()
+
+
+@pytest.mark.parametrize("mix", ["batch", "record"])
+def test_consumed_keeps_the_records_that_were_drawn_before_they_were_removed(tmp_path, mix):
+    index, state, count = write_index(tmp_path, {"a": 30, "b": 9}), None, Counter()
+    for _ in range(3):
+        loader = Loader(*on_ranks(index, 4, 1, mix=mix), collate_fn=list)
+        if state:
+            loader.load_state_dict(state)
+        count.update(record["__source__"] for batch in take(loader, 13) for record in batch)
+        assert {name: own["records"] for name, own in loader.consumed().items()} == count
+        state, index = loader.state_dict(), without_rows(index, {("a", None): [1, 7, 8, 12]})
