@@ -27,13 +27,13 @@ def shared_separator(values: Sequence[str], *, whole: bool) -> str | None:
     marks = {run[i:j] for run in runs for i in range(len(run)) for j in range(i + 1, len(run) + 1)}
     marks = {mark for mark in marks if mark in runs or not re.search(r"[^\W_]", mark)} | {" - "}
     for mark in sorted(marks, key=lambda mark: (-len(mark), mark)):
-        if '"' in mark or (_ORDINARY.fullmatch(mark) and not _UNUSUAL.fullmatch(mark)):
-            continue
-        if mark.isspace() and not (whole and mark == "  "):
-            continue
-        if len(mark) == 1 and mark.isascii() and not whole:
-            continue
-        if share(map(_inside(mark).search, values)) > 0.9:
+        ordinary = '"' in mark or (_ORDINARY.fullmatch(mark) and not _UNUSUAL.fullmatch(mark))
+        slight = mark.isspace() or (len(mark) == 1 and mark.isascii())
+        if (
+            (whole or not slight)
+            and not ordinary
+            and share(map(_inside(mark).search, values)) > 0.9
+        ):
             is_word = all(f" {mark} " in value for value in values if mark in value)
             if mark.isspace() or (is_word and spaced):
                 return "space"
@@ -50,13 +50,9 @@ def _inside(mark: str) -> re.Pattern[str]:
 
 def mark_after_paths(values: Sequence[str]) -> str | None:
     """What follows the file's name in some of the lines `values`, if all begin with one."""
-    marks, paths = Counter[str](), 0
-    for value in map(str.strip, values):
-        if has_known_extension(value):
-            paths += 1
-        elif mark := mark_after_file(value):
-            marks[mark] += 1
-    if not marks or paths + marks.total() <= 0.9 * len(values):
+    longer = [value for value in map(str.strip, values) if not has_known_extension(value)]
+    marks = Counter(filter(None, map(mark_after_file, longer)))
+    if not marks or len(longer) - marks.total() >= 0.1 * len(values):
         return None
     return marks.most_common(1)[0][0].replace(" ", "space")
 

@@ -78,16 +78,15 @@ class Head:
     @cached_property
     def data(self) -> bytes:
         """The first text as UTF-8, from `start`."""
-        if not self.options.format:
-            # Token ids may begin as anything does, even as gzip or UTF-16.
-            if self.extension == "bin" and "\ufffd" in self.stored.decode(errors="replace")[:-1]:
-                raise self._not_text(self.stored)
-            self._refuse_foreign(self.stored)
-        data = self._marked[self.start :]
-        if not self.options.format:
-            self._refuse_foreign(data)
-            if len(data) - len(data.translate(None, _CONTROLS)) > max(len(data) / 25, 4):
-                raise self._not_text(data)
+        if self.options.format:
+            return self._marked[self.start :]
+        # Token ids may begin as anything does, even as gzip or UTF-16.
+        if self.extension == "bin" and "\ufffd" in self.stored.decode(errors="replace")[:-1]:
+            raise self._not_text(self.stored)
+        self._refuse_foreign(self.stored)
+        self._refuse_foreign(data := self._marked[self.start :])
+        if len(data) - len(data.translate(None, _CONTROLS)) > max(len(data) / 25, 4):
+            raise self._not_text(data)
         return data
 
     @property

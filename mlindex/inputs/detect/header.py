@@ -214,10 +214,10 @@ class _Top:
         if votes["file"] or not names:
             return False
         if data:
-            if 2 * known > len(names) or min(header, known) >= data or header > 2 * data:
+            # Beside real names, `1x1` over numbers is one too.
+            against = data - votes["over numbers"] if header and known else data
+            if 2 * known > len(names) or min(header, known) >= against or header > 2 * data:
                 return True
-            if header and known and data == votes["over numbers"]:
-                return True  # As in `label,1x1,1x2`.
             return None if header or known > data or (known and len(names) > 2) else False
         if self.options.fields and not header and known < len(names):
             return False

@@ -47,10 +47,8 @@ def look(cell: str) -> Look:
 
 
 def has_extension(cell: str) -> bool:
-    match = _EXTENSION.search(cell[-32:])
-    if not match:
-        return False
-    return match[1].lower() in _EXTENSIONS or ("/" in cell and " " not in cell and "." in cell)
+    match, is_path = _EXTENSION.search(cell[-32:]), "/" in cell and " " not in cell
+    return match is not None and (is_path or match[1].lower() in _EXTENSIONS)
 
 
 def has_known_extension(cell: str) -> bool:

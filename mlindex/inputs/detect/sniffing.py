@@ -200,10 +200,9 @@ def _under_header(trial: Trial) -> tuple[list[str], list[list[str]]]:
     """A row of names near the top, if there is one, and the rows after it."""
     rows = [line.cells for line in trial.body]
     for index, row in enumerate(rows[:-1][:3]):
-        if row and all(map(looks.is_field_name, row)):
-            return row, rows[index + 1 :]
-        if names := names_over_numbers(row, rows[index + 1 :]):
-            return names, rows[index + 1 :]
+        below, familiar = rows[index + 1 :], all(map(looks.is_field_name, row))
+        if names := row if familiar else names_over_numbers(row, below):
+            return names, below
     return [], rows
 
 

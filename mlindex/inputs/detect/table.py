@@ -152,15 +152,14 @@ def _names(file: str, header: list[str], options: InputOptions, trial: Trial) ->
     width = len(header) if header else row_width
     delimiter = trial.dialect.delimiter
     fits_rows = (options.ragged and delimiter) or (options.header and len(fields) == row_width)
-    if len(fields) == width or fits_rows:
+    fits_some = not header and any(len(line.cells) == len(fields) for line in trial.lines)
+    if len(fields) == width or fits_rows or fits_some:
         return fields
     if header and set(fields) < set(header):
         raise ManifestError(
             f"{file} has the fields {', '.join(header)}, and {option('fields')} must name every "
             f"column in order. To keep only some, pass {option('columns', list(fields))} instead."
         )
-    if not header and any(len(line.cells) == len(fields) for line in trial.lines):
-        return fields
     how, advice = "with no delimiter found", f"Name the delimiter with {option('delimiter')}"
     if delimiter:
         how = f"split at {delimiter!r}"
