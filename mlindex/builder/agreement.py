@@ -11,6 +11,7 @@ import pyarrow as pa
 from mlindex.builder.commit import Transaction
 from mlindex.builder.ledger import Ledger
 from mlindex.builder.plan import SourceBuild
+from mlindex.builder.source import LastSource
 from mlindex.errors import ArgumentError
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
@@ -111,7 +112,7 @@ def check_forgotten_splits(build: SourceBuild) -> None:
 
 def check_trailing_lists(builds: Sequence[SourceBuild]) -> None:
     """An --exclude at the end of a command applies to the last source, but may be meant for all."""
-    for last in (build for build in builds if build.given.source.is_last):
+    for last in (build for build in builds if isinstance(build.given.source, LastSource)):
         for operand in _excluded_by(last.given.source.stages.get(Exclude)):
             for other in (one for one in builds if one.given.source is not last.given.source):
                 own = _excluded_by(other.stages.get(Exclude))

@@ -36,8 +36,6 @@ class Source(Inputs):
     Attributes, and the stages from `rename` to `exclude`, add to those given to `build_index`.
     """
 
-    is_last = False  # Whether its options were the end of a command that has other sources.
-
     def __init__(self, inputs: Any, **options: Any) -> None:
         super().__init__(inputs, options)
         for name in options:
@@ -48,6 +46,10 @@ class Source(Inputs):
 
     def __repr__(self) -> str:
         return f"<Source with options {', '.join(self.options) or 'none'}>"
+
+
+class LastSource(Source):
+    """The source whose flags end a command, where they may have been meant for all sources."""
 
 
 @dataclass(frozen=True)

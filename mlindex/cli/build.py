@@ -7,7 +7,7 @@ from typing import Any
 
 from mlindex.builder.build import build_index
 from mlindex.builder.expanding import taken_apart
-from mlindex.builder.source import COPIES, DEFAULT_SOURCE, Source
+from mlindex.builder.source import COPIES, DEFAULT_SOURCE, LastSource, Source
 from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree_writer import DEFAULT_FANOUT
@@ -118,8 +118,8 @@ def run(args: argparse.Namespace) -> None:
             sources[name] = Source(sources[name].inputs, **sources[name].options, attributes=values)
     except ArgumentError as error:
         raise UsageError(str(error)) from None
-    if args.current in sources:
-        sources[args.current].is_last = True
+    if last := sources.get(args.current):
+        sources[args.current] = LastSource(last.inputs, **last.options)
     build_index(
         sources,
         args.output,
