@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
 
 SCEPTER_DELIMITER = "#;#"
-COMMENTS = ("# ", ";; ", ";;; ")  # NIST's formats and CMUdict have the semicolons.
 
 _INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
 _PATH_AND_LABEL = re.compile(rb"(.*\.[A-Za-z][A-Za-z0-9]{1,4}) +([^ ]+)")

@@ -34,7 +34,7 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
     """A small file's content as text. If it is none, the ValueError's message says what to do."""
     encoding = _encoding_of(data, encoding)
     with contextlib.suppress(UnicodeError):
-        text = _decoder(io.BytesIO(data), encoding).read()
+        text = data.decode(encoding, "surrogateescape")
         if first_undecodable(text) is None:
             return text
     raise ValueError(undecodable(encoding))
@@ -46,7 +46,7 @@ def first_line(location: Location, size: int) -> str:
     with contextlib.suppress(ManifestError):
         text = Text.detect(location, size, head, None)
         head = head if text.splittable else text.head()
-    return _decoder(io.BytesIO(head), "utf-8-sig").read().lstrip().partition("\n")[0]
+    return head.decode("utf-8-sig", "surrogateescape").lstrip().partition("\n")[0]
 
 
 def first_undecodable(text: str) -> int | None:
@@ -71,7 +71,7 @@ def _encoding_of(head: bytes, given: str | None) -> str:
 
 
 def _decoder(stream: BinaryIO, encoding: str, cr_line_ends: bool = False) -> TextIO:
-    """The one place where bytes become text. Bad bytes are escaped, to spoil only their row."""
+    """A stream as text. Bad bytes are escaped, to spoil only their row."""
     return io.TextIOWrapper(stream, encoding, "surrogateescape", None if cr_line_ends else "")
 
 

@@ -195,8 +195,8 @@ class _Top:
             return False
         if line.may_be_comment:
             votes = self._votes(line.cells, index + 1)
-            width = len(line.text.split() if self.spaced else line.cells)
-            return width != self.width or votes["data"] <= votes["header"]
+            unlike = len(line.cells) != self.width or votes["data"] <= votes["header"]
+            return unlike or (self.spaced and line.text[0] == ";")
         alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
         return bool(self.options.header and alone) or self._is_heading(index)
 

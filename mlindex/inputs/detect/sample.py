@@ -4,11 +4,12 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from mlindex.inputs.base.dialect import COMMENTS, Dialect
+from mlindex.inputs.base.dialect import Dialect
 from mlindex.inputs.detect import looks
 from mlindex.inputs.detect.looks import share
 
 _MOST_ROWS = 300
+_COMMENTS = ("# ", ";; ", ";;; ")  # NIST's formats and CMUdict have the semicolons.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Line:
 
     @property
     def is_comment(self) -> bool:
-        return self.text.startswith(COMMENTS)
+        return f"{self.text} ".startswith(_COMMENTS)
 
     @property
     def may_be_comment(self) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.inputs.base.dialect import COMMENTS, Dialect, TextLayout, TextRow
+from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow
 from mlindex.inputs.base.manifest import Manifest, Types
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import is_utf8, undecodable
@@ -27,7 +27,6 @@ from mlindex.wording import counted, option, spelled
 
 _FLOAT = pa.float64()
 _BOM = b"\xef\xbb\xbf"
-_COMMENTS = tuple(mark.encode() for mark in COMMENTS)
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
@@ -190,6 +189,8 @@ class Delimited:
     def grid(self, data: bytes) -> Grid | None:
         """The block's cells, if every row is regular and good."""
         grid = find_grid(data, self.dialect) if is_utf8(data) else None
+        if grid and self.layout.comments and ord(";") in grid.initials():
+            return None
         if grid and (header := self._repeatable_header):
             surplus = grid.row_lengths - len(header)
             if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
@@ -246,8 +247,10 @@ class Delimited:
 
     def _is_comment(self, data: bytes, row: TextRow) -> bool:
         """Whether a line is marked as a comment, and could not be a record."""
+        if self.dialect.delimiter == " " and data.startswith(b";;", row.start):
+            return True
         width = len(row.cells or ())
-        marks = (*_COMMENTS, b"#") if width == 1 else _COMMENTS
+        marks = b"#" if width == 1 else b"# "
         return width != self.dialect.width and data.startswith(marks, row.start)
 
     def _fault(self, data: bytes, row: TextRow) -> str | None:

@@ -272,7 +272,8 @@ FILES = {
     "speech.csv": ('a.wav,go on\nb.wav,"Stop."\n', None, "quoting='none' to keep"),
     "nulls.csv": ('"n","text"\n1,"cat"\n2,\n3,\n', "n,text", [(1, "cat"), (2, ""), (3, "")]),
     "talk.stm": (
-        ';; LABEL "O" "Overall"\nen_1 A 0.5 1.5 <o,f0,male> go on\nen_1 B 1.5 2.5 <o,f0,male> on\n',
+        ';; LABEL "O"\n;;\nen_1 A 0.5 1.5 <o,f0,male> go on\n;; next\n'
+        "en_1 B 1.5 2.5 <o,f0,male> on\n",
         F2,
         [("en_1", "A 0.5 1.5 <o,f0,male> go on"), ("en_1", "B 1.5 2.5 <o,f0,male> on")],
     ),
