@@ -91,10 +91,11 @@ def test_leaving_the_block_ends_the_retries(site):
     site.intercept = lambda request: (503, {"Retry-After": "100"}, b"")
     before = set(threading.enumerate())
     with FileReader().reading([f"{site.url}/file"]):
-        while not (
-            waiting := [t for t in set(threading.enumerate()) - before if t.name == "mlindex-io"]
-        ):
+        waiting = []
+        while not waiting:  # A thread is listed a moment before it has started.
             time.sleep(0.01)
+            new = set(threading.enumerate()) - before
+            waiting = [one for one in new if one.name == "mlindex-io" and one.is_alive()]
     waiting[0].join(60)
     assert (waiting[0].is_alive(), len(site.requests)) == (False, 1)
 
