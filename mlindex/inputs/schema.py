@@ -250,6 +250,9 @@ def _check_names(
             named = wanted if "f0" in names else names
             if existing is None or named is wanted:
                 advice = f"If they are the same fields, pass {option('fields', named)}."
+        elif existing is not None and set(names) < set(wanted):
+            folders = "".join(f"{name}=VALUE/" for name in wanted if name not in names)
+            advice = f"Put it in a folder named {folders:.300}, or make it a source of its own."
         raise ManifestError(
             f"{manifest.name} has the fields {', '.join(names):.300}, but {owner} has "
             f"{', '.join(wanted):.300}. {advice}"

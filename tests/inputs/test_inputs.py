@@ -78,6 +78,13 @@ def test_the_folders_of_a_partitioned_table_give_their_fields(read):
     assert read(folder, schema=pa.schema({"n": pa.int64()})).rows == [(1,), (2,), (3,)]
 
 
+def test_an_append_that_lacks_a_folders_field_is_told_how_to_give_it(read):
+    schema = pa.schema({"n": pa.int64(), "year": pa.int64()})
+    with pytest.raises(ManifestError, match="in a folder named year=VALUE/"):
+        read.text("n\n1\n", "a.csv", schema=schema)
+    assert read.text("n\n1\n", "year=2024/a.csv", schema=schema).rows == [(1, 2024)]
+
+
 def test_a_cut_off_parquet_file_is_named(read):
     with pytest.raises(ManifestError, match=r"a\.bin cannot be read as Parquet"):
         read.text(parquet()[:-50], "a.bin")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlindex.errors import ArgumentError, unknown
 from mlindex.storage import StorageOptions
 
@@ -80,7 +82,7 @@ class InputOptions:
                 raise ArgumentError(f"{name} must be True or False, not {value!r}.")
         if not isinstance(self.copy_media, str | os.PathLike | None) or self.copy_media == "":
             raise ArgumentError(f"copy_media must be a path or URL, not {self.copy_media!r}.")
-        if self.eos is not None and (type(self.eos) is not int or self.eos < 0):
+        if self.eos is not None and (not np.issubdtype(type(self.eos), np.integer) or self.eos < 0):
             raise ArgumentError(f"eos must be a token's id, not {self.eos!r}.")
         if self.quoting not in (None, *QUOTINGS):
             raise unknown("quoting", self.quoting, QUOTINGS)
@@ -88,6 +90,7 @@ class InputOptions:
             raise unknown("on_error", self.on_error, ("fail", "skip"))
         checks: dict[str, Callable[[Any], object]] = {
             "format": str.lower,
+            "eos": int,
             "fields": _fields,
             "media": lambda names: _fields(names, "media"),
             "delimiter": _delimiter,

@@ -180,3 +180,9 @@ def test_a_cluster_reads_the_same_tokens(read, tmp_path_factory):
     with ray_cluster(tmp_path_factory.mktemp("home"), nodes=1) as address:
         index = build_index(sources, read.folder / "index", engine="ray", ray_address=address)
     assert [record["input_ids"] for record in index] == [*JOINED, [4, 0], [5, 6, 0]]
+
+
+def test_the_last_token_may_be_one_of_numpys_numbers(read):
+    tokens = np.array([5, 0, 7, 0], "uint16")
+    result = read.text(tokens.tobytes(), "a.bin", format="tokens:uint16", eos=tokens[-1])
+    assert result.rows == [([5, 0],), ([7, 0],)]
