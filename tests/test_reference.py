@@ -46,6 +46,7 @@ INTERNAL = {
     "ReadOptions": {"disk_cache", "file_reader", "retry_policy", "threads"},
     "Loader": {"batch_sampler"},
     "SteppedSampler": {"sampler", "follower"},
+    "PositionSampler": {"padding"},
     "Source": {"is_last"},
     "_Rows": {"folder", "root"},
 }

@@ -105,6 +105,7 @@ TARGETS = [
     Target("Pictures/s from loose files", "pictures-disk", 0.95, ("dataset",), "mlindex-files"),
     Target("Tokens/s", "tokens", 1, ("litdata",)),
     Target("Tokens/s", "tokens", 1, ("datasets",)),
+    Target("Tokens/s", "tokens", 1, ("datasets-positions",)),
     Target("Rows/s built from CSV", "build-csv", 1),
     Target("Rows/s built from JSON Lines", "build-jsonl", 1),
     Target("Rows/s built from CSV, shuffled", "build-shuffle", 1),

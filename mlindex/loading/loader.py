@@ -50,6 +50,7 @@ class Loader:
     """
 
     batch_sampler = None  # Trainers look for one, to wrap it or to set its epoch.
+    padding = 0
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class Loader:
         self.grouping, in_lists = _grouping(sampler, options)
         collation = Collation(self.dataset, options.pop("collate_fn", None), in_lists)
         self._pipeline = BatchPipeline(sampler, self.grouping, collation, _checked(options))
-        self.padding = self._batches_given = self._skipped = 0
+        self._batches_given = self._skipped = 0
         self._ahead: _Ahead | None = None
 
     def __repr__(self) -> str:
