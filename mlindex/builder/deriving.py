@@ -19,6 +19,7 @@ from mlindex.index.root import TRAIN, key_list_path
 from mlindex.index.statistics import read_statistics
 from mlindex.index.tree import TreeReader
 from mlindex.inputs import Input, Origin
+from mlindex.stages.base import Overwrote
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.pack import Pack
@@ -27,6 +28,7 @@ from mlindex.stages.rename import Rename
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.splits import Splits
 from mlindex.stages.stored import StoredSource
+from mlindex.stages.unique import Unique
 from mlindex.storage import Location
 from mlindex.wording import option
 
@@ -138,9 +140,23 @@ class Derived:
             for removal in ledger.all_removals(as_built=False):
                 if removal.sources and ledger.part_of(source.meta) not in removal.sources:
                     continue
-                for name in map(bytes.fromhex, removal.stages.key_files()):
-                    _copy(source.folder, index, (key_list_path(name), name))
+                _copy_keys(source.folder, index, removal.stages.key_files())
                 yield replace(removal, sources=()).renamed(stages.new_names)
+
+    def unique(self, stages: Pipeline, overwrote: Overwrote, index: Location) -> Unique | None:
+        """The `unique` that all the sources had, for later appends. Its keys are copied too."""
+        every = list[Unique]()
+        for source, ledger in zip(self.sources, self._ledgers, strict=True):
+            own = ledger.unique(source.meta.schema)
+            own = own and own.carried(stages.new_names, overwrote, source.meta.schema)
+            if own is None or (every and own.operand != every[0].operand):
+                return None
+            every.append(own)
+        for source, own in zip(self.sources, every, strict=True):
+            _copy_keys(source.folder, index, own.key_files())
+        held_out = tuple(keys for own in every for keys in own.held_out)
+        training = tuple(keys for own in every for keys in own.training)
+        return Unique(every[0].operand, held_out, training)
 
     def not_yet_applied(self, removals: Iterable[Update]) -> Iterator[Update]:
         """Those of `removals` that some of these sources have not been through."""
@@ -224,6 +240,11 @@ class Derived:
 def _splits_anew(given: Pipeline) -> bool:
     splits = given.get(Splits)
     return splits is not None and (splits.choice is False or splits.field is not None)
+
+
+def _copy_keys(source: Location, index: Location, files: Iterable[str]) -> None:
+    for name in map(bytes.fromhex, files):
+        _copy(source, index, (key_list_path(name), name))
 
 
 def _copy(source: Location, index: Location, file: tuple[str, bytes]) -> None:

@@ -26,6 +26,7 @@ from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.source_by import SourceBy
 from mlindex.stages.split_names import names_along, split_of
 from mlindex.stages.splits import Splits
+from mlindex.stages.unique import Unique
 from mlindex.storage import Location
 
 PartitionKey: TypeAlias = tuple[str, str]  # A split, and a bucket or "".
@@ -128,6 +129,14 @@ class Ledger:
         holdout = self.stages.get(Holdout)
         rules = holdout.rules or () if holdout else ()
         return [replace(rule, key=self.today(rule.key, schema)) for rule in rules]
+
+    def unique(self, schema: pa.Schema) -> Unique | None:
+        """The latest `unique`, by its field's name in `schema`, if that still has those values."""
+        found = self.stages.get(Unique)
+        for update in self.updates:
+            found = found and found.carried(update.stages.new_names, update.overwrote or {}, schema)
+            found = update.stages.get(Unique) or found
+        return found if found and found.operand.top_field(schema) in schema.names else None
 
     def all_removals(self, *, as_built: bool) -> list[Update]:
         """All that was taken out on purpose, with the fields' names `as_built`, or as of today."""

@@ -37,6 +37,7 @@ from mlindex.stages.side_inputs import described, reading_flags
 from mlindex.stages.source_by import SourceBy
 from mlindex.stages.split_names import with_origins
 from mlindex.stages.splits import Splits
+from mlindex.stages.unique import Unique
 from mlindex.stages.values import quoted
 from mlindex.storage import Pool
 from mlindex.wording import counted, option
@@ -138,6 +139,9 @@ class SourceBuild:
             files = self._derived.known_files() | files
             if self._settings.keep_removals is not False:
                 carried += self._derived.removals(stages, self._index)
+            if not self._history and not stages.get(Unique):
+                unique = self._derived.unique(stages, self._context.overwrote, self._index)
+                stages = stages.with_stages(unique)
         ledger = Ledger(
             self.name,
             StoredFiles.of(self._index, files),

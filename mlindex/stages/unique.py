@@ -16,7 +16,7 @@ from mlindex.engine.records import SPLIT, Records
 from mlindex.engine.steps import CopyField, SetField
 from mlindex.errors import ArgumentError
 from mlindex.index.records import ROW
-from mlindex.stages.base import Context, Flag, Stage
+from mlindex.stages.base import Context, Flag, Overwrote, Stage
 from mlindex.stages.key_files import KeyFiles, unlisted
 from mlindex.stages.keys import Key, text_unless_blank
 from mlindex.stages.operands import Operand
@@ -57,6 +57,13 @@ class Unique(Stage):
 
     def key_files(self) -> Iterable[str]:
         return (name for one in (*self.held_out, *self.training) for name in one.files.values())
+
+    def carried(
+        self, new_names: Mapping[str, str], overwrote: Overwrote, schema: pa.Schema
+    ) -> Self | None:
+        """This stage for records that others have changed, unless their keys are no longer its."""
+        operand = self.operand.renamed(new_names)
+        return None if operand.top_field(schema) in overwrote else replace(self, operand=operand)
 
     def apply(self, records: Records, context: Context) -> Records:
         work, title, before = context.work, context.title, records.rows

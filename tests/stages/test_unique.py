@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -59,6 +60,26 @@ def test_an_update_removes_repeats_and_later_appends_do_too(out):
     assert by_split(update_index(out, unique="key")) == {"train": [0], "val": [3]}
     build_index(rows("abc", 4, split="train"), out, append=True)
     assert ids(build_index(rows("cd", 7, split="train"), out, append=True)) == [0, 6, 8]
+
+
+@pytest.mark.parametrize("by_update", [False, True])
+def test_a_derived_index_knows_the_keys_and_keeps_its_copies(out, tmp_path, by_update):
+    first, given = tmp_path / "first", [*rows("aa", split="train"), *rows("b", 2, split="test")]
+    build_index(given, first, unique=None if by_update else "key")
+    if by_update:
+        update_index(first, unique="key")
+    build_index(first, tmp_path / "second", repeat="2")
+    assert ids(build_index(tmp_path / "second", out, rename={"key": "word"})) == [0, 0]
+    shutil.rmtree(first)
+    shutil.rmtree(tmp_path / "second")
+    index = build_index(rows("abc", 3, split="train"), out, append=True)
+    assert by_split(index) == {"train": [0, 0, 5], "test": [2]}
+
+
+def test_keys_that_a_derivation_makes_anew_are_not_the_known_ones(out, tmp_path):
+    build_index(rows("ab"), tmp_path / "first", unique="key")
+    build_index(tmp_path / "first", out, compute={"key": "chr(ascii(key) + 1)"})
+    assert ids(build_index(rows("a", 2), out, append=True)) == [0, 1, 2]
 
 
 def test_a_field_called_as_in_webdataset_keeps_its_values(out):
