@@ -166,19 +166,23 @@ class Loader:
         """The same on every rank. It is one text, so that any checkpoint format keeps it whole."""
         state = self.sampler.state_dict()
         state["loader"] = self.grouping.saved(self._machine.step)
+        if skipped := self._machine.skipped:
+            state["skipped"] = [[one.start, one.stop] for one in skipped]
         return {STATE_KEY: json.dumps(state, separators=(",", ":"))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a Loader's state or a sampler's, or raise StateError and change nothing."""
-        counts = None
+        counts, skipped = None, list[range]()
         if isinstance(state, Mapping) and STATE_KEY in state:
             try:
                 state = json.loads(state[STATE_KEY])
                 counts = [whole_number(key, state["loader"][key]) for key in ("step", "in_epoch")]
+                skipped = [range(start, stop) for start, stop in state.pop("skipped", ())]
             except (ValueError, TypeError, KeyError) as error:
                 raise damaged(f"{type(error).__name__}: {error}") from None
         self.sampler.load_state_dict(state)
         self.grouping.restore(self._machine.step, counts)
+        self._machine.skipped = tuple(skipped)
 
     def stats(self) -> dict[str, Any]:
         """The `batches` that this rank's loop has got, and the records `skipped` in them.
@@ -190,7 +194,14 @@ class Loader:
 
     def consumed(self) -> dict[str, dict[str, Any]]:
         """What the whole job has taken of each source before `step`, on all ranks and restarts."""
-        return self._machine.steps.consumed(self._machine.step)
+        drawn_before = self._machine.steps.consumed
+        found = drawn_before(self._machine.step)
+        for steps in self._machine.skipped:
+            before, after = drawn_before(steps.start), drawn_before(steps.stop)
+            for source in found.keys() & after.keys():
+                for name, figure in after[source].items():
+                    found[source][name] -= figure - before.get(source, {}).get(name, 0)
+        return found
 
     def _has_ended(self) -> bool:
         return self._max_steps is not None and self.step >= self._max_steps

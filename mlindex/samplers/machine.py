@@ -25,6 +25,7 @@ class Machine(Generic[T]):
         moves: Counts seeks, restores and changes of epoch, so that an iterator can notice one.
         restored, reached: The first and last step that a loop can be at. `reached` is None until
             something has been handed out.
+        skipped: The rest of each epoch that was left for a later one, before `step`.
         prefetch: What the last iteration has given to a DataLoader's workers, if it had any.
         agreement: The check of ranks, unless it is turned off or a mixture makes it.
         is_child: Whether a mixture keeps this place, and so counts its steps.
@@ -35,6 +36,7 @@ class Machine(Generic[T]):
         self.step = self.moves = self.restored = 0
         self.reached: int | None = None
         self.placed = self.is_child = False
+        self.skipped: tuple[range, ...] = ()
         self.prefetch: guards.Prefetch | None = None
         self._asked: int | None = None  # What `set_epoch` chose for the next iteration.
         self._begun: int | None = None  # The last iteration's epoch, unless the step was moved.
@@ -94,7 +96,7 @@ class Machine(Generic[T]):
 
     def restore(self, step: int) -> None:
         self._move(step, placed=True)
-        self.restored, self.reached = step, None
+        self.restored, self.reached, self.skipped = step, None, ()
 
     def refresh(self) -> None:
         """Make running iterators drop what they have read ahead, as the steps have changed."""
@@ -110,6 +112,8 @@ class Machine(Generic[T]):
             if not self._placed_at_end_of(number):
                 if number < current.number:
                     self.steps.draw_anew()
+                elif self.step > current.start:
+                    self.skipped += (range(self.step, current.stop),)
                 self._move(self.steps.epoch_start(number), placed=False)
         self._asked = number
 
@@ -212,6 +216,7 @@ class Machine(Generic[T]):
         """Change the step without disturbing an epoch's running iterator."""
         self.steps.stand_at(step)
         self.step, self.restored = step, min(step, self.restored)
+        self.skipped = tuple(one for one in self.skipped if one.stop <= step)
         if self.reached is not None:
             self.reached = max(self.reached, step)
 

@@ -316,6 +316,23 @@ def test_consumed_counts_what_the_loops_of_all_ranks_have_taken_through_a_restar
     }
 
 
+@pytest.mark.parametrize("calls_set_epoch", [False, True])
+def test_consumed_leaves_out_the_rest_of_an_epoch_that_was_left(index, calls_set_epoch):
+    def records(loader):
+        return Counter({name: one["records"] for name, one in loader.consumed().items()})
+
+    loader, drawn = loader_of(index, endless=False), Counter()
+    for epoch in range(4):
+        if calls_set_epoch:
+            loader.set_epoch(epoch)
+        drawn.update(text[0] for batch in take(loader, 3) for text in batch)
+        assert records(loader) == drawn
+    assert loader.epoch == 3
+    assert records(restored(loader_of(index, endless=False), loader.state_dict())) == drawn
+    loader.seek(0)
+    assert records(loader).total() == 0
+
+
 @pytest.mark.parametrize(
     ("keep_order", "ranks", "counted"), [(True, 1, 20), (False, 1, 20), (False, 2, 16)]
 )
