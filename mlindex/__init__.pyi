@@ -1,5 +1,6 @@
 from .builder.build import build_index as build_index
 from .builder.source import Source as Source
+from .builder.update import update_index as update_index
 from .config.registry import SAMPLERS as SAMPLERS
 from .errors import ArgumentError as ArgumentError
 from .errors import ConflictError as ConflictError
@@ -20,7 +21,6 @@ from .loading.dataset import RecordDataset as RecordDataset
 from .loading.loader import Loader as Loader
 from .maintenance.export import export_index as export_index
 from .maintenance.gc import gc_index as gc_index
-from .builder.update import update_index as update_index
 from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
 from .samplers.keys import dict_to_yaml as dict_to_yaml
