@@ -25,10 +25,10 @@ LIMIT_SECONDS = 180  # Beyond a measurement's own time. A contender that takes l
 def sizes(scale: float) -> dict[str, int]:
     """Pictures come in whole batches for each worker, in each half of an epoch.
 
-    There are over 16,384 of them, since a small source has no clumps.
+    There are over 16,384 of them, and of the records, since a small source is not shuffled.
     """
     step = 2 * pictures.WORKERS * pictures.BATCH * 3
-    count = max(10_000, round(5_000_000 * scale))
+    count = max(20_000, round(5_000_000 * scale))
     return {
         "records": count,
         "covered": min(count, 50_000),

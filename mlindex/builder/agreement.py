@@ -97,17 +97,18 @@ def check_forgotten_splits(build: SourceBuild) -> None:
         return
     for _, ledger in itertools.islice(build.family.values(), 1):
         stages = ledger.stages if ledger else Pipeline()
-        ways = [(rule.key, str(rule)) for rule in (stages.get(Holdout) or Holdout()).rules or ()]
+        # A holdout's key may have been renamed or lost since, so the new fields do not tell.
+        ways = list(map(str, (stages.get(Holdout) or Holdout()).rules or ()))
         field = (stages.get(Splits) or Splits()).field
-        if field and field.field.lower() != "split":  # That one is found without a flag.
-            ways.append((field, option("split_field", str(field))))
-        for key, flags in ways:
-            if key and _has(build.fields, key):
-                raise ArgumentError(
-                    f"Source {build.name!r} was split by {key}, but this build does not split it, "
-                    f"so held-out records would be trained on. Pass {flags} again, or "
-                    f"{option('splits', False)} to train on all."
-                )
+        # A field called `split` is found without a flag.
+        if field and field.field.lower() != "split" and _has(build.fields, field):
+            ways.append(option("split_field", str(field)))
+        for flags in ways:
+            raise ArgumentError(
+                f"Source {build.name!r} was split, but this build does not split it, so held-out "
+                f"records would be trained on. Pass {flags} again, or {option('splits', False)} to "
+                "train on all."
+            )
 
 
 def check_trailing_lists(builds: Sequence[SourceBuild]) -> None:

@@ -45,7 +45,7 @@ class HoldoutRule:
         shares = dict[str, float]()
         for name, share in self.shares:
             shares[name] = round(shares.get(name, 0) + share, 12)
-        return f"{option('holdout', shares)} and {option('holdout_key', str(self.key))}"
+        return f"{option('holdout', shares)} and {option('holdout_key', str(self.key or 'FIELD'))}"
 
     def extended(self, shares: Iterable[Pair]) -> "HoldoutRule":
         """This rule, with what it takes for each of `shares` to be at least as large."""

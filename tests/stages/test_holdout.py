@@ -89,3 +89,14 @@ def test_a_blank_key_is_missing(out):
     with pytest.warns(MlindexWarning, match="100 records without key"):
         index = build_index(rows, out, holdout={"val": 0.9}, holdout_key="key")
     assert {n % 2 for n in by_split(index)["val"]} == {1}
+
+
+@pytest.mark.parametrize("change", [{"columns": "text"}, {"rename": {"id": "key"}}])
+def test_a_replacement_needs_the_holdout_even_if_its_key_has_gone(out, change):
+    given = [{"id": n, "text": f"text {n}"} for n in range(40)]
+    build_index(given, out, holdout={"val": 0.25}, holdout_key="id")
+    for options in (change, {}):
+        build_index(out, out, overwrite=True, **options)
+    with pytest.raises(ArgumentError, match=r"held-out records would be trained on.*holdout="):
+        build_index(given, out, replace=True)
+    assert len(build_index(given, out, replace=True, splits=False)) == 40

@@ -91,7 +91,8 @@ def check_chain(index, legs, *, endless, shuffle, max_passes):
             options["select_sources"] = list(shares)
         else:
             shares = {"a": 1} | shares  # It has no limit.
-            options["probabilities"] = {"a": 1} if is_live else shares
+            # Live shares outlast a restart with the same arguments, and no leg's are 6 to 1.
+            options["probabilities"] = {"a": 6, "b": 1} if is_live else shares
         samplers, alone = (pooled(index, batch, n, state, **options) for n in (ranks, 1))
         for sampler in (*samplers, *alone) if endless and is_live else ():
             sampler.set_probabilities(shares)
