@@ -21,7 +21,7 @@ def test_a_file_with_gzip_encoding_gives_every_record_and_its_content(azurite, t
     with BlobClient.from_connection_string(keys, "bucket", f"{name}.jsonl") as blob:
         settings = ContentSettings(content_encoding="gzip")
         blob.upload_blob(gzip.compress(content), content_settings=settings)
-    assert list(build_index(url, tmp_path, storage_options=azurite.options)) == rows
+    assert list(build_index(url, tmp_path, shuffle=False, storage_options=azurite.options)) == rows
     dataset = RecordDataset(fetch="path", storage_options=azurite.options)
     assert dataset[{"path": url}]["__bytes__"] == content
 
@@ -33,5 +33,7 @@ def test_a_url_keeps_its_account(azurite, tmp_path):
     one, other = (f"abfs://bucket@{account}.dfs.core.windows.net/{name}" for account in "ab")
     assert Location.of(one, azurite.options) != Location.of(other, azurite.options)
     build_index(one, tmp_path, storage_options=azurite.options)
-    index = build_index([one, other], tmp_path, append=True, storage_options=azurite.options)
+    index = build_index(
+        [one, other], tmp_path, append=True, copies="add", storage_options=azurite.options
+    )
     assert [record["path"] for record in index] == [f"{one}/a.png", f"{other}/a.png"]

@@ -56,7 +56,9 @@ def zipped(gcs):
 
 def test_a_manifest_with_gzip_encoding_gives_every_record(zipped, tmp_path):
     zipped.put("a.jsonl", "".join(json.dumps(row) + "\n" for row in ROWS).encode())
-    index = build_index(f"{zipped.url}/a.jsonl", tmp_path, storage_options=zipped.options)
+    index = build_index(
+        f"{zipped.url}/a.jsonl", tmp_path, shuffle=False, storage_options=zipped.options
+    )
     assert list(index) == ROWS
 
 
