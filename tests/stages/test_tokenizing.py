@@ -252,6 +252,7 @@ def test_what_is_derived_from_format_2_keeps_its_tokenizer_and_packing(out, tmp_
         build_index(tmp_path / "new", out, append=True)
 
 
+@TRANSFORMERS
 def test_packs_that_are_taken_as_tokenized_stay_packs(out):
     index = build_index(FORMAT_2 / "index", out, tokenize={"text": FORMAT_2 / "model"})
     assert index[0]["position_ids"] == [0, 1, 2, 3, 4, 5, 0, 1]

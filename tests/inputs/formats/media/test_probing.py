@@ -170,5 +170,5 @@ def test_a_missing_plugin_is_named_and_the_file_not_blamed(head, module, package
 def test_a_rotation_that_only_xmp_states_is_applied_as_in_decoding(format):
     data = io.BytesIO()
     Image.new("L", (4, 2)).save(data, format, xmp=b'<rdf:Description tiff:Orientation="6"/>')
-    assert ImageOps.exif_transpose(Image.open(data)).size == (2, 4)
-    assert probe(data, format) == {"width": 2, "height": 4}
+    width, height = ImageOps.exif_transpose(Image.open(data)).size  # Pillow 11.0 ignores it.
+    assert probe(data, format) == {"width": width, "height": height}
