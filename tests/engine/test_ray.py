@@ -88,7 +88,8 @@ def test_the_command_builds_on_a_shared_disk_and_reads_no_records_itself(
     with monkeypatch.context() as patch:
         for method in ("open", "read_range"):
             patch.delattr(Location, method)
-        flags = ["--shuffle", "--engine", "ray", "--ray-address", cluster]
+        # A summary looks at some written records, for what their media will cost.
+        flags = ["--shuffle", "--quiet", "--engine", "ray", "--ray-address", cluster]
         assert main(["build", glob, "-o", str(out), *flags]) == 0
     assert list(Index.open(out)) == list(build_index(glob, tmp_path / "local", shuffle=True))
 
