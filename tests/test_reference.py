@@ -170,6 +170,7 @@ def test_results_have_their_members():
         # Importing a framework takes seconds.
         pytest.param(one.name, marks=[pytest.mark.frameworks] * (one.name != "scepter"))
         for one in pkgutil.iter_modules(mlindex.integrations.__path__)
+        if one.name != "model_inputs"  # `transformers` exports what is public of it.
     ],
 )
 def test_an_integration_has_its_names(name):
@@ -177,7 +178,8 @@ def test_an_integration_has_its_names(name):
     own = {
         f"{module.__name__}.{name}": one
         for name, one in vars(module).items()
-        if name[0] != "_" and getattr(one, "__module__", None) == module.__name__
+        if name in getattr(module, "__all__", ())
+        or (name[0] != "_" and getattr(one, "__module__", None) == module.__name__)
     }
     assert set(re.findall(rf"^({module.__name__}\.\w+)\(", PAGE, re.M)) == set(own)
     for title, thing in own.items():

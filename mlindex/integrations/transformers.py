@@ -233,8 +233,7 @@ class Trainer(transformers.Trainer):
                 if must_be_packs and INPUT_IDS in found and mask_axes <= 2:
                     raise ArgumentError(
                         "These packs lack position_ids or seq_lens, so their documents would see "
-                        "each other. Draw them with MultiLevelBatchSampler, and keep both in what "
-                        f"a transform returns. {_TO_ACCEPT}"
+                        f"each other. Keep both in what a transform returns. {_TO_ACCEPT}"
                     )
                 return found if keys is None else _without_extras(found, takes)
             self._check_packs(takes, is_default=is_default)

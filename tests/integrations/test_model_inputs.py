@@ -207,10 +207,15 @@ def test_packs_that_have_lost_their_documents_stop(indexes, tmp_path):
     def bare(record):
         return {name: record[name] for name in ("input_ids", "labels")}
 
-    index = indexes["labelled packs"]
+    loader = loader_of(indexes["labelled packs"], 3, m.RecordDataset(bare))
+    with pytest.raises(m.ArgumentError, match=r"lack position_ids.*default_data_collator"):
+        trainer_of(tmp_path, llama()).evaluate(loader)
+    accepting = trainer_of(tmp_path, llama(), None, default_data_collator)
+    assert np.isfinite(accepting.evaluate(loader)["eval_loss"])
+
+
+def test_packs_that_are_drawn_by_position_keep_their_documents(indexes, tmp_path):
+    index, trainer = indexes["labelled packs"], trainer_of(tmp_path, llama())
     by_position = m.Loader(m.EvalDistributedSampler(index), index, batch_size=3)
-    for loader in (loader_of(index, 3, m.RecordDataset(bare)), by_position):
-        with pytest.raises(m.ArgumentError, match=r"lack position_ids.*default_data_collator"):
-            trainer_of(tmp_path, llama()).evaluate(loader)
-        accepting = trainer_of(tmp_path, llama(), None, default_data_collator)
-        assert np.isfinite(accepting.evaluate(loader)["eval_loss"])
+    ours, usual = (trainer.evaluate(one)["eval_loss"] for one in (by_position, loader_of(index, 3)))
+    assert ours == pytest.approx(usual, abs=1e-5)
