@@ -29,6 +29,7 @@ from mlindex.storage import Location
 from tests import servers
 from tests.indexes import write_index
 from tests.sampling import texts
+from tests.threads import ends
 
 forks = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:.*multi-threaded, use of fork"
@@ -391,8 +392,7 @@ def test_a_failed_batch_leaves_no_thread_retrying(http):
             contents(dataset, "gone", f"{proxy.url}/a")
         for thread in set(threading.enumerate()) - before:
             if thread.name == "mlindex-io":
-                thread.join(20)
-                assert not thread.is_alive()
+                assert ends(thread, 20)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from mlindex import MixtureOfSamplers, MultiLevelBatchSampler, RecordDataset
 from tests.indexes import write_index
 from tests.sampling import take, texts, through_json
+from tests.threads import ends
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -158,5 +159,5 @@ def test_no_thread_outlives_a_dropped_loader_and_sampler(index, kind, workers):
     del batches
     gc.collect()
     for thread in started:
-        thread.join(10)
+        ends(thread, 10)
     assert set(threading.enumerate()) <= before

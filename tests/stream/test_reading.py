@@ -27,6 +27,7 @@ from mlindex.stream.gather import Pieces
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import global_batches, on_ranks, take
 from tests.servers import FileHandler, http_server
+from tests.threads import ends
 
 
 def our_threads():
@@ -169,7 +170,7 @@ def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http
         assert len(our_threads() - others) > 1
         del batches
         for thread in our_threads() - others:
-            thread.join(60)
+            ends(thread, 60)
         assert our_threads() <= others
     finally:
         gc.enable()
@@ -194,7 +195,7 @@ def test_an_iterator_may_be_collected_by_its_own_worker(tmp_path, monkeypatch):
         del cycle
         dropped.set()
         for thread in our_threads() - others:
-            thread.join(20)
+            ends(thread, 20)
         assert our_threads() <= others
     finally:
         gc.enable()
