@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from mlindex import build_index
@@ -31,17 +32,22 @@ def die_at(fatal):
         setattr(os, name, counted(getattr(os, name)))
 
 
-def main(source, folder, options):
+def run_until_not_killed(folder, change):
+    """`change` is called with each run's copy of the index."""
     tasks.TASK_BYTES = 8_000
     for number in itertools.count():
         output = shutil.copytree(Path(folder, "old"), Path(folder, str(number)))
         if not (child := os.fork()):
             die_at(number)
-            build_index(source, output, **json.loads(options))
+            change(output)
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status != -signal.SIGKILL:
             sys.exit(status)
+
+
+def main(source, folder, options):
+    run_until_not_killed(folder, partial(build_index, source, **json.loads(options)))
 
 
 if __name__ == "__main__":

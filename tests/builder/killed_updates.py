@@ -4,33 +4,19 @@ Usage: killed_updates.py FOLDER OPTIONS_JSON. Run N works on FOLDER/N, a copy of
 last run is not killed.
 """
 
-import itertools
 import json
-import os
-import shutil
-import signal
 import sys
-from pathlib import Path
+from functools import partial
 
 import pyarrow as pa
 
 from mlindex import update_index
-from mlindex.engine import tasks
-from tests.builder.killed_builds import die_at
+from tests.builder.killed_builds import run_until_not_killed
 
 
 def main(folder, options):
-    tasks.TASK_BYTES = 8_000
     pa.array([0])  # Imports pandas once, where each run would.
-    for number in itertools.count():
-        url = shutil.copytree(Path(folder, "old"), Path(folder, str(number)))
-        if not (child := os.fork()):
-            die_at(number)
-            update_index(url, **json.loads(options))
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status != -signal.SIGKILL:
-            sys.exit(status)
+    run_until_not_killed(folder, partial(update_index, **json.loads(options)))
 
 
 if __name__ == "__main__":
