@@ -27,7 +27,7 @@ import pyarrow as pa
 
 from mlindex import Index, ReadOptions
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.index.tree_writer import TreeWriter
+from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # For the tests' trees.

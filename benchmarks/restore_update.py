@@ -21,9 +21,9 @@ from pathlib import Path
 import numpy as np
 
 from mlindex import Index
-from mlindex.index.drops import DropsWriter
+from mlindex.index.lineage import DropsWriter
 from mlindex.index.root import TRAIN, Change, PartitionMeta, SourceMeta
-from mlindex.index.tree_writer import TreeWriter
+from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # For the tests' server and trees.

@@ -22,8 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from mlindex.index.drops import Drops, DropsReader, DropsWriter
-from mlindex.index.lineage import RowMap
+from mlindex.index.lineage import Drops, DropsReader, DropsWriter, RowMap
 from mlindex.storage import Location
 
 FILE_ROWS = 1_000_000

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from mlindex import Index
-from mlindex.index.drops import DropsWriter
 from mlindex.index.leaf import encode_leaf
+from mlindex.index.lineage import DropsWriter
 from mlindex.index.lookup import Lookup
 from mlindex.index.node import Node, checksum, encode_branch, file_id
 from mlindex.index.root import (
@@ -18,11 +18,11 @@ from mlindex.index.root import (
     PartitionMeta,
     Root,
     SourceMeta,
+    encode_root,
     next_root,
     root_path,
 )
-from mlindex.index.root_file import encode_root
-from mlindex.index.tree_writer import TreeWriter
+from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location
 
 SCHEMA = pa.schema({"id": pa.int64(), "text": pa.string()})

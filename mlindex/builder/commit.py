@@ -20,8 +20,17 @@ from mlindex.errors import (
     StorageError,
     warn,
 )
-from mlindex.index.root import CURRENT_ROOT, Change, Root, SourceMeta, next_root, root_path
-from mlindex.index.root_file import ForeignRootError, encode_root, read_root
+from mlindex.index.root import (
+    CURRENT_ROOT,
+    Change,
+    ForeignRootError,
+    Root,
+    SourceMeta,
+    encode_root,
+    next_root,
+    read_root,
+    root_path,
+)
 from mlindex.storage import Location, removed_afterwards
 from mlindex.wording import option
 

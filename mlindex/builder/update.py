@@ -28,15 +28,14 @@ from mlindex.engine.report import Report
 from mlindex.engine.work import Engine, Work
 from mlindex.errors import ArgumentError, ConflictError, CorruptIndexError, unknown
 from mlindex.index.arrays import as_numpy
-from mlindex.index.drops import DropsWriter
 from mlindex.index.fingerprint import Digest
 from mlindex.index.index import Index, index_folder
+from mlindex.index.lineage import DropsWriter
 from mlindex.index.records import ROW
-from mlindex.index.root import Change, PartitionMeta, Root, SourceMeta
-from mlindex.index.root_file import read_root
+from mlindex.index.root import Change, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.selection import chosen
 from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
-from mlindex.index.tree_writer import DEFAULT_FANOUT
+from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.base import Context
 from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude, KeyList, Unmatched

@@ -23,7 +23,7 @@ from mlindex.engine.work import Work
 from mlindex.index.fingerprint import Digest
 from mlindex.index.root import TRAIN, PartitionMeta
 from mlindex.index.statistics import Statistics, combined, decode_statistics, write_statistics
-from mlindex.index.tree_writer import TreeWriter
+from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location, Pool
 
 _ENOUGH_TASKS = 32

@@ -10,7 +10,7 @@ from mlindex.builder.expanding import taken_apart
 from mlindex.builder.source import COPIES, DEFAULT_SOURCE, LastSource, Source
 from mlindex.cli import UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
-from mlindex.index.tree_writer import DEFAULT_FANOUT
+from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.pipeline import FLAGS
 
 USAGE = "[INPUT ...] [--source NAME=INPUT ...] -o INDEX [flags]"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import redact
 
 
 def pair(text: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from mlindex.cli.pages.records import MOST_RECORDS, Batch, add_batches
 from mlindex.cli.pages.thumbnails import Previewer
 from mlindex.errors import unknown, warn
 from mlindex.index.index import Index
-from mlindex.index.jsonlines import json_line
+from mlindex.index.records import json_line
 from mlindex.index.root import TRAIN
 from mlindex.order.draws import Share
 from mlindex.wording import counted

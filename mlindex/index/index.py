@@ -16,12 +16,9 @@ import xxhash
 
 from mlindex.errors import RowError, UnknownSourceError, unknown, whole_number
 from mlindex.index.lookup import Lookup
-from mlindex.index.pack_rows import as_records
 from mlindex.index.records import Record, RecordMaker
-from mlindex.index.root import CURRENT_ROOT, TRAIN, Root
-from mlindex.index.root_file import read_root
-from mlindex.index.selection import Selection
-from mlindex.index.tables import arrow_table, data_frame
+from mlindex.index.root import CURRENT_ROOT, TRAIN, Root, read_root
+from mlindex.index.selection import Selection, arrow_table, data_frame
 from mlindex.storage import Location, StorageOptions
 from mlindex.storage.web_records import is_on_the_web, marked
 
@@ -73,7 +70,7 @@ class _Rows:
         for source, partition in self._partitions:
             maker = RecordMaker(source, partition, record_format="dict")
             for batch in self._lookup.scan(source.schema, partition):
-                yield from self._marked(as_records(maker, batch))
+                yield from self._marked(maker.records(batch))
 
     def take(self, rows: Iterable[SupportsIndex]) -> list[Record]:
         """The records at `rows`, in that order. Their blocks are read concurrently."""
@@ -88,7 +85,7 @@ class _Rows:
             source, partition = self._partitions[number]
             maker = RecordMaker(source, partition, record_format="dict")
             for which, batch in self._lookup.take(source.schema, partition, own_rows):
-                records = as_records(maker, batch)
+                records = maker.records(batch)
                 found.update(zip((places[n] for n in which), records, strict=True))
         return self._marked([found[place] for place in range(len(found))])
 

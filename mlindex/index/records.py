@@ -1,7 +1,10 @@
-"""Records: a partition's stored rows, with its attributes, as dicts or as Arrow batches."""
+"""Records: a partition's stored rows, with its attributes, as dicts, Arrow batches or JSON."""
 
+import base64
+import datetime
 import itertools
 import json
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from operator import setitem
@@ -13,7 +16,16 @@ from numpy.typing import ArrayLike
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, int_array, text_scalar
-from mlindex.index.packs import ATTENTION_MASK, ROLE, PackFields, is_list, piece_lengths
+from mlindex.index.packs import (
+    ATTENTION_MASK,
+    POSITION_IDS,
+    ROLE,
+    PackFields,
+    as_rows,
+    is_list,
+    piece_lengths,
+    with_positions,
+)
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.wording import option
 
@@ -24,7 +36,10 @@ ROW = "__row__"
 BUCKET = "__bucket__"
 PADDING = "__padding__"
 SEED = "__seed__"
-POSITION_IDS = "position_ids"
+
+# JSON escapes only the controls below U+0020. A terminal obeys these too, or a reader may end the
+# line at them: the other controls, the line separators, and the marks that turn text around.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class RecordMaker:
@@ -120,6 +135,14 @@ class RecordMaker:
                 record[name] = _copied(value)
         return records
 
+    def records(self, stored: pa.RecordBatch) -> list[Record]:
+        """Stored rows as dicts. Packs among them are as a sampler gives them."""
+        if self.packs is None:
+            return self.dicts(stored)
+        length = self.packs.length
+        rows = as_rows(self.shape(stored, []), self.packs, length)
+        return self.dicts(with_positions(rows, length))
+
     def arrow(self, shaped: pa.RecordBatch) -> pa.RecordBatch:
         """The same records as `dicts` gives, as columns."""
         columns = [
@@ -197,3 +220,24 @@ def _copied(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return value
+
+
+def json_line(record: Record) -> bytes:
+    """`record` as UTF-8, with its newline. Any record can be written.
+
+    NaN and the infinities are written as Python's `json` reads them. Values that JSON lacks become
+    text: bytes in Base64, times in ISO 8601, and the rest, such as decimals, as `str` gives them.
+    """
+    text = _ENCODER.encode(record)
+    if not text.isascii() or "\x7f" in text:
+        text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return f"{text}\n".encode(errors="backslashreplace")  # A lone surrogate becomes its escape.
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_as_text)

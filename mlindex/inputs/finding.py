@@ -16,7 +16,7 @@ from mlindex.inputs.base.input import Input
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats.media.listing import Listing, of_folder, of_matches, visible
 from mlindex.storage import Location, Locator, Pool, StorageOptions
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import redact
 
 MAX_BRACE_NAMES = 1_000_000
 

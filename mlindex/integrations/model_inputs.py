@@ -9,8 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from mlindex.errors import ArgumentError
-from mlindex.index.packs import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS
-from mlindex.index.records import POSITION_IDS
+from mlindex.index.packs import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS, POSITION_IDS
 from mlindex.loading.collation import SEQ_LENS, collate
 
 _OF_PACKS = (POSITION_IDS, SEQ_LENS)

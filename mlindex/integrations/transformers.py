@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mlindex.errors import ArgumentError, MissingExtraError, StateError
-from mlindex.index.packs import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS, PackFields
-from mlindex.index.records import PADDING, POSITION_IDS
+from mlindex.index.packs import ATTENTION_MASK, IGNORED, INPUT_IDS, LABELS, POSITION_IDS, PackFields
+from mlindex.index.records import PADDING
 from mlindex.index.root import Root
 from mlindex.loading.collation import SEQ_LENS
 from mlindex.loading.loader import STATE_KEY, Loader, require_whole_rounds

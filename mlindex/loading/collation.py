@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mlindex.errors import ArgumentError
-from mlindex.index.records import PADDING, POSITION_IDS
+from mlindex.index.packs import POSITION_IDS
+from mlindex.index.records import PADDING
 from mlindex.samplers.optional_torch import require_torch
 from mlindex.storage.web_records import WebRecord
 from mlindex.wording import printable

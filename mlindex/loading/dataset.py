@@ -21,7 +21,7 @@ from mlindex.loading.lookahead import Foresight, Hint, Hinted
 from mlindex.loading.padding import is_padding, marked_batch, marked_record, marks_in
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
-from mlindex.storage.locator import SecondHostError
+from mlindex.storage.location import SecondHostError
 from mlindex.storage.web_records import WebRecord, mark_of, marked
 from mlindex.stream.options import ReadOptions
 

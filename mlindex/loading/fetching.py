@@ -16,10 +16,9 @@ from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, Stor
 from mlindex.loading.clumps import Handover, SharedReading
 from mlindex.loading.lookahead import Hint
 from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
-from mlindex.storage.lazy_file import LazyFile
+from mlindex.storage.credentials import redact
 from mlindex.storage.ranges import MARK, Range
-from mlindex.storage.reader import REQUEST_BYTES
-from mlindex.storage.redact import redact
+from mlindex.storage.reader import REQUEST_BYTES, LazyFile
 from mlindex.storage.urls import is_remote, origin_of
 from mlindex.storage.web_records import WebRecord, check_allowed
 from mlindex.stream.options import ReadOptions

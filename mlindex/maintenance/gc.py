@@ -11,12 +11,10 @@ from dataclasses import dataclass
 from numbers import Real
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
-from mlindex.index.drops import DROPS
 from mlindex.index.index import index_folder
-from mlindex.index.lineage import needed_drops
+from mlindex.index.lineage import DROPS, needed_drops
 from mlindex.index.node import Node
-from mlindex.index.root import CURRENT_ROOT, FOLDERS, root_path
-from mlindex.index.root_file import load_root, read_root
+from mlindex.index.root import CURRENT_ROOT, FOLDERS, load_root, read_root, root_path
 from mlindex.index.tree import TreeReader
 from mlindex.storage import FileInfo, Location, Pool, StorageOptions
 

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Literal
 
 from mlindex.errors import StorageError
-from mlindex.index.root import Root, SourceMeta
-from mlindex.index.root_file import read_root
+from mlindex.index.root import Root, SourceMeta, read_root
 from mlindex.storage import Location, Pool
 
 

@@ -25,10 +25,9 @@ from mlindex.index.root import SourceMeta
 from mlindex.inputs import MEDIA, Media, as_input, extension
 from mlindex.maintenance.verify import Verification
 from mlindex.storage import FileInfo, FileReader, Pool, Read, StorageOptions
-from mlindex.storage.locator import SecondHostError
+from mlindex.storage.credentials import holds_credentials, redact
+from mlindex.storage.location import SecondHostError
 from mlindex.storage.ranges import MARK, Range
-from mlindex.storage.redact import redact
-from mlindex.storage.scopes import holds_credentials
 from mlindex.wording import option
 
 MOST_PROBLEMS = 1000

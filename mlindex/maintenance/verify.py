@@ -15,13 +15,11 @@ import xxhash
 
 from mlindex.errors import CorruptIndexError, NotFoundError, whole_number
 from mlindex.index.arrays import LARGE_BLOCK_POOL
-from mlindex.index.drops import DROPS, decode_block
 from mlindex.index.index import index_folder
 from mlindex.index.leaf import decode_blocks
-from mlindex.index.lineage import needed_drops
+from mlindex.index.lineage import DROPS, decode_block, needed_drops
 from mlindex.index.node import MAX_FANOUT, Node
-from mlindex.index.root import CURRENT_ROOT, Root, root_path
-from mlindex.index.root_file import load_root, read_root
+from mlindex.index.root import CURRENT_ROOT, Root, load_root, read_root, root_path
 from mlindex.index.tree import TreeReader, all_match
 from mlindex.storage import Location, Pool, StorageOptions
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from mlindex.errors import ArgumentError, NotFoundError
 from mlindex.index.index import Index, SourceView, index_folder
-from mlindex.index.root import CURRENT_ROOT
-from mlindex.index.root_file import ForeignRootError, read_root
+from mlindex.index.root import CURRENT_ROOT, ForeignRootError, read_root
 from mlindex.inputs import Input, extension, find_inputs
 from mlindex.scepter.lists import LineFormat, ScepterIndex, bucket_prefix, list_or_manifest
 from mlindex.scepter.records import ScepterOptions

@@ -28,8 +28,8 @@ from mlindex.inputs.base.kinds import MEDIA
 from mlindex.inputs.formats.media.shards import Shards, kind_of, remove_abandoned, writing_shards
 from mlindex.stages.base import Context, Stage
 from mlindex.storage import Location, Locator, Pool, StorageOptions
+from mlindex.storage.credentials import redact
 from mlindex.storage.ranges import MARK, Range
-from mlindex.storage.redact import redact
 from mlindex.storage.web_records import check_allowed, is_on_the_web
 from mlindex.wording import counted, in_bytes, option
 

@@ -16,7 +16,7 @@ from mlindex.inputs import INPUT_FLAGS, Input, InputOptions, find_inputs, scan
 from mlindex.stages.stored import StoredSource, stored_sources
 from mlindex.stages.values import quoted, shared_start
 from mlindex.storage import Location, StorageOptions
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import redact
 from mlindex.wording import counted, option
 
 _MOST_NAMED = 3

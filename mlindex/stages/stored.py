@@ -17,8 +17,7 @@ from mlindex.index.index import index_folder
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node, file_id
 from mlindex.index.packs import marked_schema
-from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta
-from mlindex.index.root_file import read_root
+from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.tree import TreeReader
 from mlindex.inputs import Input
 from mlindex.storage import Location, Locator, Pool, StorageOptions

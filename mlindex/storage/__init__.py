@@ -1,14 +1,12 @@
 """Files at any fsspec URL, behind checked range reads, retries and atomic writes."""
 
-from mlindex.storage.clients import StorageOptions
 from mlindex.storage.connection import Traffic
+from mlindex.storage.credentials import StorageOptions
 from mlindex.storage.disk_cache import DiskCache
-from mlindex.storage.location import FileInfo, Location
-from mlindex.storage.locator import Locator
+from mlindex.storage.location import FileInfo, Location, Locator, remove_files, removed_afterwards
 from mlindex.storage.pool import Pool, submitted_ahead
 from mlindex.storage.reader import FileReader, Read, Result
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.scratch import remove_files, removed_afterwards
 
 __all__ = [
     "DiskCache",

@@ -12,11 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 import fsspec.utils
 
 from mlindex.errors import CorruptIndexError, MlindexError, NotFoundError, StorageError
-from mlindex.storage.clients import CLIENTS, StorageOptions
-from mlindex.storage.faults import FaultKind, asked_pause, classify, error_code, is_clock_wrong
-from mlindex.storage.redact import redact
-from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import Store, store_class
+from mlindex.storage.credentials import StorageOptions, redact
+from mlindex.storage.retry import (
+    FaultKind,
+    RetryPolicy,
+    asked_pause,
+    classify,
+    error_code,
+    is_clock_wrong,
+)
+from mlindex.storage.store import CLIENTS, Store, store_class
 
 T = TypeVar("T")
 

@@ -1,31 +1,39 @@
-"""A file or folder at a path or fsspec URL."""
+"""Files and folders at paths or fsspec URLs."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import os
+import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
+import cachetools
 from fsspec.spec import AbstractBufferedFile
 
-from mlindex.errors import CorruptIndexError, NotFoundError, StorageError
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError
 from mlindex.storage import disk, urls
-from mlindex.storage.clients import StorageOptions, filesystem_class
 from mlindex.storage.connection import Connection, Traffic
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import ScopedOptions, StorageOptions, holds_credentials, redact
+from mlindex.storage.pool import Pool, in_thread
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.scopes import ScopedOptions
 from mlindex.storage.store import Details, Store
+from mlindex.storage.urls import filesystem_class
 
 T = TypeVar("T")
 
 _READINGS_BACK = 5
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+
+_MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
+
+_THREADS = 16
+_RETRIES_AFTER_FAILURE = 2  # The store itself may be what failed.
+_SECONDS_AFTER_CTRL_C = 2.0
 
 
 @dataclass(frozen=True)
@@ -331,3 +339,92 @@ class _RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
             return checked(body, start, end - start, None)
 
         return location.connection.attempt(request, "read", location) if start < end else b""
+
+
+class SecondHostError(ArgumentError):
+    """Credentials that name no host would go to a second one. It is no one file's fault."""
+
+
+class Locator:
+    """Like `Location.of`, but the paths in one bucket or on one host share a connection.
+
+    So they know together whether it has ever answered, and read one commit of a repository.
+    HTTP credentials that name no host go only to the first. Threads may share a Locator.
+    """
+
+    def __init__(
+        self, storage_options: StorageOptions | None = None, policy: RetryPolicy | None = None
+    ) -> None:
+        self._options, self._policy = ScopedOptions(storage_options), policy
+        self._guarded = tuple(
+            f"{protocol}://"
+            for protocol in ("http", "https")
+            if holds_credentials(self._options.merged(self._options.scopes("", protocol)))
+        )
+        self._trusted_origin: str | None = None
+        self._connections: cachetools.FIFOCache[tuple[str, ...], Connection]
+        self._connections = cachetools.FIFOCache(_MOST_ORIGINS)
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def locate(self, url: str | os.PathLike[str]) -> Location:
+        parts = urls.parse(url)
+        self.admit(parts.origin)
+        scopes = self._options.scopes(os.fspath(url), parts.protocol)
+        with self._lock:
+            connection = self._connections.get((parts.origin, *scopes))
+            if connection is None:
+                connection = Location.of(url, self._options.merged(scopes), self._policy).connection
+                self._connections[parts.origin, *scopes] = connection
+        return Location(connection, parts.path, parts.query, parts.account)
+
+    def admit(self, url: str) -> None:
+        """Refuse `url` if credentials that name no host would go to it, as their second host."""
+        if not self._guarded or not url.lower().startswith(self._guarded):
+            return
+        origin = urls.origin_of(url)
+        with self._lock:
+            self._trusted_origin = self._trusted_origin or origin
+        if origin != self._trusted_origin:
+            first, second = redact(self._trusted_origin), redact(origin)
+            raise SecondHostError(
+                "storage_options have headers or credentials that name no host, and the paths are "
+                f"on both {first} and {second}. Put them under the beginning of the URLs that may "
+                'get them, as in {"https://example.com/": {"headers": ...}}. Under "https://" '
+                "they go to every host."
+            )
+
+
+@contextlib.contextmanager
+def removed_afterwards(folder: Location) -> Iterator[Location]:
+    """Remove `folder` when the block ends. After Ctrl-C, a stalled store is not waited for."""
+    try:
+        yield folder
+    except BaseException as error:
+        policy = folder.connection.policy
+        folder = folder.reconnected(replace(policy, retries=_RETRIES_AFTER_FAILURE))
+        seconds = policy.timeout if isinstance(error, Exception) else _SECONDS_AFTER_CTRL_C
+        with contextlib.suppress(TimeoutError):
+            in_thread(lambda: _remove_folder(folder)).result(seconds)
+        folder.connection.closing.set()
+        raise
+    _remove_folder(folder)
+
+
+def remove_files(files: Iterable[Location]) -> None:
+    with Pool(_THREADS) as pool, contextlib.suppress(StorageError):
+        for _ in pool.in_order(Location.delete, files):
+            pass
+
+
+def _remove_folder(folder: Location) -> None:
+    if folder.on_disk:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        return
+    with contextlib.suppress(StorageError):
+        remove_files([file.location for file in folder.files()])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import xxhash
 
 from mlindex.errors import ArgumentError, CorruptIndexError
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import redact
 
 MARK = "#bytes="
 MAX_INFLATED_BYTES = 1 << 30

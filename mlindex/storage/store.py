@@ -8,17 +8,21 @@ import os
 import pkgutil
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import fsspec
 import fsspec.asyn
 import pyarrow as pa
 
 from mlindex.errors import CorruptIndexError, NotFoundError
 from mlindex.storage import ranges
-from mlindex.storage.clients import CLIENTS, StorageOptions, filesystem_class
-from mlindex.storage.faults import FaultKind, causes, error_code, http_status
-from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.credentials import StorageOptions
+from mlindex.storage.retry import FaultKind, RetryPolicy, causes, error_code, http_status
+from mlindex.storage.urls import filesystem_class
+
+_RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for a new client.
 
 T = TypeVar("T")
 
@@ -37,7 +41,7 @@ _ADVICE = {
 # By the module of fsspec's class, so that a class which the user has registered is left alone.
 _STORES = {
     "fsspec.implementations.local": "disk:Disk",
-    "fsspec.implementations.http": "stores.http:Http",
+    "fsspec.implementations.http": "stores.web:Http",
     "s3fs.core": "stores.s3:S3",
     "gcsfs.core": "stores.gcs:Gcs",
     "gcsfs.extended_gcsfs": "stores.gcs:Gcs",
@@ -45,6 +49,42 @@ _STORES = {
     "ossfs.core": "stores.oss:Oss",
     "huggingface_hub.hf_file_system": "stores.hub:Hub",
 }
+
+
+class _Clients:
+    def __init__(self) -> None:
+        self._made: dict[str, tuple[Any, float]] = {}
+        self._inherited: list[object] = []
+        self._lock = threading.Lock()
+
+    def get(self, key: str, connect: Callable[[], Any]) -> Any:
+        """The client for `key`, which `connect` makes if this process has none."""
+        made = self._made.get(key)
+        if made is None:
+            with self._lock:
+                if (made := self._made.get(key)) is None:
+                    made = self._made[key] = (connect(), time.monotonic())
+        return made[0]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._made
+
+    def renew(self, key: str) -> None:
+        """Have the next request make a new client, which loads its credentials again."""
+        made = self._made.get(key)
+        if made is not None and time.monotonic() - made[1] > _RENEWAL_SECONDS:
+            self._made.pop(key, None)
+
+    def after_fork(self) -> None:
+        # A parent's client cannot be used, nor dropped: its finalizer would take the parent's
+        # sockets out of the selector that the two processes share.
+        self._inherited.append(self._made)
+        self._made, self._lock = {}, threading.Lock()
+
+
+CLIENTS = _Clients()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=CLIENTS.after_fork)
 
 
 class Answer(NamedTuple):

@@ -2,17 +2,26 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import fsspec
 import xxhash
 
-from mlindex.errors import ArgumentError
-from mlindex.storage.clients import REMOTE_PROTOCOLS, filesystem_class
-from mlindex.storage.redact import redact
+from mlindex.errors import ArgumentError, MissingExtraError
+from mlindex.storage.credentials import redact
 
 SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 
+# The package and the extra that each remote store needs.
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
+    **dict.fromkeys(("http", "https"), ("aiohttp", "http")),
+    "oss": ("ossfs", "oss"),
+    "hf": ("huggingface_hub", "hf"),
+}
 _CHAINED_URL = re.compile(r"\w+(://.*?)?::(\w+::)*\w+://")
 _KEYS_IN_URL = re.compile(r"[^/]*:[^@]*@")
 _BUCKET_STORES = ("s3", "s3a", "gs", "gcs", "oss")
@@ -63,6 +72,17 @@ def parse(url: str | os.PathLike[str]) -> Url:
     return Url(protocol, origin, path, account=account[1] if account else "")
 
 
+def filesystem_class(protocol: str) -> Any:
+    try:
+        return fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        if protocol in _EXTRAS:
+            raise MissingExtraError.of(f"A {protocol}:// URL", *_EXTRAS[protocol]) from error
+        raise MissingExtraError(f"A {protocol}:// URL cannot be opened: {error}") from error
+    except ValueError:
+        raise ArgumentError(f"fsspec knows no {protocol}:// file system.") from None
+
+
 def origin_of(url: str) -> str:
     """The scheme, with the bucket or host."""
     protocol, _, rest = url.partition("://")
@@ -72,7 +92,7 @@ def origin_of(url: str) -> str:
 def is_remote(path: str) -> bool:
     """Whether `path` is in a store that is known to be elsewhere. `zip://`, for one, may not be."""
     protocol, mark, _ = path.partition("://")
-    return bool(mark) and protocol.lower() in REMOTE_PROTOCOLS
+    return bool(mark) and protocol.lower() in _EXTRAS
 
 
 def query_mark(query: str) -> str:

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError
+from mlindex.storage.credentials import redact
 from mlindex.storage.location import Location
-from mlindex.storage.redact import redact
 from mlindex.storage.urls import is_remote, parse
 from mlindex.wording import option
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from mlindex.index.arrays import inverse, join, take
-from mlindex.index.pack_rows import as_rows, with_positions
+from mlindex.index.packs import as_rows, with_positions
 from mlindex.index.records import PADDING, Record
 from mlindex.order.hashing import Ints
 from mlindex.stream.formats import ColumnCutter, Lent, tensor_schema

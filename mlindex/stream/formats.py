@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import as_numpy, offsets_of, true_flags, with_column
 from mlindex.index.columns import Columns, split
-from mlindex.index.pack_rows import positions
-from mlindex.index.packs import PACKED, TOKENS, is_list
-from mlindex.index.records import PADDING, POSITION_IDS, RecordMaker, field_values
+from mlindex.index.packs import PACKED, POSITION_IDS, TOKENS, is_list, positions
+from mlindex.index.records import PADDING, RecordMaker, field_values
 
 _Cut: TypeAlias = Callable[[int, int], Any]  # From a start and a stop to those rows' values.
 _Mask: TypeAlias = NDArray[np.bool_]

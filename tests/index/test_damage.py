@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from mlindex import CorruptIndexError, FormatVersionError, Index, MlindexError, verify_index
-from mlindex.index import root_file as roots
+from mlindex.index import root as roots
 from mlindex.index.node import Node, checksum, encode_branch
 from mlindex.storage import Location, RetryPolicy, retry
 from tests import servers

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlindex import Index, StateError, build_index
-from mlindex.index import drops as stored
-from mlindex.index.drops import Drops, DropsReader, DropsWriter
-from mlindex.index.lineage import Lineage, RowMap
+from mlindex.index import lineage as stored
+from mlindex.index.lineage import Drops, DropsReader, DropsWriter, Lineage, RowMap
 from mlindex.storage import Location
 from tests.indexes import with_rows, without_rows, write_index
 

@@ -24,7 +24,6 @@ from mlindex import (
     build_index,
     export_index,
 )
-from mlindex.maintenance import export_formats
 from mlindex.storage import Location
 from tests.indexes import write_index
 
@@ -197,7 +196,7 @@ def test_an_empty_source_keeps_its_columns(tmp_path):
 
 
 def test_parquet_is_written_a_row_group_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(export_formats, "_ROW_GROUP_BYTES", 2000)
+    monkeypatch.setattr("mlindex.maintenance.export._ROW_GROUP_BYTES", 2000)
     index = write_index(tmp_path / "index", {"a": 1000})
     export_index(index, tmp_path / "out.parquet")
     file = pyarrow.parquet.ParquetFile(tmp_path / "out.parquet")

@@ -5,8 +5,7 @@ import pytest
 
 from mlindex import CorruptIndexError, Index, MlindexError, verify_index
 from mlindex.index.node import file_id
-from mlindex.index.root import inputs_path
-from mlindex.index.root_file import encode_root, read_root
+from mlindex.index.root import encode_root, inputs_path, read_root
 from mlindex.maintenance import verify
 from mlindex.storage import Location, RetryPolicy
 from tests.indexes import commit, write_huge_index, write_index

@@ -19,8 +19,8 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.storage import Location, RetryPolicy, clients, retry
-from mlindex.storage.redact import redact
+from mlindex.storage import Location, RetryPolicy, retry
+from mlindex.storage.credentials import redact
 from tests import servers
 from tests.indexes import write_index
 
@@ -146,7 +146,7 @@ def test_pauses_grow_with_jitter_up_to_a_ceiling(monkeypatch):
 
 @pytest.mark.parametrize("remote", ["moto"], indirect=True)
 def test_expired_credentials_are_loaded_again(remote, monkeypatch):
-    monkeypatch.setattr(clients, "_RENEWAL_SECONDS", 0)
+    monkeypatch.setattr("mlindex.storage.store._RENEWAL_SECONDS", 0)
     file = Location.of(f"{remote.folder[0]}/file", {"endpoint_url": remote.url})
     file.write(b"data")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")

@@ -7,7 +7,7 @@ from mlindex import MlindexWarning, MultiLevelBatchSampler, ReadOptions
 from mlindex.index.arrays import LARGE_BLOCK_POOL, POOL
 from mlindex.index.lookup import Lookup
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.index.tree_writer import TreeWriter
+from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location
 from mlindex.stream import stored, stream
 from tests.indexes import SCHEMA, commit, numbered, without_rows, write_blocks, write_index

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from mlindex.index.index import Index
 from mlindex.storage import Location
-from mlindex.storage.redact import redact
+from mlindex.storage.credentials import redact
 from mlindex.wording import printable
 
 Content: TypeAlias = "Element | str | Iterable[Content] | None"

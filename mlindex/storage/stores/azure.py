@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlindex.storage.faults import http_status
+from mlindex.storage.retry import http_status
 from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, TimeLimit
 
 _FIRST_ANSWER_BYTES = 32 << 20  # What the SDK reads of a file before it tells its size.

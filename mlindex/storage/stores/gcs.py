@@ -6,7 +6,7 @@ from urllib.parse import quote
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
-from mlindex.storage.faults import HttpError
+from mlindex.storage.retry import HttpError
 from mlindex.storage.store import Answer, AsyncStore, TimeLimit
 from mlindex.storage.stores import web
 

@@ -21,8 +21,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from mlindex.errors import ArgumentError, MissingExtraError, StorageError
 from mlindex.storage.disk_cache import DiskCache
-from mlindex.storage.faults import HttpError, http_status
 from mlindex.storage.pool import in_thread
+from mlindex.storage.retry import HttpError, http_status
 from mlindex.storage.store import Answer, Details, Store
 from mlindex.storage.stores.buckets import ListingPage, PagedStore
 

@@ -14,8 +14,8 @@ import oss2
 from yarl import URL
 
 from mlindex.errors import ArgumentError
-from mlindex.storage.faults import FaultKind, http_status
 from mlindex.storage.pool import in_thread
+from mlindex.storage.retry import FaultKind, http_status
 from mlindex.storage.store import PAST_THE_END, Answer, Details
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage

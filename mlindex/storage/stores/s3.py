@@ -7,11 +7,15 @@ headers that the user's settings call for. Later reads copy that request, and si
 import asyncio
 import base64
 import contextlib
+import functools
 import hashlib
+import hmac
 import mimetypes
 import os
 import re
 import ssl
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -21,12 +25,10 @@ from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
 from yarl import URL
 
-from mlindex.storage.faults import FaultKind, http_status
-from mlindex.storage.retry import RetryPolicy
+from mlindex.storage.retry import FaultKind, RetryPolicy, http_status
 from mlindex.storage.store import PAST_THE_END, Answer, TimeLimit
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage
-from mlindex.storage.stores.signing import signed
 
 _CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
 _ROUTE_SECONDS = 1.0
@@ -35,6 +37,8 @@ _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=(.+?)/\d{8}/([^/]*)/s3/aws4_re
 _NOT_COPIED = re.compile(
     r"authorization|range|amz-sdk-.*|x-amz-(date|content-sha256|security-token|checksum-mode)"
 )
+
+_NO_BODY = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -259,3 +263,49 @@ def _body(data: bytes) -> dict[str, Any]:
 def _content_type(path: str) -> dict[str, str]:
     kind = mimetypes.guess_type(path)[0]
     return {"ContentType": kind} if kind else {}
+
+
+def signed(path: str, headers: Mapping[str, str], region: str, credentials: Any) -> dict[str, str]:
+    """`headers` with a signature. Their names are in lower case and include `host`.
+
+    `path` is as it is sent, and `credentials` are botocore's. This is Signature Version 4 for a GET
+    that has no query: botocore's general signer would be a quarter of a read's CPU time.
+    """
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    keys = credentials.access_key, credentials.secret_key, credentials.token
+    return dict(_signed_at(now, path, tuple(headers.items()), region, *keys))
+
+
+# A range is not signed, so all that are read from one tar within a second share a signature.
+@functools.lru_cache(maxsize=1024)
+def _signed_at(
+    now: str,
+    path: str,
+    headers: tuple[tuple[str, str], ...],
+    region: str,
+    access_key: str,
+    secret_key: str,
+    token: str | None,
+) -> dict[str, str]:
+    sent = {**dict(headers), "x-amz-content-sha256": _NO_BODY, "x-amz-date": now}
+    if token:
+        sent["x-amz-security-token"] = token
+    names = sorted(name for name in sent if name == "host" or name.startswith("x-amz-"))
+    values = "".join(f"{name}:{' '.join(sent[name].split())}\n" for name in names)
+    listed, scope = ";".join(names), f"{now[:8]}/{region}/s3/aws4_request"
+    request = hashlib.sha256(f"GET\n{path}\n\n{values}\n{listed}\n{_NO_BODY}".encode()).hexdigest()
+    text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{request}"
+    signature = hmac.new(_key(secret_key, scope), text.encode(), "sha256").hexdigest()
+    sent["authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={access_key}/{scope}, "
+        f"SignedHeaders={listed}, Signature={signature}"
+    )
+    return sent
+
+
+@functools.lru_cache(maxsize=16)
+def _key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key

@@ -1,26 +1,27 @@
-"""A range of a file over HTTP: the cheap path that most stores' reads take.
+"""Reading over HTTP: from a web server, and as the cheap path that most stores' reads take.
 
 A store's own client spends a millisecond or more of CPU on building and parsing each request. For
 a read, a URL and a few headers are enough.
 """
 
 import contextlib
+import email.utils
 import re
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from mlindex.errors import CorruptIndexError
-from mlindex.storage.faults import HttpError
-from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.scopes import without_credentials
-from mlindex.storage.store import PAST_THE_END, Answer, TimeLimit
+from mlindex.storage.credentials import PRIVATE_OPTIONS, without_credentials
+from mlindex.storage.retry import HttpError, RetryPolicy
+from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, Details, TimeLimit, wait
+from mlindex.storage.urls import origin_of
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)")
 _ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
@@ -190,3 +191,66 @@ async def _error(response: aiohttp.ClientResponse) -> Exception:
     missing = FileNotFoundError()
     missing.__cause__ = error
     return missing
+
+
+class Http(AsyncStore):
+    """Files on a web server, through the session of fsspec's client.
+
+    The client's own methods would hold all of a file that a server sends in place of a range, call
+    any fault of a HEAD "not found", and log signed URLs.
+    """
+
+    def connect(self, **options: Any) -> Any:
+        # aiohttp looks proxies up in another thread for each request, so it is told to only if
+        # there are any.
+        has_proxies = bool({"http", "https"} & urllib.request.getproxies().keys())
+        given = {"trust_env": has_proxies, **(options.get("client_kwargs") or {})}
+        # What a session holds would follow every redirect, so each request is given it instead.
+        options["headers"] = {
+            **(given.pop("headers", None) or {}),
+            **(options.get("headers") or {}),
+        }
+        options = {name: given.pop(name) for name in PRIVATE_OPTIONS if name in given} | options
+        return sessions(**{**options, "client_kwargs": given})
+
+    async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        session = await client.set_session()
+        return await read(session, _exact(path), start, end, self.policy, **_options(client))
+
+    def details(self, path: str) -> Details:
+        return wait(self._details(self.client, path))
+
+    async def _details(self, client: Any, path: str) -> Details:
+        """It asks for one byte, as a signed URL may refuse a HEAD."""
+        options = _options(client)
+        options["headers"] |= range_header(0, 1)
+        session = await client.set_session()
+        async with responding(session, _exact(path), self.policy, **options) as response:
+            headers = response.headers
+            total = headers.get("Content-Range", "").rpartition("/")[2]
+            size = {200: response.content_length, PAST_THE_END: 0}.get(response.status)
+            if response.status != 200:
+                await body(response, 0, 1)  # A finished answer frees its connection for reuse.
+            when = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+            return {
+                "type": "file",
+                "size": int(total) if total.isdecimal() else size,
+                "mtime": when and email.utils.mktime_tz(when),
+                "ETag": headers.get("ETag"),
+            }
+
+
+def _options(client: Any) -> dict[str, Any]:
+    """The user's options for a request. Their headers may not ask for compression."""
+    given = client.kwargs["headers"]
+    headers = {name: value for name, value in given.items() if name.lower() != "accept-encoding"}
+    return {**client.kwargs, "headers": headers}
+
+
+def _exact(url: str) -> URL:
+    """`url` as a browser would send it."""
+    origin = origin_of(url)
+    path, mark, query = url[len(origin) :].partition("?")
+    if "/." in path:
+        path = urljoin("http://host", f"/.{path}").removeprefix("http://host")
+    return URL(str(URL(origin)) + quoted(path + mark + query), encoded=True)

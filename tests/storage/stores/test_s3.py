@@ -10,10 +10,14 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 from mlindex import MlindexWarning, NotFoundError, RecordDataset, StorageError, build_index
-from mlindex.storage import Location, RetryPolicy, faults
+from mlindex.storage import Location, RetryPolicy, retry
 from mlindex.storage.stores import buckets
+from mlindex.storage.stores.s3 import signed
 from tests import servers
 from tests.storage.mocks.relay import RelayHandler, relay
 from tests.storage.mocks.wire import Handler, failing, xml_error
@@ -288,7 +292,22 @@ def test_a_wrong_clock_is_named(s3, monkeypatch, request_of):
 
     now, seconds = botocore.auth.get_current_datetime, time.time
     monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now() + timedelta(hours=1))
-    monkeypatch.setattr(faults, "time", SimpleNamespace(time=lambda: seconds() + 3600))
+    monkeypatch.setattr(
+        retry, "time", SimpleNamespace(time=lambda: seconds() + 3600, monotonic=time.monotonic)
+    )
     with pytest.raises(StorageError, match="clock is wrong") as caught:
         request_of(s3.file())
     assert "Check the credentials" not in str(caught.value)
+
+
+@pytest.mark.parametrize("token", [None, "a/session+token=="])
+@pytest.mark.parametrize("path", ["/a", "/bucket/a%20b//../%C3%A9~%2B"])
+def test_a_signature_equals_botocore_s(monkeypatch, path, token):
+    keys = Credentials("key", "se/cret", token)
+    headers = {"host": "store.test:9000", "x-amz-request-payer": " two  words", "user-agent": "a"}
+    request = AWSRequest("GET", f"https://store.test:9000{path}", headers)
+    S3SigV4Auth(keys, "s3", "eu-west-1").add_auth(request)
+    then = time.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ")
+    monkeypatch.setattr(time, "gmtime", lambda: then)
+    expected = {name.lower(): value for name, value in request.headers.items()}
+    assert signed(path, headers, "eu-west-1", keys) == expected

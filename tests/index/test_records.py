@@ -2,7 +2,7 @@ import datetime
 import decimal
 import json
 
-from mlindex.index.jsonlines import json_line
+from mlindex.index.records import json_line
 
 
 def test_a_record_is_one_line_that_reads_back():

@@ -1,16 +1,19 @@
-"""Which of the user's `storage_options` go to which URL.
+"""Credentials go only to the URLs that they are for, and into no message or stored name.
 
-A key that is a protocol, such as "s3", or the beginning of a URL, such as "https://example.com/",
-is a scope: its value holds options for those URLs alone. The others are for every URL.
+In `storage_options`, a key that is a protocol, such as "s3", or the beginning of a URL, such as
+"https://example.com/", is a scope: its value holds options for those URLs alone. The others are
+for every URL.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import fsspec
 
 from mlindex.errors import ArgumentError
-from mlindex.storage.clients import StorageOptions
+
+StorageOptions: TypeAlias = Mapping[str, Any]
 
 # The options of an HTTP request that may hold a credential. Of headers, any but these may.
 PRIVATE_OPTIONS = ("headers", "auth", "cookies", "params")
@@ -18,6 +21,14 @@ _PUBLIC_HEADERS = {
     *("accept", "accept-encoding", "accept-language"),
     *("cache-control", "from", "range", "referer", "user-agent"),
 }
+
+# A lone user is a token over HTTP, but a container in Azure's abfs://container@account.
+# A URL that a prefix has made into a local path has only one slash left.
+_USER_INFO = re.compile(r"(?i)(https?://?)[^/\s]*@|(://?)[^/\s:@]*:(?!\d*/)[^\s@]*@")
+_QUERY = re.compile(r"(?i)(https?:/[^\s?]*)\?[^\s\"]*?(?='?[,)]*(?:[\s\"]|$))")
+_SIGNATURE = re.compile(r"(?i)\?[^\s?]*?(?:sig|signature|token|credential)=[^\s'\"]*")
+_SECRET_KEY = re.compile(r"(?i)key|secret|token|password|credential|auth|cookie|connection_string")
+_SECRET_PART = re.compile(r"(?i)(?:AccountKey=|sig=|Bearer |Basic )([^;&\s]{4,})")
 
 
 class ScopedOptions:
@@ -75,3 +86,20 @@ def _begins(url: str, scope: str) -> bool:
     if rest and "/" not in rest:
         scope += "/"
     return bool(mark) and f"{url.partition('?')[0]}/".startswith(scope)
+
+
+def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
+    """Drop URLs' passwords and query strings from `text`, and any secret in `storage_options`."""
+    text = _SIGNATURE.sub("", _QUERY.sub(r"\1", _USER_INFO.sub(r"\1\2", text)))
+    for secret in _secrets(storage_options or {}):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) >= 4 and _SECRET_KEY.search(str(key)):
+            yield value
+            yield from _SECRET_PART.findall(value)
