@@ -15,7 +15,7 @@ from mlindex.builder.source import LastSource
 from mlindex.errors import ArgumentError
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.splits import Splits
 from mlindex.storage import Pool

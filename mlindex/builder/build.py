@@ -18,7 +18,7 @@ from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, Root
 from mlindex.index.tree import DEFAULT_FANOUT
-from mlindex.stages.values import switch
+from mlindex.stages.options import switch
 from mlindex.storage import Location, StorageOptions
 from mlindex.wording import counted, in_bytes, option
 

@@ -24,10 +24,10 @@ from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.pack import Pack
 from mlindex.stages.pipeline import Pipeline
+from mlindex.stages.reading import StoredSource
 from mlindex.stages.rename import Rename
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.splits import Splits
-from mlindex.stages.stored import StoredSource
 from mlindex.stages.unique import Unique
 from mlindex.storage import Location
 from mlindex.wording import option

@@ -12,8 +12,7 @@ from mlindex.inputs import INPUT_FLAGS
 from mlindex.scepter.importing import imported_sources, scepter_index_in
 from mlindex.scepter.lists import ScepterIndex
 from mlindex.stages.bucket import Bucket
-from mlindex.stages.side_inputs import reading_options
-from mlindex.stages.stored import StoredSource, stored_sources
+from mlindex.stages.reading import StoredSource, reading_options, stored_sources
 from mlindex.wording import option
 
 

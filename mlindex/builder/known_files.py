@@ -18,7 +18,7 @@ import xxhash
 from mlindex.errors import ManifestError, StorageError
 from mlindex.inputs import Input
 from mlindex.inputs.base.kinds import archive_suffix
-from mlindex.stages.values import shared_start
+from mlindex.stages.options import shared_start
 from mlindex.storage import Location, Pool, StorageOptions
 from mlindex.wording import option
 

@@ -20,12 +20,11 @@ from mlindex.stages.base import Overwrote
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.source_by import SourceBy
-from mlindex.stages.split_names import names_along, split_of
-from mlindex.stages.splits import Splits
+from mlindex.stages.splits import Splits, names_along, split_of
 from mlindex.stages.unique import Unique
 from mlindex.storage import Location
 

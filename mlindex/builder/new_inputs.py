@@ -12,8 +12,8 @@ from mlindex.builder.ledger import Ledger
 from mlindex.errors import StorageError
 from mlindex.inputs import Input, find_inputs
 from mlindex.scepter.importing import ScepterLists
-from mlindex.stages.side_inputs import given_reading, reading_flags, reading_options
-from mlindex.stages.values import shared_start
+from mlindex.stages.options import shared_start
+from mlindex.stages.reading import given_reading, reading_flags, reading_options
 from mlindex.storage import Location
 from mlindex.wording import counted
 

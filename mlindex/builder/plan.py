@@ -31,14 +31,13 @@ from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude
+from mlindex.stages.options import quoted
 from mlindex.stages.pipeline import Pipeline
+from mlindex.stages.reading import described, reading_flags
 from mlindex.stages.shuffle import Shuffle
-from mlindex.stages.side_inputs import described, reading_flags
 from mlindex.stages.source_by import SourceBy
-from mlindex.stages.split_names import with_origins
-from mlindex.stages.splits import Splits
+from mlindex.stages.splits import Splits, with_origins
 from mlindex.stages.unique import Unique
-from mlindex.stages.values import quoted
 from mlindex.storage import Pool
 from mlindex.wording import counted, option
 

@@ -10,10 +10,10 @@ from mlindex.builder.known_files import Copies
 from mlindex.errors import ArgumentError, unknown
 from mlindex.inputs import INPUT_FLAGS
 from mlindex.stages.holdout import Holdout
+from mlindex.stages.options import is_name, is_reserved, mapping, switch, texts
 from mlindex.stages.pipeline import FLAGS, Pipeline
-from mlindex.stages.side_inputs import Inputs, reading_options
+from mlindex.stages.reading import Inputs, reading_options
 from mlindex.stages.splits import Splits
-from mlindex.stages.values import is_name, is_reserved, mapping, switch, texts
 from mlindex.storage import StorageOptions
 
 DEFAULT_SOURCE = "default"

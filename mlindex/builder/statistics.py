@@ -15,7 +15,7 @@ from mlindex.index.packs import token_counts
 from mlindex.index.root import SourceMeta
 from mlindex.index.statistics import FieldStatistics, Statistics, read_statistics
 from mlindex.stages.bucketing import stored_bucketing
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 from mlindex.storage import Location
 
 _MANTISSA_BITS = 53

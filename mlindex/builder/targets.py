@@ -19,7 +19,7 @@ from mlindex.index.root import TRAIN, PartitionMeta, SourceMeta
 from mlindex.index.statistics import read_statistics
 from mlindex.inputs import retyped
 from mlindex.stages.bucketing import NULL_BUCKET, Bucketing
-from mlindex.stages.stored import stored_pieces
+from mlindex.stages.reading import stored_pieces
 from mlindex.storage import Location
 from mlindex.wording import option
 

@@ -39,9 +39,9 @@ from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.base import Context
 from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude, KeyList, Unmatched
+from mlindex.stages.options import switch, texts
 from mlindex.stages.pipeline import UPDATE_FLAGS, Pipeline
-from mlindex.stages.stored import StoredSource, place_of, stored_pieces
-from mlindex.stages.values import switch, texts
+from mlindex.stages.reading import StoredSource, place_of, stored_pieces
 from mlindex.storage import Location, Pool, StorageOptions
 from mlindex.wording import counted, option
 

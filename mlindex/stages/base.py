@@ -10,13 +10,13 @@ import pyarrow as pa
 from mlindex.engine.lookup import Used
 from mlindex.engine.records import Records
 from mlindex.engine.work import Needs, Work
-from mlindex.errors import ArgumentError
+from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.records import ROW
 from mlindex.index.root import HELD_OUT_NAMES, SourceMeta
-from mlindex.inputs import InputOptions, Origin
-from mlindex.stages.operands import Operand
-from mlindex.stages.values import quoted
+from mlindex.inputs import Fault, Faults, InputOptions, Origin, write_rejects
+from mlindex.stages.options import Operand, quoted
 from mlindex.storage import StorageOptions
-from mlindex.wording import option
+from mlindex.wording import counted, option
 
 T = TypeVar("T")
 Overwrote: TypeAlias = dict[str, list[str]]
@@ -288,3 +288,44 @@ class ListStage(Stage, Generic[T]):
 
 def _spelled(name: str, values: Sequence[str]) -> str:
     return " and ".join(option(name, one) for one in values) or f"no {option(name)}"
+
+
+class BadRecord(NamedTuple):
+    """`number` counts the new records from 1. `advice` is a sentence, or is empty."""
+
+    number: int
+    reason: str
+    advice: str = ""
+
+    @classmethod
+    def at(
+        cls, batch: pa.RecordBatch, place: int, first_row: int, reason: str, advice: str = ""
+    ) -> "BadRecord":
+        return cls(int(batch[ROW][place].as_py() & INPUT_ROW) - first_row + 1, reason, advice)
+
+    def error(self) -> ManifestError:
+        skip = f"To leave out bad rows, pass {option('on_error', 'skip')}."
+        sentences = [f"Its record {self.number:,} {self.reason}.", self.advice, skip]
+        return ManifestError(" ".join(filter(None, sentences)))
+
+
+class BadRecords:
+    """Those that one stage finds while it is `doing` something, such as packing."""
+
+    def __init__(self, context: Context, doing: str) -> None:
+        self._context, self._doing = context, doing
+        self._faults = Faults(context.work.subfolder(), context.name)
+
+    def add(self, records: Iterable[BadRecord]) -> None:
+        for record in records:
+            if not self._context.skips_bad_rows:
+                raise record.error()
+            self._faults.add(Fault(None, f"record {record.number} {record.reason}"))
+
+    def report(self) -> None:
+        if self._faults.count:
+            file = self._context.work.rejects(f"{self._doing}-{self._context.name}")
+            self._faults.flush()
+            write_rejects([self._faults], file)
+            count = counted(self._faults.count, "bad row")
+            self._context.tell(f"rejected {count} in {self._doing}, listed in {file}")

@@ -21,7 +21,7 @@ from mlindex.stages.bucketing import (
     parse_bucketing,
     stored_bucketing,
 )
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 
 
 @dataclass(frozen=True)

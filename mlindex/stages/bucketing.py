@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import is_number
-from mlindex.stages.operands import Operand, is_quoted
+from mlindex.stages.options import Operand, is_quoted
 from mlindex.wording import counted, option
 
 NULL_BUCKET = "__null__"

@@ -7,7 +7,7 @@ from typing import Any, Self
 from mlindex.engine.records import Records
 from mlindex.errors import ArgumentError
 from mlindex.stages.base import Context, Flag, Stage
-from mlindex.stages.values import texts
+from mlindex.stages.options import texts
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
 from mlindex.index.arrays import empty_batch
 from mlindex.inputs import plain_batches, plain_type
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.values import Pair, field_name, pairs, quoted
+from mlindex.stages.options import Pair, field_name, pairs, quoted
 from mlindex.wording import option
 
 _SETTINGS = {

@@ -20,9 +20,8 @@ from mlindex.index.arrays import named, true_flags
 from mlindex.index.root import TRAIN
 from mlindex.stages.base import Context, Flag, Stage
 from mlindex.stages.keys import text_unless_blank
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand, Pair, is_name, pairs
 from mlindex.stages.splits import MAX_SPLITS, is_among, with_splits
-from mlindex.stages.values import Pair, is_name, pairs
 from mlindex.wording import counted, option
 
 # A range path is known by its checksum, or else by its file's name and its bytes.

@@ -15,10 +15,9 @@ from mlindex.index.arrays import empty_batch
 from mlindex.stages.base import Context, Flag, ListStage
 from mlindex.stages.columns import KeepColumns
 from mlindex.stages.keys import Key
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand, quoted
+from mlindex.stages.reading import SideInput, reading_flags
 from mlindex.stages.rename import Rename
-from mlindex.stages.side_inputs import SideInput, reading_flags
-from mlindex.stages.values import quoted
 from mlindex.storage import StorageOptions
 from mlindex.wording import counted, option
 

@@ -8,7 +8,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.steps import Select
 from mlindex.errors import ArgumentError, unknown
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.values import Pair, field_name, pairs
+from mlindex.stages.options import Pair, field_name, pairs
 from mlindex.wording import option
 
 

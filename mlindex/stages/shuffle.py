@@ -20,7 +20,7 @@ from mlindex.index.root import LARGE_BYTES, LARGE_ROWS
 from mlindex.order.hashing import derive_key
 from mlindex.stages.base import Context, Flag, Stage
 from mlindex.stages.clumps import clump_bits
-from mlindex.stages.values import switch
+from mlindex.stages.options import switch
 
 DEFAULT_SEED = 8888
 

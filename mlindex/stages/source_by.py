@@ -12,7 +12,7 @@ from mlindex.engine.steps import SetField
 from mlindex.index.records import SOURCE
 from mlindex.stages.base import Context, Flag, Stage
 from mlindex.stages.keys import names_in, too_many_values
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 from mlindex.wording import counted, option
 
 NULL_SOURCE = "__null__"

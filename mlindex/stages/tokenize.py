@@ -29,12 +29,17 @@ from mlindex.index.packs import (
     labels_name,
 )
 from mlindex.index.records import ROW, python_values
-from mlindex.stages.bad_records import BadRecord, BadRecords
-from mlindex.stages.base import Context, Flag, Stage
-from mlindex.stages.chats import BadChatError, ChatTemplate
-from mlindex.stages.encoder import Encoder, end_token, find_tokenizer, parsed
-from mlindex.stages.values import Pair
-from mlindex.stages.where import Condition
+from mlindex.stages.base import BadRecord, BadRecords, Context, Flag, Stage
+from mlindex.stages.encoder import (
+    BadChatError,
+    ChatTemplate,
+    Encoder,
+    end_token,
+    find_tokenizer,
+    parsed,
+)
+from mlindex.stages.keys import Having
+from mlindex.stages.options import Pair
 from mlindex.storage import StorageOptions
 from mlindex.wording import option
 
@@ -339,9 +344,7 @@ def _without_bad_chats(records: Records, context: Context) -> Records:
     for some in context.work.each(partial(_bad_chats, context.first_row), records.pieces):
         bad.add(some)
     bad.report()
-    kept, _ = records.sifted(
-        [Condition.parse(f"{_FAULT} == null")], [_FAULT], context.work, context.title
-    )
+    kept, _ = records.sifted([Having(_FAULT, False)], [_FAULT], context.work, context.title)
     return kept.narrowed([name for name in records.schema.names if name != _FAULT])
 
 

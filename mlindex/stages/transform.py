@@ -20,7 +20,7 @@ from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.inputs import plain_batches
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.values import field_name
+from mlindex.stages.options import field_name
 from mlindex.storage import StorageOptions
 from mlindex.wording import option
 

@@ -17,9 +17,8 @@ from mlindex.engine.steps import CopyField, SetField
 from mlindex.errors import ArgumentError
 from mlindex.index.records import ROW
 from mlindex.stages.base import Context, Flag, Overwrote, Stage
-from mlindex.stages.key_files import KeyFiles, unlisted
-from mlindex.stages.keys import Key, text_unless_blank
-from mlindex.stages.operands import Operand
+from mlindex.stages.keys import Key, KeyFiles, text_unless_blank, unlisted
+from mlindex.stages.options import Operand
 from mlindex.stages.splits import is_among, with_splits
 from mlindex.wording import counted, option
 

@@ -29,8 +29,7 @@ from mlindex.index.packs import kept_fields
 from mlindex.index.records import ROW
 from mlindex.stages.base import INPUT_ROW, Context, Flag, ListStage
 from mlindex.stages.keys import Key
-from mlindex.stages.operands import Operand, is_quoted
-from mlindex.stages.values import texts
+from mlindex.stages.options import Operand, is_quoted, texts
 from mlindex.wording import counted, option
 
 _KERNELS = {

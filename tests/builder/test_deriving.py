@@ -12,7 +12,7 @@ from mlindex import (
     build_index,
     verify_index,
 )
-from mlindex.stages.stored import StoredPiece
+from mlindex.stages.reading import StoredPiece
 from tests import servers
 from tests.builder.helpers import by_split, ids, records
 

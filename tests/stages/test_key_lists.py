@@ -16,7 +16,7 @@ from mlindex import (
     verify_index,
 )
 from mlindex.engine import lookup
-from mlindex.stages import key_files
+from mlindex.stages import keys
 from tests.builder.helpers import ids, records, write_parts
 
 NAMES = ["a, b", 'say "hi"', "007", "7", "é", "url"]
@@ -86,7 +86,7 @@ def test_shared_and_own_lists_both_apply_and_one_fields_files_are_one_list(out, 
 def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
     out, tmp_path, small_tasks, monkeypatch, capsys
 ):
-    monkeypatch.setattr(key_files, "_SHORT_LIST", 100)
+    monkeypatch.setattr(keys, "_SHORT_LIST", 100)
     listed = random.Random(0).choices(range(4000), k=3000)
     table = [{"text": f"record {n}"} for n in listed]
     held, find = [], lookup.Entries.find
@@ -105,8 +105,8 @@ def test_a_list_larger_than_memory_is_applied_counted_and_repeated(
 
 
 def test_a_key_that_is_listed_very_often_takes_no_more_room(out, monkeypatch):
-    held, write = [], key_files._write
-    monkeypatch.setattr(key_files, "_write", lambda *a: held.append(a[1].rows) or write(*a))
+    held, write = [], keys._write
+    monkeypatch.setattr(keys, "_write", lambda *a: held.append(a[1].rows) or write(*a))
     assert ids(build_index(records(0, 4), out, exclude={"id": [1, 2] * 5000 + [3]})) == [0]
     assert held == [5]
 

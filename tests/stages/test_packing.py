@@ -6,7 +6,7 @@ import pytest
 
 from mlindex import ArgumentError, Index, ManifestError, MlindexWarning, Source, build_index
 from mlindex.engine import tasks
-from mlindex.stages import packing
+from mlindex.stages import pack
 from tests.builder.helpers import write_parts
 from tests.commands import mlindex
 from tests.tokenizer import as_stored, make_tokenizer, pieces_of, saved
@@ -32,7 +32,7 @@ def flat(lists):
 
 @pytest.fixture
 def small_groups(monkeypatch):
-    monkeypatch.setattr(packing, "_GROUP_TOKENS", 1000)
+    monkeypatch.setattr(pack, "_GROUP_TOKENS", 1000)
 
 
 def test_documents_are_joined_and_cut_and_the_last_record_is_padded(out):
@@ -79,7 +79,7 @@ def test_packs_do_not_depend_on_the_tasks(tmp_path, monkeypatch, small_groups, s
     lists = documents(600)
     first = build_index(table(lists), tmp_path / "a", pack=spec, shuffle=shuffle)
     monkeypatch.setattr(tasks, "TASK_BYTES", 9000)
-    monkeypatch.setattr(packing, "BLOCK_TOKENS", 150)
+    monkeypatch.setattr(pack, "BLOCK_TOKENS", 150)
     glob = write_parts(tmp_path / "in", table(lists), [1, 77, 300])
     second = build_index(glob, tmp_path / "b", pack=spec, shuffle=shuffle, workers=3)
     assert list(first) == list(second)

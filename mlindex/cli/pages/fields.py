@@ -12,7 +12,7 @@ from mlindex.cli.pages.page import Content, Element, Page
 from mlindex.cli.pages.profiles import FieldProfile, Floats, Profile
 from mlindex.cli.pages.text import number, share, type_name
 from mlindex.index.statistics import FieldStatistics, Statistics
-from mlindex.stages.operands import Operand
+from mlindex.stages.options import Operand
 from mlindex.wording import counted, in_bytes
 
 _MOST_BINS = 40

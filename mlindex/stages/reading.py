@@ -1,0 +1,336 @@
+"""Any input as records: manifests, a stored index, or a table that a stage reads beside them."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import pyarrow as pa
+
+from mlindex.engine import tasks
+from mlindex.engine.pieces import BATCH_ROWS, Columns, Piece
+from mlindex.engine.records import Records, concatenated
+from mlindex.engine.spills import Place
+from mlindex.engine.work import Work
+from mlindex.errors import ArgumentError, NotFoundError, StorageError, unknown
+from mlindex.index.arrays import join
+from mlindex.index.index import index_folder
+from mlindex.index.leaf import decode_blocks
+from mlindex.index.node import Node, file_id
+from mlindex.index.packs import marked_schema
+from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
+from mlindex.index.tree import TreeReader
+from mlindex.inputs import INPUT_FLAGS, Input, InputOptions, find_inputs, scan
+from mlindex.stages.options import quoted, shared_start
+from mlindex.storage import Location, Locator, Pool, StorageOptions
+from mlindex.storage.credentials import redact
+from mlindex.wording import counted, option
+
+_REQUEST_BYTES = 4 << 20
+_BATCH_BYTES = 4 << 20
+_BLOCKS_AT_ONCE = 4  # A block may decode to 8 MB, however small it is when stored.
+_REQUESTS_AT_ONCE = 4
+_MOST_INDEXES = 256  # A longer list of inputs is not searched for indexes one by one.
+_ROOT_START = b'{\n "format": "mlindex"'
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    """Rows `start` to `stop` of the tree at `top`."""
+
+    folder: Location = field(compare=False)
+    schema: pa.Schema
+    top: Node
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        held: list[pa.RecordBatch] = []
+        rows = size = 0
+        for block in self._blocks(columns):
+            held.append(block)
+            rows, size = rows + len(block), size + block.get_total_buffer_size()
+            if rows >= BATCH_ROWS or size >= _BATCH_BYTES:
+                yield join(held)
+                held, rows, size = [], 0, 0
+        if held:
+            yield join(held)
+
+    def _blocks(self, columns: Columns) -> Iterator[pa.RecordBatch]:
+        tree = TreeReader(self.folder)
+        found = list(tree.blocks(self.top, self.start, self.stop))
+        requests, row = _requests([node for _, node in found]), found[0][0]
+        with Pool(_REQUESTS_AT_ONCE) as pool:
+            each = map if self.folder.connection.is_local else pool.in_order
+            for nodes, data in zip(requests, each(tree.read, requests), strict=True):
+                for at in range(0, len(nodes), _BLOCKS_AT_ONCE):
+                    some = nodes[at : at + _BLOCKS_AT_ONCE]
+                    part = memoryview(data)[some[0].offset - nodes[0].offset :]
+                    length = sum(node.length for node in some)
+                    for block in decode_blocks(self.schema, some, [part[:length]], columns):
+                        whole = self.start <= row and row + len(block) <= self.stop
+                        yield block if whole else block[max(0, self.start - row) : self.stop - row]
+                        row += len(block)
+
+
+def _requests(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Stretches of adjacent blocks, each short enough to read at once."""
+    requests: list[list[Node]] = []
+    end = None
+    for node in nodes:
+        if (node.file, node.offset) != end or node.offset - requests[-1][0].offset > _REQUEST_BYTES:
+            requests.append([])
+        requests[-1].append(node)
+        end = (node.file, node.offset + node.length)
+    return requests
+
+
+def stored_pieces(folder: Location, schema: pa.Schema, partition: PartitionMeta) -> list[Piece]:
+    """A partition's rows in order, cut between runs. Nothing is read until a piece is."""
+    run_bytes = max(1, partition.decoded_bytes * partition.run_rows // partition.rows)
+    step = max(1, tasks.TASK_BYTES // 2 // run_bytes) * partition.run_rows
+    return [
+        StoredPiece(folder, schema, partition.top, start, min(start + step, partition.rows))
+        for start in range(0, partition.rows, step)
+    ]
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    """One source of an index, with all its splits."""
+
+    folder: Location
+    meta: SourceMeta
+
+    def __str__(self) -> str:
+        return f"the source {self.meta.name!r} of {self.folder}"
+
+    @property
+    def input(self) -> Input:
+        partitions = self.meta.partitions
+        stamp = file_id(
+            repr([(p.split, p.bucket, p.fingerprint) for p in partitions]).encode()
+        ).hex()
+        size = sum(partition.stored_bytes for partition in partitions)
+        return Input(f"{self.folder}#{self.meta.name}", size, stamp, self.folder)
+
+    def records(self) -> Records:
+        meta = self.meta
+        size = sum(p.decoded_bytes for p in meta.partitions) / max(1, meta.rows)
+        return Records(marked_schema(meta), [], [], size).with_pieces(
+            (place_of(partition), piece)
+            for partition in meta.partitions
+            for piece in stored_pieces(self.folder, meta.schema, partition)
+        )
+
+
+def place_of(partition: PartitionMeta) -> Place:
+    return Place("", partition.split, partition.bucket or "")
+
+
+def stored_sources(
+    inputs: Any, select: Sequence[str], storage_options: StorageOptions | None
+) -> list[StoredSource] | None:
+    """The sources of the indexes that `inputs` name, or None if they name no index."""
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not given or len(given) > _MOST_INDEXES or not isinstance(given[0], str | os.PathLike):
+        return None
+    with Pool(16) as pool:
+        opened = list(pool.map(_opener(storage_options, alone=len(given) == 1), given))
+    indexes = [index for index in opened if index]
+    if not indexes:
+        return None
+    if len(indexes) < len(given):
+        raise ArgumentError(
+            f"{indexes[0][0]} is an index, so it cannot be read together with other inputs. Give "
+            "those a source of their own, or append them afterwards."
+        )
+    if len({folder for folder, _ in indexes}) < len(indexes):
+        raise ArgumentError("An index is named twice, which would repeat its records.")
+    found = [StoredSource(folder, meta) for folder, root in indexes for meta in root.all_sources]
+    names = dict.fromkeys(one.meta.name for one in found)
+    for name in select:
+        if name not in names:
+            raise unknown(f"source in {option('select')}:", name, names)
+    return [one for one in found if not select or one.meta.name in select]
+
+
+def _opener(
+    options: StorageOptions | None, *, alone: bool
+) -> Callable[[Any], tuple[Location, Root] | None]:
+    locator = Locator(options)  # So that a repository's branch is looked up once.
+
+    def open_index(item: Any) -> tuple[Location, Root] | None:
+        if not isinstance(item, str | os.PathLike):
+            return None
+        location = locator.locate(item)
+        folder = index_folder(location)
+        return (folder, read_root(folder)) if _is_index(location, folder, alone) else None
+
+    return open_index
+
+
+def _is_index(given: Location, folder: Location, alone: bool) -> bool:
+    # HTTP has no folders to tell an index by, and a server may answer any path with any error.
+    is_http = folder.connection.is_http
+    if given == folder and ("." in given.name and not alone if is_http else not given.is_folder()):
+        return False
+    try:
+        return (folder / CURRENT_ROOT).read(len(_ROOT_START)) == _ROOT_START
+    except StorageError as error:
+        if is_http or isinstance(error, NotFoundError):
+            return False
+        raise
+
+
+_MOST_NAMED = 3
+
+
+class Inputs:
+    """Inputs with options, as they were given. `Source` is the public kind."""
+
+    def __init__(self, inputs: Any, options: Mapping[str, Any]) -> None:
+        self.inputs = inputs
+        self.options = {name: value for name, value in options.items() if value is not None}
+
+
+def reading_options(given: Mapping[str, Any]) -> InputOptions:
+    names = (one.name for one in dataclasses.fields(InputOptions))
+    return InputOptions(**{name: given[name] for name in names if name in given})
+
+
+def given_reading(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The reading options among `options`, checked, as plain JSON without credentials."""
+    checked = reading_options(options)
+    values = {name: getattr(checked, name) for name in INPUT_FLAGS if name in options}
+    return {
+        name: redact(os.fspath(value)) if name == "copy_media" else value
+        for name, value in values.items()
+    }
+
+
+def reading_flags(options: Mapping[str, Any]) -> list[str]:
+    """The reading options among `options`, as they are written on a command line."""
+    lines = []
+    for name, value in given_reading(options).items():
+        flag = name.replace("_", "-")
+        if value == getattr(InputOptions, name):
+            continue
+        if isinstance(value, bool):
+            lines.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
+            text = ",".join(items) if isinstance(items, list | tuple) else str(items)
+            lines.append(f"--{flag} {quoted(text)}")
+    return lines
+
+
+def described(inputs: Any) -> str:
+    """Where `inputs` are, without credentials. Many files are not named, as they may be records."""
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not given or not all(isinstance(one, str | os.PathLike) for one in given):
+        return "(data in memory)"
+    names = [str(Location.of(one)) if "://" in str(one) else os.fspath(one) for one in given]
+    if len(names) <= _MOST_NAMED:
+        return " ".join(names)
+    folders = [f"{one}/" for one in shared_start(name.split("/")[:-1] for name in names)]
+    return f"{''.join(folders)}... ({len(names):,} inputs)"
+
+
+@dataclass(frozen=True, eq=False)
+class SideInput:
+    """Any input of a build, with options for reading it. `flag` is the option that gave it."""
+
+    flag: str
+    inputs: Any = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, flag: str, given: Any, more: Sequence[str] = ()) -> "SideInput":
+        """From inputs, or from a `Source` with reading options and perhaps `more`."""
+        if not isinstance(given, Inputs):
+            return cls(flag, given, {})
+        allowed = {*INPUT_FLAGS, "storage_options", "select", *more} - {"copy_media"}
+        for name in given.options.keys() - allowed:
+            raise ArgumentError(
+                f"The input of {option(flag)} cannot have {option(name)}. Build an index of it "
+                "first, and give that."
+            )
+        return cls(flag, given.inputs, given.options)
+
+    def __str__(self) -> str:
+        return described(self.inputs)
+
+    def locations(self, storage_options: StorageOptions | None) -> list[Location]:
+        given = self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
+        options = self.options.get("storage_options", storage_options)
+        return [Location.of(one, options) for one in given if isinstance(one, str | os.PathLike)]
+
+    def found(self, storage_options: StorageOptions | None, work: Work) -> "FoundInput":
+        """Look for the files. All sources share them, as an iterator can be read only once."""
+        return work.once(self, partial(self._find, storage_options))
+
+    def _find(self, storage_options: StorageOptions | None) -> "FoundInput":
+        options = {"storage_options": storage_options, **self.options}
+        select = options.get("select", ())
+        select = [select] if isinstance(select, str) else select
+        stored = stored_sources(self.inputs, select, options["storage_options"])
+        if stored is not None:
+            return FoundInput(self, options, [one.input for one in stored], stored)
+        found = find_inputs(self.inputs, options["storage_options"], reading_options(options))
+        return FoundInput(self, options, found, None)
+
+
+@dataclass(frozen=True, eq=False)
+class FoundInput:
+    given: SideInput
+    options: Mapping[str, Any] = field(repr=False)
+    inputs: Sequence[Input]
+    stored: Sequence[StoredSource] | None
+
+    @cached_property
+    def is_files(self) -> bool:
+        """Whether these are manifests, which can be read again in another way."""
+        return self.stored is None and all(one.location and not one.media for one in self.inputs)
+
+    def read(self, work: Work, **defaults: Any) -> Records:
+        """Make the first pass. The user's own reading options win over `defaults`."""
+        options = reading_options({**defaults, **self.options})
+        return work.once((self.given, repr(options)), partial(self._read, options, work))
+
+    def _read(self, options: InputOptions, work: Work) -> Records:
+        if self.stored is not None:
+            return concatenated([(str(one), one.records()) for one in self.stored])
+        size = sum(one.size for one in self.inputs)
+        title = f"{option(self.given.flag)} {self.given}"
+        rejects = work.rejects(f"{self.given.flag}-{str(self.given)[-40:]}")
+        with work.report.bar(f"Reading {self.given}", size, "B") as progress:
+            found = scan(
+                self.inputs,
+                options,
+                run=work.reader(size),
+                scratch=work.subfolder(),
+                rejects=rejects,
+                progress=progress,
+            )
+        if found.rejected:
+            work.report.warn(f"{title}: {counted(found.rejected, 'bad row')}, listed in {rejects}.")
+        for warning in found.warnings:
+            work.report.warn(f"{title}: {warning}.")
+        return Records.of(found.schema, [piece for piece in found.pieces if piece.rows])
+
+    def with_text(self, records: Records, name: str, work: Work, **defaults: Any) -> Records:
+        """`records`, read again if the text of the key `name` was lost, as 1.10 became 1.1."""
+        if not self.is_files or name not in records.schema.names:
+            return records
+        kind = records.schema.field(name).type
+        if not (pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+            return records
+        types = {name: "str", **(reading_options(self.options).types or {})}
+        return replace(self, options={**self.options, "types": types}).read(work, **defaults)
