@@ -114,12 +114,10 @@ class Store:
     options: dict = field(default_factory=dict)
 
 
-# The GCS emulator ignores conditions on writes, which a build finds out.
-ONE_WRITER = pytest.mark.filterwarnings("ignore:.*one writer at a time")
 CLOUDS = [
     pytest.param("minio", marks=pytest.mark.cloud),
     pytest.param("azurite", marks=pytest.mark.cloud),
-    pytest.param("gcs", marks=[pytest.mark.cloud, ONE_WRITER]),
+    pytest.param("gcs", marks=pytest.mark.cloud),
     pytest.param("oss", marks=pytest.mark.cloud),
 ]
 

@@ -18,7 +18,6 @@ from mlindex.errors import (
     IndexExistsError,
     NotFoundError,
     StorageError,
-    warn,
 )
 from mlindex.index.root import (
     CURRENT_ROOT,
@@ -129,16 +128,11 @@ class Transaction:
     def _rehearse(self, file: Location) -> None:
         """Make the kinds of write that the commit will, to `file`."""
         try:
-            is_safe = file.try_creating()
+            file.rehearse_create()
             if self.version:
                 file.write(b"replaced")  # As index.json will be.
         except StorageError as error:
             raise StorageError(f"Nothing can be committed to {self.folder}. {error}") from None
-        if not is_safe:
-            warn(
-                f"{self.folder} is on a store that cannot refuse to replace a file. Only one "
-                "writer at a time is safe there: of two that finish together, one may be lost."
-            )
 
     def _check_rebase(self, theirs: Root, names: Sequence[str]) -> None:
         """Raise, unless our change can follow that of another writer without undoing it."""

@@ -27,7 +27,10 @@ _DATA = (
     rf"|(inputs|ledgers|statistics|tasks)/{_ID}\.json"
 )
 _KEPT_FOR_GOOD = rf"{re.escape(CURRENT_ROOT)}|{_ROOT.pattern}|rejects/[^/]+\.jsonl"
-_REMOVABLE = re.compile(rf"{_DATA}|scratch/{_ID}/.+|({_DATA}|{_KEPT_FOR_GOOD})\.{_ID}\.tmp")
+_CLAIM = rf"{_ROOT.pattern}\.{_ID}\.claim"
+_REMOVABLE = re.compile(
+    rf"{_DATA}|{_CLAIM}|scratch/{_ID}/.+|({_DATA}|{_CLAIM}|{_KEPT_FOR_GOOD})\.{_ID}\.tmp"
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from mlindex.storage.store import Store
+from mlindex.storage.store import NO_CONDITIONS, Store
 
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _SMALL_BYTES = 16 << 20
@@ -85,10 +85,10 @@ class Disk(Store):
 
     def _move(self, temporary: str, path: str, *, exclusive: bool) -> None:
         if exclusive:
-            with self._if_supported("no conditions"):
+            with self._if_supported(NO_CONDITIONS):
                 os.link(temporary, path)
                 return
-            if os.path.lexists(path):  # As on exFAT. Two writers can now both succeed.
+            if os.path.lexists(path):  # As on exFAT. Writers of a root take turns there.
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         with self._if_supported("no rename"):
             os.replace(temporary, path)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
 import shutil
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -15,13 +18,19 @@ from typing import Any, BinaryIO, TypeVar
 import cachetools
 from fsspec.spec import AbstractBufferedFile
 
-from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError
+from mlindex.errors import (
+    ArgumentError,
+    ConflictError,
+    CorruptIndexError,
+    NotFoundError,
+    StorageError,
+)
 from mlindex.storage import disk, urls
 from mlindex.storage.connection import Connection, Traffic
 from mlindex.storage.credentials import ScopedOptions, StorageOptions, holds_credentials, redact
 from mlindex.storage.pool import Pool, in_thread
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import Details, Store
+from mlindex.storage.store import NO_CONDITIONS, Details, Store
 from mlindex.storage.urls import filesystem_class
 
 T = TypeVar("T")
@@ -188,27 +197,27 @@ class Location:
     def create(self, data: bytes) -> bool:
         """Write the file unless it exists, and say whether it now holds `data`.
 
-        A retried request can conflict with itself, so the file is read back to decide. Writers
-        that race must therefore write different bytes.
+        Of writers that race, exactly one succeeds, if each has called `rehearse_create` on its
+        connection. A retried request can conflict with itself, so the file is read back to decide.
+        They must therefore write different bytes.
         """
         self.check_writable()
-        try:
-            self.read(1)  # Some stores have no condition. There, only a close race is missed.
-        except NotFoundError:
-            self._attempt("write", lambda: self._store.create(self.path, data))
+        if self.connection.learned.get(NO_CONDITIONS):
+            self._create_in_turn(data)
+        else:
+            try:
+                self.read(1)  # Without a rehearsal, the store may ignore the condition.
+            except NotFoundError:
+                self._create(data)
         # One harmed reading must not turn a commit that landed into one that is made again.
         return any(self.read(len(data) + 1) == data for _ in range(_READINGS_BACK))
 
-    def try_creating(self) -> bool:
-        """Create this working file twice, and say whether the store itself refused the second.
-
-        Only on such a store does one of two simultaneous writers always learn that it lost.
-        """
+    def rehearse_create(self) -> None:
+        """Create this working file twice, to learn whether the store itself refuses the second."""
         self.check_writable()
-        self._attempt("write", lambda: self._store.create(self.path, b"first"))
-        if self.connection.learned.get("no conditions"):
-            return False
-        return not self._attempt("write", lambda: self._store.create(self.path, b"second"))
+        self._create(b"first")
+        if not self.connection.learned.get(NO_CONDITIONS) and self._create(b"second"):
+            self.connection.learned[NO_CONDITIONS] = True
 
     def writer(self, *, overwrite: bool) -> contextlib.AbstractContextManager[BinaryIO]:
         """A stream whose content becomes the file only if the block ends without an error.
@@ -278,6 +287,38 @@ class Location:
 
     def _attempt(self, verb: str, request: Callable[[], T]) -> T:
         return self.connection.attempt(request, verb, self)
+
+    def _create(self, data: bytes) -> bool:
+        return self._attempt("write", lambda: self._store.create(self.path, data))
+
+    def _create_in_turn(self, data: bytes) -> None:
+        """On a store that would replace the file, only a writer whose claim is alone may write it.
+
+        Each writes its claim before it looks for others, so of any two, at least one sees both. A
+        claim stays until its writer has written the file or stood back. If that is not known, as
+        after a kill, it stays for good.
+        """
+        claim, began = self.parent / f"{self.name}.{uuid.uuid4().hex}.claim", time.monotonic()
+        for attempts in itertools.count(1):
+            claim.write(b"")
+            names = {file.location.name for file in self.parent.files()}
+            claims = {n for n in names if n.startswith(f"{self.name}.") and n.endswith(".claim")}
+            is_alone, exists = claims == {claim.name}, self.exists()
+            if is_alone and not exists:
+                self._create(data)
+            remove_files([claim])
+            if is_alone or exists:
+                return
+            if (pause := self.connection.policy.pause(attempts, began)) is None:
+                others = " and ".join(str(self.parent / n) for n in sorted(claims - {claim.name}))
+                raise ConflictError(
+                    f"{self} was not written, as another writer has claimed it. If no other build "
+                    f"or update is running, that one was killed: delete {others}, and try again."
+                    if others
+                    else f"{self} was not written: its store can neither refuse to replace a file "
+                    "nor list a new one at once. Write to a disk, and copy the result there."
+                )
+            time.sleep(pause)
 
     def _details(self) -> Details:
         return self._attempt("find", lambda: self._store.details(self.path + self.query))

@@ -29,6 +29,7 @@ T = TypeVar("T")
 Details: TypeAlias = Mapping[str, Any]  # As fsspec's `info` gives them.
 
 PAST_THE_END = 416
+NO_CONDITIONS = "no conditions"  # Learned of a store that cannot refuse to replace a file.
 _INFLATING_STEP = 8 << 20
 _LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
 _CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
@@ -186,7 +187,7 @@ class Store:
 
         A store without conditional writes replaces the file.
         """
-        if not self.connection.learned.get("no conditions"):
+        if not self.connection.learned.get(NO_CONDITIONS):
             try:
                 self.write_new(path, data)
                 return True
@@ -200,7 +201,7 @@ class Store:
                 is_unknown = isinstance(error, NotImplementedError | TypeError)
                 if not is_unknown and status != 501 and code != "NotImplemented":
                     raise
-            self.connection.learned["no conditions"] = True
+            self.connection.learned[NO_CONDITIONS] = True
         self.write(path, data)
         return True
 

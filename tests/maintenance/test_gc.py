@@ -91,7 +91,7 @@ def test_a_dry_run_says_the_same_and_removes_nothing(tmp_path, replaced):
 
 def test_only_our_own_old_leftovers_go(tmp_path, replaced):
     ours = {f"tasks/{ID}.json", f"scratch/{ID}/0/spill", f"index.json.{ID}.tmp"}
-    ours |= {f"roots/3.json.{ID}.tmp", f"leaves/{ID}.arrow.{ID}.tmp"}
+    ours |= {f"roots/3.json.{ID}.tmp", f"roots/3.json.{ID}.claim", f"leaves/{ID}.arrow.{ID}.tmp"}
     theirs = {"notes.txt", "leaves/mine.arrow", f"leaves/{ID}.arrow.bak", f"leaves/a/{ID}.arrow"}
     theirs |= {"scratch/mine/a", f"copy/leaves/{ID}.arrow", "rejects/a.jsonl", f"a.{ID}.tmp"}
     for path in ours | theirs:

@@ -25,13 +25,13 @@ from tests.storage.mocks.wire import xml_error
 
 SAMPLE = Path(__file__).parents[2] / "sample_data"
 PHOTOS = {f"photos/{path.name}": path.read_bytes() for path in sorted(SAMPLE.glob("photos/*"))[:12]}
-CLOUD, ONE_WRITER = pytest.mark.cloud, pytest.mark.filterwarnings("ignore:.*one writer at a time")
+CLOUD = pytest.mark.cloud
 STORES = [
     "disk",
     "http",
-    pytest.param("mount", marks=ONE_WRITER),
+    "mount",
     *(pytest.param(name, marks=CLOUD) for name in ("moto", "minio", "azurite", "oss", "hub")),
-    *(pytest.param(name, marks=[CLOUD, ONE_WRITER]) for name in ("gcs", "b2")),
+    *(pytest.param(name, marks=CLOUD) for name in ("gcs", "b2")),
 ]
 
 

@@ -4,12 +4,13 @@ import errno
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from mlindex import (
+    ConflictError,
     Index,
-    MlindexWarning,
     MultiLevelBatchSampler,
     ReadOptions,
     StorageError,
@@ -17,22 +18,21 @@ from mlindex import (
     export_index,
 )
 from mlindex.storage import Location
+from mlindex.storage.disk import Disk
 from tests.storage.mocks.mounts import without_rename
 
 ROWS = [{"n": n} for n in range(2000)]
 
 
-def test_a_mount_without_rename_is_built_on_with_a_warning(tmp_path, monkeypatch):
+def test_a_mount_without_rename_is_built_on(tmp_path, monkeypatch):
     without_rename(monkeypatch, tmp_path)
     for append in (False, True):
-        with pytest.warns(MlindexWarning, match="one writer at a time is safe"):
-            build_index(ROWS, tmp_path / "index", append=append)
+        build_index(ROWS, tmp_path / "index", append=append)
     export_index(tmp_path / "index", tmp_path / "all.jsonl")
     assert len((tmp_path / "all.jsonl").read_text().splitlines()) == 4000
     assert list(tmp_path.rglob("*.tmp")) == []
 
 
-@pytest.mark.filterwarnings("ignore:.*one writer at a time")
 def test_a_mount_that_replaces_no_file_takes_a_build_and_refuses_an_append(tmp_path, monkeypatch):
     without_rename(monkeypatch, tmp_path, overwrites=False)
     build_index(ROWS, tmp_path)
@@ -52,8 +52,44 @@ def test_a_disk_without_hard_links_can_be_written(tmp_path, monkeypatch):
     with pytest.raises(FileExistsError), file.writer(overwrite=False):
         pass
     assert (file.read(), os.listdir(tmp_path)) == (b"first", ["file"])
-    with pytest.warns(MlindexWarning, match="one writer at a time"):
-        build_index(ROWS, tmp_path / "index")
+    assert len(build_index(ROWS, tmp_path / "index")) == len(ROWS)
+
+
+@pytest.fixture
+def careless(monkeypatch):
+    """The disk takes its time over a creation, and ignores the condition."""
+
+    def create(self, path, data):
+        time.sleep(0.05)
+        self.write(path, data)
+        return True
+
+    monkeypatch.setattr(Disk, "create", create)
+
+
+def test_no_writer_is_lost_on_a_store_that_cannot_refuse_to_replace(tmp_path, careless):
+    together = threading.Barrier(3, timeout=60)
+
+    def rows():
+        together.wait()
+        yield {"n": 1}
+
+    with ThreadPoolExecutor(3) as pool:
+        built = pool.map(lambda name: build_index({name: rows()}, tmp_path, append=True), "abc")
+        assert sorted(index.version for index in built) == [1, 2, 3]
+    assert sorted(Index.open(tmp_path).sources) == list("abc")
+    assert sorted(os.listdir(tmp_path / "roots")) == ["1.json", "2.json", "3.json"]
+
+
+def test_the_claim_of_a_killed_writer_is_named(tmp_path, careless, monkeypatch):
+    monkeypatch.setattr("mlindex.storage.retry._FIRST_PAUSE", 1e-5)
+    build_index(ROWS[:1], tmp_path)
+    claim = tmp_path / f"roots/2.json.{'0' * 32}.claim"
+    claim.touch()
+    with pytest.raises(ConflictError, match=f"delete {claim}, and try again"):
+        build_index(ROWS[:1], tmp_path, append=True)
+    claim.unlink()
+    assert len(build_index(ROWS[:1], tmp_path, append=True)) == 2
 
 
 def before_each_read(monkeypatch, action):

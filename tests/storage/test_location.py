@@ -134,21 +134,12 @@ def test_of_writers_that_all_find_no_file_one_creates_it(store, folder, monkeypa
 
     monkeypatch.setattr(Location, "read", blind)
     won = [file.create(b"first"), file.create(b"other")]
-    # The GCS emulator ignores the condition, so there this shows what such a store risks.
+    # The GCS emulator ignores the condition, which only a rehearsal finds out.
     assert won == [True, store.url.startswith("gs://")]
 
 
-@pytest.mark.parametrize(
-    "store",
-    [
-        "disk",
-        "memory",
-        pytest.param("minio", marks=pytest.mark.cloud),
-        pytest.param("azurite", marks=pytest.mark.cloud),
-    ],
-    indirect=True,
-)
 def test_of_racing_writers_exactly_one_wins(folder):
+    (folder / "rehearsal").rehearse_create()
     with ThreadPoolExecutor(8) as pool:
         for race in range(10):
             file, entries = folder / str(race), [b"%d" % n * 1000 for n in range(8)]

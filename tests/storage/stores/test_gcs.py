@@ -10,7 +10,7 @@ from mlindex import Index, RecordDataset, StorageError, build_index
 from mlindex.storage import Location
 from tests.storage.mocks.relay import relay
 
-pytestmark = [pytest.mark.cloud, pytest.mark.filterwarnings("ignore:.*one writer at a time")]
+pytestmark = pytest.mark.cloud
 
 ROWS = [{"id": n, "text": f"line {n}"} for n in range(20_000)]
 

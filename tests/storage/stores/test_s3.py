@@ -14,7 +14,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from mlindex import MlindexWarning, NotFoundError, RecordDataset, StorageError, build_index
+from mlindex import NotFoundError, RecordDataset, StorageError, build_index
 from mlindex.storage import Location, RetryPolicy, retry
 from mlindex.storage.stores import buckets
 from mlindex.storage.stores.s3 import signed
@@ -210,11 +210,10 @@ def test_no_error_holds_a_signature(s3):
 
 
 @ON_MOTO
-def test_a_store_without_conditional_writes_is_built_on_with_a_warning(s3):
+def test_a_store_without_conditional_writes_is_built_on(s3):
     s3.intercept = lambda r: "If-None-Match" in r.headers and xml_error(501, "NotImplemented")
     for append in (False, True):
-        with pytest.warns(MlindexWarning, match="one writer at a time is safe"):
-            index = build_index([{"n": 1}], s3.folder, append=append, storage_options=s3.options)
+        index = build_index([{"n": 1}], s3.folder, append=append, storage_options=s3.options)
     assert len(index) == 2
 
 
