@@ -1,16 +1,14 @@
 """Users' files in, Arrow batches out. Other packages import from here, never from the modules."""
 
-from mlindex.inputs.base.input import Input, Media, as_input
-from mlindex.inputs.base.kinds import MEDIA, extension
+from mlindex.inputs.base.input import MEDIA, Input, Media, as_input, extension, is_media
+from mlindex.inputs.base.manifest import Origin, Scan
 from mlindex.inputs.base.options import InputFlag, InputOptions
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
-from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.finding import find_inputs
-from mlindex.inputs.formats.media.survey import is_media
+from mlindex.inputs.fitting import retyped
 from mlindex.inputs.scanning import INPUT_FLAGS, detect_layout, scan
 from mlindex.inputs.types.names import usable_names
-from mlindex.inputs.types.open_types import retyped
 from mlindex.inputs.types.plain import plain_batches, plain_type
 
 __all__ = [

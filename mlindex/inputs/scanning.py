@@ -10,25 +10,20 @@ import pyarrow as pa
 from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.dialect import TextLayout
-from mlindex.inputs.base.input import Input
-from mlindex.inputs.base.kinds import extension
-from mlindex.inputs.base.manifest import Manifest
+from mlindex.inputs.base.input import Input, extension, is_media
+from mlindex.inputs.base.manifest import Manifest, Origin, Scan, ScanSetting
 from mlindex.inputs.base.options import InputFlag, InputOptions
 from mlindex.inputs.base.rejects import Faults, write_rejects
-from mlindex.inputs.base.scan import Origin, Scan
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.detect.table import detect_table
 from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, memory
 from mlindex.inputs.formats.csv import CsvFormat, Delimited
-from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import LineFile
-from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.survey import is_media, locate_media, survey_media
 from mlindex.inputs.formats.spans import survey_files
 from mlindex.inputs.formats.tokens import spare_halves
-from mlindex.inputs.partitions import add_folder_fields
-from mlindex.inputs.schema import SourceSchema
-from mlindex.inputs.spellings import check_spellings
+from mlindex.inputs.media.embedded import locate_media
+from mlindex.inputs.media.survey import survey_media
+from mlindex.inputs.schema import SourceSchema, add_folder_fields, check_spellings
 from mlindex.storage import Location
 from mlindex.wording import counted, option
 
@@ -64,8 +59,8 @@ def scan(
     """
     if options.format and options.format not in ARCHIVES:
         format_named(options.format)
-    context = MediaContext(options, scratch, piece_bytes, schema, scan)
-    manifests = locate_media(_survey(inputs, context, run, progress), context, run)
+    setting = ScanSetting(options, scratch, piece_bytes, schema, scan)
+    manifests = locate_media(_survey(inputs, setting, run, progress), setting, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
     if not filled and all(isinstance(one.data, pa.Table | pa.RecordBatch) for one in inputs):
@@ -105,47 +100,44 @@ def detect_layout(file: Input, options: InputOptions) -> TextLayout | None:
 
 def _survey(
     inputs: Sequence[Input],
-    context: MediaContext,
+    setting: ScanSetting,
     run: Runner,
     progress: Callable[[int], None],
 ) -> list[Manifest]:
     """The inputs' surveys, in order."""
-    options, scratch, piece_bytes = context.options, context.scratch, context.piece_bytes
-    skipped = scratch if options.on_error == "skip" else None
+    options, scratch, piece_bytes = setting.options, setting.scratch, setting.piece_bytes
     spare = spare_halves(inputs, options.format)
     progress(sum(one.size for one in spare))
     inputs = [one for one in inputs if one not in spare] if spare else inputs
     files = [one for one in inputs if one.location and not is_media(one, options)]
-    opened = _open_files(files, context, skipped, run, progress)
+    opened = _open_files(files, setting, run, progress)
     of_lines = [file for file in opened if isinstance(file, LineFile)]
-    surveyed = iter(survey_files(of_lines, run, scratch, skipped, piece_bytes, progress))
+    surveyed = iter(survey_files(of_lines, run, scratch, setting.skipped, piece_bytes, progress))
     of_files = (next(surveyed) if isinstance(file, LineFile) else file for file in opened)
 
     manifests = []
     for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):
         if media:
-            manifests += survey_media(list(group), context, run, progress)
+            manifests += survey_media(list(group), setting, run, progress)
             continue
         for one in group:
-            rest = (options.types or {}, scratch, Faults(skipped, memory.NAME), piece_bytes)
             manifests.append(
-                next(of_files) if one.location else memory.survey_memory(one.data, *rest)
+                next(of_files) if one.location else memory.survey_memory(one.data, setting)
             )
     return manifests
 
 
 def _open_files(
     files: Sequence[Input],
-    context: MediaContext,
-    skipped: Location | None,
+    setting: ScanSetting,
     run: Runner,
     progress: Callable[[int], None],
 ) -> list[Manifest | LineFile]:
-    opened, expected = [], tuple(context.schema.names if context.schema else ())
+    opened, expected = [], tuple(setting.schema.names if setting.schema else ())
     # The first file goes alone, since its fields help to tell the others' headers.
     for some in (files[:1], files[1:]):
-        setting = ScanSetting(expected, skipped, context.piece_bytes)
-        tasks = [partial(_open_file, file, context.options, setting) for file in some]
+        setting = dataclasses.replace(setting, expected=expected)
+        tasks = [partial(_open_file, file, setting) for file in some]
         documents = any(extension(str(file.name)) == "json" for file in some)
         for file, one in zip(some, run(tasks, holds_gil=documents), strict=True):
             opened.append(one)
@@ -158,8 +150,8 @@ def _open_files(
     return opened
 
 
-def _open_file(file: Input, options: InputOptions, setting: ScanSetting) -> Manifest | LineFile:
-    head = Head(file, options)
+def _open_file(file: Input, setting: ScanSetting) -> Manifest | LineFile:
+    head = Head(file, setting.options)
     return format_of(head).survey(head, setting)
 
 

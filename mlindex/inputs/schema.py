@@ -2,19 +2,24 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError, unknown
-from mlindex.index.arrays import is_number
+from mlindex.index.arrays import is_number, strings
 from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
-from mlindex.inputs.fitting import FittedPiece, Fitting
-from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, CellSorts, Seen
+from mlindex.inputs.fitting import FittedPiece, Fitting, as_stored, completed, reopened
+from mlindex.inputs.formats.lines import LinePiece
+from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, CellSorts, Seen, classify
 from mlindex.inputs.types.names import usable_names
-from mlindex.inputs.types.open_types import as_stored, completed, reopened
 from mlindex.inputs.types.shapes import keys_as_data
 from mlindex.inputs.types.tensors import is_stored_flat
 from mlindex.wording import counted, option
@@ -22,6 +27,12 @@ from mlindex.wording import counted, option
 # An index stores every field of every record, so keys that are ids make it grow with the square of
 # the file. Fields that are merely rare are used more often than this, and are no reason to refuse.
 _SPARSE_FIELDS, _SPARSE_CELLS, _USES_OF_AN_ID = 1000, 4_000_000, 3
+
+_FOLDER = re.compile(r"/(\w+)=([^/]*)(?=/)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+_MOST_VALUES = 500_000  # Of those with spare zeros. Later ones are not compared, to bound memory.
+_DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]*[1-9]0+$"  # 1.00 is no id.
 
 
 class _TypesDifferError(ManifestError):
@@ -267,3 +278,76 @@ def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
+
+
+def add_folder_fields(manifests: Sequence[Manifest], existing: pa.Schema | None) -> None:
+    """Give files the fields in which their folders differ, or that an append's source has."""
+    files = [manifest for manifest in manifests if manifest.path_field is None]
+    folders = [dict(_FOLDER.findall(manifest.name)) for manifest in files]
+    for name in dict.fromkeys(name for some in folders for name in some):
+        differs = len({some.get(name) for some in folders}) > 1
+        wanted = differs if existing is None else name in existing.names
+        for manifest, some in zip(files, folders, strict=True):
+            if name in manifest.columns:
+                continue
+            if wanted and (name in some or existing is None):
+                text = manifest.constants[name] = unquote(some.get(name, "")).replace(_NULL, "")
+                manifest.columns[name] = classify(strings([text.encode()]), CellSorts())
+            elif name in some:
+                manifest.notes.append(f"the folders' {name}=... is not read as a field")
+
+
+def check_spellings(
+    manifests: Sequence[Manifest],
+    columns: Mapping[str, CellSorts],
+    types: Mapping[str, str],
+    run: Runner,
+) -> None:
+    """Stop if two cells of one of `columns` differ only in the zeros that end them.
+
+    Few columns need a look, as a writer of numbers either fixes their places or drops such zeros.
+    """
+    for column, known in columns.items():
+        if not known.padded or len(known.places) < 2:
+            continue
+        having = (m for m in manifests if isinstance(m.columns.get(column), CellSorts))
+        having = (m for m in having if column not in m.constants)
+        pieces = [piece for m in having for piece in m.pieces if isinstance(piece, LinePiece)]
+        padded = pa.nulls(0, pa.string())
+        for found in run(partial(_padded, piece, column) for piece in pieces):
+            padded = _first_distinct(padded, found)
+        tasks = (partial(_twins, piece, column, padded) for piece in pieces if len(padded))
+        for twins in filter(None, run(tasks)):
+            text, number = (option("types", {**types, column: k}) for k in ("str", "float"))
+            raise ManifestError(
+                f"The field {column!r} has both {twins[0]} and {twins[1]}, which are the same "
+                f"number. Pass {text} if they are ids, or {number} if they are numbers."
+            )
+
+
+def _padded(piece: LinePiece, column: str) -> pa.Array:
+    padded = pa.nulls(0, pa.string())
+    for cells in _matching_cells(piece, column, _PADDED):
+        padded = _first_distinct(padded, cells)
+    return padded
+
+
+def _twins(piece: LinePiece, column: str, padded: pa.Array) -> tuple[str, str] | None:
+    """One of `padded`, and a cell that differs from it only in its last zeros."""
+    stems = pc.ascii_rtrim(padded, "0")
+    for cells in _matching_cells(piece, column, _DECIMAL):
+        others = padded.take(pc.index_in(pc.ascii_rtrim(cells, "0"), stems))
+        for place in pc.indices_nonzero(pc.not_equal(cells, others))[:1].to_pylist():
+            return others[place].as_py(), cells[place].as_py()
+    return None
+
+
+def _matching_cells(piece: LinePiece, column: str, pattern: str) -> Iterator[pa.Array]:
+    for batch in replace(piece, types={column: pa.string()}).read():
+        cells = pc.ascii_trim(batch[column], " ")
+        yield cells.filter(pc.match_substring_regex(cells, pattern))
+
+
+def _first_distinct(known: pa.Array, more: pa.Array) -> pa.Array:
+    full = len(known) >= _MOST_VALUES
+    return known if full else pa.concat_arrays([known, more]).unique()[:_MOST_VALUES]

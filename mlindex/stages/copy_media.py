@@ -24,8 +24,8 @@ from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.index.arrays import join, with_column
 from mlindex.inputs import Fault, Faults, InputOptions, write_rejects
-from mlindex.inputs.base.kinds import MEDIA
-from mlindex.inputs.formats.media.shards import Shards, kind_of, remove_abandoned, writing_shards
+from mlindex.inputs.base.input import MEDIA
+from mlindex.inputs.media.shards import Shards, kind_of, remove_abandoned, writing_shards
 from mlindex.stages.base import Context, Stage
 from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.storage.credentials import redact

@@ -12,7 +12,7 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError
 from mlindex.index.lookup import Lookup
 from mlindex.index.root import PartitionMeta, SourceMeta
-from mlindex.inputs.base.kinds import MEDIA, extension
+from mlindex.inputs.base.input import MEDIA, extension
 from mlindex.storage import Location
 from mlindex.storage.ranges import MARK, Range
 from mlindex.storage.reader import CLUMP_RECORDS, neighbours

@@ -12,12 +12,12 @@ import pytest
 from PIL import Image
 
 from mlindex import Source, build_index
-from mlindex.inputs.formats.media.probing import probe
+from mlindex.inputs.media.probing import probe
 from mlindex.storage import Location, RetryPolicy
 from tests.cli.markup import page_of
 from tests.commands import mlindex
 from tests.indexes import write_index
-from tests.inputs.formats.media.files import picture, sound, tar, video, zipped
+from tests.inputs.media.files import picture, sound, tar, video, zipped
 from tests.sampling import on_ranks
 from tests.servers import FileHandler, http_server
 from tests.tokenizer import END, make_tokenizer, saved

@@ -8,9 +8,8 @@ import random
 
 import pytest
 
-from mlindex.inputs.base import json_cursor
 from mlindex.inputs.base.dialect import Dialect, TextLayout
-from mlindex.inputs.formats import lines
+from mlindex.inputs.formats import json_document, lines
 from mlindex.inputs.formats.csv import Delimited
 
 WORDS = ["cat", "a dog", "naïve", "猫", "🙂", "\u2028", "\x85", "#", "NA", "007", "\\", "'", " "]
@@ -21,7 +20,7 @@ MARKS = [",", ";", "|", "\t", "#;#", '"', '""', "\n", "\r\n", "\r", "\n9.jpg,1,2
 def rng(request, monkeypatch):
     rng = random.Random(request.node.name)
     monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([1, 50, 300, 1 << 20]))
-    monkeypatch.setattr(json_cursor, "_WINDOW", rng.choice([1, 7, 100, 1 << 20]))
+    monkeypatch.setattr(json_document, "_WINDOW", rng.choice([1, 7, 100, 1 << 20]))
     return rng
 
 

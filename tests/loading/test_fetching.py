@@ -21,7 +21,7 @@ from mlindex import (
 from mlindex.loading import fetching
 from mlindex.storage import ranges
 from tests import servers
-from tests.inputs.formats.media.files import tar, zipped
+from tests.inputs.media.files import tar, zipped
 
 DATA = bytes(range(256)) * 200
 

@@ -6,7 +6,7 @@ from mlindex import ArgumentError, build_index
 from mlindex.maintenance import media
 from mlindex.maintenance.media import verify_media
 from mlindex.storage import Location
-from tests.inputs.formats.media.files import tar
+from tests.inputs.media.files import tar
 
 
 @pytest.fixture(autouse=True)

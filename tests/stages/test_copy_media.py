@@ -24,7 +24,7 @@ from mlindex.errors import (
 from mlindex.storage import Location
 from mlindex.storage.ranges import Range
 from tests import servers
-from tests.inputs.formats.media.files import fetched, picture, tar, zipped
+from tests.inputs.media.files import fetched, picture, tar, zipped
 
 COUNT = 40
 PICTURES = [picture(shade=n) for n in range(COUNT)]
@@ -266,7 +266,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(data, copies, out):
 KILLED = """
 import os, signal, sys
 import mlindex
-from mlindex.inputs.formats.media.shards import Shards
+from mlindex.inputs.media.shards import Shards
 
 Shards.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 mlindex.build_index(sys.argv[1], sys.argv[2], copy_media=sys.argv[3], workers=1)

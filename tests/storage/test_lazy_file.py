@@ -24,7 +24,7 @@ from mlindex import (
     build_index,
 )
 from tests import servers
-from tests.inputs.formats.media.files import tar, zipped
+from tests.inputs.media.files import tar, zipped
 from tests.storage.mocks.wire import Handler
 
 DATA = random.Random(0).randbytes(1_500_000)

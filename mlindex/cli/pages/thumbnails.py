@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlindex.errors import MissingExtraError, NotFoundError, StorageError
-from mlindex.inputs.formats.media.probing import open_recording
+from mlindex.inputs.media.probing import open_recording
 from mlindex.storage import Location, Locator, RetryPolicy, urls
 from mlindex.storage.ranges import Range
 from mlindex.storage.web_records import check_allowed, is_on_the_web

@@ -1,14 +1,15 @@
-"""What the first pass learns of one input, in the same terms for every format."""
+"""What the first pass learns of one input, in the same terms for every format, and of a source."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from mlindex.engine.pieces import Piece
 from mlindex.errors import ManifestError
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Faults
 from mlindex.inputs.types.cells import CellSorts
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
@@ -103,3 +104,59 @@ def unchanged(location: Location, stamp: str) -> Iterator[None]:
 
 def changed(name: object) -> ManifestError:
     return ManifestError(f"{name} changed during the build. Build again once nothing writes to it.")
+
+
+class Origin(NamedTuple):
+    """Where a piece's records are from.
+
+    `name` is the input's path or URL, and None for data in memory. For media, `field` holds the
+    rest of each record's path.
+    """
+
+    name: str | None
+    field: str | None = None
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A source after its first pass.
+
+    `notes` say what was detected, for the summary. `warnings` say what was skipped or changed.
+    Neither ends in a full stop. `shown` is `schema` with the null type wherever no value has shown
+    a type. The scan of an append takes it, and may then settle those types. `damaged` has the
+    names of the inputs that were left out whole. `origins` has one entry for each piece.
+    """
+
+    schema: pa.Schema
+    pieces: Sequence[Piece]
+    notes: Sequence[str]
+    rejected: int
+    warnings: Sequence[str] = ()
+    shown: pa.Schema | None = None
+    damaged: Sequence[str | None] = ()
+    origins: Sequence[Origin] = ()
+
+
+@dataclass(frozen=True)
+class ScanSetting:
+    """What a survey needs to know of its scan. It is picklable, so a task can have it.
+
+    `schema` is the source's own on an append, and `expected` are the fields that the source is
+    known to have. `scan` is the scan itself, for the metadata files among media.
+    """
+
+    options: InputOptions
+    scratch: Location
+    piece_bytes: int
+    schema: pa.Schema | None
+    scan: Callable[..., Scan]
+    expected: tuple[str, ...] = ()
+
+    @property
+    def skipped(self) -> Location | None:
+        """Where bad rows go. Without a place, the first one stops the build."""
+        return self.scratch if self.options.on_error == "skip" else None
+
+    def faults(self, name: str) -> Faults:
+        """For the bad rows of the input `name`."""
+        return Faults(self.skipped, name)

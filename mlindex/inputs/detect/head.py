@@ -5,13 +5,12 @@ import re
 from functools import cached_property
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.input import Input
-from mlindex.inputs.base.kinds import extension
+from mlindex.inputs.base.input import Input, extension
 from mlindex.inputs.base.manifest import changed
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, SAMPLE_BYTES, TOO_LONG, Text
 from mlindex.inputs.detect.looks import share
-from mlindex.inputs.detect.sample import Sample
+from mlindex.inputs.detect.sniffing import Sample
 from mlindex.storage import FileInfo
 from mlindex.wording import option
 

@@ -10,8 +10,7 @@ from mlindex.errors import ManifestError
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.detect import looks
 from mlindex.inputs.detect.looks import look, share
-from mlindex.inputs.detect.sample import Line, Sample, Trial
-from mlindex.inputs.detect.sniffing import is_literal, names_over_numbers
+from mlindex.inputs.detect.sniffing import Line, Sample, Trial, is_literal, names_over_numbers
 from mlindex.wording import spelled
 
 _MOST_TITLES = 30

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from mlindex.inputs.base.kinds import MEDIA
+from mlindex.inputs.base.input import MEDIA
 
 Look = Literal["empty", "number", "bool", "file", "code", "text"]
 

@@ -1,14 +1,37 @@
 """The formats of manifests. A new one is a file in this folder and a line in `FORMATS`."""
 
+from typing import Protocol
+
 from mlindex.errors import unknown
+from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.arrow import ArrowFormat
 from mlindex.inputs.formats.csv import CsvFormat
-from mlindex.inputs.formats.format import Format
 from mlindex.inputs.formats.json_document import JsonFormat
 from mlindex.inputs.formats.json_lines import JsonLinesFormat
+from mlindex.inputs.formats.lines import LineFile
 from mlindex.inputs.formats.parquet import ParquetFormat
 from mlindex.inputs.formats.tokens import FlatTokensFormat, MegatronFormat, NumpyFormat
+
+
+class Format(Protocol):
+    """The option `format` takes any of its `names`, and help shows the first.
+
+    `extensions` only choose the manifests in a folder.
+    """
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    @property
+    def extensions(self) -> tuple[str, ...]: ...
+
+    def matches(self, head: Head) -> bool:
+        """Whether a file has this format, given that it has none of those listed before it."""
+
+    def survey(self, head: Head, setting: ScanSetting) -> Manifest | LineFile:
+        """A file's fields and pieces. A file of lines is left to be surveyed in parallel."""
+
 
 # In the order in which they are tried. Text comes last, since a file that has none is then refused.
 FORMATS: tuple[Format, ...] = (

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mlindex.engine.pieces import Columns
-from mlindex.inputs.base.manifest import Manifest
+from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.columnar import (
     ColumnarPiece,
@@ -19,7 +19,6 @@ from mlindex.inputs.formats.columnar import (
     picked,
     typed_manifest,
 )
-from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.types.plain import plain_size
 
 

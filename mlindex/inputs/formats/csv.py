@@ -10,15 +10,13 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow
-from mlindex.inputs.base.manifest import Manifest, Types
+from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow, quotes_may_be_text
+from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import is_utf8, undecodable
 from mlindex.inputs.detect.head import Head
-from mlindex.inputs.detect.quoting import quotes_may_be_text
 from mlindex.inputs.detect.table import detect_table
 from mlindex.inputs.formats.csv_grid import Grid, find_grid
-from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.formats.lines import BlockSurvey, LineFile
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import CellSorts, Seen

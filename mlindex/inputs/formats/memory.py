@@ -11,8 +11,8 @@ import xxhash
 
 from mlindex.engine.pieces import Columns
 from mlindex.errors import CorruptIndexError, ManifestError
-from mlindex.inputs.base.manifest import Manifest, values_in
-from mlindex.inputs.base.rejects import Fault, Faults
+from mlindex.inputs.base.manifest import Manifest, ScanSetting, values_in
+from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG
 from mlindex.inputs.formats.columnar import look_at, typed_manifest
 from mlindex.inputs.types.plain import plain_batches, plain_size
@@ -55,9 +55,8 @@ class SpilledPiece:
         return data
 
 
-def survey_memory(
-    data: Any, types: Mapping[str, str], scratch: Location, faults: Faults, piece_bytes: int
-) -> Manifest:
+def survey_memory(data: Any, setting: ScanSetting) -> Manifest:
+    scratch, piece_bytes = setting.scratch, setting.piece_bytes
     if isinstance(data, pa.Table | pa.RecordBatch):
         table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
         manifest = typed_manifest(NAME, "an Arrow table", table.schema)
@@ -74,8 +73,8 @@ def survey_memory(
         return _spill_batches(
             reader or pa.RecordBatchReader.from_stream(data), scratch, piece_bytes
         )
-    manifest = Manifest(NAME, "Python dicts", faults=[faults])
-    spill_records(manifest, data, types, scratch, piece_bytes)
+    manifest = Manifest(NAME, "Python dicts", faults=[setting.faults(NAME)])
+    spill_records(manifest, data, setting.options.types or {}, scratch, piece_bytes)
     return manifest
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlindex.engine.pieces import Columns
-from mlindex.inputs.base.manifest import Manifest
+from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.columnar import (
     ColumnarPiece,
@@ -26,7 +26,6 @@ from mlindex.inputs.formats.columnar import (
     time_numbers,
     typed_manifest,
 )
-from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.types.plain import BATCH_ROWS, batch_bytes, leaves_of, value_sizes
 
 _WORST_BATCH_BYTES = 16 << 20

@@ -7,8 +7,8 @@ from functools import partial
 
 from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError
+from mlindex.inputs.base.dialect import quoting_in_doubt, quoting_wins
 from mlindex.inputs.base.manifest import Manifest
-from mlindex.inputs.detect.quoting import quoting_in_doubt, quoting_wins
 from mlindex.inputs.formats.csv import Delimited
 from mlindex.inputs.formats.lines import LineFile, SpanSurvey, survey_span
 from mlindex.storage import Location

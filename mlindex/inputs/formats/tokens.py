@@ -15,9 +15,8 @@ from mlindex.engine.pieces import Columns
 from mlindex.errors import ManifestError, NotFoundError
 from mlindex.index.arrays import Ints
 from mlindex.inputs.base.input import Input
-from mlindex.inputs.base.manifest import Manifest, unchanged
+from mlindex.inputs.base.manifest import Manifest, ScanSetting, unchanged
 from mlindex.inputs.detect.head import Head
-from mlindex.inputs.formats.format import ScanSetting
 from mlindex.inputs.types.plain import plain_batches
 from mlindex.storage import FileInfo, Location
 from mlindex.wording import counted, option

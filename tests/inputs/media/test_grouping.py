@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from mlindex.errors import ManifestError
-from tests.inputs.formats.media.files import fetched, tar, zipped
+from tests.inputs.media.files import fetched, tar, zipped
 
 DOUBT = "dotted_names=True.*dotted_names=False"
 
@@ -136,7 +136,7 @@ def test_a_stray_dot_or_word_costs_no_record_its_fields(grouped, stems):
 
 
 def test_more_numbers_than_a_record_can_have_parts_are_records(grouped, monkeypatch):
-    monkeypatch.setattr("mlindex.inputs.formats.media.grouping.MAX_PARTS", 5)
+    monkeypatch.setattr("mlindex.inputs.media.grouping.MAX_PARTS", 5)
     names = " ".join(f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(6))
     assert paths(grouped(names)) == names.split()
     with pytest.raises(ManifestError, match=r"limit of 5 fields.*dotted_names=True"):

@@ -16,7 +16,7 @@ import xxhash
 
 from mlindex.engine.pieces import key_of
 from mlindex.errors import ManifestError, MlindexError, StorageError
-from mlindex.inputs.base.kinds import MEDIA, extension
+from mlindex.inputs.base.input import MEDIA, extension
 from mlindex.storage import Location
 from mlindex.storage.ranges import Range
 from mlindex.wording import option

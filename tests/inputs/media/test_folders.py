@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from mlindex.storage import Location
-from tests.inputs.formats.media.files import picture, warned
+from tests.inputs.media.files import picture, warned
 
 
 def test_a_folder_gives_paths_captions_labels_and_sizes(read, monkeypatch):

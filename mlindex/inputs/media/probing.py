@@ -14,7 +14,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from mlindex.errors import MissingExtraError, MlindexError
-from mlindex.inputs.base.kinds import IMAGES, MEDIA, SOUNDS
+from mlindex.inputs.base.input import IMAGES, MEDIA, SOUNDS
 from mlindex.wording import option
 
 Probed = dict[str, int | float]

@@ -1,12 +1,14 @@
 """`media`: fields that hold the media itself, as the Hub's Parquet does, become range paths."""
 
+import bisect
 import contextlib
 import io
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,41 +16,43 @@ import xxhash
 
 from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, unknown
-from mlindex.inputs.base.manifest import Manifest, Types, Values
+from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece
-from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.offsets import Finder, Trail, trail_of
-from mlindex.inputs.formats.media.probing import FIELDS, Probed, probe
-from mlindex.inputs.formats.media.shards import (
+from mlindex.inputs.formats.memory import spill
+from mlindex.inputs.media.archives import Watched
+from mlindex.inputs.media.probing import FIELDS, Probed, probe
+from mlindex.inputs.media.shards import (
     Shards,
     check_address,
     kind_of,
     needs_copy,
     writing_shards,
 )
-from mlindex.inputs.formats.memory import spill
 from mlindex.inputs.types.shapes import type_of
+from mlindex.storage import Location
 from mlindex.storage.ranges import Range
 from mlindex.wording import option, spelled
 
 _SPILL_BYTES = 8 << 20
 _LOOKED_AT = 16  # Rows.
 
+_SEARCH_BYTES = 256 << 10
+
 
 def locate_media(
-    manifests: Sequence[Manifest], context: MediaContext, run: Runner
+    manifests: Sequence[Manifest], setting: ScanSetting, run: Runner
 ) -> list[Manifest]:
     """The manifests, with paths in place of the media that their fields hold."""
-    chosen = [_chosen(manifest, context) for manifest in manifests]
-    _remark(manifests, chosen, context)
+    chosen = [_chosen(manifest, setting) for manifest in manifests]
+    _remark(manifests, chosen, setting)
     tasks = (
-        partial(_locate, piece, first_row, manifest.name, fields, context)
+        partial(_locate, piece, first_row, manifest.name, fields, setting)
         for manifest, fields in zip(manifests, chosen, strict=True)
         if fields
         for piece, first_row in zip(manifest.pieces, _first_rows(manifest), strict=False)
     )
-    results = list(run(tasks, holds_gil=context.options.probe)) if any(chosen) else []
+    results = list(run(tasks, holds_gil=setting.options.probe)) if any(chosen) else []
     found = {name for _, names, _ in results for name in names}
     probed, rest = {name: kind for name, kind in FIELDS.items() if name in found}, iter(results)
 
@@ -70,11 +74,11 @@ def _first_rows(manifest: Manifest) -> Iterator[int]:
     return itertools.accumulate((piece.rows for piece in manifest.pieces), initial=0)
 
 
-def _chosen(manifest: Manifest, context: MediaContext) -> dict[str, pa.DataType]:
+def _chosen(manifest: Manifest, setting: ScanSetting) -> dict[str, pa.DataType]:
     """The fields to turn into paths, with their types. An append repeats its source's choice."""
     holding = _holding_bytes(manifest)
-    if (named := context.options.media) is None:
-        own = context.schema or pa.schema([])
+    if (named := setting.options.media) is None:
+        own = setting.schema or pa.schema([])
         same = [name for name in holding if name in own.names]
         return {n: holding[n] for n in same if own.field(n).type == _paths_type(holding[n])}
     # Without any bytes, it is a source that the option was not meant for.
@@ -89,9 +93,9 @@ def _chosen(manifest: Manifest, context: MediaContext) -> dict[str, pa.DataType]
     return {name: holding[name] for name in named if name in holding}
 
 
-def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], context: MediaContext) -> None:
+def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], setting: ScanSetting) -> None:
     """Say which options had no effect, and which media is about to be stored in the index."""
-    options = context.options
+    options = setting.options
     if manifests and not any(chosen) and not any(m.path_field for m in manifests):
         # An option may be meant for another source. With `copy_media`, `media` may name paths.
         for name in ("probe",) if options.copy_media else ("media", "probe"):
@@ -159,16 +163,16 @@ def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
 
 
 def _locate(
-    piece: Piece, first_row: int, name: str, fields: Types, context: MediaContext
+    piece: Piece, first_row: int, name: str, fields: Types, setting: ScanSetting
 ) -> tuple[list[Piece], set[str], Faults]:
     """A piece's records with paths, spilled; the fields that probing added; and its bad rows."""
-    options, faults = context.options, context.faults(name)
+    options, faults = setting.options, setting.faults(name)
     probing = faults if options.probe else None
     pieces, held, size = list[Piece](), list[pa.RecordBatch](), 0
     with contextlib.ExitStack() as stack:
         shards = trail = batches = None
         if options.copy_media is not None:
-            shards = stack.enter_context(writing_shards(context.scratch, (piece, list(fields))))
+            shards = stack.enter_context(writing_shards(setting.scratch, (piece, list(fields))))
         elif isinstance(piece, ColumnarPiece):
             check_address(piece.location)
             trail = stack.enter_context(trail_of(piece.location, piece.size))
@@ -176,13 +180,88 @@ def _locate(
         maker = _RangeMaker(name, first_row, fields, trail, shards, probing)
         for batch in map(maker.with_paths, batches or piece.read()):
             if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
-                pieces.append(spill(held, context.scratch))
+                pieces.append(spill(held, setting.scratch))
                 held, size = [], 0
             held.append(batch)
             size += batch.nbytes
-    pieces += [spill(held, context.scratch)] if held else []
+    pieces += [spill(held, setting.scratch)] if held else []
     faults.flush()
     return pieces, maker.probed, faults
+
+
+class Trail:
+    """The bytes that have been read from `file`. They can be read again, without a request."""
+
+    def __init__(self, source: IO[bytes], again: IO[bytes], *, is_copy: bool) -> None:
+        self.file = Watched(source, self._seen)
+        self._again, self._is_copy = again, is_copy
+        self._bounds: list[int] = []  # Where the runs that were read start and end, by turns.
+
+    def read_from(self, offset: int, size: int) -> tuple[int, bytes]:
+        """The start, and up to `size` bytes, of what has been read at or after `offset`."""
+        index = bisect.bisect_right(self._bounds, offset)
+        if index == len(self._bounds):
+            return offset, b""
+        if index % 2 == 0:
+            offset, index = self._bounds[index], index + 1
+        self._again.seek(offset)
+        return offset, self._again.read(min(size, self._bounds[index] - offset))
+
+    def _seen(self, offset: int, data: bytes) -> None:
+        if not data:
+            return
+        if self._is_copy:
+            self._again.seek(offset)
+            self._again.write(data)
+        end = offset + len(data)
+        left, right = bisect.bisect_left(self._bounds, offset), bisect.bisect(self._bounds, end)
+        # An odd place is within a run, which this one then joins.
+        ends = ((left, offset), (right, end))
+        self._bounds[left:right] = [bound for place, bound in ends if place % 2 == 0]
+
+
+@contextlib.contextmanager
+def trail_of(location: Location, size: int) -> Iterator[Trail]:
+    """What is read from a store is kept in a temporary file, at the same offsets."""
+    with (
+        location.open(size, ahead=64 << 10) as source,
+        location.open(size) if location.on_disk else tempfile.TemporaryFile() as again,
+    ):
+        yield Trail(source, again, is_copy=not location.on_disk)
+
+
+class Finder:
+    """Finds the values of one column, which are asked for in order."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail, self._next = trail, 0
+        self._found: dict[int, int] = {}  # A dictionary page holds a repeated value only once.
+
+    def find(self, value: bytes) -> int | None:
+        """The offset of `value` in the file, if it lies there whole."""
+        key = xxhash.xxh3_128_intdigest(value)
+        if not value or key in self._found:
+            return self._found.get(key, 0)
+        start = self._search(value, self._next)
+        if start is None and (start := self._search(value, 0)) is None:
+            return None
+        self._found[key], self._next = start, start + len(value)
+        return start
+
+    def _search(self, value: bytes, offset: int) -> int | None:
+        size = len(value) + 64  # It usually begins within a few bytes.
+        while True:
+            offset, data = self._trail.read_from(offset, size)
+            if not data:
+                return None
+            near = data.find(value[:32], 0, 96)
+            if near >= 0 and data.startswith(value, near):
+                return offset + near
+            if (found := data.find(value)) >= 0:
+                return offset + found
+            # The value may straddle the end of this read, unless that is the end of a run.
+            offset += len(data) if len(data) < size else size - len(value) + 1
+            size = 2 * len(value) + _SEARCH_BYTES
 
 
 class _RangeMaker:

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from mlindex import Index, RecordDataset, build_index
 from mlindex.errors import ManifestError
-from mlindex.inputs.formats.media import members, shards, survey, tars, zips
+from mlindex.inputs.media import archives, shards, survey
 from mlindex.storage import Location
-from tests.inputs.formats.media.files import fetched, picture, tar, warned, zipped
+from tests.inputs.media.files import fetched, picture, tar, warned, zipped
 
 both = pytest.mark.parametrize(("pack", "name"), [(tar, "a.tar"), (zipped, "a.zip")])
 PAIRS = {f"{n}.{part}": f"{part} {n} " * 100 for n in range(4) for part in ("jpg", "txt")}
@@ -376,8 +376,7 @@ def test_a_compressed_tar_of_text_needs_no_copy(read):
 
 @pytest.mark.parametrize("name", ["a.tgz", "a.zip"])
 def test_a_member_that_inflates_past_the_limit_is_a_bad_row(read, name, monkeypatch):
-    for module in (tars, zips):
-        monkeypatch.setattr(module, "MAX_INFLATED_BYTES", 100)
+    monkeypatch.setattr(archives, "MAX_INFLATED_BYTES", 100)
     content = {"a.png": bytes(101), "b.png": bytes(100)}
     data = tar(content, "w:gz") if name == "a.tgz" else zipped(content)
     result = read.text(data, name, on_error="skip", copy_media=read.folder / "copies")
@@ -388,9 +387,8 @@ def test_a_member_that_inflates_past_the_limit_is_a_bad_row(read, name, monkeypa
 @both
 @pytest.mark.parametrize("probe", [False, True])
 def test_a_member_too_large_for_memory_is_read_in_steps(read, pack, name, probe, monkeypatch):
-    monkeypatch.setattr(members, "_STEP_BYTES", 16)
-    for module in (members, tars):
-        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 20)
+    monkeypatch.setattr(archives, "_STEP_BYTES", 16)
+    monkeypatch.setattr(archives, "IN_MEMORY_BYTES", 20)
     [record] = fetched(read.text(pack({"a.png": picture(9, 8)}), name, probe=probe).records)
     assert (record["path"], record.get("width")) == (picture(9, 8), 9 if probe else None)
 

@@ -12,7 +12,7 @@ from mlindex import build_index
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.storage import Location
 from mlindex.wording import spelled
-from tests.inputs.formats.media.files import fetched, picture, sound, warned
+from tests.inputs.media.files import fetched, picture, sound, warned
 
 RANDOM = random.Random(1)
 BLOBS = [RANDOM.randbytes(RANDOM.choice([0, 1, 40, 3000, 90_000])) for _ in range(60)]

@@ -1,34 +1,36 @@
-"""The members of a tar, read once from start to end.
-
-`tarfile` takes a damaged or cut-off header for the end of the archive, and stops at the first of
-several tars that were joined. Either would lose records without a word.
-"""
+"""The members of a tar or a zip, read once from start to end."""
 
 import bz2
 import contextlib
 import gzip
 import io
 import lzma
+import os
+import posixpath
 import re
+import stat
+import struct
 import tarfile
+import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self, cast
 
 import pyarrow as pa
 import xxhash
 
-from mlindex.inputs.formats.media.members import (
-    IN_MEMORY_BYTES,
-    TOO_LARGE,
-    DamageError,
-    Member,
-    Wanted,
-    held,
-    name_as_text,
-    symbolic_link,
-)
-from mlindex.storage.ranges import MAX_INFLATED_BYTES, Range
+from mlindex.inputs.base.text import MAX_RECORD_BYTES
+from mlindex.storage.ranges import LIMIT, MAX_INFLATED_BYTES, Range
+
+IN_MEMORY_BYTES = MAX_RECORD_BYTES
+TOO_LARGE = f"it inflates to more than {LIMIT}"
+
+Wanted = Callable[[str], bool]  # Whether the content of a large member of this name is needed.
+
+_STEP_BYTES = 1 << 20
+# In Shift-JIS and its like, the second byte of a character may be that of a backslash.
+_BACKSLASH = re.compile(r"(?<![\udc80-\udcff])\\")
 
 _INFLATERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -48,6 +50,87 @@ _SIMPLE = re.compile(
 )
 _TIMES = re.compile(rb"(?:[0-9]{2} [amc]time=[0-9.]+\n)+\0+")
 _ADLER_MODULUS = 65521
+
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # Among a member's flags.
+_UNICODE_PATH = 0x7075  # Among its extra fields.
+_LONGEST_PATH = 4096
+_RANGED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+
+
+class DamageError(Exception):
+    """An archive that cannot be read to its end. The message is the reason."""
+
+
+class Member(NamedTuple):
+    """A file in an archive, whose `content` is open until the next one is asked for.
+
+    It has no `place` if it cannot be read by a range. It has no `content` if it has a `problem`,
+    or is a `link` to the member of that name.
+    """
+
+    name: str
+    size: int = 0
+    content: IO[bytes] | None = None
+    place: Range | None = None
+    problem: str | None = None
+    link: str | None = None
+
+
+class Watched(io.RawIOBase):
+    """A file that shows `seen` each run of bytes that is read from it, with its offset."""
+
+    def __init__(self, file: IO[bytes], seen: Callable[[int, bytes], None]) -> None:
+        self._file, self.seen = file, seen
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        offset, data = self._file.tell(), self._file.read(size)
+        self.seen(offset, data)
+        return data
+
+
+@contextlib.contextmanager
+def held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iterator[IO[bytes]]:
+    """The next `size` bytes of `source`, as a file, which is empty if they are many and not wanted.
+
+    A large member waits in a temporary file that has no name. `digest` is updated with the bytes.
+    """
+    small = size <= IN_MEMORY_BYTES
+    with tempfile.TemporaryFile() if wanted and not small else io.BytesIO() as file:
+        while size:
+            data = source.read(min(size, _STEP_BYTES))
+            if not data:
+                raise DamageError("it ends in the middle of a member")
+            size -= len(data)
+            if digest is not None:
+                digest.update(data)
+            if small or wanted:
+                file.write(data)
+        file.seek(0)
+        yield file
+
+
+def symbolic_link(name: str, target: str) -> Member:
+    return Member(name, link=posixpath.join(posixpath.dirname(name), name_as_text(target)) or ".")
+
+
+def name_as_text(name: str) -> str:
+    """A member's name with `/` between its folders, and escapes for bytes that are not text."""
+    if name.isascii():
+        return name.replace("\\", "/")
+    name = _BACKSLASH.sub("/", name)
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 class _BadHeaderError(tarfile.ReadError):
@@ -192,3 +275,55 @@ def _is_filler(rest: IO[bytes]) -> bool:
     """Some programs fill the last record, after the tar's end, with whatever was in memory."""
     data = rest.read(tarfile.RECORDSIZE)
     return len(data) < tarfile.RECORDSIZE and b"ustar" not in data
+
+
+def zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Iterator[Member]:
+    """The files and links of the zip `file`. Each is checked against its CRC."""
+    # A member's stored bytes are hashed as `zipfile` reads them, so that they are read once.
+    digest = xxhash.xxh3_64()
+    watched = Watched(file, lambda _, data: digest.update(data))
+    with zipfile.ZipFile(cast(IO[bytes], watched)) as archive:
+        end = 0
+        for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+            name, size = _name(info, encoding), info.file_size
+            if info.header_offset < end:
+                raise DamageError(f"its member {name} overlaps another")
+            if name.endswith("/"):
+                continue
+            if info.flag_bits & _ENCRYPTED:
+                raise NotImplementedError("it is encrypted")
+            if stat.S_ISLNK(info.external_attr >> 16):
+                with archive.open(info) as link:
+                    target = link.read(_LONGEST_PATH).decode(encoding, "surrogateescape")
+                yield symbolic_link(name, target)
+                continue
+            if info.compress_type != zipfile.ZIP_STORED and size > MAX_INFLATED_BYTES:
+                yield Member(name, problem=TOO_LARGE)
+                continue
+            with archive.open(info) as inflated:
+                start = file.tell()  # After the local header, whose length only it gives.
+                digest.reset()
+                ranged = info.compress_type in _RANGED
+                with held(inflated, size, wanted(name) or not ranged) as content:
+                    end = file.tell()
+                    deflated = size > 0 and info.compress_type == zipfile.ZIP_DEFLATED
+                    if deflated:  # Its last bytes may only say that it ends.
+                        watched.read(max(0, start + info.compress_size - end))
+                        end = file.tell()
+                    place = Range(url, start, end - start, digest.intdigest(), deflated)
+                    yield Member(name, size, content, place if ranged else None)
+
+
+def _name(info: zipfile.ZipInfo, encoding: str) -> str:
+    """macOS and Linux write UTF-8 without saying so, and `zipfile` then reads it as cp437."""
+    if info.flag_bits & _UTF8_NAME:
+        return name_as_text(info.filename)
+    stored, extra = info.orig_filename.encode("cp437"), info.extra
+    while len(extra) >= 4:
+        field, size = struct.unpack_from("<HH", extra)
+        data, extra = extra[4 : 4 + size], extra[4 + size :]
+        # Info-ZIP's true name holds only while the stored one has the checksum that it gives.
+        head = struct.pack("<BL", 1, zlib.crc32(stored))
+        if field == _UNICODE_PATH and data.startswith(head) and data != head:
+            return name_as_text(data.removeprefix(head).decode("utf-8", "surrogateescape"))
+    return name_as_text(stored.decode(encoding, "surrogateescape"))

@@ -9,8 +9,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from mlindex import build_index
 from mlindex.errors import ArgumentError, ManifestError, MissingExtraError
-from mlindex.inputs.formats.media.probing import probe
-from tests.inputs.formats.media.files import picture, sound, tar, video
+from mlindex.inputs.media.probing import probe
+from tests.inputs.media.files import picture, sound, tar, video
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,65 @@
-"""A tar or a zip as a source: its records' paths are ranges of it. One task reads it, once."""
+"""Surveying loose media files, and tars and zips, whose records' paths are ranges of them."""
 
 import contextlib
+import itertools
 import lzma
 import marshal
 import posixpath
 import sqlite3
 import tarfile
+import time
 import uuid
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
+from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError, MlindexError, StorageError
-from mlindex.inputs.base.input import Input
-from mlindex.inputs.base.kinds import MEDIA, METADATA, extension, is_hidden
-from mlindex.inputs.base.manifest import Manifest
+from mlindex.inputs.base.input import (
+    MEDIA,
+    METADATA,
+    Input,
+    as_input,
+    extension,
+    is_hidden,
+)
+from mlindex.inputs.base.manifest import Manifest, ScanSetting
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.formats.media.context import MediaContext
-from mlindex.inputs.formats.media.grouping import SIDECARS, FileGrouper, LeftOut, is_medium
-from mlindex.inputs.formats.media.listing import MANIFESTS, TABLES
-from mlindex.inputs.formats.media.members import IN_MEMORY_BYTES, DamageError, Member
-from mlindex.inputs.formats.media.metadata import Metadata
-from mlindex.inputs.formats.media.records import BadFileError, FileData, records_of
-from mlindex.inputs.formats.media.shards import Shards, check_address, needs_copy, writing_shards
-from mlindex.inputs.formats.media.tars import tar_members
-from mlindex.inputs.formats.media.zips import zip_members
+from mlindex.inputs.base.text import MAX_RECORD_BYTES
 from mlindex.inputs.formats.memory import spill_records
+from mlindex.inputs.media.archives import (
+    IN_MEMORY_BYTES,
+    DamageError,
+    Member,
+    tar_members,
+    zip_members,
+)
+from mlindex.inputs.media.grouping import (
+    MANIFESTS,
+    SIDECARS,
+    TABLES,
+    File,
+    FileGroup,
+    FileGrouper,
+    LeftOut,
+    is_medium,
+)
+from mlindex.inputs.media.records import BadFileError, FileData, Metadata, records_of
+from mlindex.inputs.media.shards import Shards, check_address, needs_copy, writing_shards
 from mlindex.inputs.types.shapes import Record
-from mlindex.storage import Location
+from mlindex.storage import FileInfo, Location, Pool
 from mlindex.storage.web_records import is_on_the_web
-from mlindex.wording import listed, option
+from mlindex.wording import counted, listed, option
+
+# Worker processes take a second or more to start, in which one thread indexes a gigabyte of
+# pictures. So they are asked for only if there is this much to do.
+_LONG_BYTES, _LONG_SECONDS = 2 << 30, 4.0
+
+_FILES_PER_TASK = 256
 
 _AHEAD_BYTES = 16 << 20
 _MOST_LINKS = 8  # In a chain.
@@ -42,22 +69,133 @@ _DAMAGE = (
 )
 
 
-def survey_archive(archive: Input, context: MediaContext) -> tuple[Manifest, LeftOut]:
+def survey_media(
+    files: Sequence[Input], setting: ScanSetting, run: Runner, progress: Callable[[int], None]
+) -> list[Manifest]:
+    """The records of media files and archives, in their order. Each archive has a manifest."""
+    manifests, left_out, concerned = list[Manifest](), LeftOut(), list[Manifest]()
+    for is_loose, group in itertools.groupby(files, key=lambda one: one.media is not None):
+        inputs = list(group)
+        if is_loose:
+            manifests.append(survey_folder(inputs, setting, run, progress))
+            continue
+        for archive, (manifest, more) in zip(inputs, _surveys(inputs, setting, run), strict=True):
+            manifests.append(manifest)
+            if more.suffixes:
+                left_out.update(more)
+                concerned.append(manifest)
+            progress(archive.size)
+    for manifest in concerned:  # The scan says it once for all of them.
+        is_asked_for = setting.options.media is not None and manifest.pieces
+        (manifest.notes if is_asked_for else manifest.warnings).append(str(left_out))
+    return manifests
+
+
+def _surveys(
+    archives: Sequence[Input], setting: ScanSetting, run: Runner
+) -> Iterator[tuple[Manifest, LeftOut]]:
+    tasks = [partial(survey_archive, archive, setting) for archive in archives]
+    size = sum(archive.size for archive in archives)
+    if size >= _LONG_BYTES:
+        yield from run(tasks, holds_gil=True)
+        return
+    # The time depends on how small the members are, which the first archive shows.
+    began, first = time.monotonic(), archives[0].size
+    yield from run(tasks[:1])
+    left = (time.monotonic() - began) * (size - first) / max(first, 1)
+    yield from run(tasks[1:], holds_gil=left > _LONG_SECONDS)
+
+
+def survey_folder(
+    files: Sequence[Input], setting: ScanSetting, run: Runner, progress: Callable[[int], None]
+) -> Manifest:
+    """Records follow the files' order. A file with several rows of metadata gets one for each."""
+    options = setting.options
+    name = posixpath.commonprefix([str(file.name) for file in files]).rpartition("/")[0]
+    faults = setting.faults(name)
+    manifest = Manifest(name, counted(len(files), "media file"), faults=[faults], path_field="path")
+    starts = range(0, len(files), _FILES_PER_TASK)
+    batches = [files[start : start + _FILES_PER_TASK] for start in starts]
+    tasks = (partial(_read_all, batch, options) for batch in batches)
+
+    def records(metadata: Metadata) -> Iterator[Record]:
+        for batch, groups in zip(batches, run(tasks, holds_gil=options.probe), strict=True):
+            for group in groups:
+                try:
+                    yield from records_of(group, metadata, options.encoding)
+                except BadFileError as error:
+                    faults.add(error.fault())
+                    faults.check()
+            progress(sum(file.size for file in batch))
+
+    with contextlib.closing(Metadata(manifest, setting)) as metadata:
+        for table in dict.fromkeys(file.media.metadata for file in files if file.media):
+            if table is not None:
+                metadata.add(as_input(table), str(table.location), str(table.location.parent), run)
+        found = records(metadata)
+        if options.earlier_rules and setting.schema:
+            found = _only_known(found, {"caption", "label", *setting.schema.names}, manifest)
+        spill_records(manifest, found, options.types or {}, setting.scratch, setting.piece_bytes)
+        metadata.finish()
+    return manifest
+
+
+def _only_known(records: Iterator[Record], known: set[str], manifest: Manifest) -> Iterator[Record]:
+    """An earlier release may have read fewer fields from the same kind of folder."""
+    unknown = set[str]()
+    for record in records:
+        unknown |= record.keys() - known
+        yield {name: value for name, value in record.items() if name in known}
+    if unknown:
+        count, example = counted(len(unknown), "field"), min(unknown)
+        manifest.warnings.append(f"left out {count} that the source lacks, such as {example!r}")
+
+
+def _read_all(files: Sequence[Input], options: InputOptions) -> list[FileGroup]:
+    read = partial(_read, options=options)
+    if files[0].location is None or files[0].location.on_disk:
+        return list(map(read, files))
+    with Pool(16) as pool:
+        return list(pool.map(read, files))
+
+
+def _read(file: Input, options: InputOptions) -> FileGroup:
+    assert file.media is not None
+    assert file.location is not None
+    path = str(file.location)
+    if file.location.identity != path:
+        raise ManifestError(f"{path} is chosen by its URL's query. List such URLs in a manifest.")
+    part = FileData(path)
+    if options.probe and extension(path) in MEDIA:
+        with file.location.open(file.size, ahead=64 << 10) as content:
+            part = part.with_probe(content, extension(path))
+    main = File(path, file.media.suffix, part)
+    others = [_other(suffix, info) for suffix, info in file.media.parts]
+    return FileGroup(path, main, [main, *others], file.media.label)
+
+
+def _other(suffix: str, file: FileInfo) -> File:
+    is_read = suffix.rpartition(".")[2] in SIDECARS and file.size <= MAX_RECORD_BYTES
+    path = str(file.location)
+    return File(path, suffix, FileData(path, file.location.read() if is_read else None))
+
+
+def survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, LeftOut]:
     """An archive's records, in the order of their first members. A damaged one gives none."""
     assert archive.location is not None
-    options, name = context.options, str(archive.location)
-    faults = context.faults(name)
+    options, name = setting.options, str(archive.location)
+    faults = setting.faults(name)
     manifest = Manifest(name, "an archive", faults=[faults], path_field="key")
     try:
         with (
             contextlib.closing(FileGrouper(name, options, is_folder=False)) as grouper,
-            contextlib.closing(Metadata(manifest, context)) as metadata,
+            contextlib.closing(Metadata(manifest, setting)) as metadata,
         ):
-            reader = _ArchiveReader(archive.location, archive.size, context, metadata)
-            with writing_shards(context.scratch, (archive.name, archive.stamp)) as shards:
+            reader = _ArchiveReader(archive.location, archive.size, setting, metadata)
+            with writing_shards(setting.scratch, (archive.name, archive.stamp)) as shards:
                 grouper.add(reader.parts(shards))
             records, types = reader.records(grouper, manifest), options.types or {}
-            spill_records(manifest, records, types, context.scratch, context.piece_bytes)
+            spill_records(manifest, records, types, setting.scratch, setting.piece_bytes)
             metadata.finish()
     except DamageError as error:
         faults.add(Fault(None, f"the archive is damaged or cut off: {error}"))
@@ -74,10 +212,10 @@ def survey_archive(archive: Input, context: MediaContext) -> tuple[Manifest, Lef
 
 class _ArchiveReader:
     def __init__(
-        self, location: Location, size: int, context: MediaContext, metadata: Metadata
+        self, location: Location, size: int, setting: ScanSetting, metadata: Metadata
     ) -> None:
         self._location, self._size, self._name = location, size, str(location)
-        self._context, self._options, self._metadata = context, context.options, metadata
+        self._setting, self._options, self._metadata = setting, setting.options, metadata
         # The stage that copies could not sign its requests, and a web site may allow it only few.
         self._unpacks_all = bool(location.query) or is_on_the_web(location)
         if self._options.copy_media is None:
@@ -153,7 +291,7 @@ class _ArchiveReader:
         return part.with_probe(content, kind) if is_probed else part
 
     def _add_table(self, name: str, content: IO[bytes]) -> None:
-        copy = self._context.scratch / f"metadata-{uuid.uuid4().hex}.{extension(name)}"
+        copy = self._setting.scratch / f"metadata-{uuid.uuid4().hex}.{extension(name)}"
         with copy.writer(overwrite=True) as file:
             size = sum(map(file.write, iter(lambda: content.read(1 << 20), b"")))
         table = Input(name, size, "", copy)

@@ -23,11 +23,15 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.kinds import IMAGES, MEDIA, RANKS, SOUNDS, extension, is_bookkeeping
+from mlindex.inputs.base.input import IMAGES, MEDIA, RANKS, SOUNDS, extension, is_bookkeeping
 from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.formats import EXTENSIONS
 from mlindex.wording import counted, option
 
 SIDECARS = ("txt", "cls", "json")
+TOKEN_KINDS = {"idx", "bin", "npy"}  # Beside other files, these may be anything.
+MANIFESTS = set(EXTENSIONS) - TOKEN_KINDS
+TABLES = MANIFESTS - set(SIDECARS)
 MAX_PARTS = 1000
 
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "zstd")

@@ -11,8 +11,8 @@ from mlindex import Loader, MultiLevelBatchSampler, RecordDataset, build_index, 
 from mlindex.storage import Location
 from tests.commands import mlindex
 from tests.engine.test_ray import cluster, pytestmark  # noqa: F401
-from tests.inputs.formats.media.files import fetched, picture, tar
-from tests.inputs.formats.media.test_embedded import parquet
+from tests.inputs.media.files import fetched, picture, tar
+from tests.inputs.media.test_embedded import parquet
 
 SIZES = [(32, 32), (48, 24), (24, 48)]
 
