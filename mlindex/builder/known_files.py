@@ -17,8 +17,8 @@ import xxhash
 
 from mlindex.errors import ManifestError, StorageError
 from mlindex.inputs import Input
-from mlindex.stages.options import shared_start
 from mlindex.inputs.base.input import archive_suffix
+from mlindex.stages.options import shared_start
 from mlindex.storage import Location, Pool, StorageOptions
 from mlindex.wording import option
 
