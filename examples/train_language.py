@@ -18,7 +18,7 @@ from toy import leave_group
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from mlindex import Loader, MultiLevelBatchSamplerMultiSource
-from mlindex.integrations.transformers import model_inputs
+from mlindex.integrations.model_inputs import model_inputs
 
 MAIN_SHARES = {"web": 0.6, "code": 0.3, "math": 0.1}
 ANNEAL_SHARES = {"web": 0.2, "code": 0.3, "math": 0.5}

@@ -17,6 +17,7 @@ from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .errors import UnknownSourceError as UnknownSourceError
 from .index.index import Index as Index
+from .loading.collation import EmptyBatchCollator as EmptyBatchCollator
 from .loading.dataset import RecordDataset as RecordDataset
 from .loading.loader import Loader as Loader
 from .maintenance.export import export_index as export_index
@@ -25,7 +26,6 @@ from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
 from .samplers.keys import dict_to_yaml as dict_to_yaml
 from .samplers.mixture.sampler import MixtureOfSamplers as MixtureOfSamplers
-from .samplers.poisson.collate import EmptyBatchCollator as EmptyBatchCollator
 from .samplers.poisson.uniform import (
     DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,
 )

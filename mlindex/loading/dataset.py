@@ -2,31 +2,37 @@
 
 import copy
 import logging
+import math
 import numbers
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
-import numpy as np
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError, unknown
 from mlindex.index.columns import Columns
-from mlindex.index.records import PADDING, ROW, SOURCE, python_values
-from mlindex.loading.fetching import POSITIONS_ADVICE, Content, FetchAs, Fetcher, Remap
-from mlindex.loading.lookahead import Foresight, Hint, Hinted
-from mlindex.loading.padding import is_padding, marked_batch, marked_record, marks_in
+from mlindex.index.records import ROW, SOURCE
+from mlindex.loading.batches import (
+    Whole,
+    count_of,
+    is_padding,
+    is_whole,
+    marked_batch,
+    marked_record,
+    marks_in,
+    rows_of,
+    stand_in,
+)
+from mlindex.loading.fetching import POSITIONS_ADVICE, Content, FetchAs, Fetcher, Hinted, Remap
 from mlindex.samplers.optional_torch import Dataset
 from mlindex.storage import StorageOptions
 from mlindex.storage.location import SecondHostError
-from mlindex.storage.web_records import WebRecord, mark_of, marked
+from mlindex.storage.web_records import WebRecord
 from mlindex.stream.options import ReadOptions
 
 OnError: TypeAlias = Literal["raise", "skip"]
-Whole: TypeAlias = Any  # A batch that is transformed whole: a RecordBatch, or Columns.
 BYTES = "__bytes__"
 
 _DEFAULT_READ = ReadOptions()
@@ -48,6 +54,11 @@ class SkipCounts:
     skipped: int = 0
     stand_ins: int = 0
     latest: str = ""  # The last record that was skipped, and why.
+
+    def add(self, later: "SkipCounts") -> None:
+        self.records += later.records
+        self.skipped += later.skipped
+        self.latest = later.latest or self.latest
 
 
 class Failures:
@@ -72,20 +83,33 @@ class Failures:
         counts, self.counts = self.counts, SkipCounts()
         return counts
 
-    def judge(self, records: int, failed: int, latest: str) -> None:
-        """Note a batch of `records`, of which `failed` were skipped."""
+    def judge(self, batch: SkipCounts) -> None:
+        """Note one more batch."""
+        records, failed = batch.records, batch.skipped
         # Spread evenly, as a batch may be longer than what is remembered.
         self._recent.extend(n * failed % records < failed for n in range(records))
         if not failed:
             return
         count, recent = sum(self._recent), len(self._recent)
         if count > self._max_skipped * max(recent, _FEWEST_RECENT):
-            self._recent.clear()
-            raise MlindexError(
-                f"{count:,} of the last {recent:,} records failed, which is more than max_skipped="
-                f"{self._max_skipped}. Mend the cause, or pass a larger max_skipped to "
-                f"RecordDataset. The last was {latest}"
-            )
+            self._stop(SkipCounts(recent, count, latest=batch.latest))
+
+    def judge_epoch(self, epoch: SkipCounts, *, is_all: bool) -> None:
+        """For epochs that are too short for `judge`. It `is_all` if no other rank has a part."""
+        allowed = self._max_skipped * epoch.records
+        if not (is_all and epoch.skipped == epoch.records):
+            # Among a few records, chance alone may add up to three standard deviations.
+            allowed += 3 * math.sqrt(allowed * (1 - self._max_skipped))
+        if epoch.skipped > allowed:
+            self._stop(epoch)
+
+    def _stop(self, counts: SkipCounts) -> NoReturn:
+        self._recent.clear()
+        raise MlindexError(
+            f"{counts.skipped:,} of the last {counts.records:,} records failed, which is more than "
+            f"max_skipped={self._max_skipped}. Mend the cause, or pass a larger max_skipped to "
+            f"RecordDataset. The last was {counts.latest}"
+        )
 
 
 class RecordDataset(Dataset[Any]):
@@ -146,7 +170,7 @@ class RecordDataset(Dataset[Any]):
             cls.__getitems__ = None  # type: ignore[assignment]
 
     def __getitem__(self, record: Any) -> Any:
-        is_batch = isinstance(record, Hinted) or _is_whole(record)
+        is_batch = isinstance(record, Hinted) or is_whole(record)
         return self._batch(record) if is_batch else self._batch([record])[0]
 
     def __getitems__(self, records: Any) -> Any:
@@ -166,15 +190,17 @@ class RecordDataset(Dataset[Any]):
         return True
 
     def _batch(self, records: Any) -> Any:
-        records, hint = records if isinstance(records, Hinted) else (records, None)
+        records, hint = (
+            (records.records, records) if isinstance(records, Hinted) else (records, None)
+        )
         if not self._skips:
             return self._load(records, hint, skips=False)[0]
         if isinstance(records, Columns):
             records = records.with_padding_column()  # So that a stand-in has the same keys.
-        count, before, counts = _count(records), self.skipped, self.failures.counts
+        count, before, counts = count_of(records), self.skipped, self.failures.counts
         items, good = self._load(records, hint, skips=True)
         counts.records += count
-        self.failures.judge(count, self.skipped - before, counts.latest)
+        self.failures.judge(SkipCounts(count, self.skipped - before, latest=counts.latest))
         if good is not None:
             self._last_good = good
         if good is not None or not count:
@@ -188,72 +214,89 @@ class RecordDataset(Dataset[Any]):
             )
         counts.stand_ins += 1
         # It is read again, so that an outage stops the run rather than train it on one record.
-        return self._load(_padding(spare, records), None, skips=False)[0]
+        return self._load(stand_in(spare, records), None, skips=False)[0]
 
-    def _load(self, records: Any, hint: Hint | None, *, skips: bool) -> tuple[Any, Any]:
+    def _load(self, batch: Any, hint: Hinted | None, *, skips: bool) -> tuple[Any, Any]:
         """The items, and a record that loaded. If it `skips`, failures are not raised."""
-        if _is_whole(records):
-            return self._load_whole(records, hint, skips=skips)
-        if self.transform is None and not self._fetcher.fields and _are_positions(records):
+        fields, in_one = self._fetcher.fields, is_whole(batch)
+        if in_one and not fields:
+            return self._transform_whole(batch, skips=skips)
+        records = rows_of(batch, [*fields, SOURCE, ROW]) if in_one else batch
+        is_bare = self.transform is None and not fields
+        if is_bare and len(records) and isinstance(records[0], numbers.Integral):
             raise ArgumentError(f"These items would be only positions. {POSITIONS_ADVICE}")
-        items, good = [], None
-        with self._reading(records, hint, skips=skips) as contents:
-            for record, content in zip(records, contents, strict=True):
-                try:
-                    given = {**record, BYTES: content()} if content else record
-                    if isinstance(given, WebRecord):
-                        given = dict(given)
-                    if given is record and self._skips:
-                        given = copy.copy(record)  # It may become the spare, so keep it as it is.
-                    items.append(self._item(given))
-                    good = record
-                except Exception as error:
-                    if isinstance(record, numbers.Integral):
-                        error.add_note(POSITIONS_ADVICE)
-                    self._skip(error, self._named(record), skips=skips)
-        return items, good
+        vital = self._spare is None and self._last_good is None
+        with self._fetcher.reading(records, hint, skipping=skips, vital=vital) as contents:
+            work = (lambda _, content: content()) if in_one else self._item
+            loaded = self._tried(work, records, contents, skips=skips)
+        if not in_one:
+            return list(loaded.values()), records[next(reversed(loaded))] if loaded else None
+        if records and not loaded:
+            return None, None
+        kept = batch if len(loaded) == len(records) else batch.take(list(loaded))
+        return self._transform_whole(self._with_contents(kept, list(loaded.values())), skips=skips)
 
-    def _item(self, record: Any) -> Any:
+    def _tried(
+        self,
+        work: Callable[[Any, Any], Any],
+        records: Sequence[Any],
+        arguments: Sequence[Any],
+        *,
+        skips: bool,
+    ) -> dict[int, Any]:
+        """By row, what `work` makes of each record and its argument, unless that is skipped."""
+        made = {}
+        for row, record in enumerate(records):
+            try:
+                made[row] = work(record, arguments[row])
+            except Exception as error:
+                if isinstance(record, numbers.Integral):
+                    error.add_note(POSITIONS_ADVICE)
+                if not skips or isinstance(error, MissingExtraError | SecondHostError):
+                    _naming(error, self._named(record))
+                    raise
+                reason = self._fetcher.redact(f"{type(error).__name__}: {error}")
+                self.failures.skip(f"{self._named(record)}: {reason}")
+        return made
+
+    def _item(self, record: Any, content: Content | None) -> Any:
+        if content:
+            record = {**record, BYTES: content()}
+        elif isinstance(record, WebRecord):
+            record = dict(record)
+        elif self._skips:
+            record = copy.copy(record)  # It may become the spare, so keep it as it is.
         if self.transform is None:
             return record
         if is_padding(record):
             return marked_record(self.transform(record))
         return self.transform(record)
 
-    def _load_whole(self, batch: Whole, hint: Hint | None, *, skips: bool) -> tuple[Any, Any]:
-        if self._fetcher.fields:
-            count, batch = _count(batch), self._fetched(batch, hint, skips=skips)
-            if count and not _count(batch):
-                return None, None
+    def _with_contents(self, batch: Whole, contents: list[Any]) -> Whole:
+        if isinstance(batch, Columns):
+            return Columns({**batch, BYTES: contents})
+        column = pa.array(contents, self._fetcher.arrow_type(batch.schema))
+        return batch.append_column(BYTES, column)
+
+    def _transform_whole(self, batch: Whole, *, skips: bool) -> tuple[Any, Any]:
+        """`_load`, once any contents are there. If the batch fails, each row is tried alone."""
         try:
             item = self._whole_item(batch)
         except Exception as error:
             if not skips:
                 _naming(error, self._batch_named(batch))
                 raise
-            rows = [row for row in range(_count(batch)) if self._passes_alone(batch.take([row]))]
+            alone = [batch.take([row]) for row in range(count_of(batch))]
+            rows = self._tried(lambda one, _: self._whole_item(one), alone, alone, skips=True)
             if not rows:
                 return None, None
-            batch = batch.take(rows)
+            batch = batch.take(list(rows))
             try:
                 item = self._whole_item(batch)
             except Exception as again:
                 again.add_note("Each of its records can be transformed alone, so none is skipped.")
                 raise _naming(again, self._batch_named(batch)) from None
-        return item, _first(batch) if skips and _count(batch) else None
-
-    def _fetched(self, batch: Whole, hint: Hint | None, *, skips: bool) -> Whole:
-        """The rows of `batch` whose files can be read, with their contents."""
-        records, kept = _rows(batch, [*self._fetcher.fields, SOURCE, ROW]), {}
-        with self._reading(records, hint, skips=skips) as contents:
-            for row, content in enumerate(contents):
-                try:
-                    kept[row] = content() if content else None
-                except Exception as error:
-                    self._skip(error, self._named(records[row]), skips=skips)
-        if len(kept) < len(records):
-            batch = batch.take(np.array(list(kept), np.int64))
-        return self._with_contents(batch, list(kept.values()))
+        return item, _first(batch) if skips and count_of(batch) else None
 
     def _whole_item(self, batch: Whole) -> Any:
         if self.transform is None:
@@ -268,41 +311,17 @@ class RecordDataset(Dataset[Any]):
         marks = marks_in(batch)
         return marked_batch(item, marks) if marks else item
 
-    def _passes_alone(self, one: Whole) -> bool:
-        try:
-            self._whole_item(one)
-        except Exception as error:
-            self._skip(error, self._first_named(one), skips=True)
-            return False
-        return True
-
     def _batch_named(self, batch: Whole) -> str:
-        if not _count(batch):
-            return "an empty batch"
-        return f"the batch that begins with {self._first_named(batch)}"
-
-    def _first_named(self, batch: Whole) -> str:
-        return self._named(_rows(_first(batch), None)[0])
-
-    def _with_contents(self, batch: Whole, contents: list[Any]) -> Whole:
-        if isinstance(batch, Columns):
-            return Columns({**batch, BYTES: contents})
-        column = pa.array(contents, self._fetcher.arrow_type(batch.schema))
-        return batch.append_column(BYTES, column)
-
-    def _reading(
-        self, records: Sequence[Any], hint: Hint | None, *, skips: bool
-    ) -> AbstractContextManager[Sequence[Content | None]]:
-        can_stand_in = self._spare is not None or self._last_good is not None
-        return self._fetcher.reading(records, skipping=skips, vital=not can_stand_in, hint=hint)
-
-    def _skip(self, error: Exception, name: str, *, skips: bool) -> None:
-        """Log `error` as that of the record `name`, or raise it if it may not be skipped."""
-        if not skips or isinstance(error, MissingExtraError | SecondHostError):
-            raise _naming(error, name)
-        self.failures.skip(f"{name}: {self._fetcher.redact(f'{type(error).__name__}: {error}')}")
+        return (
+            f"the batch that begins with {self._named(batch)}"
+            if count_of(batch)
+            else "an empty batch"
+        )
 
     def _named(self, record: Any) -> str:
+        """A whole batch stands for its first record."""
+        if is_whole(record):
+            (record,) = rows_of(_first(record))
         if isinstance(record, Mapping):
             if SOURCE in record and ROW in record:
                 return f"row {record[ROW]} of source {record[SOURCE]!r}"
@@ -313,20 +332,17 @@ class RecordDataset(Dataset[Any]):
 _OWN_METHODS = {name: vars(RecordDataset)[name] for name in ("__getitem__", "__getitems__")}
 
 
-def foresight_of(dataset: object) -> Foresight | None:
-    """What `dataset` will read, if it fetches files and takes batches that are `Hinted`.
+def fetcher_of(dataset: object) -> Fetcher | None:
+    """What reads for `dataset`, if it fetches files and takes batches that are `Hinted`.
 
     A method that a subclass or a wrapper has replaced expects plain records.
     """
     if not isinstance(dataset, RecordDataset) or any(
-        getattr(getattr(dataset, name), "__func__", None) is not _OWN_METHODS[name]
-        for name in _OWN_METHODS
+        getattr(getattr(dataset, name), "__func__", None) is not own
+        for name, own in _OWN_METHODS.items()
     ):
         return None
-    fetcher = dataset._fetcher
-    if not fetcher.fields:
-        return None
-    return Foresight(partial(_paths, fetcher), fetcher.remote_ranges, fetcher.memory_bytes)
+    return dataset._fetcher if dataset._fetcher.fields else None
 
 
 def _naming(error: Exception, name: str) -> Exception:
@@ -337,68 +353,8 @@ def _naming(error: Exception, name: str) -> Exception:
     return error
 
 
-def _paths(fetcher: Fetcher, batch: Any) -> list[Any]:
-    return fetcher.paths(_rows(batch, fetcher.fields) if _is_whole(batch) else batch)
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, pa.RecordBatch | Columns)
-
-
-def _are_positions(records: Any) -> bool:
-    return len(records) > 0 and isinstance(records[0], numbers.Integral)
-
-
-def _count(batch: Any) -> int:
-    return batch.rows if isinstance(batch, Columns) else len(batch)
-
-
 def _first(batch: Whole) -> Whole:
     """A batch of the first record, without its contents."""
     if isinstance(batch, Columns):
         return Columns({name: batch[name] for name in batch if name != BYTES}).take([0])
     return batch.select([name for name in batch.schema.names if name != BYTES])[:1]
-
-
-def _rows(batch: Whole, wanted: Sequence[str] | None) -> list[dict[str, Any]]:
-    """The batch as records. Only the `wanted` fields have their values, unless that is None."""
-    names = list(batch) if isinstance(batch, Columns) else batch.schema.names
-    records = [dict.fromkeys(names) for _ in range(_count(batch))]
-    for name in names if wanted is None else set(wanted).intersection(names):
-        column = batch[name]
-        if not isinstance(column, list):
-            column = python_values(column) if isinstance(column, pa.Array) else column.tolist()
-        for record, value in zip(records, column, strict=True):
-            record[name] = value
-    prefixes = mark_of(batch)
-    return records if prefixes is None else marked(records, prefixes)
-
-
-def _padding(spare: Any, lost: Any) -> Any:
-    """A batch of `spare` alone, in the format of the `lost` one, marked as a repeat."""
-    if isinstance(lost, Columns):
-        return (spare if isinstance(spare, Columns) else _like(lost, spare)).marked_as_padding()
-    if not _is_whole(lost):
-        return [{**spare, PADDING: True} if isinstance(spare, Mapping) else spare]
-    batch = spare if _is_whole(spare) else pa.RecordBatch.from_pylist([spare])
-    if PADDING in batch.schema.names:
-        return batch.set_column(batch.schema.names.index(PADDING), PADDING, pa.array([True]))
-    return batch.append_column(PADDING, pa.array([True]))
-
-
-def _like(batch: Columns, record: Mapping[str, Any]) -> Columns:
-    """A record in the keys and types of `batch`, whose first row gives what the record lacks."""
-
-    def converted(values: Any, model: Any) -> Any:
-        if values is None:
-            return None
-        if isinstance(model, np.ndarray):
-            return np.array(values, model.dtype)
-        return model.new_tensor(values) if hasattr(model, "new_tensor") else values
-
-    one = batch.take([0])
-    for name in one.keys() & record.keys():
-        column, value = one[name], record[name]
-        is_list = isinstance(column, list)
-        one[name] = [converted(value, column[0])] if is_list else converted([value], column)
-    return one

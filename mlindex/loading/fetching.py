@@ -1,24 +1,33 @@
-"""Concurrent reading of the files, and parts of files, that a batch's records name."""
+"""Concurrent reading of the files, and parts of files, that a batch's records name.
+
+A DataLoader gives a worker one batch at a time, so each would begin with a wait for the store. It
+deals the batches out in turn, though. So the Loader knows which one a worker gets next, and sends
+that one's paths along. They are only a hint: reads are used for no other paths than their own.
+If the paths are ranges of remote files, the Loader also looks further ahead, for their clumps.
+"""
 
 import contextlib
+import functools
 import io
+import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from operator import call
-from typing import Any, Literal, NoReturn, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError, unknown
-from mlindex.loading.clumps import Handover, SharedReading
-from mlindex.loading.lookahead import Hint
+from mlindex.loading.batches import is_whole, rows_of
+from mlindex.loading.clumps import ClumpPlanner, Handover, SharedReading, Spool
 from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
 from mlindex.storage.credentials import redact
 from mlindex.storage.ranges import MARK, Range
-from mlindex.storage.reader import REQUEST_BYTES, LazyFile
+from mlindex.storage.reader import CLUMP_RECORDS, REQUEST_BYTES, LazyFile
 from mlindex.storage.urls import is_remote, origin_of
 from mlindex.storage.web_records import WebRecord, check_allowed
 from mlindex.stream.options import ReadOptions
@@ -31,10 +40,26 @@ _SMALL_MEMBER_BYTES = 1 << 20  # Reading parts of a smaller one would take longe
 _SKIP_DEADLINE = 2.0
 _SKIP_SILENCE = 3.0
 _MOST_ORIGINS = 4096  # A list of web addresses may have millions of hosts.
+# A clump's records come from one of max(1,024, 4 G) lanes, which take turns.
+_RECORDS_AHEAD, _BATCHES_AHEAD = CLUMP_RECORDS * 1024, CLUMP_RECORDS * 4
+_DRAWN_AT_ONCE = 16  # Batches. No step waits for all the records ahead.
 POSITIONS_ADVICE = (
     "A RecordDataset takes records, and a number is a position. Use a sampler of records, such as "
     "MultiLevelBatchSampler, or give a sampler of positions a dataset with rows, such as an Index."
 )
+
+
+class Hinted(NamedTuple):
+    """What a Loader asks a RecordDataset for, in place of the bare `records`.
+
+    `upcoming` has the paths of the next batch that this process will load, if they are known.
+    """
+
+    records: Any
+    lookahead: "_Lookahead"
+    handover: Handover | None
+    upcoming: list[Any] | None = None
+    upcoming_handover: Handover | None = None
 
 
 class Fetcher:
@@ -63,16 +88,16 @@ class Fetcher:
         self.fields, self._by_field = list(dict.fromkeys(fields)), not isinstance(fetch, str)
         self._reader, self._options = read.file_reader(options), dict(options or {})
         self._remap, self._as_files = _checked_remap(remap), fetch_as == "file"
-        self._patience, self.memory_bytes = _Patience(self._reader, read), read.memory_bytes
+        self._patience, self._memory_bytes = _Patience(self._reader, read), read.memory_bytes
 
     @contextlib.contextmanager
     def reading(
         self,
         records: Sequence[Any],
+        hint: Hinted | None = None,
         *,
         skipping: bool = False,
         vital: bool = False,
-        hint: Hint | None = None,
     ) -> Iterator[Sequence[Content | None]]:
         """Begin to read all files. Each record gets its content, or None if nothing is fetched.
 
@@ -82,21 +107,53 @@ class Fetcher:
         if not self.fields:
             yield [None] * len(records)
             return
-        paths, handover = self.paths(records), hint.handover if hint else None
-        files: _BatchFiles | None = hint.lookahead.take(paths, handover) if hint else None
-        files = files or self._begin(paths, handover, skipping)
-        with files.stack:
+        policy = self._patience.brief if skipping else None
+        begin = partial(_BatchFiles, self._reader, policy, self._as_files)
+        wanted = self._paths(records), hint.handover if hint else None
+        with (hint and hint.lookahead.take(wanted)) or begin(*wanted) as files:
             if skipping:
-                self._patience.settle(files.reads, files.results, files.stack, vital=vital)
+                self._patience.settle(files, vital=vital)
             if hint and hint.upcoming and (files.is_slow or hint.upcoming_handover):
                 for result in files.results:  # So that no more than `concurrency` are in flight.
                     with contextlib.suppress(Exception):  # It is raised again for its record.
                         result.result()
                 with contextlib.suppress(ArgumentError):  # It is raised again in its batch's turn.
-                    upcoming = self._begin(hint.upcoming, hint.upcoming_handover, skipping)
-                    hint.lookahead.hold(upcoming)
+                    hint.lookahead.hold(begin(hint.upcoming, hint.upcoming_handover))
             yield files.contents
-            files.shared.finish()
+            files.finish()
+
+    def hinted(
+        self, batches: Iterator[Any], spool: Spool, workers: int, in_flight: int
+    ) -> Iterator[Hinted]:
+        """Each batch, with the paths of the one that its worker gets after it.
+
+        At most `in_flight` batches are being loaded at a time, including the one that is asked for.
+        """
+        turn = max(1, workers)
+        drawn = deque[tuple[Any, list[Any] | None]]()  # Batches with their paths.
+        handovers = deque[Handover | None]()  # Those of the first batches in `drawn`.
+        planner, wanted = ClumpPlanner(spool, self._memory_bytes), turn + 1
+        with contextlib.closing(_Lookahead()) as lookahead:
+            for number in itertools.count():
+                if number >= in_flight:
+                    planner.release()
+                lacking = max(0, wanted - len(drawn))
+                for batch in itertools.islice(batches, min(lacking, turn + _DRAWN_AT_ONCE)):
+                    paths = None
+                    with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
+                        paths = self._paths(
+                            rows_of(batch, self.fields) if is_whole(batch) else batch
+                        )
+                    drawn.append((batch, paths))
+                    planner.add(parts := self._remote_ranges(paths))
+                    if paths and parts and spool.is_open:
+                        wanted = turn + max(_BATCHES_AHEAD, _RECORDS_AHEAD // len(paths))
+                if not drawn:
+                    return
+                while len(handovers) < min(len(drawn), turn + 1):
+                    handovers.append(planner.plan())
+                upcoming = (drawn[turn][1], handovers[turn]) if len(drawn) > turn else ()
+                yield Hinted(drawn.popleft()[0], lookahead, handovers.popleft(), *upcoming)
 
     def arrow_type(self, schema: pa.Schema) -> pa.DataType | None:
         """The type of the contents, so that it does not depend on which paths are null."""
@@ -113,7 +170,7 @@ class Fetcher:
     def redact(self, text: str) -> str:
         return redact(text, self._options)
 
-    def paths(self, records: Sequence[Any]) -> list[Any]:
+    def _paths(self, records: Sequence[Any]) -> list[Any]:
         """What to read for each record's fields. A path that may not be read becomes its error."""
         if not self._by_field and not self._remap:
             name = self.fields[0]
@@ -122,7 +179,7 @@ class Fetcher:
                 return paths
         return list(map(self._paths_of, records))
 
-    def remote_ranges(self, paths: list[Any]) -> list[Range]:
+    def _remote_ranges(self, paths: list[Any] | None) -> list[Range]:
         """Those of a batch's `paths` that may share a request to a store.
 
         It also stops at a second host for the credentials, which no one worker might see.
@@ -142,10 +199,6 @@ class Fetcher:
 
         _mapped(note, paths)
         return found
-
-    def _begin(self, paths: list[Any], handover: Handover | None, skipping: bool) -> "_BatchFiles":
-        policy = self._patience.brief if skipping else None
-        return _BatchFiles(paths, handover, self._reader, policy, as_files=self._as_files)
 
     def _paths_of(self, record: Any) -> Any:
         if isinstance(record, Integral):
@@ -173,23 +226,22 @@ class Fetcher:
         return path
 
 
-class _BatchFiles:
+class _BatchFiles(SharedReading):
     """The reads that bring a batch's `paths`, which may lie in lists and dicts.
 
-    `contents` has one for each record. Closing `stack` drops the reads that are unfinished.
+    `contents` has one for each record.
     """
 
     def __init__(
         self,
-        paths: list[Any],
-        handover: Handover | None,
         reader: FileReader,
         policy: RetryPolicy | None,
-        *,
         as_files: bool,
+        paths: list[Any],
+        handover: Handover | None,
     ) -> None:
-        self.paths, self.handover = paths, handover
-        self._reader, self._as_files = reader, as_files
+        super().__init__(reader)
+        self.wanted, self._as_files = (paths, handover), as_files
         self.reads: list[Read | str] = []
         self.results: list[Result] = []
         self.contents: list[Content] = [
@@ -198,13 +250,11 @@ class _BatchFiles:
             else partial(_mapped, call, _mapped(self._add, path))
             for path in paths
         ]
-        self.stack = contextlib.ExitStack()
         try:
-            self.shared = SharedReading(self.reads, handover, reader, policy, self.stack)
+            self.results += self.begin(self.reads, policy, handover)
         except BaseException:
-            self.stack.close()
+            self.close()
             raise
-        self.results += self.shared.results
         self.is_slow = not all(result.done() for result in self.results)
 
     def _add(self, path: Any) -> Content:
@@ -218,6 +268,36 @@ class _BatchFiles:
             return partial(LazyFile, self._reader, part.url if part else path, part)
         self.reads.append(Read.of(part) if part else path)
         return partial(_content, self.results, len(self.reads) - 1, part, self._as_files)
+
+
+class _Lookahead:
+    """Holds what one process has begun to read for one Loader's next batch."""
+
+    def __init__(self) -> None:
+        self._begun: dict[int, _BatchFiles] = {}  # By process: a forked child must not touch any.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _of_this_worker, ()
+
+    def hold(self, files: _BatchFiles) -> None:
+        self.close()
+        self._begun[os.getpid()] = files
+
+    def take(self, wanted: tuple[list[Any], Handover | None]) -> _BatchFiles | None:
+        """What is held, if it reads just what is `wanted`. Anything else is dropped."""
+        if (files := self._begun.get(os.getpid())) and files.wanted != wanted:
+            self.close()
+        return self._begun.pop(os.getpid(), None)
+
+    def close(self) -> None:
+        if files := self._begun.pop(os.getpid(), None):
+            files.close()
+
+
+@functools.cache
+def _of_this_worker() -> _Lookahead:
+    """A worker serves one Loader, so all the batches that are sent to it share one."""
+    return _Lookahead()
 
 
 class _Patience:
@@ -238,19 +318,12 @@ class _Patience:
         self._once = replace(self.brief, retries=0)
         self._good: dict[str, str] = {}  # A path that was read, by its bucket or host.
 
-    def settle(
-        self,
-        reads: Sequence[Read | str],
-        results: list[Result],
-        stack: contextlib.ExitStack,
-        *,
-        vital: bool,
-    ) -> None:
-        """Of `results` that were begun with `brief`, replace those that deserve another try.
+    def settle(self, files: _BatchFiles, *, vital: bool) -> None:
+        """Of the results that were begun with `brief`, replace those that deserve another try.
 
-        The new reads end with `stack`. A `vital` batch is not given up early if all of it fails.
+        A `vital` batch is not given up early if all of it fails.
         """
-        failed = self._failures(reads, results) if self.brief != self._patient else {}
+        reads, failed = files.reads, self._failures(files) if self.brief != self._patient else {}
         all_failed = sum(map(len, failed.values())) == len(reads)
         again: dict[RetryPolicy, list[int]] = {self._patient: [], self._once: []}
         for origin, numbers in failed.items():
@@ -264,20 +337,18 @@ class _Patience:
             else:
                 again[self._patient] += numbers
         for policy, numbers in again.items():
-            some = self._reader.reading([reads[number] for number in numbers], policy)
-            for number, result in zip(numbers, stack.enter_context(some), strict=True):
-                results[number] = result
+            results = files.begin([reads[number] for number in numbers], policy)
+            for number, result in zip(numbers, results, strict=True):
+                files.results[number] = result
         if failed:
-            self._failures(reads, results)
+            self._failures(files)
 
-    def _failures(
-        self, reads: Sequence[Read | str], results: Sequence[Result]
-    ) -> dict[str, list[int]]:
+    def _failures(self, files: _BatchFiles) -> dict[str, list[int]]:
         """Wait for the remote reads and note the good ones. Return those whose fault may pass."""
         failed = dict[str, list[int]]()
         if len(self._good) > _MOST_ORIGINS:
             self._good.clear()
-        for number, (read, result) in enumerate(zip(reads, results, strict=True)):
+        for number, (read, result) in enumerate(zip(files.reads, files.results, strict=True)):
             path = read.path if isinstance(read, Read) else read
             if not isinstance(path, str) or "://" not in path:
                 continue

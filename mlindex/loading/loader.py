@@ -6,12 +6,14 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.index.index import Index, SourceView
-from mlindex.loading.dataset import RecordDataset
-from mlindex.loading.grouping import Grouping
-from mlindex.loading.pipeline import BatchPipeline, Collation, Loaded
+from mlindex.loading.dataset import RecordDataset, SkipCounts
+from mlindex.loading.pipeline import BatchPipeline, Collation, Grouping, Loaded
 from mlindex.samplers import guards
+from mlindex.samplers.machine import Untaken
 from mlindex.samplers.mixture.sampler import MixtureOfSamplers
 from mlindex.samplers.stepped import SteppedSampler
 from mlindex.samplers.steps import damaged
@@ -166,23 +168,23 @@ class Loader:
         """The same on every rank. It is one text, so that any checkpoint format keeps it whole."""
         state = self.sampler.state_dict()
         state["loader"] = self.grouping.saved(self._machine.step)
-        if skipped := self._machine.skipped:
-            state["skipped"] = [[one.start, one.stop] for one in skipped]
+        if untaken := self._machine.untaken:
+            state["untaken"] = untaken[-1]
         return {STATE_KEY: json.dumps(state, separators=(",", ":"))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a Loader's state or a sampler's, or raise StateError and change nothing."""
-        counts, skipped = None, list[range]()
+        counts = untaken = None
         if isinstance(state, Mapping) and STATE_KEY in state:
             try:
                 state = json.loads(state[STATE_KEY])
                 counts = [whole_number(key, state["loader"][key]) for key in ("step", "in_epoch")]
-                skipped = [range(start, stop) for start, stop in state.pop("skipped", ())]
+                untaken = msgspec.convert(state.pop("untaken", None), Untaken | None)
             except (ValueError, TypeError, KeyError) as error:
                 raise damaged(f"{type(error).__name__}: {error}") from None
         self.sampler.load_state_dict(state)
         self.grouping.restore(self._machine.step, counts)
-        self._machine.skipped = tuple(skipped)
+        self._machine.untaken = (untaken,) if untaken else ()
 
     def stats(self) -> dict[str, Any]:
         """The `batches` that this rank's loop has got, and the records `skipped` in them.
@@ -194,13 +196,10 @@ class Loader:
 
     def consumed(self) -> dict[str, dict[str, Any]]:
         """What the whole job has taken of each source before `step`, on all ranks and restarts."""
-        drawn_before = self._machine.steps.consumed
-        found = drawn_before(self._machine.step)
-        for steps in self._machine.skipped:
-            before, after = drawn_before(steps.start), drawn_before(steps.stop)
-            for source in found.keys() & after.keys():
-                for name, figure in after[source].items():
-                    found[source][name] -= figure - before.get(source, {}).get(name, 0)
+        if not (found := self._machine.consumed()):
+            raise ArgumentError(
+                "Only a sampler of an index, or a mixture of such samplers, knows its sources."
+            )
         return found
 
     def _has_ended(self) -> bool:
@@ -208,20 +207,29 @@ class Loader:
 
     def _batches(self, step: int, stop: int | None) -> Generator[tuple[Any, int], None, None]:
         """The loop's feed. Its machine stands at `step`, and moves past each batch it is given."""
+        counts, epoch = SkipCounts(), self._machine.steps.epoch_at(step)
+        is_all = epoch is not None and step == epoch.start and self.sampler.num_replicas == 1
         try:
             while (loaded := self._look()) is not None:
                 assert self._ahead is not None
                 step = self.grouping.settled(loaded.after, stop)
-                self._ahead.held, self._ahead.place = None, (step, self._machine.moves)
-                if step == stop:
+                counts.add(loaded.counts)
+                if step == stop:  # The loop may never ask again after this batch.
+                    self._judge(counts, is_all=is_all)
                     self.grouping.resumed = None
+                self._ahead.held, self._ahead.place = None, (step, self._machine.moves)
                 self.padding = loaded.padding
                 self._batches_given += 1
-                self._skipped += loaded.skipped
+                self._skipped += loaded.counts.skipped
                 yield loaded.batch, step
+            self._judge(counts, is_all=False)  # This rank sits the rest of the epoch out.
         finally:
             if self._ahead is not None and self._ahead.held is None:  # Nobody has peeked.
                 self._drop_ahead()
+
+    def _judge(self, epoch: SkipCounts, *, is_all: bool) -> None:
+        if epoch.skipped:
+            self.dataset.failures.judge_epoch(epoch, is_all=is_all)
 
     def _look(self) -> Loaded | None:
         """What comes next, or None at the end of an epoch or at `max_steps`."""

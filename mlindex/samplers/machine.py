@@ -3,17 +3,25 @@
 import copy
 import itertools
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mlindex.errors import StateError
 from mlindex.samplers import guards
 from mlindex.samplers.agreement import Agreement
-from mlindex.samplers.steps import Steps
+from mlindex.samplers.steps import Figures, Steps
 
 T = TypeVar("T")
 # From a step and its epoch's stop to the items between them, each with the step that follows it.
 Feed: TypeAlias = Callable[[int, int | None], Iterator[tuple[T, int]]]
+
+
+class Untaken(NamedTuple):
+    """For each source, the sums over the rests of all epochs that were left before step `stop`."""
+
+    stop: int
+    figures: dict[str, dict[str, int | float]]
 
 
 class Machine(Generic[T]):
@@ -25,7 +33,7 @@ class Machine(Generic[T]):
         moves: Counts seeks, restores and changes of epoch, so that an iterator can notice one.
         restored, reached: The first and last step that a loop can be at. `reached` is None until
             something has been handed out.
-        skipped: The rest of each epoch that was left for a later one, before `step`.
+        untaken: One for each epoch that was left for a later one. A state holds only the last.
         prefetch: What the last iteration has given to a DataLoader's workers, if it had any.
         agreement: The check of ranks, unless it is turned off or a mixture makes it.
         is_child: Whether a mixture keeps this place, and so counts its steps.
@@ -36,7 +44,7 @@ class Machine(Generic[T]):
         self.step = self.moves = self.restored = 0
         self.reached: int | None = None
         self.placed = self.is_child = False
-        self.skipped: tuple[range, ...] = ()
+        self.untaken: tuple[Untaken, ...] = ()
         self.prefetch: guards.Prefetch | None = None
         self._asked: int | None = None  # What `set_epoch` chose for the next iteration.
         self._begun: int | None = None  # The last iteration's epoch, unless the step was moved.
@@ -96,7 +104,12 @@ class Machine(Generic[T]):
 
     def restore(self, step: int) -> None:
         self._move(step, placed=True)
-        self.restored, self.reached, self.skipped = step, None, ()
+        self.restored, self.reached, self.untaken = step, None, ()
+
+    def consumed(self) -> Figures:
+        """What all ranks have taken of each source."""
+        drawn = self.steps.consumed(self.step)
+        return _less(drawn, self.untaken[-1].figures) if self.untaken else drawn
 
     def refresh(self) -> None:
         """Make running iterators drop what they have read ahead, as the steps have changed."""
@@ -113,7 +126,7 @@ class Machine(Generic[T]):
                 if number < current.number:
                     self.steps.draw_anew()
                 elif self.step > current.start:
-                    self.skipped += (range(self.step, current.stop),)
+                    self._leave(current.stop)
                 self._move(self.steps.epoch_start(number), placed=False)
         self._asked = number
 
@@ -212,11 +225,16 @@ class Machine(Generic[T]):
         current = self.steps.epoch_at(self.step)
         return current is not None and current.number == self._begun
 
+    def _leave(self, stop: int) -> None:
+        """Note that the steps up to `stop` are never taken."""
+        if taken := self.consumed():
+            self.untaken += (Untaken(stop, _less(self.steps.consumed(stop), taken)),)
+
     def _stand_at(self, step: int) -> None:
         """Change the step without disturbing an epoch's running iterator."""
         self.steps.stand_at(step)
         self.step, self.restored = step, min(step, self.restored)
-        self.skipped = tuple(one for one in self.skipped if one.stop <= step)
+        self.untaken = self.untaken[: bisect_right(self.untaken, step, key=lambda one: one.stop)]
         if self.reached is not None:
             self.reached = max(self.reached, step)
 
@@ -330,3 +348,10 @@ class Loop(Iteration[T]):
         # After its last batch, only a rollback is followed. Another epoch needs a new loop.
         machine = self._machine
         return self._moves != machine.moves and (self._step != self._stop or machine.placed)
+
+
+def _less(figures: Figures, part: Figures) -> Figures:
+    return {
+        source: {name: figure - part.get(source, {}).get(name, 0) for name, figure in own.items()}
+        for source, own in figures.items()
+    }

@@ -17,6 +17,7 @@ T = TypeVar("T")
 # One position a step, a list for a DataLoader's `batch_sampler`, or a batch as one object. A
 # mixture whose children differ, or are not ours, may yield anything.
 Yields: TypeAlias = Literal["positions", "position lists", "record lists", "columns", "anything"]
+Figures: TypeAlias = dict[str, dict[str, Any]]  # By source, such as its `records` and `passes`.
 
 _LAST_STEP = 2**62
 _LATE_STEP = 2**36  # A state at this step holds every stage of a curriculum.
@@ -84,11 +85,9 @@ class Steps(ABC, Generic[T]):
         state.pop("padding", None)  # A trainer may choose it after one rank has looked at a batch.
         return named | {"shares, batch size or other settings": json_checksum(state)}
 
-    def consumed(self, step: int) -> dict[str, dict[str, Any]]:
-        """What all ranks have drawn of each source before `step`."""
-        raise ArgumentError(
-            "Only a sampler of an index, or a mixture of such samplers, knows its sources."
-        )
+    def consumed(self, step: int) -> Figures:
+        """What all ranks have drawn of each source before `step`, if these steps have sources."""
+        return {}
 
     def epoch_at(self, step: int) -> Epoch | None:
         """The epoch that holds `step`, or None if the steps are endless."""

@@ -98,7 +98,7 @@ def flash_attention(monkeypatch):
 @pytest.mark.parametrize("attention", ["eager", "sdpa", "flash_attention_2"])
 @pytest.mark.parametrize("name", ["packs", "labelled packs"])
 def test_documents_do_not_see_each_other_with_any_back_end(indexes, tmp_path, name, attention):
-    from mlindex.integrations.transformers import model_inputs
+    from mlindex.integrations.model_inputs import model_inputs
 
     model, exact = llama(attention), pytest.approx(exact_loss(name), abs=1e-4)
     for record_format in FORMATS[:3]:
@@ -110,7 +110,7 @@ def test_documents_do_not_see_each_other_with_any_back_end(indexes, tmp_path, na
 
 @pytest.mark.usefixtures("flash_attention")
 def test_with_position_ids_alone_they_would_under_flash_attention(indexes):
-    from mlindex.integrations.transformers import model_inputs
+    from mlindex.integrations.model_inputs import model_inputs
 
     inputs = model_inputs(loader_of(indexes["packs"]).peek())
     del inputs["cu_seq_lens_q"]

@@ -23,7 +23,7 @@ from mlindex import (
     build_index,
 )
 from mlindex.loading import clumps
-from mlindex.loading.spool import Spool, room_for
+from mlindex.loading.clumps import Spool, room_for
 from mlindex.storage.ranges import Range
 from tests.loading.test_lookahead import wait_for
 
@@ -160,7 +160,7 @@ def test_what_does_not_arrive_whole_is_read_by_itself(index, http, monkeypatch, 
 
 
 def test_without_a_spool_each_batch_reads_its_own(index, http, monkeypatch):
-    monkeypatch.setattr("mlindex.loading.spool._memory_file", lambda: -1)
+    monkeypatch.setattr("mlindex.loading.clumps._memory_file", lambda: -1)
     assert len(numbers_in(loader_of(index))) == len(http.requests) == RECORDS
 
 

@@ -1,5 +1,6 @@
 """RecordDataset: fetching files, and what becomes of those that fail."""
 
+import contextlib
 import pickle
 import subprocess
 import sys
@@ -240,15 +241,31 @@ def test_skip_stops_once_too_many_of_the_recent_records_have_failed():
 
 @forks
 def test_a_loader_judges_the_failures_of_all_its_workers_and_epochs(tmp_path):
-    def mostly_failing(record):
-        return 1 / record["text"].endswith("0")
+    def often_failing(record):
+        return 1 / (record["id"] % 5 > 1)
 
     sampler = MultiLevelBatchSampler(write_index(tmp_path, {"a": 20}), 10, endless=False)
-    dataset = RecordDataset(mostly_failing, on_error="skip", spare={"text": "0"})
+    dataset = RecordDataset(often_failing, on_error="skip", spare={"id": 2})
     loader = Loader(sampler, dataset, num_workers=2, multiprocessing_context="fork")
-    list(loader)
+    for _ in range(3):
+        list(loader)
     with pytest.raises(MlindexError, match=r"max_skipped=0.25.*ZeroDivision"):
         list(loader)
+
+
+@pytest.mark.parametrize(
+    ("rows", "bad", "ranks", "stops"),
+    [(1, 1, 1, True), (20, 18, 1, True), (11, 11, 2, True), (3, 1, 1, False), (4, 1, 4, False)],
+)
+def test_a_loader_judges_a_tiny_epoch_by_its_own_records(tmp_path, rows, bad, ranks, stops):
+    index = write_index(tmp_path, {"a": rows})
+    dataset = RecordDataset(lambda r: 1 / (r["id"] >= bad), on_error="skip", spare={"id": rows})
+    for rank in range(ranks):
+        options = {"num_replicas": ranks, "endless": False, "padding": False}
+        loader = Loader(MultiLevelBatchSampler(index, 1, rank, **options), dataset)
+        stop = pytest.raises(MlindexError, match=r"max_skipped=0.25.*ZeroDivision")
+        with stop if stops else contextlib.nullcontext():
+            assert len(list(loader)) == len(loader)
 
 
 def test_a_long_good_run_does_not_excuse_an_outage():

@@ -333,6 +333,21 @@ def test_consumed_leaves_out_the_rest_of_an_epoch_that_was_left(index, calls_set
     assert records(loader).total() == 0
 
 
+def test_epochs_that_were_left_make_neither_the_state_nor_consumed_grow(index, monkeypatch):
+    loader, sizes, drawn = loader_of(index, endless=False), [], 0
+    for _ in range(40):
+        drawn += sum(map(len, take(loader, 2)))
+        sizes.append(len(loader.state_dict()["mlindex"]))
+        loader = restored(loader_of(index, endless=False), loader.state_dict())
+        loader.set_epoch(loader.epoch + 1)
+    assert sizes[-1] < sizes[4] + 50
+    steps, asked = loader.sampler.machine.steps, []
+    consumed = steps.consumed
+    monkeypatch.setattr(steps, "consumed", lambda step: asked.append(step) or consumed(step))
+    assert sum(one["records"] for one in loader.consumed().values()) == drawn
+    assert asked == [400]
+
+
 @pytest.mark.parametrize(
     ("keep_order", "ranks", "counted"), [(True, 1, 20), (False, 1, 20), (False, 2, 16)]
 )

@@ -4,7 +4,6 @@ Each child is a track of a timeline, with one endless pass and an item a step. S
 the items that it has yielded.
 """
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from mlindex.order.timeline import Timeline, Wanted, first_chance
 from mlindex.samplers.mixture.children import Children, listed
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records.shares import exact_share
-from mlindex.samplers.steps import Steps, damaged, json_checksum, require_same
+from mlindex.samplers.steps import Figures, Steps, damaged, json_checksum, require_same
 
 _PHASES_SAVED = 64  # Once shares change live. Only a seek into the past needs more than the last.
 _ENDLESS = 2**63
@@ -85,18 +84,18 @@ class MixtureSteps(Steps[Any]):
             found |= {f"samplers[{number}] {name}": value for name, value in own.items()}
         return found
 
-    def consumed(self, step: int) -> dict[str, dict[str, Any]]:
+    def consumed(self, step: int) -> Figures:
         """Each source is named after its child's number, as two indexes may share a name."""
         in_window = 0 if self.keep_order else step % self._timeline.rules.window
-        counts, found = self._counts(step - in_window), dict[str, dict[str, Any]]()
+        counts = self._counts(step - in_window)
         if self.ranks.num_replicas == 1:  # Several ranks are level only where a window ends.
             for child, _ in itertools.islice(self._turns(step - in_window), in_window):
                 counts[child] += 1
-        for number, steps in self.children.own_steps().items():
-            with contextlib.suppress(ArgumentError):  # This child has no sources.
-                own = steps.consumed(counts[number])
-                found |= {f"{number}/{source}": figures for source, figures in own.items()}
-        return found or super().consumed(step)
+        return {
+            f"{number}/{source}": figures
+            for number, steps in self.children.own_steps().items()
+            for source, figures in steps.consumed(counts[number]).items()
+        }
 
     def state(self, step: int) -> dict[str, Any]:
         self.children.require_seekable()
