@@ -7,9 +7,11 @@ import io
 import itertools
 import os
 import shutil
+import tempfile
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -386,6 +388,51 @@ class SecondHostError(ArgumentError):
     """Credentials that name no host would go to a second one. It is no one file's fault."""
 
 
+class _HostGuard:
+    """Keeps HTTP credentials that name no host to the first one that they are sent to.
+
+    Its copies in forked and spawned workers agree on that host through a link, which only one of
+    them can create. The link lasts as long as the original.
+    """
+
+    def __init__(self, options: ScopedOptions) -> None:
+        self._guarded = tuple(
+            f"{protocol}://"
+            for protocol in ("http", "https")
+            if holds_credentials(options.merged(options.scopes("", protocol)))
+        )
+        self._first = self._link = ""
+        if self._guarded:
+            folder, owner = tempfile.mkdtemp(prefix="mlindex-"), os.getpid()
+            self._link = f"{folder}/host"
+
+            def remove() -> None:
+                if os.getpid() == owner:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+            weakref.finalize(self, remove)
+
+    def admit(self, url: str) -> None:
+        if not self._guarded or not url.lower().startswith(self._guarded):
+            return
+        origin = urls.origin_of(url)
+        if not self._first:
+            with contextlib.suppress(OSError, ValueError):
+                os.symlink(origin, self._link)
+            try:
+                self._first = os.readlink(self._link)
+            except OSError:  # This copy has outlived the original, or is on another machine.
+                self._first = self._first or origin
+        if origin != self._first:
+            first, second = redact(self._first), redact(origin)
+            raise SecondHostError(
+                "storage_options have headers or credentials that name no host, and the paths are "
+                f"on both {first} and {second}. Put them under the beginning of the URLs that may "
+                'get them, as in {"https://example.com/": {"headers": ...}}. Under "https://" '
+                "they go to every host."
+            )
+
+
 class Locator:
     """Like `Location.of`, but the paths in one bucket or on one host share a connection.
 
@@ -397,12 +444,7 @@ class Locator:
         self, storage_options: StorageOptions | None = None, policy: RetryPolicy | None = None
     ) -> None:
         self._options, self._policy = ScopedOptions(storage_options), policy
-        self._guarded = tuple(
-            f"{protocol}://"
-            for protocol in ("http", "https")
-            if holds_credentials(self._options.merged(self._options.scopes("", protocol)))
-        )
-        self._trusted_origin: str | None = None
+        self._guard = _HostGuard(self._options)
         self._connections: cachetools.FIFOCache[tuple[str, ...], Connection]
         self._connections = cachetools.FIFOCache(_MOST_ORIGINS)
         self._lock = threading.Lock()
@@ -426,19 +468,7 @@ class Locator:
 
     def admit(self, url: str) -> None:
         """Refuse `url` if credentials that name no host would go to it, as their second host."""
-        if not self._guarded or not url.lower().startswith(self._guarded):
-            return
-        origin = urls.origin_of(url)
-        with self._lock:
-            self._trusted_origin = self._trusted_origin or origin
-        if origin != self._trusted_origin:
-            first, second = redact(self._trusted_origin), redact(origin)
-            raise SecondHostError(
-                "storage_options have headers or credentials that name no host, and the paths are "
-                f"on both {first} and {second}. Put them under the beginning of the URLs that may "
-                'get them, as in {"https://example.com/": {"headers": ...}}. Under "https://" '
-                "they go to every host."
-            )
+        self._guard.admit(url)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 
 import pytest
 
@@ -74,6 +75,27 @@ def test_a_loader_s_workers_do_not_each_serve_a_host(sites, tmp_path):
     dataset = RecordDataset(fetch="url", storage_options=SECRET)
     with pytest.raises(ArgumentError, match="name no host"):
         list(Loader(sampler, dataset, num_workers=2))
+    assert sites[1].requests == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_plain_data_loader_s_workers_do_not_each_serve_a_host(sites, tmp_path):
+    from torch.utils.data import DataLoader
+
+    index = build_index([{"url": f"{site.url}/a"} for site in sites], tmp_path / "index")
+    sampler = MultiLevelBatchSampler(index, 1, shuffle=False, endless=False)
+    dataset = RecordDataset(fetch="url", storage_options=SECRET)
+    with pytest.raises(ArgumentError, match="name no host"):
+        list(DataLoader(dataset, batch_sampler=sampler, num_workers=2))
+    assert [] in (site.requests for site in sites)
+
+
+def test_a_pickled_copy_serves_the_host_that_the_original_does(sites):
+    dataset = RecordDataset(fetch="url", storage_options=SECRET)
+    copy = pickle.loads(pickle.dumps(dataset))
+    fetch(dataset, f"{sites[0].url}/a")
+    with pytest.raises(ArgumentError, match="name no host"):
+        fetch(copy, f"{sites[1].url}/a")
     assert sites[1].requests == []
 
 
