@@ -15,15 +15,16 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 from numpy.typing import ArrayLike, NDArray
 
 from mlindex.errors import CorruptIndexError, NotFoundError, StateError
-from mlindex.index.arrays import int_array
+from mlindex.index.arrays import as_numpy, int_array
 from mlindex.index.leaf import decode_blocks, encode_leaf
 from mlindex.index.node import Node
 from mlindex.index.root import Change, PartitionMeta, Root, read_root
@@ -58,22 +59,15 @@ class DropsReader:
     def __init__(self, index: Location) -> None:
         self._index = index
         self.tree = TreeReader(index / DROPS, _CACHE_BYTES)
-        self._blocks: LRUCache[Node, DropsBlock] = LRUCache(
-            _CACHE_BYTES, lambda b: b.rows.nbytes + 256
-        )
+        self._blocks = LRUCache[Node, DropsBlock](_CACHE_BYTES, lambda b: b.rows.nbytes + 256)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DropsReader, (self._index,)
 
+    @cachedmethod(attrgetter("_blocks"), key=lambda _, node: node, lock=attrgetter("_lock"))
     def block(self, node: Node) -> DropsBlock:
-        with self._lock:
-            block = self._blocks.get(node)
-        if block is None:
-            block = decode_block(self.tree.folder, node, self.tree.read([node]))
-            with self._lock:
-                self._blocks[node] = block
-        return block
+        return decode_block(self.tree.folder, node, self.tree.read([node]))
 
 
 def decode_block(folder: Location, node: Node, data: bytes | memoryview) -> DropsBlock:
@@ -81,7 +75,7 @@ def decode_block(folder: Location, node: Node, data: bytes | memoryview) -> Drop
     (batch,) = decode_blocks(_SCHEMA, [node._replace(rows=1)], [data])
     before, gaps = batch["before"][0].as_py(), batch["gaps"].flatten()
     if before is not None and 0 < len(gaps) <= _BLOCK_DROPS and not gaps.null_count:
-        rows = np.cumsum(np.frombuffer(gaps.buffers()[1], np.int64, len(gaps), 8 * gaps.offset))
+        rows = np.cumsum(as_numpy(gaps, np.int64))
         if before >= 0 and rows[0] >= 0 and rows[-1] < node.rows and (rows[1:] > rows[:-1]).all():
             return DropsBlock(before, rows)
     raise CorruptIndexError(
@@ -97,7 +91,7 @@ class Drops:
 
     def before(self, row: int) -> int:
         """How many rows below `row` were dropped."""
-        first, node = self._node_of(min(row, self.top.rows - 1))
+        first, node = self._reader.tree.block_of(self.top, min(row, self.top.rows - 1))
         block = self._reader.block(node)
         return block.before + int(block.rows.searchsorted(row - first))
 
@@ -110,22 +104,12 @@ class Drops:
 
     def renumber(self, rows: Rows) -> Rows:
         """Each row's number after the update. A dropped row gets -1, and -1 stays."""
-        order = np.argsort(rows)
-        ascending, result = rows[order], np.full(len(rows), -1, np.int64)
-        low = int(ascending.searchsorted(0))
-        while low < len(rows):
-            first, node = self._node_of(int(ascending[low]))
-            high = int(ascending.searchsorted(first + node.rows))
-            block = self._reader.block(node)
-            own = HeldDrops(first + block.rows).renumber(ascending[low:high])
-            result[order[low:high]] = np.where(own < 0, -1, own - block.before)
-            low = high
+        result, kept = np.full(len(rows), -1, np.int64), np.flatnonzero(rows >= 0)
+        for node, places, within in self._reader.tree.find(self.top, rows[kept]):
+            block, at = self._reader.block(node), kept[places]
+            own = HeldDrops(block.rows).renumber(within)
+            result[at] = np.where(own < 0, -1, rows[at] - within + own - block.before)
         return result
-
-    def _node_of(self, row: int) -> tuple[int, Node]:
-        if not 0 <= row < self.top.rows:
-            raise IndexError(f"Row {row:,} is not among the {self.top.rows:,} before the update.")
-        return next(self._reader.tree.blocks(self.top, row, row + 1))
 
 
 class HeldDrops:

@@ -3,12 +3,13 @@
 import base64
 import json
 import shlex
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
+import msgspec
 import pyarrow as pa
 
 from mlindex.errors import (
@@ -23,9 +24,7 @@ from mlindex.storage import Location
 
 T = TypeVar("T")
 
-Unknown: TypeAlias = tuple[tuple[str, Any], ...]
-
-_ID_BYTES = 16
+Unknown: TypeAlias = tuple[tuple[str, Any], ...]  # Stored members that this release does not know.
 
 CURRENT_ROOT = "index.json"
 MAX_RUN_ROWS = 4096
@@ -43,85 +42,20 @@ FOLDERS = (
 MAX_ROOT_BYTES = 16 << 20
 
 _FORMAT = "mlindex"
+_ID_BYTES = 16
 _END = b'"\n}\n'  # What follows the checksum's 16 digits, which cover all that precedes them.
-
-
-class Members:
-    """Takes the members of a JSON object one by one. What is not taken is `unknown`.
-
-    A missing or malformed member raises KeyError, TypeError or ValueError.
-    """
-
-    def __init__(self, item: Any) -> None:
-        self._left = dict(typed("an entry", item, dict))
-
-    def take(self, key: str, kind: type[T]) -> T:
-        return typed(key, self._left.pop(key), kind)
-
-    def take_nullable(self, key: str, kind: type[T]) -> T | None:
-        value = self._left.pop(key)
-        return None if value is None else typed(key, value, kind)
-
-    def take_optional(self, key: str, kind: type[T]) -> T | None:
-        """A member that a writer may leave out."""
-        return self.take_nullable(key, kind) if key in self._left else None
-
-    def take_texts(self, key: str) -> tuple[str, ...]:
-        return tuple(typed(key, text, str) for text in self.take_optional(key, list) or ())
-
-    def take_id(self, key: str) -> bytes | None:
-        text = self.take_optional(key, str)
-        return None if text is None else decode_id(text)
-
-    def unknown(self) -> Unknown:
-        return tuple(self._left.items())
-
-
-def typed(name: str, value: Any, kind: type[T]) -> T:
-    if type(value) is not kind:
-        raise TypeError(f"{name} is not of type {kind.__name__}")
-    return value
-
-
-def check_distinct(names: Sequence[Hashable], kind: str) -> None:
-    if len(set(names)) != len(names):
-        raise ValueError(f"two {kind} have one name")
-
-
-def if_set(**members: Any) -> dict[str, Any]:
-    """Those of the optional `members` that are not empty."""
-    return {key: value for key, value in members.items() if value}
-
-
-def decode_id(text: str) -> bytes:
-    name = bytes.fromhex(text)
-    if len(name) != _ID_BYTES:
-        raise ValueError(f"an ID has {len(name)} bytes")
-    return name
-
-
-def encode_node(node: Node) -> dict[str, Any]:
-    return {**node._asdict(), "file": node.file.hex(), "checksum": f"{node.checksum:016x}"}
-
-
-def decode_node(item: Any) -> Node:
-    members = Members(item)
-    return Node(
-        file=decode_id(members.take("file", str)),
-        checksum=int(members.take("checksum", str), 16),
-        **{key: members.take(key, int) for key in ("rows", "offset", "length", "height")},
-    ).checked()
+_MALFORMED = (KeyError, TypeError, ValueError, OSError, pa.ArrowException, msgspec.ValidationError)
 
 
 # Checkpoints hold pickles of these classes. A new field needs a plain default, which is what an
-# older pickle then has.
+# older pickle then has. A stored root is checked against their fields' types.
 @dataclass(frozen=True)
 class PartitionMeta:
     """The records of one source in one split and bucket (None without buckets). Never empty."""
 
     bucket: str | None
     top: Node
-    run_rows: int
+    run_rows: Annotated[int, msgspec.Meta(gt=0, le=MAX_RUN_ROWS)]
     decoded_bytes: int
     stored_bytes: int
     fingerprint: str
@@ -345,7 +279,7 @@ def encode_root(root: Root) -> bytes:
         "writer": root.writer,
         "created": root.created,
         "sources": [_encode_source(source) for source in root.all_sources],
-        **if_set(lineage=[_encode_change(change) for change in root.lineage]),
+        **_if_set(lineage=[_encode_change(change) for change in root.lineage]),
         **dict(root.unknown),
         "checksum": "",
     }
@@ -383,39 +317,15 @@ def decode_root(data: bytes, name: str) -> Root:
     if data != _sealed(data[: -16 - len(_END)]):
         raise CorruptIndexError("it fails its checksum.")
     try:
-        return _decode_document(Members(document))
+        return _decode_document(document)
     except CorruptIndexError:
         raise
-    except (KeyError, TypeError, ValueError, OSError, pa.ArrowException) as error:
+    except _MALFORMED as error:
         raise CorruptIndexError(f"it is malformed ({type(error).__name__}: {error}).") from None
 
 
 def _sealed(head: bytes) -> bytes:
     return b"%s%016x%s" % (head, checksum(head), _END)
-
-
-def _decode_document(members: Members) -> Root:
-    members.take_optional("format", str)
-    members.take("checksum", str)
-    sources = tuple(_decode_source(Members(item)) for item in members.take("sources", list))
-    check_distinct([source.name for source in sources], "sources")
-    if sum(source.rows for source in sources) > MAX_ROWS:
-        raise ValueError("it counts too many records")
-    version, base = members.take("version", int), members.take("base_version", int)
-    format_version = members.take("format_version", int)
-    if format_version < 1 or not 1 <= base <= version:
-        raise ValueError("a version is out of range")
-    lineage = members.take_optional("lineage", list) or ()
-    return Root(
-        version,
-        base,
-        members.take("writer", str),
-        members.take("created", str),
-        sources,
-        tuple(_decode_change(Members(item)) for item in lineage),
-        members.unknown(),
-        format_version=format_version,
-    )
 
 
 def _encode_source(source: SourceMeta) -> dict[str, Any]:
@@ -425,7 +335,7 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
         "attributes": dict(source.attributes),
         "bucket_by": source.bucket_by,
         "inputs": source.inputs and source.inputs.hex(),
-        **if_set(
+        **_if_set(
             ledger=source.ledger and source.ledger.hex(),
             key_lists=[name.hex() for name in source.key_lists],
             statistics=source.statistics and source.statistics.hex(),
@@ -440,44 +350,6 @@ def _encode_source(source: SourceMeta) -> dict[str, Any]:
     }
 
 
-def _decode_source(members: Members) -> SourceMeta:
-    partitions = tuple(_decode_partition(Members(p)) for p in members.take("partitions", list))
-    check_distinct([(p.split, p.bucket) for p in partitions], "buckets")
-    encoded = base64.b64decode(members.take("schema", str), validate=True)
-    schema = pa.ipc.read_schema(pa.py_buffer(encoded))
-    check_distinct(schema.names, "fields")
-    recipe, holdouts = members.take_texts("recipe"), members.take_texts("holdouts")
-    family, clumped = (
-        members.take_optional("family", str),
-        bool(members.take_optional("clumped", bool)),
-    )
-    if stored := members.take_optional("order", dict):
-        order = Members(stored)
-        shuffle, shuffled = order.take_nullable("shuffle", bool), order.take("shuffled", bool)
-    else:  # Before format 3, only the recipe told of a shuffle or a holdout.
-        shuffle = shuffled = any(line.startswith("--shuffle ") for line in recipe)
-        flags = (shlex.split(line) for line in recipe if line.startswith("--holdout "))
-        holdouts = tuple(share.rpartition("=")[0] for _, share in flags)
-    return SourceMeta(
-        members.take("name", str),
-        schema,
-        partitions,
-        members.take("attributes", dict),
-        members.take_nullable("bucket_by", str),
-        members.take_id("inputs"),
-        members.take_id("ledger"),
-        tuple(map(decode_id, members.take_texts("key_lists"))),
-        members.take_id("statistics"),
-        recipe,
-        members.unknown(),
-        shuffle,
-        shuffled,
-        holdouts,
-        family,
-        clumped,
-    )
-
-
 def _encode_partition(partition: PartitionMeta) -> dict[str, Any]:
     return {
         **({} if partition.split == TRAIN else {"split": partition.split}),
@@ -487,39 +359,89 @@ def _encode_partition(partition: PartitionMeta) -> dict[str, Any]:
         "decoded_bytes": partition.decoded_bytes,
         "stored_bytes": partition.stored_bytes,
         "fingerprint": partition.fingerprint,
-        "top": encode_node(partition.top),
+        "top": _encode_node(partition.top),
         **dict(partition.unknown),
     }
 
 
-def _decode_partition(members: Members) -> PartitionMeta:
-    run_rows = members.take("run_rows", int)
-    if not 0 < run_rows <= MAX_RUN_ROWS:
-        raise ValueError(f"run_rows is {run_rows}")
-    split = members.take_optional("split", str)
-    return PartitionMeta(
-        members.take_nullable("bucket", str),
-        decode_node(members.take("top", dict)),
-        run_rows,
-        members.take("decoded_bytes", int),
-        members.take("stored_bytes", int),
-        members.take("fingerprint", str),
-        members.take("attributes", dict),
-        TRAIN if split is None else split,
-        members.unknown(),
-    )
-
-
 def _encode_change(change: Change) -> dict[str, Any]:
-    return {**vars(change), "drops": change.drops and encode_node(change.drops)}
+    return {**vars(change), "drops": change.drops and _encode_node(change.drops)}
 
 
-def _decode_change(members: Members) -> Change:
-    drops = members.take_nullable("drops", dict)
-    return Change(
-        members.take("source", str),
-        members.take("split", str),
-        members.take_nullable("bucket", str),
-        members.take("fingerprint", str),
-        None if drops is None else decode_node(drops),
-    )
+def _encode_node(node: Node) -> dict[str, Any]:
+    return {**node._asdict(), "file": node.file.hex(), "checksum": f"{node.checksum:016x}"}
+
+
+def _if_set(**members: Any) -> dict[str, Any]:
+    """Those of the optional `members` that are not empty."""
+    return {key: value for key, value in members.items() if value}
+
+
+def _decode_document(stored: dict[str, Any]) -> Root:
+    stored = {key: value for key, value in stored.items() if key not in ("format", "checksum")}
+    sources = _each(_decode_source, stored.pop("sources"))
+    lineage = _each(_decode_change, stored.get("lineage", []))
+    root = _decoded(Root, stored, all_sources=sources, lineage=lineage, split=TRAIN)
+    _check_distinct([source.name for source in sources], "sources")
+    if sum(source.rows for source in sources) > MAX_ROWS:
+        raise ValueError("it counts too many records")
+    if stored["format_version"] < 1 or not 1 <= root.base_version <= root.version:
+        raise ValueError("a version is out of range")
+    return root
+
+
+def _decode_source(stored: dict[str, Any]) -> SourceMeta:
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored["schema"], validate=True)))
+    _check_distinct(schema.names, "fields")
+    partitions = _each(_decode_partition, stored["partitions"])
+    _check_distinct([(p.split, p.bucket) for p in partitions], "buckets")
+    for key in ("inputs", "ledger", "statistics"):
+        if stored.get(key) is not None:
+            stored[key] = _decode_id(stored[key])
+    stored["key_lists"] = list(map(_decode_id, stored.get("key_lists", [])))
+    if order := stored.pop("order", None):
+        stored["shuffle"], stored["shuffled"] = order["shuffle"], order["shuffled"]
+    source = _decoded(SourceMeta, stored, schema=schema, partitions=partitions)
+    if order:
+        return source
+    # Before format 3, only the recipe told of a shuffle or a holdout.
+    shuffled = any(line.startswith("--shuffle ") for line in source.recipe)
+    flags = (shlex.split(line) for line in source.recipe if line.startswith("--holdout "))
+    holdouts = tuple(share.rpartition("=")[0] for _, share in flags)
+    return replace(source, shuffle=shuffled, shuffled=shuffled, holdouts=holdouts)
+
+
+def _decode_partition(stored: dict[str, Any]) -> PartitionMeta:
+    return _decoded(PartitionMeta, stored, top=_decode_node(stored["top"]))
+
+
+def _decode_change(stored: dict[str, Any]) -> Change:
+    return _decoded(Change, stored, drops=stored["drops"] and _decode_node(stored["drops"]))
+
+
+def _decode_node(stored: dict[str, Any]) -> Node:
+    stored = {**stored, "file": _decode_id(stored["file"]), "checksum": int(stored["checksum"], 16)}
+    return msgspec.convert([stored[key] for key in Node._fields], Node).checked()
+
+
+def _decode_id(text: str) -> bytes:
+    name = bytes.fromhex(text)
+    if len(name) != _ID_BYTES:
+        raise ValueError(f"an ID has {len(name)} bytes")
+    return name
+
+
+def _each(decode: Callable[[dict[str, Any]], T], stored: Any) -> list[T]:
+    return list(map(decode, msgspec.convert(stored, list[dict[str, Any]])))
+
+
+def _decoded(kind: type[T], stored: dict[str, Any], **given: Any) -> T:
+    """A `kind` from the members `stored`, and the fields `given`, whose stored form differs."""
+    known = {one.name for one in fields(kind)}  # type: ignore[arg-type]
+    others = [(key, value) for key, value in stored.items() if key not in known]
+    return msgspec.convert({**stored, **given, "unknown": others}, kind)
+
+
+def _check_distinct(names: Sequence[Hashable], kind: str) -> None:
+    if len(set(names)) != len(names):
+        raise ValueError(f"two {kind} have one name")

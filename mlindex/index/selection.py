@@ -1,6 +1,7 @@
 """Some sources and columns of an index, read from start to end as records or as one table."""
 
 import importlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -78,7 +79,10 @@ class Selection:
     ) -> None:
         self._lookup, self._sources, self._progress = Lookup(folder), sources, progress
         self.parts = self._parts(None)
-        self.columns = list({name: None for names in self._column_lists() for name in names})
+        # With no records at all, the sources still have columns.
+        names = [part.columns for part in self.parts]
+        names = names or [[*source.schema.names, *source.attributes] for source in sources]
+        self.columns = list(dict.fromkeys(itertools.chain(*names)))
         if columns is not None:
             self.columns = chosen("column", columns, self.columns)
             self.parts = self._parts(self.columns)
@@ -132,12 +136,6 @@ class Selection:
                 parts.append(Part(source, partition, row, names, maker))
                 row += partition.rows
         return parts
-
-    def _column_lists(self) -> list[Sequence[str]]:
-        """Each part's columns, or each source's if there are no records at all."""
-        if self.parts:
-            return [part.columns for part in self.parts]
-        return [[*source.schema.names, *source.attributes] for source in self._sources]
 
 
 def chosen(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:

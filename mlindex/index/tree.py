@@ -77,13 +77,18 @@ class TreeReader:
             for row, block in self.blocks(child, start - first, stop - first):
                 yield first + row, block
 
+    def block_of(self, top: Node, row: int) -> tuple[int, Node]:
+        """The block that holds `row` of `top`, after its first row."""
+        if not 0 <= row < top.rows:
+            raise IndexError(f"Row {row:,} is not among the {top.rows:,} of its tree.")
+        return next(self.blocks(top, row, row + 1))
+
     def find(self, top: Node, rows: NDArray[np.int64]) -> list[Found]:
         """The blocks that hold `rows` of `top`, in stored order."""
         places = rows.argsort(kind="stable")
         ascending, found, low = rows[places], [], 0
         while low < len(rows):
-            row = ascending.item(low)
-            first, node = next(self.blocks(top, row, row + 1))
+            first, node = self.block_of(top, ascending.item(low))
             high = int(ascending.searchsorted(first + node.rows))
             found.append(Found(node, places[low:high], ascending[low:high] - first))
             low = high
@@ -107,8 +112,7 @@ class TreeReader:
                 seen.add(node)
                 yield node
                 try:
-                    branch = self._load(node)
-                    children = [self.child(node, branch, n) for n in range(len(branch))]
+                    children = self.children(node)
                 except (CorruptIndexError, NotFoundError) as error:
                     if on_damage is None:
                         raise
@@ -116,12 +120,8 @@ class TreeReader:
                 else:
                     yield from self.walk(children, seen, on_damage)
 
-    def fetch(self, top: Node, start: int, stop: int) -> Span:
-        """Read rows `start` to `stop`, in one request for each stretch of adjacent blocks."""
-        return self.span(list(self.blocks(top, start, stop)), start, stop)
-
     def span(self, blocks: Sequence[tuple[int, Node]], start: int, stop: int) -> Span:
-        """Like `fetch`, given what `blocks` found."""
+        """Read rows `start` to `stop` of `blocks`, in one request for each adjacent stretch."""
         nodes = [node for _, node in blocks]
         data = [self.read(stretch) for stretch in _stretches(nodes)]
         return Span(nodes, data, start - blocks[0][0], stop - start)
@@ -145,6 +145,11 @@ class TreeReader:
             return branch.child(number)
         except CorruptIndexError as error:
             raise self._damaged(parent, error) from None
+
+    def children(self, parent: Node) -> list[Node]:
+        """All of them, read afresh and not kept."""
+        branch = self._load(parent)
+        return [self.child(parent, branch, number) for number in range(len(branch))]
 
     def branch(self, node: Node) -> Branch:
         """The branch at `node`. Threads that want it at once share one request."""
@@ -242,8 +247,7 @@ class TreeWriter:
         self._orphans: defaultdict[int, list[Node]] = defaultdict(list)  # By height.
         reader = TreeReader(folder)
         while extend is not None and extend.height:
-            branch = reader.branch(extend)
-            *whole, last = [reader.child(extend, branch, n) for n in range(len(branch))]
+            *whole, last = reader.children(extend)
             self._orphans[last.height] = whole
             extend = last
         if extend is not None:

@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from operator import attrgetter
 
 import xxhash
 
@@ -31,6 +31,7 @@ _EARLIER_ROOTS = 1000
 
 _Check = tuple[str, Callable[[], int]]  # A file's path, and what checks it and returns its size.
 _Decode = Callable[[Sequence[Node], Iterable[memoryview]], object]  # Takes blocks and their bytes.
+_CheckBlocks = Callable[[Sequence[Node], int, bytes], None]  # Or the file's bytes from an offset.
 
 
 @dataclass(frozen=True)
@@ -126,59 +127,44 @@ def _checks(
 ) -> Iterator[_Check]:
     for version in range(root.version, max(0, root.version - _EARLIER_ROOTS), -1):
         yield root_path(version), partial(_check_root, folder, version, root)
-    trees = _Trees(folder, "", decoder, problems)
     for source in root.all_sources:
         for path, name in source.files().items():
             yield path, partial(_check_file, folder / path, name)
         tops = [partition.top for partition in source.partitions]
-        yield from trees.checks(tops, partial(decode_blocks, source.schema, pool=LARGE_BLOCK_POOL))
+        decode = partial(decode_blocks, source.schema, pool=LARGE_BLOCK_POOL)
+        yield from _tree_checks(folder, "", tops, partial(decoder.check, decode), problems)
 
     def decode_drops(nodes: Sequence[Node], data: Iterable[memoryview]) -> None:
         for node, block in zip(nodes, data, strict=True):
             decode_block(folder / DROPS, node, block)
 
+    check_drops = partial(decoder.check, decode_drops)
     try:
-        drops = _Trees(folder / DROPS, f"{DROPS}/", decoder, problems)
         # One at a time, as two trees may share a block and give it different numbers of rows.
         for top in needed_drops(folder, root, set()):
-            yield from drops.checks([top], decode_drops)
+            yield from _tree_checks(folder / DROPS, f"{DROPS}/", [top], check_drops, problems)
     except CorruptIndexError as error:
         problems.setdefault(DROPS, f"What is needed in {DROPS}/ cannot be told: {error}")
 
 
-class _Trees:
-    """Finds the files of the trees in `folder`, whose paths in the index begin with `prefix`."""
+def _tree_checks(
+    folder: Location, prefix: str, tops: list[Node], decode: _CheckBlocks, problems: dict[str, str]
+) -> Iterator[_Check]:
+    """A check of each stretch of blocks in one leaf, and then of each file of branches.
 
-    def __init__(
-        self, folder: Location, prefix: str, decoder: _Decoder, problems: dict[str, str]
-    ) -> None:
-        self._reader, self._prefix = TreeReader(folder), prefix
-        self._decoder, self._problems = decoder, problems
-        self._branch_files: set[bytes] = set()
+    `prefix` is the path of `folder` in the index.
+    """
 
-    def checks(self, tops: Iterable[Node], decode: _Decode) -> Iterator[_Check]:
-        """A check of each file of branches, and of each stretch of blocks in one leaf."""
-        check_blocks = partial(self._decoder.check, decode)
-        blocks: dict[Node, None] = {}
-        for node in itertools.chain(self._reader.walk(tops, set(), self._on_damage), [None]):
-            if node is not None and node.height:
-                if node.file not in self._branch_files:
-                    self._branch_files.add(node.file)
-                    yield self._check(node)
-                continue
-            first = next(iter(blocks), None)
-            if first and (node is None or node.file != first.file or len(blocks) == MAX_FANOUT):
-                yield self._check(first, blocks, check_blocks)
-                blocks = {}
-            if node is not None:
-                blocks[node] = None
+    def on_damage(node: Node, error: Exception) -> None:
+        problems.setdefault(prefix + node.path, str(error))
 
-    def _check(self, node: Node, *blocks: Any) -> _Check:
-        file = self._reader.folder / node.path
-        return self._prefix + node.path, partial(_check_file, file, node.file, *blocks)
-
-    def _on_damage(self, node: Node, error: Exception) -> None:
-        self._problems.setdefault(self._prefix + node.path, str(error))
+    branches = set[Node]()
+    blocks = (n for n in TreeReader(folder).walk(tops, branches, on_damage) if not n.height)
+    for (path, name), in_leaf in itertools.groupby(blocks, attrgetter("path", "file")):
+        while stretch := set(itertools.islice(in_leaf, MAX_FANOUT)):
+            yield prefix + path, partial(_check_file, folder / path, name, stretch, decode)
+    for path, name in {(node.path, node.file) for node in branches}:
+        yield prefix + path, partial(_check_file, folder / path, name)
 
 
 def _check_root(folder: Location, version: int, checked: Root) -> int:
@@ -190,10 +176,7 @@ def _check_root(folder: Location, version: int, checked: Root) -> int:
 
 
 def _check_file(
-    file: Location,
-    name: bytes,
-    blocks: Iterable[Node] = (),
-    decode: Callable[[Sequence[Node], int, bytes], None] = lambda *_: None,
+    file: Location, name: bytes, blocks: Iterable[Node] = (), decode: _CheckBlocks = lambda *_: None
 ) -> int:
     """Check `file` against its ID and decode its `blocks`, reading it once, a piece at a time."""
     size = file.info().size

@@ -21,7 +21,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import filelock
 import xxhash
 
 from mlindex.errors import ArgumentError, StorageError, whole_number
@@ -151,6 +150,8 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int]:
+        import filelock  # It is slow to import, and most commands have no cache.
+
         os.makedirs(self._folder, mode=0o700, exist_ok=True)  # The user may have cleared it.
         with filelock.FileLock(f"{self._folder}/ledger.lock").acquire(_PATIENCE, 0.002):
             ledger = self._open_ledger()

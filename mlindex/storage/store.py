@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 import fsspec
 import fsspec.asyn
@@ -18,11 +18,11 @@ import pyarrow as pa
 
 from mlindex.errors import CorruptIndexError, NotFoundError
 from mlindex.storage import ranges
-from mlindex.storage.credentials import StorageOptions
-from mlindex.storage.retry import FaultKind, RetryPolicy, causes, error_code, http_status
+from mlindex.storage.retry import FaultKind, causes, error_code, http_status
 from mlindex.storage.urls import filesystem_class
 
-_RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for a new client.
+if TYPE_CHECKING:
+    from mlindex.storage.connection import Connection
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ Details: TypeAlias = Mapping[str, Any]  # As fsspec's `info` gives them.
 
 PAST_THE_END = 416
 NO_CONDITIONS = "no conditions"  # Learned of a store that cannot refuse to replace a file.
+_RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for a new client.
 _INFLATING_STEP = 8 << 20
 _LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
 _CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
@@ -53,6 +54,8 @@ _STORES = {
 
 
 class _Clients:
+    """One client for each process, protocol and set of options."""
+
     def __init__(self) -> None:
         self._made: dict[str, tuple[Any, float]] = {}
         self._inherited: list[object] = []
@@ -101,20 +104,6 @@ class Answer(NamedTuple):
         return cls(body, version, headers.get("content-encoding", ""))
 
 
-class Requester(Protocol):
-    """What a store needs of its connection."""
-
-    protocol: str
-    options: StorageOptions
-    policy: RetryPolicy
-    learned: dict[str, Any]
-
-    @property
-    def key(self) -> str: ...
-
-    def attempt(self, request: Callable[[], T], verb: str, name: object) -> T: ...
-
-
 class Store:
     """The requests of one connection.
 
@@ -122,7 +111,7 @@ class Store:
     make one attempt, and raise the client's own errors.
     """
 
-    def __init__(self, connection: Requester) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.connection, self.policy = connection, connection.policy
 
     @property
@@ -265,7 +254,7 @@ class AsyncStore(Store):
 
     def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
         if stored:
-            return wait(self.get(self.client, path, start, end)).body
+            return wait(self._stored(self.client, path, start, end)).body
         return self.answer(path, start, end).body
 
     def answer(self, path: str, start: int, end: int | None) -> Answer:
@@ -276,8 +265,17 @@ class AsyncStore(Store):
         return self._content(self.client, path, start, end)
 
     async def get(self, client: Any, path: str, start: int, end: int | None) -> Answer:
-        """A range of the stored bytes. Past their end, nothing is known of the file."""
+        """A range of the stored bytes."""
         raise NotImplementedError
+
+    async def _stored(self, client: Any, path: str, start: int, end: int | None) -> Answer:
+        """As `get`, but a range past the file's end is empty, and tells nothing of the file."""
+        try:
+            return await self.get(client, path, start, end)
+        except Exception as error:
+            if http_status(error) != PAST_THE_END:
+                raise
+            return Answer(b"")
 
     async def _content(self, client: Any, path: str, start: int, end: int | None) -> Answer:
         """A file may be stored with `Content-Encoding: gzip`, as `gsutil cp -z` writes it.
@@ -285,13 +283,13 @@ class AsyncStore(Store):
         Some clients would inflate what they receive, even a range, and others nothing. So `get`
         always asks for the stored bytes, and they are inflated here.
         """
-        answer = described = await self.get(client, path, start, end)
+        answer = described = await self._stored(client, path, start, end)
         if start and not answer.body:  # The range may yet lie within the inflated content.
-            described = await self.get(client, path, 0, 1)
+            described = await self._stored(client, path, 0, 1)
         if "gzip" not in described.encoding.lower():  # S3 may also list aws-chunked.
             return answer
         if start or len(answer.body) == end:
-            answer = await self.get(client, path, 0, None)
+            answer = await self._stored(client, path, 0, None)
         return Answer(_inflated(answer.body, start, end), answer.version)
 
 

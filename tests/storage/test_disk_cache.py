@@ -40,7 +40,7 @@ def fill(cache, numbers):
 def read_all(url, index, cache):
     top = index.root.sources[0].partitions[0].top
     tree = TreeReader(Location.of(url), disk_cache=cache)
-    spans = [tree.fetch(top, start, start + 8) for start in range(0, top.rows, 8)]
+    spans = [tree.span([*tree.blocks(top, n, n + 8)], n, n + 8) for n in range(0, top.rows, 8)]
     return [record for batch in decode_spans(SCHEMA, spans) for record in batch.to_pylist()]
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlindex.storage.retry import http_status
-from mlindex.storage.store import PAST_THE_END, Answer, AsyncStore, TimeLimit
+from mlindex.storage.store import Answer, AsyncStore, TimeLimit
 
 _FIRST_ANSWER_BYTES = 32 << 20  # What the SDK reads of a file before it tells its size.
 
@@ -24,9 +24,7 @@ class Azure(AsyncStore):
             except Exception as error:
                 if http_status(error) == 404:
                     raise FileNotFoundError(path) from error
-                if http_status(error) != PAST_THE_END:
-                    raise
-                return Answer(b"")
+                raise
             limit.allow(download.size)
             encoding = download.properties.content_settings.content_encoding
             return Answer(await download.readall(), download.properties.etag, encoding or "")

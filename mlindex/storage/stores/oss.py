@@ -15,8 +15,8 @@ from yarl import URL
 
 from mlindex.errors import ArgumentError
 from mlindex.storage.pool import in_thread
-from mlindex.storage.retry import FaultKind, http_status
-from mlindex.storage.store import PAST_THE_END, Answer, Details
+from mlindex.storage.retry import FaultKind
+from mlindex.storage.store import Answer, Details
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage
 
@@ -84,10 +84,6 @@ class Oss(BucketStore):
                 return Answer.of(found.resp.response.raw.read(), found.headers)
             except oss2.exceptions.NotFound as error:
                 raise FileNotFoundError(path) from error
-            except oss2.exceptions.OssError as error:
-                if http_status(error) != PAST_THE_END:
-                    raise
-                return Answer(b"")
 
         answer: Answer = await client.shortcut.read(
             cheaply, lambda: asyncio.wrap_future(in_thread(ordinarily))

@@ -25,8 +25,8 @@ from botocore.httpsession import get_cert_path
 from s3fs import S3FileSystem
 from yarl import URL
 
-from mlindex.storage.retry import FaultKind, RetryPolicy, http_status
-from mlindex.storage.store import PAST_THE_END, Answer, TimeLimit
+from mlindex.storage.retry import FaultKind, RetryPolicy
+from mlindex.storage.store import Answer, TimeLimit
 from mlindex.storage.stores import web
 from mlindex.storage.stores.buckets import BucketStore, ListingPage
 
@@ -95,14 +95,9 @@ class _S3Client:
         bucket, key, version = self.fs.split_path(path)
         options = web.range_header(start, end) | ({"VersionId": version} if version else {})
         async with TimeLimit(policy.seconds_for) as limit:
-            try:
-                answer = await self.fs._call_s3(
-                    "get_object", self.fs.req_kw, Bucket=bucket, Key=key, **options
-                )
-            except Exception as error:
-                if http_status(error) != PAST_THE_END:
-                    raise
-                return Answer(b"")
+            answer = await self.fs._call_s3(
+                "get_object", self.fs.req_kw, Bucket=bucket, Key=key, **options
+            )
             limit.allow(answer.get("ContentLength", 0))
             try:
                 body: bytes = await answer["Body"].read()
