@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from mlindex import build_index
+from tests.integrations.launching import output_of
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run -->\n)?```(python|bash)\n(.*?)^```$", re.M | re.S)
@@ -42,6 +45,21 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
         else:
             subprocess.run(["bash", "-euo", "pipefail", "-c", code], check=True)
+
+
+@pytest.mark.frameworks
+def test_the_validation_loop_gives_one_loss_on_any_number_of_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    records = [{"width": 10 * n, "height": n**2, "split": "val"} for n in range(13)]
+    build_index([*records, {**records[0], "split": "train"}], "index")
+    blocks = [code for kind, code in examples(ROOT / "docs/training.md") if kind == "python"]
+    definitions = [code.rpartition("\n\n\n")[0] for code in blocks if "\ndef " in code]
+    main = "dist.init_process_group('gloo')\nprint(f'loss {validate(torch.zeros_like)};')"
+    Path("validate.py").write_text("\n".join([*definitions, main, "dist.destroy_process_group()"]))
+
+    losses = re.findall(r"loss (.*?);", output_of("validate.py", processes=3))
+    expected = sum((record["height"] / 1000) ** 2 for record in records) / len(records)
+    assert [float(loss) for loss in losses] == pytest.approx([expected] * 3)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,8 +1,8 @@
 """docs/reference.md names all that is public, and nothing that does not exist.
 
-A section's names are in the `Argument`, `Flag` and `Member` columns of its tables. It shares those
-of each section that it links to in a paragraph that begins with "It also". After "The command
-also", it shares only the flags.
+A signature gives every argument with its default, and the tables say what each means. A section
+shares the rows of each section that it links to in a paragraph that begins with "It also". After
+"The command also", it shares only the flags.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import pkgutil
 import re
 import tomllib
 import typing
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,11 @@ PAGE = (ROOT / "docs" / "reference.md").read_text()
 SECTIONS = {
     re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-"): text
     for heading, text in re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", PAGE, re.M)
+}
+SIGNATURES = {
+    title: " ".join(arguments.split())
+    for block in re.findall(r"^```text\n(.*?)^```", PAGE, re.M | re.S)
+    for title, arguments in re.findall(r"^([\w.]+)\((.*?)\)$", block, re.M | re.S)
 }
 PUBLIC = {name: getattr(mlindex, name) for name in mlindex.__all__}
 ERRORS = {n for n, one in PUBLIC.items() if isinstance(one, type) and issubclass(one, Exception)}
@@ -64,52 +70,68 @@ def own_rows(anchor):
         yield from (dict(zip(head, cells, strict=True)) for cells in body)
 
 
-def rows(anchor, column):
-    """The rows that have `column`, in this section and in those that it shares."""
-    yield from (row for row in own_rows(anchor) if row.get(column))
-    opening = "(?:It|The command)" if column == "Flag" else "It"
+def shared(anchor, opening="It"):
+    """This section, and those that it shares."""
+    yield anchor
     for paragraph in re.findall(rf"^{opening} also (?:.+\n)+", SECTIONS[anchor], re.M):
-        for shared in re.findall(r"\]\(#(.*?)\)", paragraph):
-            yield from rows(shared, column)
+        for other in re.findall(r"\]\(#(.*?)\)", paragraph):
+            yield from shared(other, opening)
+
+
+def listed_in(anchor, *columns, opening="It"):
+    rows = (row for section in shared(anchor, opening) for row in own_rows(section))
+    return {name for row in rows for column in columns for name in quoted(row.get(column, ""))}
+
+
+def flags_of(anchor):
+    cells = listed_in(anchor, "Argument", "Flag", opening="(?:It|The command)")
+    return {cell.split()[0] for cell in cells if cell.startswith("-")}
 
 
 def spelled(function):
     """Its parameters as the page writes them, without `self` and annotations."""
     parameters = inspect.signature(function).parameters.values()
-    return [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
+    return [
+        one.replace(
+            annotation=one.empty, default=... if inspect.isfunction(one.default) else one.default
+        )
+        for one in parameters
+        if one.name != "self"
+    ]
+
+
+def documented(title):
+    """The parameters of its signature. A closing `...` stands for those of the sampler above."""
+    own = SIGNATURES[title].removesuffix(", ...")
+    parameters = spelled(eval(f"lambda {own}: None", dict(PUBLIC)))
+    if own != SIGNATURES[title]:
+        above = documented("MultiLevelBatchSampler")
+        parameters += [one for one in above if one.kind is one.KEYWORD_ONLY]
+    return parameters
 
 
 def check_arguments(anchor, title, function, options=()):
     parameters = spelled(function)
-    by_position = [str(one) for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
-    more = ["..."] * (len(by_position) < len(parameters))
-    assert f"\n{title}({', '.join(by_position + more)})\n" in SECTIONS[anchor]
+    assert f"\n{title}(" in SECTIONS[anchor]
+    assert documented(title) == parameters
 
-    real = {
-        one.name: one.default
-        for one in parameters
-        if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-    }
-    listed = {
-        name: row.get("Default")
-        for row in rows(anchor, "Argument")
-        for name in quoted(row["Argument"])
-    }
-    if title == "build_index":
-        del listed["inputs"]  # It shares the options of a Source, but has `sources` for this.
-    assert set(listed) == {*real, *options}
-    for name, default in real.items():
-        assert (listed[name] == "required") == (default is inspect.Parameter.empty), name
-        if default is not None and not callable(default):  # The others are given in words.
-            assert eval(listed[name].strip("`"), dict(PUBLIC)) == default, name
-    return set(real)
+    named = (one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+    real = {one.name for one in named}
+    in_tables = {name for name in listed_in(anchor, "Argument") if not name.startswith("-")}
+    assert in_tables - real - set(options) == set()
+
+    prose = re.sub(r"```.*?```", "", SECTIONS[anchor], flags=re.S)
+    explained = in_tables | set(quoted(prose))
+    assert set(options) - real - explained == set()
+    assert real - explained - listed_in("common-arguments", "Argument") == set()
+    return real
 
 
 def check_members(anchor, cls, arguments=()):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("mlindex")]
     real = {name for base in ours for name in {*vars(base), *inspect.get_annotations(base)}}
     real -= {name for base in ours for name in INTERNAL.get(base.__name__, ())}
-    listed = [one for row in rows(anchor, "Member") for one in quoted(row["Member"])]
+    listed = listed_in(anchor, "Member")
     names = {one.partition("(")[0] for one in listed}
     if not dataclasses.is_dataclass(cls):  # Others' annotations may promise what a subclass sets.
         real = {name for name in real if hasattr(cls, name)}
@@ -155,7 +177,7 @@ def test_the_resolution_sampler_has_the_keys_that_are_its_own():
     check_arguments(anchor, cls.__name__, cls)
     check_members("multilevelbatchsampler", cls)
     own = cls.para_dict.keys() - mlindex.MultiLevelBatchSampler.para_dict.keys()
-    assert {quoted(row["Key"])[0] for row in rows(anchor, "Key")} == own
+    assert listed_in(anchor, "Key") == own
 
 
 def test_results_have_their_members():
@@ -181,15 +203,14 @@ def test_an_integration_has_its_names(name):
         if name in getattr(module, "__all__", ())
         or (name[0] != "_" and getattr(one, "__module__", None) == module.__name__)
     }
-    assert set(re.findall(rf"^({module.__name__}\.\w+)\(", PAGE, re.M)) == set(own)
+    assert {title for title in SIGNATURES if title.startswith(module.__name__)} == set(own)
     for title, thing in own.items():
         check(title, thing)
 
 
 def test_every_error_has_its_bases():
     listed = {
-        quoted(row["Class"])[0]: quoted(row["Is also"])
-        for row in rows("errors-and-warnings", "Class")
+        quoted(row["Class"])[0]: quoted(row["Is also"]) for row in own_rows("errors-and-warnings")
     }
     assert listed == {
         name: [base.__name__ for base in PUBLIC[name].__bases__ if base is not mlindex.MlindexError]
@@ -198,28 +219,25 @@ def test_every_error_has_its_bases():
 
 
 def test_no_signature_is_of_a_name_that_does_not_exist():
-    blocks = "".join(re.findall(r"^```text\n(.*?)^```", PAGE, re.M | re.S))
-    assert set(re.findall(r"^(\w+)(?:\.open)?\(", blocks, re.M)) <= PUBLIC.keys()
-    assert set(re.findall(r"^mlindex (\w+)", blocks, re.M)) == COMMANDS.keys()
-    listed = {quoted(row["Command"])[0] for row in rows("commands", "Command")}
-    assert listed == {f"mlindex {name}" for name in COMMANDS}
+    ours = {title.removesuffix(".open") for title in SIGNATURES if "integrations" not in title}
+    assert ours <= PUBLIC.keys()
+    assert set(re.findall(r"^mlindex (\w+) \[?[A-Z]", PAGE, re.M)) == COMMANDS.keys()
+
+
+def test_every_common_argument_is_in_several_signatures():
+    uses = Counter(one.name for title in SIGNATURES for one in documented(title))
+    assert [name for name in listed_in("common-arguments", "Argument") if uses[name] < 2] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_has_its_flags(command):
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = argparse.ArgumentParser()
     importlib.import_module(f"mlindex.cli.{command}").add_arguments(parser)
     (anchor,) = (key for key, text in SECTIONS.items() if f"\nmlindex {command} " in text)
-    listed = {
-        flag.split()[0]
-        for row in rows(anchor, "Flag")
-        for flag in quoted(row["Flag"])
-        if flag.startswith("-")
-    }
+    listed = flags_of(anchor) | flags_of("commands")
     assert listed == {flag for action in parser._actions for flag in action.option_strings}
 
 
 def test_every_extra_is_listed():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = {name for row in rows("extras", "Extra") for name in quoted(row["Extra"])}
-    assert listed == extras["optional-dependencies"].keys()
+    assert listed_in("extras", "Extra") == extras["optional-dependencies"].keys()

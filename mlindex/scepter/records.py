@@ -27,7 +27,7 @@ _PROMPTS = ("prompt", "caption", "text")  # The names under which its datasets f
 
 @dataclass(frozen=True)
 class ScepterOptions:
-    """SCEPTER's arguments. docs/migrating.md says what each does."""
+    """SCEPTER's arguments. docs/reference.md says what each does."""
 
     fields: Sequence[str] | None = None
     delimiter: str | None = None

@@ -105,7 +105,7 @@ class MultiLevelBatchSampler(RecordSampler):
         read: Lanes, memory, disk cache and retries.
         storage_options: fsspec's options for the index's store.
 
-    The arguments from `fields` on are SCEPTER's. docs/migrating.md says what each does.
+    The arguments from `fields` on are SCEPTER's. docs/reference.md says what each does.
     """
 
     @takes(RecordArguments)
