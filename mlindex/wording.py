@@ -35,6 +35,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def one_line(text: str) -> str:
+    """`text` as one line: line breaks and all that cannot be seen are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def option(name: str, value: Any = _NO_VALUE, *, flag: str | None = None) -> str:
     """An option as this user would type it: `on_error='skip'`, or `--on-error skip` in a command.
 

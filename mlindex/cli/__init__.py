@@ -7,17 +7,19 @@ Each subcommand is the module of its name. It has `USAGE`, `EXAMPLES`, `add_argu
 
 import argparse
 import contextlib
+import difflib
 import gc as collector  # `gc` is also one of this package's modules.
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from mlindex import __version__
-from mlindex.cli.parser import Parser
 from mlindex.errors import MlindexError
-from mlindex.wording import options_as_flags, printable
+from mlindex.wording import one_line, options_as_flags, printable
 
 COMMANDS = {
     "build": "index manifests, or add to an index",
@@ -35,10 +37,46 @@ EXAMPLES = {
     "See what it holds": "mlindex inspect photos",
     "Read about one command": "mlindex build --help",
 }
+RARE = "rarely needed"  # The last group of flags in a command's help.
 
 
 class UsageError(MlindexError):
     """Flags that cannot be used as given. The command exits with 2, as for an unknown flag."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Its errors have two lines. Its help ends with `examples`, each after what it does."""
+
+    def __init__(
+        self, prog: str, usage: str, description: str | None, examples: Mapping[str, str]
+    ) -> None:
+        super().__init__(prog, f"%(prog)s {usage}", description, allow_abbrev=False)
+        self._examples = examples
+
+    def format_help(self) -> str:
+        self._action_groups.sort(key=lambda group: group.title == RARE)
+        shown = (f"  # {what}\n  {command}\n" for what, command in self._examples.items())
+        return f"{super().format_help()}\nexamples:\n" + "\n".join(shown)
+
+    def parse_flags(self, words: Sequence[str]) -> argparse.Namespace:
+        """Like `parse_args`, but suggests a flag, and echoes no value, since it may be a secret."""
+        args, rest = self.parse_known_args(words)
+        for flag in (word.partition("=")[0] for word in rest if word.startswith("-")):
+            known = [name for action in self._actions for name in action.option_strings]
+            close = difflib.get_close_matches(flag, known, n=1)
+            self.error(f"unknown flag {flag}" + "".join(f". Did you mean {c}?" for c in close))
+        if rest:
+            first = re.sub(r"(?s)(=|://).+", r"\1...", rest[0])
+            self.error(
+                f"{first!r} belongs to no flag. Quote a value that has spaces, and repeat a flag "
+                "for each of its values."
+            )
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        # The message may quote a flag's value, or a source's name.
+        advice = f"Run `{self.prog} --help` for the flags and examples."
+        self.exit(2, f"{self.prog}: error: {one_line(message)}\n{advice}\n")
 
 
 def parser_of(name: str) -> Parser:

@@ -8,7 +8,7 @@ from typing import Any
 from mlindex.builder.build import build_index
 from mlindex.builder.expanding import taken_apart
 from mlindex.builder.source import COPIES, DEFAULT_SOURCE, LastSource, Source
-from mlindex.cli import UsageError, flags, stage_flags
+from mlindex.cli import RARE, UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.pipeline import FLAGS
@@ -36,61 +36,36 @@ class _AddSource(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "inputs",
-        nargs="*",
-        metavar="INPUT",
-        help="a path, glob, URL or folder of the source 'default', or an index to derive from",
-    )
-    add(
-        "--source",
-        action=_AddSource,
-        type=flags.pair,
-        default={},
-        metavar="NAME=INPUT",
-        help="an input of the source NAME; repeatable",
-    )
-    add("-o", "--output", required=True, metavar="INDEX", help="the index's path or URL")
-    mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--append", action="store_true", help="add sources, or new files of a source")
-    mode("--replace", action="store_true", help="build these sources again, and keep the others")
-    mode("--overwrite", action="store_true", help="keep no source; old versions stay readable")
-    add("--copies", choices=COPIES, help="what to do with a file that is a copy of another input")
-    add(
-        "--keep-removals",
-        action=argparse.BooleanOptionalAction,
-        help="whether a source that is built again still leaves out what was removed from it",
-    )
-    add(
-        "--allow-unmatched",
-        action="store_true",
-        help="append a file even if no record of it has a joined value",
-    )
-    add(
-        "--attr",
-        action="append",
-        type=flags.pair,
-        default=[],
-        metavar="SOURCE.KEY=JSON",
-        help="a value that every record of a source gets; repeatable",
-    )
-    flags.add_storage_options(parser)
+    help = "a path, glob, URL or folder of the source 'default', or an index to derive from"
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help=help)
+    add = flags.group(parser)
+    add("-o/--output INDEX", "the index's path or URL", required=True)
+    help = "an input of the source NAME; repeatable"
+    add("--source NAME=INPUT", help, action=_AddSource, type=flags.pair, default={})
+
+    add = flags.one_of(parser, "if the index exists")
+    add("--append", "add sources, or new files of a source")
+    add("--replace", "build these sources again, and keep the others")
+    add("--overwrite", "keep no source; old versions stay readable")
+
     scope = "After a --source, these apply to that source; before any, to all."
-    stage_flags.add_reading_flags(parser, scope)
     stage_flags.add_stage_flags(parser, FLAGS.values(), scope)
+    stage_flags.add_reading_flags(parser, scope)
     stage_flags.add_running_flags(parser)
-    count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
-    add = parser.add_argument_group("layout").add_argument
-    add("--block-rows", **count, help="records in a block (default: up to 1,024, by their size)")
-    add("--leaf-rows", **count, help="the most records in a leaf (default: by their size)")
-    add(
-        "--fanout",
-        type=flags.at_least(2),
-        default=DEFAULT_FANOUT,
-        metavar="N",
-        help="the most children of a branch (default: %(default)s)",
-    )
+
+    add = flags.group(parser, RARE)
+    flags.add_storage_options(parser)
+    help = "a value that every record of a source gets"
+    add("--attr SOURCE.KEY=JSON", help, type=flags.pair, repeatable=True, default=[])
+    add("--copies", "what to do with a file that is a copy of another input", choices=COPIES)
+    help = "whether a source that is built again still leaves out what was removed from it"
+    add("--[no-]keep-removals", help)
+    add("--allow-unmatched", "append a file even if no record of it has a joined value")
+    help = "records in a block (default: up to 1,024, by their size)"
+    add("--block-rows N", help, type=flags.COUNT)
+    add("--leaf-rows N", "the most records in a leaf (default: by their size)", type=flags.COUNT)
+    help = f"the most children of a branch (default: {DEFAULT_FANOUT})"
+    add("--fanout N", help, type=flags.at_least(2), default=DEFAULT_FANOUT)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,12 +1,43 @@
-"""Flags and value types that several commands share."""
+"""How a command declares its flags, and the flags and value types that several share."""
 
 import argparse
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
+from mlindex.cli import RARE
 from mlindex.storage.credentials import redact
+
+Add: TypeAlias = Callable[..., None]
+
+
+def group(parser: argparse.ArgumentParser, title: str = "options", about: str | None = None) -> Add:
+    """What adds flags under `title` in the help, as in `add("--rank R", help, type=int)`."""
+    found = (group for group in parser._action_groups if group.title == title)
+    return partial(_add, next(found, None) or parser.add_argument_group(title, about))
+
+
+def one_of(parser: argparse.ArgumentParser, title: str, *, required: bool = False) -> Add:
+    """A new `group`, of which only one flag may be given."""
+    container = parser.add_argument_group(title).add_mutually_exclusive_group(required=required)
+    return partial(_add, container)
+
+
+def _add(group: Any, spelling: str, help: str, repeatable: bool = False, **settings: Any) -> None:
+    """`spelling` is as in `-o/--output FILE`, or for a switch `--json` or `--[no-]shuffle`."""
+    names, _, metavar = spelling.partition(" ")
+    if metavar:
+        settings["metavar"] = metavar
+    elif "[no-]" in names:
+        names, settings["action"] = names.replace("[no-]", ""), argparse.BooleanOptionalAction
+    elif not settings.get("choices"):
+        settings.setdefault("action", "store_true")
+    if repeatable:
+        settings.setdefault("action", "append")
+        help += "; repeatable"
+    group.add_argument(*names.split("/"), help=help, **settings)
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -28,52 +59,32 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
-def add_index(parser: argparse.ArgumentParser, *, versioned: bool = True) -> None:
+COUNT = at_least(1)
+
+
+def add_index(
+    parser: argparse.ArgumentParser, *, versioned: bool = True, nargs: Any = None
+) -> None:
     """The INDEX argument, and the flags that say how to open it."""
-    parser.add_argument("index", metavar="INDEX", help="an index's path or URL")
+    parser.add_argument("index", metavar="INDEX", nargs=nargs, help="an index's path or URL")
     if versioned:
-        add_opening(parser)
-    else:
-        add_storage_options(parser)
-
-
-def add_opening(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--index-version", type=at_least(1), metavar="N", help="open this earlier version"
-    )
+        group(parser, RARE)("--index-version N", "open this earlier version", type=COUNT)
     add_storage_options(parser)
 
 
-def add_split(parser: argparse.ArgumentParser) -> None:
-    """For a command that reads records. The value is None unless the flag is given."""
-    parser.add_argument("--split", metavar="NAME", help="read this split (default: train)")
+def add_reports(add: Add) -> None:
+    add("--json", "print JSON instead of a table")
+    add("--html FILE", "also write a page with charts")
 
 
-def add_reports(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
-
-
-def add_prefixes(add: Callable[..., object]) -> None:
-    add(
-        "--prefix",
-        type=pair,
-        action="append",
-        default=[],
-        metavar="FIELD=TEXT",
-        help="text to put before a field's paths; repeatable",
-    )
+def add_prefixes(add: Add) -> None:
+    help = "text to put before a field's paths"
+    add("--prefix FIELD=TEXT", help, type=pair, repeatable=True, default=[])
 
 
 def add_storage_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--storage-option",
-        type=_storage_option,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an fsspec option, such as endpoint_url=URL or anon=true; repeatable",
-    )
+    add, help = group(parser, RARE), "an fsspec option, such as endpoint_url=URL or anon=true"
+    add("--storage-option KEY=VALUE", help, type=_storage_option, repeatable=True, default=[])
 
 
 def storage_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -16,16 +16,14 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_index(parser, versioned=False)
-    parser.add_argument(
-        "--keep-days",
-        type=_days,
-        default=KEEP_DAYS,
-        metavar="DAYS",
-        help="keep the versions that were current, and the files that were written, in this time "
-        f"(default {KEEP_DAYS}); make it longer than any training job or build",
+    add = flags.group(parser)
+    add("--dry-run", "only say what would be removed")
+    help = (
+        "keep the versions that were current, and the files that were written, in this time "
+        f"(default: {KEEP_DAYS}); make it longer than any training job or build"
     )
-    parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    add("--keep-days DAYS", help, type=_days, default=KEEP_DAYS)
+    flags.add_index(parser, versioned=False)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,31 +1,22 @@
 """Show an index's sources, splits, buckets, fields and versions. Only --html reads records."""
 
 import argparse
+import itertools
 import json
 from functools import partial, reduce
 from typing import Any
 
 from mlindex.cli import flags
 from mlindex.cli.pages import charts
-from mlindex.cli.pages.contents import add_fields
+from mlindex.cli.pages.fields import add_fields
 from mlindex.cli.pages.page import Page, figures, folded
-from mlindex.cli.pages.text import (
-    Row,
-    TextTable,
-    number,
-    one_line,
-    share,
-    some,
-    sources_as_text,
-    type_name,
-)
+from mlindex.cli.pages.text import Row, TextTable, number, share, sources_as_text, type_name
 from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
-from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.index.root import TRAIN, Root, SourceMeta, read_root
 from mlindex.index.statistics import Statistics, combined, read_statistics
-from mlindex.maintenance.history import history
 from mlindex.storage import Location, Pool
-from mlindex.wording import counted, in_bytes
+from mlindex.wording import counted, in_bytes, listed, one_line
 
 _SIZES = ("records", "share", "size", "depth")
 _HISTORY = ("How each source was made", "Versions")
@@ -39,15 +30,10 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = flags.group(parser)
+    flags.add_reports(add)
+    add("--versions N", "list the last N versions (default: 10)", type=flags.COUNT, default=10)
     flags.add_index(parser)
-    parser.add_argument(
-        "--versions",
-        type=flags.at_least(1),
-        default=10,
-        metavar="N",
-        help="list the last N versions (default: 10)",
-    )
-    flags.add_reports(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -96,7 +82,7 @@ def _facts(index: Index, statistics: dict[str, Statistics], versions: int) -> di
         "stored_bytes": sum(source["stored_bytes"] for source in sources.values()),
         "fingerprint": index.fingerprint,
         "sources": sources,
-        "versions": list(map(vars, history(index.folder, root, versions))),
+        "versions": _history(index.folder, root, versions),
     }
 
 
@@ -145,6 +131,47 @@ def _statistics(folder: Location, source: SourceMeta) -> Statistics:
         return {}
     parts = [known.get(partition.fingerprint, {}) for partition in source.partitions]
     return reduce(combined, parts) if parts and all(parts) else {}
+
+
+def _history(folder: Location, root: Root, count: int) -> list[dict[str, Any]]:
+    """The `count` versions that end with `root`, without those whose roots cannot be read."""
+
+    def read(version: int) -> Root | None:
+        try:
+            return read_root(folder, version) if version else None
+        except StorageError:  # Readers need no earlier root, and `verify` says what is wrong.
+            return None
+
+    with Pool(16) as pool:
+        roots = [*pool.in_order(read, range(max(0, root.version - count), root.version)), root]
+    return [_version_facts(one, before) for before, one in itertools.pairwise(roots) if one]
+
+
+def _version_facts(root: Root, before: Root | None) -> dict[str, Any]:
+    """`sources` are those that it added, changed or dropped, and `records` count every split."""
+
+    def contents(version: Root) -> dict[str, object]:
+        return {
+            s.name: (s.schema, [(p.split, p.bucket, p.fingerprint) for p in s.partitions])
+            for s in version.all_sources
+        }
+
+    now, then = contents(root), contents(before) if before else {}
+    records = sum(root.splits.values())
+    difference = records - sum(before.splits.values()) if before else None
+    if root.base_version == root.version:
+        kind = "updated" if root.lineage else "built"
+    else:  # An update that changes no record keeps the base version, as an append does.
+        kind = "updated" if difference == 0 and now.keys() == then.keys() else "appended"
+    changed = [name for name in now | then if now.get(name) != then.get(name)]
+    return {
+        "number": root.version,
+        "created": root.created,
+        "kind": kind,
+        "sources": changed if before or kind == "built" else [],
+        "records": records,
+        "difference": records if root.version == 1 else difference,
+    }
 
 
 def _sizes(facts: dict[str, Any]) -> list[Row]:
@@ -227,7 +254,7 @@ def _versions(versions: list[dict[str, Any]]) -> TextTable:
             str(version["number"]),
             version["created"],
             version["kind"],
-            some(version["sources"]),
+            listed(version["sources"], 3),
             f"{version['records']:,}",
             "" if version["difference"] is None else f"{version['difference']:+,}",
         ]

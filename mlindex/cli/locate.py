@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from mlindex.cli import UsageError, flags, sampling
 from mlindex.errors import ArgumentError, RowError
 from mlindex.index.index import Index
-from mlindex.index.lookup import Lookup
 from mlindex.index.packs import any_piece, kept_fields
 from mlindex.index.root import SourceMeta
+from mlindex.index.selection import Selection
 from mlindex.order.draws import Share
 from mlindex.order.locate import Use, locate
 from mlindex.order.phase import PartitionName
@@ -47,18 +47,11 @@ class _Record(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the record")
-    group.add_argument(
-        "--source", metavar="NAME", help="its source, which --row needs if the index has several"
-    )
-    add = group.add_mutually_exclusive_group(required=True).add_argument
-    add("--row", type=flags.at_least(0), metavar="N", help="its __row__, as --with-ids gives it")
-    add(
-        "--where",
-        action="append",
-        metavar="CONDITION",
-        help="or a value that it has, as in id==123; repeatable",
-    )
+    add = flags.one_of(parser, "the record", required=True)
+    add("--row N", "its __row__, as --with-ids gives it", type=flags.at_least(0))
+    add("--where CONDITION", "or a value that it has, as in id==123", repeatable=True)
+    add = flags.group(parser, "the record")
+    add("--source NAME", "its source, which --row needs if the index has several")
     sampling.add_job(parser, "how many steps to search (default: all that the state has made)")
 
 
@@ -144,15 +137,12 @@ def _by_value(args: argparse.Namespace, index: Index) -> list[_Record]:
 
 
 def _matches(index: Index, source: SourceMeta, where: Sequence[Condition]) -> Iterator[_Record]:
-    lookup, before = Lookup(index.folder), 0
-    for partition in source.partitions:
-        first = 0
-        for batch in lookup.scan(source.schema, partition):
+    selection = Selection(index.folder, [source])
+    for part in selection.parts:
+        for first, batch in selection.read(part):
             found = (pc.indices_nonzero(_mask(condition, batch)).to_numpy() for condition in where)
             for row in (first + reduce(np.intersect1d, found)).tolist():
-                yield _Record((source.name, partition.bucket), row, before + row)
-            first += batch.num_rows
-        before += partition.rows
+                yield _Record((source.name, part.partition.bucket), row - part.first_row, row)
 
 
 def _mask(condition: Condition, batch: pa.RecordBatch) -> pa.Array:

@@ -36,30 +36,20 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("records").add_argument
-    add(
-        "--rank",
-        type=flags.at_least(0),
-        metavar="R",
-        help="the rank whose batches to show (default: 0, or all ranks with only a --state)",
-    )
-    add(
-        "--columns", type=lambda text: text.split(","), metavar="A,B", help="show only these fields"
-    )
-    add("--with-ids", action="store_true", help="add __row__, a record's number in its source")
-    add("--with-seeds", action="store_true", help="add __seed__, for random augmentations")
-    add("--with-steps", action="store_true", help="add __step__, the step that drew the record")
-    add("--seq-len", type=flags.at_least(1), metavar="N", help="cut packs into rows of this length")
+    add = flags.group(parser, "records")
+    help = "the rank whose batches to show (default: 0, or all ranks with only a --state)"
+    add("--rank R", help, type=flags.at_least(0))
+    add("--columns A,B", "show only these fields", type=lambda text: text.split(","))
+    add("--with-ids", "add __row__, a record's number in its source")
+    add("--with-seeds", "add __seed__, for random augmentations")
+    add("--with-steps", "add __step__, the step that drew the record")
+    add("--seq-len N", "cut packs into rows of this length", type=flags.COUNT)
     flags.add_prefixes(add)
-    add = parser.add_argument_group("a page").add_argument
-    add("--html", metavar="FILE", help="also write a page of the records; implies --with-ids")
-    add(
-        "--fetch",
-        action="append",
-        default=[],
-        metavar="FIELD",
-        help="on that page, show thumbnails of this field's files or bytes; repeatable",
-    )
+
+    add = flags.group(parser, "a page")
+    add("--html FILE", "also write a page of the records; implies --with-ids")
+    help = "on that page, show this field's pictures, video or sound"
+    add("--fetch FIELD", help, repeatable=True, default=[])
     sampling.add_job(parser, "how many steps to show (default: 1)")
     parser.set_defaults(steps=1)
 

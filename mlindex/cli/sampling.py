@@ -2,12 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mlindex.cli import UsageError, flags
-from mlindex.cli.pages.text import some
+from mlindex.cli import RARE, UsageError, flags
 from mlindex.config.building import arguments_from
 from mlindex.index.index import Index
 from mlindex.index.root import TRAIN
@@ -21,6 +19,7 @@ from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.steps import load_state
 from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
+from mlindex.wording import listed
 
 _SHARES = ("prob", "weight", "temperature", "select", "share_by")
 _RULES = FIXED[1:]  # All but the seed, which may be given beside a config.
@@ -45,66 +44,53 @@ class Job:
 
 
 def add_job(parser: argparse.ArgumentParser, steps_help: str) -> None:
-    parser.add_argument("index", metavar="INDEX", nargs="?", help="an index's path or URL")
-    flags.add_split(parser)
-    flags.add_opening(parser)
-    count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
-    each: dict[str, Any] = {"type": _share, "action": "append"}
-    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    count, each = flags.COUNT, {"type": _share, "repeatable": True}
+    flags.group(parser)("--split NAME", "read this split (default: train)")
 
-    def group(title: str, description: str | None = None) -> Callable[..., object]:
-        found = parser.add_argument_group(title, description)
-        return lambda flag, help, **settings: found.add_argument(flag, help=help, **settings)
+    add = flags.group(parser, "steps")
+    add("--steps N", steps_help, type=count)
+    help = "the first of those steps (default: the state's step, or 0)"
+    add("--start-step S", help, type=flags.at_least(0))
 
-    add = group("steps")
-    add("--steps", steps_help, **count)
-    first = "the first of those steps (default: the state's step, or 0)"
-    add("--start-step", first, type=flags.at_least(0), metavar="S")
+    add = flags.group(parser, "the job, from a file")
+    add("--state FILE", "a sampler's or loader's state, as JSON or in a checkpoint")
+    add("--config FILE", "a sampler's YAML config; INDEX may then be left out")
 
-    add = group("the job, from a file")
-    add("--state", "a sampler's or loader's state, as JSON or in a checkpoint", metavar="FILE")
-    add("--config", "a sampler's YAML config; INDEX may then be left out", metavar="FILE")
+    add = flags.group(parser, "the job, from flags", "Give these as the sampler has them.")
+    add("--batch-size B", "records in each rank's batch", type=count)
+    add("--budget FIELD=N", "or as many records as fit in a total, as in duration=300", type=_share)
+    add("--world-size W", "the number of ranks (default: the state's, or 1)", type=count)
+    add("--seed N", "the seed of the order (default: 8888)", type=int)
+    help = "choose a source for each step, each rank or each record (default: batch)"
+    add("--mix", help, choices=["batch", "rank", "record"])
+    help = "draw for ever, or each record once an epoch (the default for a held-out split)"
+    add("--[no-]endless", help)
+    add("--[no-]shuffle", "draw in a random order (the default), or in the stored order")
 
-    add = group("the job, from flags", "Give these as the sampler has them.")
-    add("--batch-size", "records in each rank's batch", **count | {"metavar": "B"})
-    budget = "or as many records as fit in a total, as in duration=300"
-    add("--budget", budget, type=_share, metavar="FIELD=N")
-    ranks = "the number of ranks (default: the state's, or 1)"
-    add("--world-size", ranks, **count | {"metavar": "W"})
-    add("--seed", "the seed of the order (default: 8888)", type=int, metavar="N")
-    mix = "choose a source for each step, each rank or each record (default: batch)"
-    add("--mix", mix, choices=["batch", "rank", "record"])
-    endless = "draw for ever, or each record once an epoch (the default for a held-out split)"
-    add("--endless", endless, **switch)
-    add("--shuffle", "draw in a random order (the default), or in the stored order", **switch)
+    add = flags.group(parser, "the sources' shares")
+    add("--select NAME", "draw only this source", repeatable=True)
+    add("--prob NAME=P", "a source's share of the steps", **each)
+    add("--weight NAME=W", "or a factor on a source's size", **each)
+    add("--temperature T", "or shares that go by size ** (1 / T)", type=float)
+    add("--share-by FIELD", "make shares count this field, such as duration, not steps")
+    add("--max-passes NAME=N", "stop a source after N passes", **each)
 
-    add = group("the sources' shares")
-    add("--select", "draw only this source; repeatable", action="append", metavar="NAME")
-    add("--prob", "a source's share of the steps; repeatable", **each, metavar="NAME=P")
-    add("--weight", "or a factor on a source's size; repeatable", **each, metavar="NAME=W")
-    add("--temperature", "or shares that go by size ** (1 / T)", type=float, metavar="T")
-    add("--share-by", "make shares count this field, such as duration, not steps", metavar="FIELD")
-    add("--max-passes", "stop a source after N passes; repeatable", **each, metavar="NAME=N")
-
-    add = group("rarely needed")
-    add("--max-records", "the most records in a batch of --budget", **count)
-    add("--min-bucket", "leave out buckets with fewer records than this", **count)
-    add("--drop-last", "with --no-endless, drop short batches (default: keep them)", **switch)
-    tokenizers = "draw sources together although different tokenizers made them"
-    add("--mix-tokenizers", tokenizers, action="store_true")
-    add("--window", f"shares are exact over this many steps (default: {DEFAULT_WINDOW})", **count)
-    lanes = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
-    add("--lanes", lanes, **count)
-    memory = f"each rank's memory for reading (default: {ReadOptions.memory_bytes})"
-    add("--memory-bytes", memory, **count)
+    flags.add_index(parser, nargs="?")
+    add = flags.group(parser, RARE)
+    add("--max-records N", "the most records in a batch of --budget", type=count)
+    add("--min-bucket N", "leave out buckets with fewer records than this", type=count)
+    add("--[no-]drop-last", "with --no-endless, drop short batches (default: keep them)")
+    add("--mix-tokenizers", "draw sources together although different tokenizers made them")
+    help = f"shares are exact over this many steps (default: {DEFAULT_WINDOW})"
+    add("--window N", help, type=count)
+    help = f"places that are read at once; more shuffle better (default: {ReadOptions.lanes})"
+    add("--lanes N", help, type=count)
+    help = f"each rank's memory for reading (default: {ReadOptions.memory_bytes})"
+    add("--memory-bytes N", help, type=count)
 
 
 def open_job(
-    args: argparse.Namespace,
-    rank: int = 0,
-    *,
-    looks_back: bool = False,
-    **shown: Any,
+    args: argparse.Namespace, rank: int = 0, *, looks_back: bool = False, **shown: Any
 ) -> Job:
     """`shown` are the arguments that say what records hold.
 
@@ -187,9 +173,10 @@ def _from_flags(
     if saved and not (note or _given(args, *_SHARES, *_SIZES)) and saved.is_unchanged(index):
         steps.keep_drawing(saved.tracks)
     if saved and not _given(args, *_SHARES) and (absent := saved.maybe_new(index)):
+        names = listed(list(map(repr, absent)), 3)
         more = (
-            f"The steps after the state leave out {some(list(map(repr, absent)))}, which the job "
-            "had not drawn. To include a source, give all with --select, or the sampler's shares."
+            f"The steps after the state leave out {names}, which the job had not drawn. To "
+            "include a source, give all with --select, or the sampler's shares."
         )
         note = " ".join(filter(None, [note, more]))
     return steps, note

@@ -2,7 +2,8 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from mlindex.builder.source import Source
@@ -32,54 +33,43 @@ class _Scoped(argparse.Action):
         args.scoped = [*args.scoped, given]
 
 
-def _group(parser: argparse.ArgumentParser, title: str, description: str) -> Callable[..., None]:
+def _group(parser: argparse.ArgumentParser, title: str, about: str) -> flags.Add:
     parser.set_defaults(current=None, scoped=[])
-    group = parser.add_argument_group(title, description)
-
-    def add(flag: str, help: str, **settings: Any) -> None:
-        group.add_argument(flag, action=_Scoped, help=help, **settings)
-
-    return add
+    return partial(flags.group(parser, title, about), action=_Scoped)
 
 
-def add_reading_flags(parser: argparse.ArgumentParser, description: str) -> None:
-    add = _group(parser, "reading", description)
+def add_reading_flags(parser: argparse.ArgumentParser, about: str) -> None:
+    add = _group(parser, "reading", about)
     for name, one in INPUT_FLAGS.items():
         if one.metavar or one.choices:
             add(flag_of(name), one.help, metavar=one.metavar, choices=one.choices, type=one.type)
         else:
             _add_switch(add, name, one.help, one.negation)
-    add("--select", "of an input that is an index, only this source; repeatable", metavar="NAME")
+    add("--select NAME", "of an input that is an index, only this source", repeatable=True)
 
 
-def add_stage_flags(
-    parser: argparse.ArgumentParser, given: Iterable[Flag], description: str
-) -> None:
-    add = _group(parser, "stages, in the order in which they run", description)
+def add_stage_flags(parser: argparse.ArgumentParser, given: Iterable[Flag], about: str) -> None:
+    add = _group(parser, "stages, in the order in which they run", about)
     for one in given:
-        help = f"{one.help}; repeatable" if one.repeatable else one.help
         if one.metavar is None:
-            _add_switch(add, one.name, help, one.negation)
+            _add_switch(add, one.name, one.help, one.negation)
         else:
-            is_pair = re.fullmatch(r"[A-Z]+=[A-Z]+", one.metavar)
-            add(flag_of(one.name), help, metavar=one.metavar, type=flags.pair if is_pair else str)
+            kind = flags.pair if re.fullmatch(r"[A-Z]+=[A-Z]+", one.metavar) else str
+            add(f"{flag_of(one.name)} {one.metavar}", one.help, one.repeatable, type=kind)
 
 
-def _add_switch(add: Callable[..., None], name: str, help: str, negation: str | None) -> None:
+def _add_switch(add: flags.Add, name: str, help: str, negation: str | None) -> None:
     add(flag_of(name), help, nargs=0, const=True)
     if negation:
         add(flag_of(f"no_{name}"), negation, nargs=0, const=False, dest=name)
 
 
 def add_running_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-q", "--quiet", action="store_true", help="show no progress and no summary"
-    )
-    add = parser.add_argument_group("running").add_argument
-    count: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
-    add("--workers", **count, help="tasks at once (default: by the number of cores)")
-    add("--engine", choices=ENGINES, default="local", help="where tasks run (default: local)")
-    add("--ray-address", metavar="ADDRESS", help="the Ray cluster to use")
+    add = flags.group(parser, "running")
+    add("-q/--quiet", "show no progress and no summary")
+    add("--workers N", "tasks at once (default: by the number of cores)", type=flags.COUNT)
+    add("--engine", "where tasks run (default: local)", choices=ENGINES, default="local")
+    add("--ray-address ADDRESS", "the Ray cluster to use")
 
 
 def running_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Without any stage, it adds statistics to the sources that have none.
 import argparse
 
 from mlindex.builder.update import update_index
-from mlindex.cli import UsageError, flags, stage_flags
+from mlindex.cli import RARE, UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError
 from mlindex.stages.pipeline import UPDATE_FLAGS, Pipeline
 
@@ -20,25 +20,18 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_index(parser, versioned=False)
-    parser.add_argument(
-        "--source", action="append", metavar="NAME", help="update only this source; repeatable"
-    )
-    parser.add_argument(
-        "--split", action="append", metavar="NAME", help="update only this split; repeatable"
-    )
-    parser.add_argument(
-        "--allow-unmatched",
-        action="store_true",
-        help="succeed even if no record has a key of an --exclude",
-    )
-    stage_flags.add_stage_flags(
-        parser, UPDATE_FLAGS.values(), "They apply to every split, or to each --split."
-    )
-    stage_flags.add_reading_flags(
-        parser, "These go between --join and --on, and say how to read its file."
-    )
+    add = flags.group(parser)
+    add("--source NAME", "update only this source", repeatable=True)
+    add("--split NAME", "update only this split", repeatable=True)
+    scope = "They apply to every split, or to each --split."
+    stage_flags.add_stage_flags(parser, UPDATE_FLAGS.values(), scope)
+    scope = "These go between --join and --on, and say how to read its file."
+    stage_flags.add_reading_flags(parser, scope)
     stage_flags.add_running_flags(parser)
+
+    add = flags.group(parser, RARE)
+    add("--allow-unmatched", "succeed even if no record has a key of an --exclude")
+    flags.add_index(parser, versioned=False)
 
 
 def run(args: argparse.Namespace) -> None:

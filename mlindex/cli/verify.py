@@ -21,12 +21,12 @@ EXAMPLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_index(parser)
-    add = parser.add_argument_group("media").add_argument
-    add("--media", action="store_true", help="also check the files and archives that records name")
-    add("--sample", type=flags.at_least(1), metavar="N", help="check only N random records' media")
-    add("--media-fields", metavar="A,B", help="the fields that hold paths (default: by their look)")
+    add = flags.group(parser, "media")
+    add("--media", "also check the files and archives that records name")
+    add("--sample N", "check only N random records' media", type=flags.COUNT)
+    add("--media-fields A,B", "the fields that hold paths (default: by their look)")
     flags.add_prefixes(add)
+    flags.add_index(parser)
 
 
 def run(args: argparse.Namespace) -> int:

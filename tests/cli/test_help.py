@@ -1,6 +1,7 @@
 """Every flag has help, every example runs, and a usage error is short."""
 
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -25,12 +26,13 @@ def test_the_bare_command_lists_the_others():
     assert set(COMMANDS) <= {line.split()[0] for line in outcome.out.splitlines() if line}
 
 
-@pytest.mark.parametrize("name", ["sample", "plan", "locate"])
-def test_the_rare_flags_of_a_job_come_last(name):
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_rare_flags_come_last(name):
     common, _, rare = mlindex(name, "--help").out.partition("\nrarely needed:\n")
-    assert "--lanes" in rare
-    assert "--lanes" not in common
-    assert ":\n  --" not in rare
+    assert "--storage-option" in rare
+    for flag in ("--storage-option", "--index-version", "--lanes", "--fanout"):
+        assert flag not in common
+    assert re.findall(r"^\S.*:$", rare, re.M) == ["examples:"]
 
 
 @pytest.mark.filterwarnings("ignore::mlindex.MlindexWarning")

@@ -113,7 +113,7 @@ def test_buckets_are_folded_under_their_source_ahead_of_the_fields(tmp_path):
 
 
 def test_it_says_which_of_many_sources_it_leaves_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("mlindex.cli.pages.contents._MOST_SOURCES", 2)
+    monkeypatch.setattr("mlindex.cli.pages.fields._MOST_SOURCES", 2)
     write_index(tmp_path, {f"s{n}": 1 + n for n in range(30)})
     page = page_of(tmp_path, "inspect", tmp_path)
     assert len(page.all("tbody")) == 30

@@ -126,6 +126,14 @@ def test_a_path_wraps_between_its_steps(tmp_path):
     assert "hunter2" not in page.text
 
 
+def test_a_long_step_wraps_between_its_words_and_numbers_are_folded(tmp_path):
+    record = {"path": "a_b/recordings_of_today.wav", "ids": list(range(100))}
+    build_index([record], tmp_path / "index")
+    page = whole(tmp_path, 1)
+    assert "a_b/<wbr>recordings_<wbr>of_<wbr>today<wbr>.wav" in page.source
+    assert len(page.all("start")[0].text) < 50
+
+
 def test_a_host_that_does_not_answer_is_not_asked_for_every_record(tmp_path, monkeypatch):
     policy = RetryPolicy(retries=0, timeout=0.2, deadline=0.1, silence=0.2)
     monkeypatch.setattr("mlindex.cli.pages.thumbnails._POLICY", policy)

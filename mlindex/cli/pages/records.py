@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 
 from mlindex.cli.pages.page import Content, Element, Page, figures, folded
 from mlindex.cli.pages.thumbnails import Preview, Previewer
-from mlindex.cli.pages.token_texts import TokenTexts
+from mlindex.errors import ArgumentError, MlindexError
+from mlindex.index.index import Index
+from mlindex.index.packs import PackFields, TokenizerMark
 from mlindex.index.records import BUCKET, PADDING, ROW, SOURCE, Record
+from mlindex.stages.encoder import Encoder, find_tokenizer, parsed
 from mlindex.storage import Pool
+from mlindex.storage.web_records import is_on_the_web
 from mlindex.wording import counted, in_bytes
 
 MOST_RECORDS = 1024
@@ -20,9 +24,12 @@ MOST_PAGE_BYTES = 24_000_000
 _MOST_FIELDS = 50
 _MOST_FILES = 8  # Of one record.
 _AT_ONCE = 8
-_STEP = re.compile(r"(?<=[^/]/)(?=[^/])|(?=[#&])")
+_STEP = re.compile(r"(?<=/)(?=[^/])|(?=[#&?])")
+_WORD = re.compile(r"(?<=[_=+])(?=[^_=+])|(?=[.%])")
+_LONGEST_STEP = 18  # So many characters fit on a line of any card.
 # The characters of a value that are seen beside a thumbnail, without one, and after a click.
 _CAPTION, _SHORT, _LONG = 140, 400, 16_000
+_NUMBERS = 40  # Of a long list of numbers, which nobody reads.
 
 
 class Batch(NamedTuple):
@@ -174,9 +181,18 @@ def _inline(kind: str, data: bytes) -> str:
 
 
 def _breakable(text: str) -> Content:
-    """Lets a path wrap between its steps. Credentials must be gone, as it is cut into pieces."""
-    first, *steps = _STEP.split(text) if " " not in text else [text]
-    return first, [(Element("wbr"), step) for step in steps]
+    """Lets a path wrap between its steps, and a long step between its words.
+
+    Credentials must be gone, as it is cut into pieces.
+    """
+    if " " in text:
+        return text
+    first, *rest = (
+        piece
+        for step in _STEP.split(text)
+        for piece in (_WORD.split(step) if len(step) > _LONGEST_STEP else [step])
+    )
+    return first, [(Element("wbr"), piece) for piece in rest]
 
 
 def _value(page: Page, value: Any, short: int) -> Element:
@@ -185,6 +201,8 @@ def _value(page: Page, value: Any, short: int) -> Element:
     text = value if isinstance(value, str) else _as_text(value)
     if isinstance(value, int | float):
         return Element("dd.whole", text)
+    if isinstance(value, list) and len(text) > _CAPTION and isinstance(value[0], int | float):
+        short = _NUMBERS
     if len(text) <= short:
         return Element("dd", _breakable(page.shortened(text, _LONG)))
     noun = "item" if isinstance(value, list) else "character"
@@ -202,3 +220,49 @@ def _as_text(value: Any) -> str:
     if isinstance(value, bool | int | float | list | tuple | Mapping):
         return json.dumps(value, ensure_ascii=False, default=other)
     return other(value)
+
+
+class TokenTexts:
+    """The text that a record's token ids stand for, by the tokenizer that its index names.
+
+    `problems` say why some tokenizers could not be loaded.
+    """
+
+    def __init__(self, index: Index, storage_options: Mapping[str, Any]) -> None:
+        self._index, self._options = index, storage_options
+        self._tokenizers: dict[TokenizerMark, Any] = {}
+        self.problems: list[str] = []
+
+    def added_to(self, record: Record) -> Record:
+        """The record, with `NAME as text` before each field of token ids."""
+        source = self._index.sources.get(record.get(SOURCE, ""))
+        if source is None:
+            return record
+        schema, shown = source.schema, {}
+        packs = PackFields.of(schema)
+        lengths = record.get(packs.seq_lens) if packs else None
+        for name, value in record.items():
+            mark = TokenizerMark.of(schema.field(name)) if name in schema.names else None
+            if mark and value and (tokenizer := self._tokenizer(mark)):
+                ids = value if lengths is None else value[: sum(lengths)]  # Without the padding.
+                shown[f"{name} as text"] = tokenizer.decode(ids, skip_special_tokens=False)
+            shown[name] = value
+        return shown
+
+    def _tokenizer(self, mark: TokenizerMark) -> Any:
+        if mark not in self._tokenizers:
+            self._tokenizers[mark] = None
+            try:
+                self._tokenizers[mark] = self._load(*mark)
+            except MlindexError as error:
+                self.problems.append(f"Tokens are shown only as ids. {error}")
+        return self._tokenizers[mark]
+
+    def _load(self, vocabulary: str, name: str) -> Any:
+        # Whoever wrote the index chose the name, so it must not lead to the user's files or token.
+        if is_on_the_web(self._index.folder) and (name.startswith(("/", ".", "~")) or ":" in name):
+            raise ArgumentError(f"The index is on the web, so its tokenizer {name} is not opened.")
+        files = find_tokenizer(name, self._options)
+        if vocabulary not in ("", Encoder.of(files, None).vocabulary):
+            raise ArgumentError(f"The tokenizer {name} has changed since the index was built.")
+        return parsed(files)

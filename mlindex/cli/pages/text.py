@@ -4,6 +4,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mlindex.wording import one_line
+
 _MOST_PARTS = 50
 
 
@@ -53,11 +55,6 @@ def sources_as_text(header: Sequence[str], rows: Sequence[Row]) -> str:
     return f"{TextTable(['source', *header], lines)}{note}"
 
 
-def one_line(text: str) -> str:
-    """`text` for a table's cell: line breaks and all that cannot be seen are spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def number(value: float, digits: int = 4) -> str:
     """With at least `digits` digits, and with all of those before the point."""
     is_whole = isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e15
@@ -74,7 +71,3 @@ def share(fraction: float) -> str:
 def type_name(kind: Any) -> str:
     """An Arrow type, with JSON spelled as --types has it."""
     return "json" if getattr(kind, "extension_name", None) == "arrow.json" else str(kind)
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
