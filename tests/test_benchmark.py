@@ -37,40 +37,33 @@ def reported(tmp_path, **contenders):
         "machine": "2 cores",
         "versions": {},
         "sizes": dict.fromkeys(["pictures", "records", "covered", "packs"], 1),
-        "contenders": {"records": list(row)},
         "rows": {"records": row},
     }
     (tmp_path / "results.json").write_text(json.dumps(results))
     return run("report.py", tmp_path / "results.json").stdout
 
 
-def test_a_ratio_is_taken_round_by_round_against_the_best_peer(tmp_path):
+def test_a_lead_is_taken_round_by_round(tmp_path):
     report = reported(tmp_path, mlindex=[400, 900, 500], grain=[200, 300, 100], litdata=[50])
-    assert line_of(report, "Records/s, no workers") == (
-        "| Records/s, no workers | 500 | 200 (grain) | 3.00 (2.00 to 5.00) | at least 3 | met |"
-    )
+    assert line_of(report, "grain").endswith("| 3.00 (2.00 to 5.00) |")
+    assert line_of(report, "litdata").endswith("| 8.00 |")
 
 
-def test_no_target_is_met_because_a_peer_failed(tmp_path):
+def test_a_peer_that_failed_has_no_figures(tmp_path):
     report = reported(tmp_path, mlindex=[900], grain=[100], litdata="Traceback\nOSError: full\n")
-    assert "**unknown**: no figure for litdata" in line_of(report, "Records/s, no workers")
-    assert "**failed**" in line_of(report, "litdata")
+    assert line_of(report, "litdata").endswith("| **failed** |  |")
     assert "`OSError: full`" in report
 
 
 @pytest.mark.slow
 def test_a_run_measures_each_kind_of_row_and_a_rerun_catches_lost_pictures(tmp_path):
     small = ["--work", tmp_path, "--scale", "0.002", "--seconds", "0.2", "--rounds", "1", "--only"]
-    rows = ["pictures-disk", "records-workers", "tokens", "build-shuffle"]
+    rows = ["pictures-disk", "records-workers", "tokens", "build-parquet"]
     names = ["mlindex", "dataset", "dataloader", "memmap", "duckdb"]
     first = run("compare.py", *small, *rows, *names, "--chart", tmp_path / "chart.svg")
     assert first.returncode == 0, first.stderr
-    for target in [
-        "Pictures/s from tars on disk",
-        "Records/s, 2 workers",
-        "Peak memory of any build",
-    ]:
-        assert line_of(first.stdout, target).endswith(("| met |", "| **missed** |"))
+    for peer in ["A plain `Dataset`", "A plain `DataLoader`", "NumPy memmap", "DuckDB"]:
+        assert float(line_of(first.stdout, peer).split("|")[-2]) > 0
     texts = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
     assert {"mlindex, loose files", "NumPy memmap"} <= texts
 

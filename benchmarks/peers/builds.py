@@ -92,6 +92,12 @@ def pair(data: Stored, query: str, *flags: str) -> dict[str, Contender]:
     }
 
 
-FROM_CSV = pair(records.CSV, "from read_csv(?)", "--no-shuffle")
-FROM_JSONL = pair(records.JSONL, "from read_json(?)", "--no-shuffle")
-SHUFFLED = pair(records.CSV, "from read_csv(?) order by random()")
+SHUFFLED = {
+    "csv": pair(records.CSV, "from read_csv(?) order by random()"),
+    "jsonl": pair(records.JSONL, "from read_json(?) order by random()"),
+    "parquet": pair(records.PARQUET, "from read_parquet(?) order by random()"),
+}
+IN_ORDER = {
+    "csv": pair(records.CSV, "from read_csv(?)", "--no-shuffle"),
+    "jsonl": pair(records.JSONL, "from read_json(?)", "--no-shuffle"),
+}

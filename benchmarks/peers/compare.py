@@ -96,7 +96,9 @@ def parse() -> argparse.Namespace:
     )
     add("--scale", type=float, default=1, metavar="X", help="of the data's size (default: 1)")
     add("--seconds", type=float, default=3, metavar="S", help="of each timed rate (default: 3)")
-    add("--rounds", type=int, default=3, metavar="N", help="for the targets' figures (default: 3)")
+    add(
+        "--rounds", type=int, default=3, metavar="N", help="for close contenders (default: 3)"
+    )
     add("--prepare", action="store_true", help="install and prepare, and measure nothing")
     add("--json", type=Path, metavar="FILE", help="the results (default: DIR/results-SCALE.json)")
     add("--chart", type=Path, metavar="FILE", help="also draw the results, as SVG")
@@ -111,7 +113,6 @@ def parse() -> argparse.Namespace:
 def opened(saved: Path, run: Run, keep: bool) -> Results:
     """Empty results, with the saved ones' rows if they are to be kept."""
     results = {"machine": machine(), "versions": versions(run.work), "sizes": run.sizes, "rows": {}}
-    results["contenders"] = {name: list(row.contenders) for name, row in ROWS.items()}
     if keep and saved.exists():
         earlier = json.loads(saved.read_text())
         if any(earlier.get(key) != results[key] for key in ("machine", "sizes")):

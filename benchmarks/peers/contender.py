@@ -37,7 +37,7 @@ class Contender:
     data: Stored
     open: Callable[..., Any]
     imports: tuple[str, ...] = ()
-    repeated: bool = True  # False if no target rests on it, so that one round is enough.
+    repeated: bool = True  # False if it is far from mlindex, so that one round is enough.
     reads_in_waves: bool = False  # If so, a short timing would depend on where in a wave it fell.
 
     def load(self) -> None:

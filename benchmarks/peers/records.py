@@ -27,7 +27,7 @@ BATCH, WORKERS = 256, 2
 FIELDS = ["path", "width", "height", "caption"]
 WIDTHS = [512, 640, 768, 1024, 1280, 1920]
 VOCABULARY, CAPTION_WORDS, PIECE = 20_000, 15, 250_000
-CSV_FILE, JSONL_FILE = "records.csv", "records.jsonl"
+CSV_FILE, JSONL_FILE, PARQUET_FILE = "records.csv", "records.jsonl", "records.parquet"
 SCEPTER_DELIMITER = "#;#"
 
 
@@ -87,6 +87,11 @@ def stretches(batch: Any) -> list[int]:
 def write_jsonl(source: Path, folder: Path) -> None:
     with (folder / JSONL_FILE).open("w") as file:
         file.writelines(json.dumps(record) + "\n" for record in read_records(source / CSV_FILE))
+
+
+def write_parquet(source: Path, folder: Path) -> None:
+    """One file, with pyarrow's default settings."""
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(source / CSV_FILE), folder / PARQUET_FILE)
 
 
 def write_index(source: Path, folder: Path) -> None:
@@ -239,7 +244,8 @@ def litdata_batches(url: str, size: int, **options: Any) -> Batches:
 CSV = Stored("records", "csv", write_csv)
 JSONL = Stored("records", "jsonl", write_jsonl, CSV)
 INDEX = Stored("records", "index", write_index, CSV, is_index=True)
-PARQUET = Stored("records", "parquet", write_parquet_shards, CSV, "peers")
+PARQUET = Stored("records", "parquet", write_parquet, CSV)
+SHARDS = Stored("records", "shards", write_parquet_shards, CSV, "peers")
 CHUNKS = Stored("records", "litdata", write_chunks, CSV, "peers-streaming")
 
 
@@ -270,7 +276,7 @@ FROM_DISK = {
         "datasets, streaming Arrow",
         "Local zstd Parquet shards, `shuffle(buffer_size=10_000).with_format('arrow')`, and each "
         "batch made into the same tensors and lists. Its pause of 5 s after an epoch is turned off",
-        PARQUET,
+        SHARDS,
         partial(datasets_streaming, form="arrow"),
         ("datasets", "torch.utils.data"),
         reads_in_waves=True,
@@ -278,7 +284,7 @@ FROM_DISK = {
     "datasets-streaming": Contender(
         "datasets, streaming",
         "The same without `with_format`, so that it makes each record a dict on the way",
-        PARQUET,
+        SHARDS,
         datasets_streaming,
         ("datasets", "torch.utils.data"),
     ),

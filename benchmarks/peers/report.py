@@ -3,8 +3,7 @@
 import json
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -73,44 +72,10 @@ TABLES: dict[str, tuple[str, list[Column]]] = {
     ),
     "build-csv": ("Building from CSV", BUILD),
     "build-jsonl": ("Building from JSON Lines", BUILD),
-    "build-shuffle": ("Building from CSV, shuffled", BUILD),
+    "build-parquet": ("Building from Parquet", BUILD),
+    "copy-csv": ("Building from CSV, in order", BUILD),
+    "copy-jsonl": ("Building from JSON Lines, in order", BUILD),
 }
-
-
-@dataclass(frozen=True)
-class Target:
-    """`ours` must reach `least` times the best of `peers`. No `peers` stands for all of them."""
-
-    title: str
-    row: str
-    least: float
-    peers: tuple[str, ...] = ()
-    ours: str = "mlindex"
-    key: str = "rate"
-
-
-S3_BY_CPU, S3_BY_CLOCK = "Pictures from S3, per CPU second", "Pictures/s from S3"
-TARGETS = [
-    Target("Records/s, no workers", "records", 3),
-    Target("Records/s, no workers", "records", 3, ("datasets-streaming",)),
-    Target("Records/s, no workers", "records", 6, ("scepter-1000", "scepter-10000")),
-    Target("Records/s, 2 workers", "records-workers", 2.5, ("dataloader",)),
-    Target(S3_BY_CPU, "pictures-s3", 0.9, ("webdataset",), key="cpu_rate"),
-    Target(S3_BY_CPU, "pictures-s3", 1, ("litdata",), key="cpu_rate"),
-    Target(S3_BY_CPU, "pictures-s3", 1, ("streaming",), key="cpu_rate"),
-    Target(S3_BY_CLOCK, "pictures-s3", 1, ("webdataset",)),
-    Target(S3_BY_CLOCK, "pictures-s3", 1, ("litdata",)),
-    Target(S3_BY_CLOCK, "pictures-s3", 1, ("streaming",)),
-    Target("Pictures/s from tars on disk", "pictures-disk", 0.95, ("dataset",), "mlindex-tars"),
-    Target("Pictures/s from loose files", "pictures-disk", 0.95, ("dataset",), "mlindex-files"),
-    Target("Tokens/s", "tokens", 1, ("litdata",)),
-    Target("Tokens/s", "tokens", 1, ("datasets",)),
-    Target("Tokens/s", "tokens", 1, ("datasets-positions",)),
-    Target("Rows/s built from CSV", "build-csv", 1),
-    Target("Rows/s built from JSON Lines", "build-jsonl", 1),
-    Target("Rows/s built from CSV, shuffled", "build-shuffle", 1),
-]
-BUILD_MEGABYTES = 1000
 
 
 def values(entry: Entry | None, key: str) -> list[float]:
@@ -141,36 +106,14 @@ def cell(entry: Entry, key: str, form: Callable[[float], str]) -> str:
     return ranged(found, form) if key in ("rate", "cpu_rate") else form(statistics.median(found))
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+def lead(ours: Entry, theirs: Entry) -> str:
+    """How many times as fast `ours` is.
 
-
-def ratio_line(target: Target, entries: dict[str, Entry], everyone: Iterable[str]) -> list[str]:
-    """There is no verdict unless every peer that the target names has a figure."""
-    peers = target.peers or [name for name in everyone if not name.startswith("mlindex")]
-    rates = {name: median(entries.get(name), target.key) for name in (target.ours, *peers)}
-    wanted = f"at least {target.least:g}"
-    if missing := ", ".join(name for name, rate in rates.items() if rate is None):
-        return [target.title, "", "", "", wanted, f"**unknown**: no figure for {missing}"]
-    best = max(peers, key=rates.__getitem__)
-    # Round by round, because the two were measured close together and the machine's speed drifts.
-    pairs = zip(*(values(entries[name], target.key) for name in (target.ours, best)), strict=False)
-    ratios = [ours / theirs for ours, theirs in pairs]
-    met = statistics.median(ratios) >= target.least
-    label = f"{'the best peer: ' * (len(peers) > 2)}{entries[best]['label']}"
-    ours, theirs = count(rates[target.ours]), f"{count(rates[best])} ({label})"
-    return [target.title, ours, theirs, ranged(ratios, "{:.2f}".format), wanted, verdict(met)]
-
-
-def target_lines(results: Results) -> Iterator[list[str]]:
-    rows = results["rows"]
-    for target in TARGETS:
-        if target.row in rows:
-            yield ratio_line(target, rows[target.row], results["contenders"][target.row])
-    builds = [entries.get("mlindex") for row, entries in rows.items() if row.startswith("build")]
-    if peaks := [peak for entry in builds for peak in values(entry, "memory_mb")]:
-        met = verdict(max(peaks) < BUILD_MEGABYTES)
-        yield ["Peak memory of any build", MEGABYTES(max(peaks)), "", "", "under 1 GB", met]
+    Round by round, because the two were measured close together and the machine's speed drifts.
+    """
+    pairs = zip(values(ours, "rate"), values(theirs, "rate"), strict=False)
+    ratios = [our_rate / their_rate for our_rate, their_rate in pairs]
+    return ranged(ratios, "{:.2f}".format) if ratios and ours is not theirs else ""
 
 
 def introduction(results: Results, entries: list[Entry]) -> str:
@@ -190,15 +133,14 @@ def introduction(results: Results, entries: list[Entry]) -> str:
 def markdown(results: Results) -> str:
     rows = {row: results["rows"][row] for row in TABLES if row in results["rows"]}
     entries = [(row, entry) for row, each in rows.items() for entry in each.values()]
-    header = ["Measure", "mlindex", "Beside", "Ratio", "Target", "Result"]
-    sections = {"Targets": table(header, target_lines(results))}
+    sections = {}
     for row, each in rows.items():
-        title, columns = TABLES[row]
+        (title, columns), first = TABLES[row], next(iter(each.values()))
         lines = (
-            [entry["label"], *(cell(entry, key, form) for _, key, form in columns)]
-            for entry in each.values()
+            [one["label"], *(cell(one, key, form) for _, key, form in columns), lead(first, one)]
+            for one in each.values()
         )
-        sections[title] = table(["", *(name for name, *_ in columns)], lines)
+        sections[title] = table(["", *(name for name, *_ in columns), "The first's lead"], lines)
     setups: dict[tuple[str, str], str] = {}
     for row, entry in entries:
         setups.setdefault((entry["label"], entry["setup"]), TABLES[row][0])

@@ -162,7 +162,9 @@ ROWS = {
     "records-s3": Row(records.FROM_S3, records_from_s3),
     "coverage": Row(records.COVERED, coverage),
     "tokens": Row(packs.FROM_DISK, tokens),
-    "build-csv": Row(builds.FROM_CSV, build),
-    "build-jsonl": Row(builds.FROM_JSONL, build),
-    "build-shuffle": Row(builds.SHUFFLED, partial(build, shuffled=True)),
+    **{
+        f"build-{name}": Row(pair, partial(build, shuffled=True))
+        for name, pair in builds.SHUFFLED.items()
+    },
+    **{f"copy-{name}": Row(pair, build) for name, pair in builds.IN_ORDER.items()},
 }
