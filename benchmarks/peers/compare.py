@@ -96,9 +96,7 @@ def parse() -> argparse.Namespace:
     )
     add("--scale", type=float, default=1, metavar="X", help="of the data's size (default: 1)")
     add("--seconds", type=float, default=3, metavar="S", help="of each timed rate (default: 3)")
-    add(
-        "--rounds", type=int, default=3, metavar="N", help="for close contenders (default: 3)"
-    )
+    add("--rounds", type=int, default=3, metavar="N", help="for close contenders (default: 3)")
     add("--prepare", action="store_true", help="install and prepare, and measure nothing")
     add("--json", type=Path, metavar="FILE", help="the results (default: DIR/results-SCALE.json)")
     add("--chart", type=Path, metavar="FILE", help="also draw the results, as SVG")

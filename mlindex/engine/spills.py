@@ -22,7 +22,7 @@ from mlindex.engine.pieces import Columns, Piece, read_pieces
 from mlindex.engine.tasks import Block, Output, Task, grouped
 from mlindex.engine.work import Work
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import as_numpy, int_array, join, take, true_flags
+from mlindex.index.arrays import LARGE_BLOCK_POOL, as_numpy, int_array, join, take, true_flags
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.records import ROW
 from mlindex.index.root import TRAIN
@@ -35,7 +35,6 @@ MARKED = "__marked__"  # A scatter counts the records in which this field is tru
 
 _ROUND_BITS = 6  # Finer splits would make spilled blocks too small to be worth a request.
 _SPARE_BITS = 2  # But smaller blocks cost less than one more round.
-_SORTED_BATCH_ROWS = 16_384
 _REQUESTS_AT_ONCE = 8
 _CACHED_BYTES = 8 << 20  # Records are moved about fastest while they fit in the processor's cache.
 _LIGHT_BYTES = 2 << 30  # So much may never leave the page cache, and is not worth compressing.
@@ -120,10 +119,10 @@ class Spilled:
                     yield from decode_blocks(self.schema, [node], [data], columns)
                 return
             columns = columns and list(dict.fromkeys([*columns, ROW]))
-            whole = join(decode_blocks(self.schema, nodes, stored, columns))
+            whole = join(decode_blocks(self.schema, nodes, stored, columns), LARGE_BLOCK_POOL)
         order = np.argsort(self.keys.of(whole))
-        for start in range(0, len(order), _SORTED_BATCH_ROWS):
-            yield take(whole, order[start : start + _SORTED_BATCH_ROWS])
+        for some in np.array_split(order, min(len(order), self.decoded_bytes // _CACHED_BYTES + 1)):
+            yield take(whole, some, LARGE_BLOCK_POOL)
 
 
 class Scattered(NamedTuple):
@@ -235,11 +234,11 @@ def _by_cell(held: list[_Numbered]) -> Iterator[tuple[int, pa.RecordBatch]]:
     parts = defaultdict(list)
     while groups:
         batches, numbers = zip(*groups.popleft(), strict=True)
-        batch, cells = join(batches), np.concatenate(numbers)
+        batch, cells = join(batches, LARGE_BLOCK_POOL), np.concatenate(numbers)
         counts = np.bincount(cells)
         present = np.flatnonzero(counts).tolist()
         if len(present) > 1:
-            batch = take(batch, np.argsort(cells, kind="stable"))
+            batch = take(batch, np.argsort(cells, kind="stable"), LARGE_BLOCK_POOL)
         ends = itertools.accumulate(counts[present].tolist(), initial=0)
         for cell, (start, stop) in zip(present, itertools.pairwise(ends), strict=True):
             parts[cell].append(batch[start:stop])

@@ -130,7 +130,8 @@ def _reuse_or_run(task: Task[T], index: Location, file: Location | None) -> tupl
         pass
     output = task()
     folder, data = task.folder.path.removeprefix(index.path), msgspec.json.encode(output)
-    file.write(msgspec.json.encode(_JournalEntry(folder, msgspec.Raw(data), key_of(folder, data))))
+    entry = _JournalEntry(folder, msgspec.Raw(data), key_of(folder, data))
+    file.write_unsynced(msgspec.json.encode(entry))
     return output, False
 
 

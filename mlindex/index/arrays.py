@@ -25,13 +25,13 @@ POOL = pa.system_memory_pool()
 LARGE_BLOCK_POOL = pa.default_memory_pool()
 
 
-def take(batch: pa.RecordBatch, rows: ArrayLike) -> pa.RecordBatch:
-    return pc.call_function("take", [batch, int_array(rows)], memory_pool=POOL)
+def take(batch: pa.RecordBatch, rows: ArrayLike, pool: pa.MemoryPool = POOL) -> pa.RecordBatch:
+    return pc.call_function("take", [batch, int_array(rows)], memory_pool=pool)
 
 
-def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+def join(batches: Sequence[pa.RecordBatch], pool: pa.MemoryPool = POOL) -> pa.RecordBatch:
     """The batches as one. A lone batch is not copied."""
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches, memory_pool=POOL)
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches, memory_pool=pool)
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
@@ -63,6 +63,14 @@ def strings(values: Sequence[bytes]) -> pa.Array:
 def named(codes: ArrayLike, names: Sequence[str]) -> pa.Array:
     """`names[code]` for each of `codes`."""
     return strings([name.encode() for name in names]).take(int_array(codes))
+
+
+def positions(text: Ints, wanted: bytes) -> Ints:
+    """Where any of the `wanted` bytes is."""
+    marked = text == wanted[0]
+    for byte in wanted[1:]:
+        marked |= text == byte
+    return np.flatnonzero(marked)
 
 
 def substrings(data: bytes, starts: Ints, ends: Ints) -> pa.Array:

@@ -20,7 +20,9 @@ def test_a_shuffle_larger_than_memory_equals_one_in_memory(tmp_path, monkeypatch
     held, join = [], spills.join
     monkeypatch.setattr(tasks, "TASK_BYTES", 12_000)
     monkeypatch.setattr(spills, "_ROUND_BITS", 1)  # So that it takes several rounds.
-    monkeypatch.setattr(spills, "join", lambda some: held.append(sum(map(len, some))) or join(some))
+    monkeypatch.setattr(
+        spills, "join", lambda some, *_: held.append(sum(map(len, some))) or join(some)
+    )
     glob = write_parts(tmp_path / "in", rows, range(170, 3000, 170))
     index = build_index(glob, tmp_path / "parts", shuffle=True, bucket=bucket, workers=3)
     assert list(index) == list(expected)

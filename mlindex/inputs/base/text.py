@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from mlindex.errors import ManifestError, MlindexError
-from mlindex.index.arrays import Ints
 from mlindex.storage import Location
 from mlindex.wording import option
 
@@ -20,7 +19,6 @@ MAX_RECORD_BYTES = 16 << 20
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB"
 SAMPLE_BYTES = 64 << 10
 
-_SLICE = 128 << 10
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _MARKS = {
     (codecs.BOM_UTF8,): "utf-8-sig",
@@ -159,18 +157,6 @@ def is_utf8(data: bytes) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def positions(text: Ints, wanted: bytes) -> Ints:
-    """Where the `wanted` bytes are. Working in slices keeps the masks in the processor's cache."""
-    found = []
-    for start in range(0, len(text), _SLICE):
-        part = text[start : start + _SLICE]
-        marked = part == wanted[0]
-        for byte in wanted[1:]:
-            marked |= part == byte
-        found.append(marked.nonzero()[0] + start)
-    return np.concatenate(found)
 
 
 class _CalledFile(io.RawIOBase):

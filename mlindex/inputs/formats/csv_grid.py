@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.index.arrays import Ints, every, offsets_of, substrings
+from mlindex.index.arrays import Ints, every, offsets_of, positions, substrings
 from mlindex.inputs.base.dialect import Dialect, are_records
-from mlindex.inputs.base.text import positions
 
 _LF, _CR, _QUOTE = b'\n\r"'
 

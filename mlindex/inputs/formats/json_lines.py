@@ -16,10 +16,10 @@ import orjson
 import pyarrow as pa
 import pyarrow.json
 
-from mlindex.index.arrays import as_numpy
+from mlindex.index.arrays import as_numpy, positions
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values, values_in
 from mlindex.inputs.base.rejects import Fault
-from mlindex.inputs.base.text import positions, undecodable
+from mlindex.inputs.base.text import undecodable
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.lines import BlockSurvey, LineFile
 from mlindex.inputs.types.cells import EXACT_IN_FLOAT

@@ -22,10 +22,9 @@ from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import MAX_RECORD_BYTES, TOO_LONG, Text
 from mlindex.storage import Location
 
-BLOCK_BYTES = 2 << 20
-_ARROW_BYTES = 6 << 20
+BLOCK_BYTES = 4 << 20
 _ENOUGH_FAULTS = 1000
-_USUAL_COLUMNS = 512
+_USUAL_COLUMNS = 1024
 
 
 @dataclass
@@ -72,25 +71,11 @@ class LineParser(Protocol):
 
 
 class _Cut(NamedTuple):
+    """A block of the survey, which the second pass reads again."""
+
     size: int
     clean: bool
     checksum: int
-
-
-class _Cuts:
-    """Where the second pass cuts a span. Clean blocks are joined, as Arrow is slow to start."""
-
-    def __init__(self) -> None:
-        self.all, self._hash = list[_Cut](), xxhash.xxh3_64()
-
-    def add(self, data: bytes, clean: bool) -> None:
-        size = len(data)
-        if clean and self.all and self.all[-1].clean and self.all[-1].size < _ARROW_BYTES:
-            size += self.all.pop().size
-        else:
-            self._hash.reset()
-        self._hash.update(data)
-        self.all.append(_Cut(size, clean, self._hash.intdigest()))
 
 
 @dataclass(frozen=True)
@@ -101,9 +86,11 @@ class Parsed:
     schema: pa.Schema
     file: Location
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        with _as_storage_error("read", self.file), pa.OSFile(self.file.path) as file:
-            yield from pa.ipc.open_stream(file)
+    def opened(self) -> pa.NativeFile | None:
+        """None once the file has been used up."""
+        with _as_storage_error("read", self.file), contextlib.suppress(FileNotFoundError):
+            return pa.OSFile(self.file.path)
+        return None
 
 
 class _Keeper:
@@ -167,13 +154,18 @@ class LinePiece(TextPiece):
     parsed: Parsed | None = field(compare=False)
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
-        parsed, types = self.parsed, self.types
+        parsed, every = self.parsed, self.types
+        types = {name: every[name] for name in columns or () if name in every} or every
         # The rest of the source may have widened a type.
-        if parsed and all(types.get(field.name) == field.type for field in parsed.schema):
-            with unchanged(self.text.location, parsed.stamp):
-                yield from parsed.batches()
+        fits = parsed and all(every.get(field.name) == field.type for field in parsed.schema)
+        if parsed and fits and (file := parsed.opened()):
+            reading = _as_storage_error("read", parsed.file)
+            with file, unchanged(self.text.location, parsed.stamp), reading:
+                yield from pa.ipc.open_stream(file)
+            if len(types) == len(every):  # Whole records are seldom read twice, so free the disk.
+                with contextlib.suppress(StorageError):
+                    parsed.file.delete()
             return
-        types = {name: types[name] for name in columns or () if name in types} or types
         with self.text.open(self.start) as stream:
             for cut in self.cuts:
                 data = stream.read(cut.size)
@@ -205,11 +197,8 @@ def survey_span(
     skipped: Location | None,
 ) -> SpanSurvey:
     """Survey the records that begin before `stop`, from `start` or, unless `exact`, soon after."""
-    # Once glibc has freed something this large, it reuses the memory of each block. Until then it
-    # hands that back to the system every time, which costs a tenth of a survey.
-    bytes(4 * BLOCK_BYTES)
     surveyor, faults = file.parser.surveyor(), Faults(skipped, str(file.text.location))
-    tally, cuts, keeper, pending = Counter[str](), _Cuts(), _Keeper(scratch, file.stamp), b""
+    tally, cuts, keeper, pending = Counter[str](), list[_Cut](), _Keeper(scratch, file.stamp), b""
     with file.text.open(start if exact else start - 1) as stream:
         if not exact:
             start += len(stream.readline(MAX_RECORD_BYTES)) - 1
@@ -219,7 +208,7 @@ def survey_span(
         position, unfinished = start, 0  # So many bytes were too few for the next record.
         while position < stop:
             # Each column of a block has a cost of its own, so wide rows get larger blocks.
-            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 7)
+            usual = BLOCK_BYTES * min(max(len(surveyor.columns) // _USUAL_COLUMNS, 1), 3)
             wanted = 2 * unfinished or min(usual, stop - position)
             pending += _lines(stream, wanted - len(pending))
             if not pending:
@@ -237,7 +226,7 @@ def survey_span(
             for fault in block.faults:
                 faults.add(fault._replace(line=tally["lines"] + (fault.line or 0)))
             if used:
-                cuts.add(used, block.clean)
+                cuts.append(_Cut(len(used), block.clean, xxhash.xxh3_64_intdigest(used)))
                 keeper.add(block.parsed)
             tally.update(block.tally)
             position += len(used)
@@ -246,7 +235,7 @@ def survey_span(
     faults.flush()
     tally["bad"] += faults.count
     gave_up = faults.blocking and (faults.blocking.fatal or faults.count >= _ENOUGH_FAULTS)
-    piece = LinePiece(file.text, start, file.parser, tuple(cuts.all), tally["rows"], keeper.parsed)
+    piece = LinePiece(file.text, start, file.parser, tuple(cuts), tally["rows"], keeper.parsed)
     return SpanSurvey(piece, None if gave_up else position, tally, surveyor.columns, faults)
 
 
