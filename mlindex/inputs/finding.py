@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,29 +15,25 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError, ManifestError, NotFoundError, StorageError, warn
 from mlindex.inputs.base.input import (
     METADATA,
+    SIDECARS,
     Input,
     Media,
     archive_suffix,
     as_input,
     extension,
     is_bookkeeping,
+    is_copy,
     is_hidden,
-)
-from mlindex.inputs.base.options import InputOptions
-from mlindex.inputs.media.archives import name_as_text
-from mlindex.inputs.media.grouping import (
-    MANIFESTS,
-    SIDECARS,
-    TABLES,
-    TOKEN_KINDS,
-    FileGrouper,
     is_medium,
     split_kind,
 )
-from mlindex.inputs.media.shards import is_copy
+from mlindex.inputs.base.options import InputOptions
+from mlindex.inputs.formats import MANIFESTS, TABLES, TOKEN_FORMATS, TOKEN_KINDS
+from mlindex.inputs.media.archives import name_as_text
+from mlindex.inputs.media.grouping import FileGrouper
 from mlindex.storage import FileInfo, Location, Locator, Pool, StorageOptions
 from mlindex.storage.credentials import redact
-from mlindex.wording import option
+from mlindex.wording import counted, option
 
 MAX_BRACE_NAMES = 1_000_000
 
@@ -69,17 +65,10 @@ def find_inputs(
     if not inputs:
         raise ManifestError("The source is empty: it has no inputs and no records.")
 
-    locator = Locator(storage_options)
-
-    def expand(item: Any) -> list[Listing]:
-        if isinstance(item, str | os.PathLike):
-            return _listings(item, locator, options or InputOptions())
-        if not _is_arrow(item):
-            raise ArgumentError(f"Expected a path, a URL or a dict, not {item!r:.80}.")
-        return [Listing([_in_memory(item)])]
-
+    locator, options = Locator(storage_options), options or InputOptions()
     with Pool(16) as pool:
-        listings = [listing for some in pool.map(expand, inputs) for listing in some]
+        expanded = pool.map(lambda item: _listings(item, locator, options), inputs)
+        listings = [listing for some in expanded for listing in some]
     found, seen = [one for listing in listings for one in listing.inputs], set()
     for one in found:
         if one.location is not None and one.location in seen:
@@ -116,10 +105,12 @@ def _in_memory(data: Any) -> Input:
     return Input(None, 0, "", data=data)
 
 
-def _listings(
-    path: str | os.PathLike[str], locator: Locator, options: InputOptions
-) -> list[Listing]:
-    """What one path stands for. If it exists as it is written, its braces are literal."""
+def _listings(path: Any, locator: Locator, options: InputOptions) -> list[Listing]:
+    """What one item of a list stands for. If a path exists as written, its braces are literal."""
+    if _is_arrow(path):
+        return [Listing([_in_memory(path)])]
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected a path, a URL or a dict, not {path!r:.80}.")
     location = locator.locate(path)
     if not _BRACES.search(location.path):
         return [_listing(location, options)]
@@ -157,42 +148,49 @@ def _without_braces(pattern: str) -> Iterable[str]:
 
 def _listing(location: Location, options: InputOptions) -> Listing:
     if location.is_folder():
-        return of_folder(location, options)
+        return _of_folder(location, options)
     with contextlib.suppress(NotFoundError):
-        return of_matches([location.info()], location.parent, options)
+        return _of_matches([location.info()], location.parent, options)
     if not set(location.path) & set("*?["):
         raise NotFoundError(f"{location} does not exist.")
     matches = location.glob()
     if not matches:
         raise NotFoundError(f"No file matches {location}.")
     fixed = replace(location, path=re.split(r"[*?[]", location.path)[0] + "x").parent
-    return of_matches(visible(matches, fixed) or matches, fixed, options)
+    return _of_matches(_visible(matches, fixed) or matches, fixed, options)
 
 
-def visible(files: Sequence[FileInfo], root: Location) -> list[FileInfo]:
+def _visible(files: Sequence[FileInfo], root: Location) -> list[FileInfo]:
     return [file for file in files if not is_hidden(_relative(file, root))]
 
 
-def of_folder(folder: Location, options: InputOptions) -> Listing:
+def _of_folder(folder: Location, options: InputOptions) -> Listing:
     """Its media, or else its manifests, or else its archives."""
-    files = _without_copies(visible(folder.files(), folder))
+    files = _without_copies(_visible(folder.files(), folder))
     if listing := _of_media(files, folder, options):
         return listing
     files = [file for file in files if not is_bookkeeping(file.location.name)]
+    tokens = [file for file in files if _kind(file) in TOKEN_KINDS]
+    if tokens and (len(tokens) == len(files) or options.format in TOKEN_FORMATS):
+        return Listing(list(map(as_input, tokens)))
     kinds = sorted(set(map(_kind, files)).intersection(MANIFESTS))
     manifests, archives = [file for file in files if _kind(file) in kinds], _archives(files)
-    if files and set(map(_kind, files)) <= TOKEN_KINDS:
-        return Listing(list(map(as_input, files)))
-    if not options.earlier_rules or not (manifests or archives):
-        _check_rest(files, manifests + archives, folder)
+    read = {file.location.path for file in manifests + archives}
+    rest = [file for file in files if file.location.path not in read and _kind(file)]
+    if not options.earlier_rules or not read:
+        _check_rest(rest, manifests + archives, folder)
     if len(kinds) > 1 or (manifests and archives and not options.earlier_rules):
         some = [[file for file in manifests if _kind(file) == kind] for kind in kinds]
         globs = " or ".join(repr(_glob(same, folder)) for same in (*some, archives) if same)
         raise ManifestError(f"{folder} holds several kinds of file. Say which to read: {globs}.")
-    return Listing(list(map(as_input, manifests or archives)))
+    inputs = list(map(as_input, manifests or archives))
+    if not rest:
+        return Listing(inputs)
+    count, example = counted(len(rest), "file"), _relative(rest[0], folder)
+    return Listing(inputs, f"In {folder}, left out {count} of another kind, such as {example}.")
 
 
-def of_matches(files: Sequence[FileInfo], root: Location, options: InputOptions) -> Listing:
+def _of_matches(files: Sequence[FileInfo], root: Location, options: InputOptions) -> Listing:
     """Files that were named, or that a glob below `root` matched."""
     files = _without_copies(files)
     if listing := _of_media(files, root, options):
@@ -211,25 +209,33 @@ def _without_copies(files: Sequence[FileInfo]) -> Sequence[FileInfo]:
     return [file for file in files if not is_copy(file.location.name)] or files
 
 
-def _check_rest(files: Sequence[FileInfo], read: Sequence[FileInfo], folder: Location) -> None:
-    """Refuse a folder whose data is in files of other kinds than those that would be `read`."""
-    names = {file.location.path for file in read}
-    rest = [file for file in files if file.location.path not in names and _kind(file)]
+def _check_rest(rest: Sequence[FileInfo], read: Sequence[FileInfo], folder: Location) -> None:
+    """Refuse a folder that has data among the `rest` of its files, beside those to be `read`."""
     if any(_kind(file) == "mds" for file in rest):
         raise ManifestError(
             f"{folder} holds MDS shards of MosaicML Streaming, which are not read. Write their "
             "samples to Parquet or tars, or pass them to build_index() as dicts."
         )
+    for file in rest:
+        if split_kind(file.location.name)[1].partition(".")[0] in MANIFESTS:  # As in `csv.xz`.
+            raise ManifestError(
+                f"{file.location} is compressed, but not by gzip or zstd. Decompress it"
+                + (f", or read only {_glob(read, folder)!r}." if read else ".")
+            )
     captioned = {split_kind(f.location.path)[0] for f in read if _kind(f) in SIDECARS}
     with_captions = [file for file in rest if split_kind(file.location.path)[0] in captioned]
     if len(rest) > len(read) or len(with_captions) > len(read) / 3:
         kinds = Counter(split_kind(file.location.name)[1] for file in with_captions or rest)
-        ((kind, _),) = kinds.most_common(1)
+        kind, as_tokens = max(kinds, key=lambda kind: (kinds[kind], kind in TOKEN_KINDS)), ""
+        if kind in ("bin", "idx") and not with_captions:
+            formats = ["megatron"] if "idx" in kinds else ["tokens:uint16", "tokens:uint32"]
+            choices = " or ".join(option("format", format) for format in formats)
+            as_tokens = f"If such files hold token ids, pass {choices}. "
         same = [file for file in rest if split_kind(file.location.name)[1] == kind]
         raise ManifestError(
-            f"Most of the data in {folder} would be left out, such as {same[0].location.name}. If "
-            f"each such file is a record's medium, pass {option('media', [kind])}. Otherwise name "
-            f"the files to read, as in {_glob(read or same, folder)!r}."
+            f"Most of the data in {folder} would be left out, such as {same[0].location.name}. "
+            f"{as_tokens}If each such file is a record's medium, pass {option('media', [kind])}. "
+            f"Otherwise name the files to read, as in {_glob(read or same, folder)!r}."
         )
     if not read:
         raise ManifestError(f"{folder} holds no media and no manifests. Name its files by a glob.")
@@ -256,7 +262,10 @@ def _of_media(files: Sequence[FileInfo], root: Location, options: InputOptions) 
 def _inputs(
     grouper: FileGrouper, files: Sequence[FileInfo], root: Location, options: InputOptions
 ) -> Iterator[Input]:
-    tables = {file.location.parent.path: file for file in files if file.location.name in METADATA}
+    tables = defaultdict[str, tuple[FileInfo, ...]](tuple)
+    for file in reversed(files):
+        if file.location.name in METADATA:
+            tables[file.location.parent.path] += (file,)
     for _, main, group, label in grouper.groups(files.__getitem__):
         assert main is not None
         file = main.payload
@@ -268,7 +277,9 @@ def _inputs(
             above = above.rpartition("/")[0]
         by_path = {info.location.path: info for _, info in parts}
         caption = by_path.get(f"{path.rpartition('.')[0]}.txt") or by_path.get(f"{path}.txt")
-        yield as_input(file, Media(main.suffix, tuple(parts), label, caption, tables.get(above)))
+        yield as_input(
+            file, Media(main.suffix, tuple(parts), label, caption, tables.get(above, ()))
+        )
 
 
 def _check_rivals(files: Sequence[FileInfo], media: Sequence[FileInfo], root: Location) -> None:

@@ -23,7 +23,7 @@ from mlindex.inputs.formats.spans import survey_files
 from mlindex.inputs.formats.tokens import spare_halves
 from mlindex.inputs.media.embedded import locate_media
 from mlindex.inputs.media.survey import survey_media
-from mlindex.inputs.schema import SourceSchema, add_folder_fields, check_spellings
+from mlindex.inputs.schema import SourceSchema
 from mlindex.storage import Location
 from mlindex.wording import counted, option
 
@@ -68,18 +68,12 @@ def scan(
     if not any(manifest.columns for manifest in filled) and (schema is None or inputs):
         raise _nothing_in(manifests, faults)
 
-    add_folder_fields(filled, schema)
     source = SourceSchema(filled, options.types or {}, schema, shown)
-    check_spellings(filled, source.unforced_decimals, options.types or {}, run)
-    pieces, unsure, origins = [], [], []
-    for manifest in filled:
-        fitted, needs_check = source.pieces(manifest)
-        pieces += fitted
+    pieces, origins = [], []
+    for manifest, fitted in zip(filled, source.pieces(run), strict=True):
         name = None if manifest.name == memory.NAME else manifest.name
+        pieces += fitted
         origins += [Origin(name, manifest.path_field)] * len(fitted)
-        unsure += fitted if needs_check else []
-    for _ in run(piece.check for piece in unsure):
-        pass
     if faults:
         write_rejects(faults, rejects)
     notes = _merged((m.name, note) for m in manifests for note in (m.description, *m.notes))

@@ -1,12 +1,15 @@
-"""One schema for all of a source's inputs."""
+"""One schema for all of a source's inputs.
+
+A type is *open* where no value has shown it yet, as in a field that is always null or always `[]`.
+Arrow's null type stands for each such part. An index stores text there, and an append may settle
+the part as something else.
+"""
 
 import functools
-import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -16,9 +19,9 @@ from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError, unknown
 from mlindex.index.arrays import is_number, strings
 from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
-from mlindex.inputs.fitting import FittedPiece, Fitting, as_stored, completed, reopened
+from mlindex.inputs.fitting import FittedPiece
 from mlindex.inputs.formats.lines import LinePiece
-from mlindex.inputs.types.cells import ARROW_TYPES, NUMBERS, CellSorts, Seen, classify
+from mlindex.inputs.types.cells import ARROW_TYPES, ARXIV_ID, NUMBERS, CellSorts, Seen, classify
 from mlindex.inputs.types.names import usable_names
 from mlindex.inputs.types.shapes import keys_as_data
 from mlindex.inputs.types.tensors import is_stored_flat
@@ -33,6 +36,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 _MOST_VALUES = 500_000  # Of those with spare zeros. Later ones are not compared, to bound memory.
 _DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]*[1-9]0+$"  # 1.00 is no id.
+_ID_NAME = re.compile(r"(?i:(?<![a-z])(?:id|code|version|arxiv))$|[a-z]I[dD]$")
+_OPEN = pa.null()
 
 
 class _TypesDifferError(ManifestError):
@@ -42,187 +47,241 @@ class _TypesDifferError(ManifestError):
 class SourceSchema:
     """The fields of `manifests` together, or their fit to the `existing` schema of an append.
 
-    `shown` is as in `Scan`, and `forced` are the types that the user set.
+    `shown` is as in `Scan`, and `types` are those that the user set.
     """
 
     def __init__(
         self,
         manifests: Sequence[Manifest],
-        forced: Mapping[str, str],
+        types: Mapping[str, str],
         existing: pa.Schema | None,
-        shown: pa.Schema | None = None,
+        shown: pa.Schema | None,
     ) -> None:
-        self._forced, self.notes = forced, list[str]()
+        _add_folder_fields(manifests, existing)
         found = list(dict.fromkeys(name for manifest in manifests for name in manifest.columns))
         names, self.warnings = usable_names(found)
         columns = dict(zip(names, found, strict=True))
-        for name in forced:
+        for name in types:
             if name not in found and (existing is None or name not in existing.names):
                 raise unknown(f"field in {option('types')}", name, found)
         _check_names(manifests, columns, existing)
         if existing is None:
             _check_density(manifests, len(found))
-        self._merged = dict[tuple[str, type], Any]()
         old = {field.name: field for field in existing or ()}
-        open_types = {field.name: field.type for field in shown or existing or ()}
-        fields = []
+        open_types = {field.name: field.type for field in (*(existing or ()), *(shown or ()))}
+        self._manifests, self._columns = manifests, dict[str, _SourceColumn]()
+        self.notes, fields = list[str](), []
         for name in old or names:
-            column = columns.setdefault(name, name)
-            having = [manifest for manifest in manifests if column in manifest.columns]
-            self._merge(column, having)
-            before = open_types.get(name, old[name].type) if old else pa.null()
+            column = self._columns[name] = _SourceColumn(columns.get(name, name), manifests, types)
+            before = open_types.get(name, pa.null())
             if old:
-                kind = self._appended(column, having, old[name].type, before)
-                fields.append(old[name].with_type(kind))
+                fields.append(old[name].with_type(column.appended_type(old[name].type, before)))
             else:
-                fields.append(pa.field(name, self._first_type(column, having)))
-            kinds = (self._own_type(column, m) for m in self._with_values(column, having))
-            open_types[name] = reopened(fields[-1].type, functools.reduce(completed, kinds, before))
-            self._warn_of_times(column, having)
+                fields.append(pa.field(name, column.first_type()))
+                self.notes += column.notes(fields[-1].type)
+            open_types[name] = _reopened(fields[-1].type, column.shown_type(before))
+            self.warnings += column.warnings()
         self.schema = pa.schema(fields, existing.metadata if existing else None)
         self.shown = pa.schema([(field.name, open_types[field.name]) for field in fields])
-        self._columns = tuple(columns[field.name] for field in fields)
 
-    @property
-    def unforced_decimals(self) -> dict[str, CellSorts]:
-        """The columns of delimited text that were detected as floats."""
-        return {
-            column: self._merged[column, CellSorts]
-            for column, kind in zip(self._columns, self.schema.types, strict=True)
-            if (column, CellSorts) in self._merged
-            and kind == pa.float64()
-            and column not in self._forced
-        }
+    def pieces(self, run: Runner) -> list[list[FittedPiece]]:
+        """Each manifest's pieces. Where only reading can show that values fit, they are read."""
+        for field in self.schema:
+            if field.type == pa.float64():
+                self._columns[field.name].check_spellings(run)
+        fitted = [self._fitted(manifest) for manifest in self._manifests]
+        list(run(piece.check for pieces, unsure in fitted if unsure for piece in pieces))
+        return [pieces for pieces, _ in fitted]
 
-    def pieces(self, manifest: Manifest) -> tuple[list[FittedPiece], bool]:
-        """A manifest's pieces, and whether only reading them can show that their values fit."""
+    def _fitted(self, manifest: Manifest) -> tuple[list[FittedPiece], bool]:
+        """A manifest's pieces, and whether some of their values may not fit."""
         types, forced, unsure = {}, set(), False
-        for column, field in zip(self._columns, self.schema, strict=True):
-            known = manifest.columns.get(column)
+        for column, kind in zip(self._columns.values(), self.schema.types, strict=True):
+            known = manifest.columns.get(column.name)
             if isinstance(known, CellSorts | Values):
-                own = self._own_type(column, manifest, field.type)
                 as_is = pa.string() if isinstance(known, CellSorts) else pa.json_()
-                types[column] = own = as_is if field.type == as_is else own
-                unsure |= completed(own, field.type) != field.type
-            elif known is not None and column not in manifest.blank:
-                unsure |= known not in (field.type, pa.null())
-                forced |= {column} & self._forced.keys()
+                types[column.name] = as_is if kind == as_is else column.type_in(manifest, kind)
+                unsure |= _completed(types[column.name], kind) != kind
+            elif known is not None and column.name not in manifest.blank:
+                unsure |= known not in (kind, pa.null())
+                if column.is_forced:
+                    forced.add(column.name)
+        names = {name: column.name for name, column in self._columns.items()}
         constants = {name: (text, types.pop(name)) for name, text in manifest.constants.items()}
-        fitting = Fitting(manifest.name, self.schema, self._columns, frozenset(forced), constants)
         typed = (
             replace(p, types=types) if isinstance(p, TextPiece) else p for p in manifest.pieces
         )
-        return [FittedPiece(piece, fitting) for piece in typed], unsure
+        how = (manifest.name, self.schema, names, frozenset(forced), constants)
+        return [FittedPiece(piece, *how) for piece in typed], unsure
 
-    def _merge(self, column: str, having: list[Manifest]) -> None:
-        for sort in (CellSorts, Values):
-            if same := [m.columns[column] for m in having if isinstance(m.columns[column], sort)]:
-                self._merged[column, sort] = functools.reduce(operator.or_, same)
 
-    def _own_type(
-        self, column: str, manifest: Manifest, beside: pa.DataType | None = None
-    ) -> pa.DataType:
-        """A column's type in one input. All delimited text shares one, and so does all JSON.
+class _SourceColumn:
+    """The column `name` in all of a source's inputs. `types` are those that the user set."""
 
-        Text that is only NA and the like has no type, `beside` numbers or flags from elsewhere.
+    def __init__(self, name: str, manifests: Sequence[Manifest], types: Mapping[str, str]) -> None:
+        self.name, self.is_forced, self._types = name, name in types, types
+        self._having = [manifest for manifest in manifests if name in manifest.columns]
+        # Where it is all null, its type says little: pandas calls that a float, for one.
+        self._filled = [m for m in self._having if self.is_forced or name not in m.blank]
+        self._text, self._values = CellSorts(), Values("null")
+        for known in (manifest.columns[name] for manifest in self._having):
+            if isinstance(known, CellSorts):
+                self._text |= known
+            elif isinstance(known, Values):
+                self._values |= known
+        text = self._text
+        self._holds_ids = text.type == pa.float64() and (
+            text.seen in Seen.ARXIV | Seen.MISSING or (text.padded and bool(_ID_NAME.search(name)))
+        )
+
+    def type_in(self, manifest: Manifest, beside: pa.DataType = _OPEN) -> pa.DataType:
+        """Its type in one input. All delimited text shares one, and so does all JSON.
+
+        `beside` numbers or flags from elsewhere, text that is only NA and the like has no type.
         """
-        known = manifest.columns[column]
-        if column in self._forced:
-            return ARROW_TYPES[self._forced[column]]
-        if isinstance(known, pa.DataType):
-            return known
-        merged = self._merged[column, type(known)]
-        among_numbers = beside is not None and (is_number(beside) or beside == pa.bool_())
-        if among_numbers and isinstance(merged, CellSorts) and merged.seen == Seen.MISSING:
-            return pa.null()
-        return merged.type
+        known = manifest.columns[self.name]
+        if self.is_forced:
+            return ARROW_TYPES[self._types[self.name]]
+        if not isinstance(known, CellSorts):
+            return self._values.type if isinstance(known, Values) else known
+        among_numbers = is_number(beside) or beside == pa.bool_()
+        if self._holds_ids and (self._text.padded or not among_numbers):
+            return pa.string()
+        return _OPEN if among_numbers and self._text.seen == Seen.MISSING else self._text.type
 
-    def _with_values(self, column: str, having: list[Manifest]) -> list[Manifest]:
-        """Without inputs where the column is all null: pandas calls that a float, for one."""
-        return [m for m in having if column in self._forced or column not in m.blank]
-
-    def _first_type(self, column: str, having: list[Manifest]) -> pa.DataType:
+    def first_type(self) -> pa.DataType:
         try:
-            kind = self._unified(column, having, None)
+            kind = self._unified(self._having, None)
         except _TypesDifferError:
-            kind = self._unified(column, self._with_values(column, having), None)
-        text = self._merged.get((column, CellSorts), CellSorts())
-        if (
-            text.seen & NUMBERS
-            and text.example
-            and kind == pa.string()
-            and column not in self._forced
-        ):
-            self.notes.append(
-                f"{column!r} has numbers, but stays text because of {text.example[:60]!r}; "
-                f"{option('types')} sets a field's type"
-            )
-        untyped = all(isinstance(m.columns[column], CellSorts | Values) for m in having)
-        return as_stored(kind) if untyped else kind
+            kind = self._unified(self._filled, None)
+        untyped = all(isinstance(m.columns[self.name], CellSorts | Values) for m in self._having)
+        return _as_stored(kind) if untyped else kind
 
-    def _appended(
-        self, column: str, having: list[Manifest], kind: pa.DataType, shown: pa.DataType
-    ) -> pa.DataType:
-        """The source's type for a field, with what was open in it settled by the new values."""
-        having = self._with_values(column, having)
-        if as_stored(shown) != shown:
-            new = self._unified(column, having, None)
+    def appended_type(self, kind: pa.DataType, shown: pa.DataType) -> pa.DataType:
+        """The source's type, with what was open in it settled by the new values."""
+        if _as_stored(shown) != shown:
+            new = self._unified(self._filled, None)
             if _common(kind, new) != kind:
-                kind = completed(completed(shown, new), kind)
-        return self._unified(column, having, kind)
+                kind = _completed(_completed(shown, new), kind)
+        return self._unified(self._filled, kind)
 
-    def _unified(
-        self, column: str, having: list[Manifest], fixed: pa.DataType | None
-    ) -> pa.DataType:
+    def shown_type(self, before: pa.DataType) -> pa.DataType:
+        """The open type `before`, with what these inputs show."""
+        return functools.reduce(_completed, map(self.type_in, self._filled), before)
+
+    def notes(self, kind: pa.DataType) -> Iterator[str]:
+        text = self._text
+        why = (
+            "they look like ids"
+            if self._holds_ids
+            else text.example and f"of {text.example[:60]!r}"
+        )
+        if why and text.seen & NUMBERS and kind == pa.string() and not self.is_forced:
+            yield (
+                f"{self.name!r} has numbers, but stays text because {why}; {option('types')} sets "
+                "a field's type"
+            )
+
+    def warnings(self) -> Iterator[str]:
+        found = (m.odd_times[self.name] for m in self._having if self.name in m.odd_times)
+        for oddity in () if self.is_forced else dict.fromkeys(found):
+            advice = f", and {self._option('int')} stores them as numbers"
+            yield f"the field {self.name!r} has {oddity}. Arrow batches keep them" + (
+                "" if self._is_nested(self._having) else advice
+            )
+
+    def check_spellings(self, run: Runner) -> None:
+        """Stop if cells of text may be ids, which as floats would lose the zeros that end them.
+
+        Few columns need a look, as a writer of numbers either fixes their places or drops such
+        zeros.
+        """
+        if self.is_forced or not self._text.padded or len(self._text.places) < 2:
+            return
+        having = (m for m in self._having if self._is_text(m) and self.name not in m.constants)
+        pieces = [piece for m in having for piece in m.pieces if isinstance(piece, LinePiece)]
+        padded = pa.nulls(0, pa.string())
+        for found in run(partial(_padded, piece, self.name) for piece in pieces):
+            padded = _first_distinct(padded, found)
+        if not len(padded):
+            return
+        if twins := next(
+            filter(None, run(partial(_twins, p, self.name, padded) for p in pieces)), None
+        ):
+            sign = f"both {twins[0]} and {twins[1]}, which are the same number"
+        elif not pc.match_substring_regex(padded, f"^(?:{ARXIV_ID})$").false_count:
+            sign = f"{padded[0]}, which looks like an id of arXiv, beside values that do not"
+        else:
+            return
+        raise ManifestError(
+            f"The field {self.name!r} has {sign}. Pass {self._option('str')} if they are ids, or "
+            f"{self._option('float')} if they are numbers."
+        )
+
+    def _unified(self, having: list[Manifest], fixed: pa.DataType | None) -> pa.DataType:
         """The type that holds the column in all of `having`. It must be `fixed`, if that is set."""
-        result, owner = (pa.null(), "") if fixed is None else (fixed, "the source")
+        result, owner = (_OPEN, "") if fixed is None else (fixed, "the source")
         # Text goes last, as it can be read as numbers or left as it is.
-        for manifest in sorted(having, key=lambda m: isinstance(m.columns[column], CellSorts)):
-            is_text = isinstance(manifest.columns[column], CellSorts)
-            own, free = self._own_type(column, manifest, result), column not in self._forced
-            if own == result or (free and is_text and result == pa.string()):
+        for manifest in sorted(having, key=self._is_text):
+            own, is_text = self.type_in(manifest, result), self._is_text(manifest)
+            if own == result or (is_text and not self.is_forced and result == pa.string()):
                 continue
             wider = _common(result, own)
-            if pa.json_() in (result, own) and free and not is_text:
+            if pa.json_() in (result, own) and not (is_text or self.is_forced):
                 wider = pa.json_()
             if fixed is not None and (_both_integers(own, fixed) or is_stored_flat(own, fixed)):
                 wider = fixed
             if wider is None or (fixed is not None and wider != fixed):
-                example = is_text and manifest.columns[column].example
+                example = is_text and manifest.columns[self.name].example
                 why = f" (it holds {example!r:.60})" if example else ""
                 raise _TypesDifferError(
-                    f"The field {column!r} is {own} in {manifest.name}{why}, but {result} in "
-                    f"{owner}. {self._advice(column, having, fixed)}"
+                    f"The field {self.name!r} is {own} in {manifest.name}{why}, but {result} in "
+                    f"{owner}. {self._advice(having, fixed)}"
                 )
             result, owner = wider, owner if wider == result else manifest.name
         return result
 
-    def _advice(self, column: str, having: list[Manifest], fixed: pa.DataType | None) -> str:
-        nested = any(self._own_type(column, manifest).num_fields for manifest in having)
-        of_text = any(isinstance(manifest.columns[column], CellSorts) for manifest in having)
-        kind = "json" if nested and not of_text else "str"
-        types = option("types", {**self._forced, column: kind})
+    def _advice(self, having: list[Manifest], fixed: pa.DataType | None) -> str:
+        kind = "json" if self._is_nested(having) and not any(map(self._is_text, having)) else "str"
         if fixed is None:
-            return f"To store both, pass {types}."
+            return f"To store both, pass {self._option(kind)}."
         if fixed == ARROW_TYPES[kind]:
-            return f"To convert it, pass {types}."
+            return f"To convert it, pass {self._option(kind)}."
+        if self._holds_ids and fixed == pa.float64():
+            return (
+                f"Its values look like ids. To drop the zeros that end them, pass "
+                f"{self._option('float')}. To keep those, build the source again."
+            )
         return "An append cannot change it. Make it a source of its own, or build the source again."
 
-    def _warn_of_times(self, column: str, having: list[Manifest]) -> None:
-        oddities = dict.fromkeys(m.odd_times[column] for m in having if column in m.odd_times)
-        for oddity in () if column in self._forced else oddities:
-            numbers = option("types", {**self._forced, column: "int"})
-            nested = any(self._own_type(column, manifest).num_fields for manifest in having)
-            self.warnings.append(
-                f"the field {column!r} has {oddity}. Arrow batches keep them"
-                + ("" if nested else f", and {numbers} stores them as numbers")
-            )
+    def _is_text(self, manifest: Manifest) -> bool:
+        return isinstance(manifest.columns[self.name], CellSorts)
+
+    def _is_nested(self, having: list[Manifest]) -> bool:
+        return any(self.type_in(manifest).num_fields for manifest in having)
+
+    def _option(self, kind: str) -> str:
+        return option("types", {**self._types, self.name: kind})
 
 
-def _both_integers(a: pa.DataType, b: pa.DataType) -> bool:
-    if pa.types.is_list(a) and pa.types.is_list(b):
-        return _both_integers(a.value_type, b.value_type)
-    return bool(pa.types.is_integer(a) and pa.types.is_integer(b))
+def _add_folder_fields(manifests: Sequence[Manifest], existing: pa.Schema | None) -> None:
+    """Give files the fields of folders such as `label=cat/`, as Hive, Spark and pyarrow write them.
+
+    Those are the ones in which their folders differ, or that an append's source has.
+    """
+    files = [manifest for manifest in manifests if manifest.path_field is None]
+    folders = [dict(_FOLDER.findall(manifest.name)) for manifest in files]
+    for name in dict.fromkeys(name for some in folders for name in some):
+        differs = len({some.get(name) for some in folders}) > 1
+        wanted = differs if existing is None else name in existing.names
+        for manifest, some in zip(files, folders, strict=True):
+            if name in manifest.columns:
+                continue
+            if wanted and (name in some or existing is None):
+                text = manifest.constants[name] = unquote(some.get(name, "")).replace(_NULL, "")
+                manifest.columns[name] = classify(strings([text.encode()]), CellSorts())
+            elif name in some:
+                manifest.notes.append(f"the folders' {name}=... is not read as a field")
 
 
 def _check_density(manifests: Sequence[Manifest], fields: int) -> None:
@@ -280,49 +339,41 @@ def _common(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return None
 
 
-def add_folder_fields(manifests: Sequence[Manifest], existing: pa.Schema | None) -> None:
-    """Give files the fields in which their folders differ, or that an append's source has."""
-    files = [manifest for manifest in manifests if manifest.path_field is None]
-    folders = [dict(_FOLDER.findall(manifest.name)) for manifest in files]
-    for name in dict.fromkeys(name for some in folders for name in some):
-        differs = len({some.get(name) for some in folders}) > 1
-        wanted = differs if existing is None else name in existing.names
-        for manifest, some in zip(files, folders, strict=True):
-            if name in manifest.columns:
-                continue
-            if wanted and (name in some or existing is None):
-                text = manifest.constants[name] = unquote(some.get(name, "")).replace(_NULL, "")
-                manifest.columns[name] = classify(strings([text.encode()]), CellSorts())
-            elif name in some:
-                manifest.notes.append(f"the folders' {name}=... is not read as a field")
+def _both_integers(a: pa.DataType, b: pa.DataType) -> bool:
+    if pa.types.is_list(a) and pa.types.is_list(b):
+        return _both_integers(a.value_type, b.value_type)
+    return bool(pa.types.is_integer(a) and pa.types.is_integer(b))
 
 
-def check_spellings(
-    manifests: Sequence[Manifest],
-    columns: Mapping[str, CellSorts],
-    types: Mapping[str, str],
-    run: Runner,
-) -> None:
-    """Stop if two cells of one of `columns` differ only in the zeros that end them.
+def _as_stored(kind: pa.DataType) -> pa.DataType:
+    """The type with text for its unknown parts."""
+    if pa.types.is_list(kind):
+        return pa.list_(_as_stored(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _as_stored(field.type)) for field in kind])
+    return pa.string() if kind == _OPEN else kind
 
-    Few columns need a look, as a writer of numbers either fixes their places or drops such zeros.
-    """
-    for column, known in columns.items():
-        if not known.padded or len(known.places) < 2:
-            continue
-        having = (m for m in manifests if isinstance(m.columns.get(column), CellSorts))
-        having = (m for m in having if column not in m.constants)
-        pieces = [piece for m in having for piece in m.pieces if isinstance(piece, LinePiece)]
-        padded = pa.nulls(0, pa.string())
-        for found in run(partial(_padded, piece, column) for piece in pieces):
-            padded = _first_distinct(padded, found)
-        tasks = (partial(_twins, piece, column, padded) for piece in pieces if len(padded))
-        for twins in filter(None, run(tasks)):
-            text, number = (option("types", {**types, column: k}) for k in ("str", "float"))
-            raise ManifestError(
-                f"The field {column!r} has both {twins[0]} and {twins[1]}, which are the same "
-                f"number. Pass {text} if they are ids, or {number} if they are numbers."
-            )
+
+def _completed(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """`kind`, with its unknown parts taken from `other`."""
+    if kind == _OPEN or (kind == pa.list_(_OPEN) and other == pa.json_()):
+        return other
+    if pa.types.is_list(kind) and (pa.types.is_list(other) or pa.types.is_fixed_size_list(other)):
+        return pa.list_(_completed(kind.value_type, other.value_type))
+    if pa.types.is_struct(kind) and pa.types.is_struct(other):
+        others = {field.name: field.type for field in other}
+        return pa.struct([(f.name, _completed(f.type, others.get(f.name, f.type))) for f in kind])
+    return kind
+
+
+def _reopened(kind: pa.DataType, shown: pa.DataType) -> pa.DataType:
+    """`kind`, with the parts unknown that are so in `shown`."""
+    if pa.types.is_list(kind) and pa.types.is_list(shown):
+        return pa.list_(_reopened(kind.value_type, shown.value_type))
+    if pa.types.is_struct(kind) and pa.types.is_struct(shown):
+        parts = {field.name: field.type for field in shown}
+        return pa.struct([(f.name, _reopened(f.type, parts.get(f.name, f.type))) for f in kind])
+    return shown if shown == _OPEN else kind
 
 
 def _padded(piece: LinePiece, column: str) -> pa.Array:

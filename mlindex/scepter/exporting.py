@@ -12,8 +12,8 @@ from mlindex.errors import ArgumentError
 from mlindex.index.records import BUCKET, SOURCE
 from mlindex.index.selection import Part, Selection
 from mlindex.inputs import usable_names
-from mlindex.scepter.lists import USUAL_DELIMITER, LineFormat, size_pair
-from mlindex.scepter.records import DATA_KEY, as_text
+from mlindex.scepter.lists import DATA_KEY, USUAL_DELIMITER, LineFormat, size_pair
+from mlindex.scepter.records import as_text
 from mlindex.storage import Location
 from mlindex.wording import option
 

@@ -14,15 +14,11 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from mlindex.engine.pieces import Piece, Runner
 from mlindex.engine.steps import Constant, Mapped
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.inputs import Input, InputOptions, Origin, Scan, scan
-from mlindex.scepter.lists import Entry, ScepterIndex
-from mlindex.scepter.records import DATA_KEY
+from mlindex.scepter.lists import DATA_KEY, Entry, ScepterIndex
 from mlindex.storage import Location, Pool, StorageOptions
-
-_KEY_FIELD = pa.field(DATA_KEY, pa.string())
 
 
 @dataclass(frozen=True)
@@ -95,35 +91,37 @@ class ScepterLists:
         inputs: Sequence[Input],
         options: InputOptions,
         *,
-        run: Runner,
         scratch: Location,
-        rejects: Location,
         schema: pa.Schema | None,
-        shown: pa.Schema | None,
         progress: Callable[[int], None],
+        **others: Any,
     ) -> Scan:
         """As `inputs.scan`, but if there are several keys, records gain `data_key`."""
         files = [_as_file(one, scratch / f"list-{n}.txt") for n, one in enumerate(inputs)]
-        read = partial(scan, run=run, scratch=scratch)
+        distinct = {str(file.location): file for file in files}  # Two keys may share a list.
+        progress(sum(file.size for file in files) - sum(file.size for file in distinct.values()))
         if self._keyed and schema is not None and DATA_KEY in schema.names:
             schema = schema.remove(schema.get_field_index(DATA_KEY))
-        whole = read(files, options, rejects=rejects, schema=schema, shown=shown, progress=progress)
-        if not self._keyed:
-            return replace(whole, origins=[Origin(None)] * len(whole.pieces))
-        # Types come from all the lists, but only a scan of one key's lists tells its pieces.
-        by_key = defaultdict(list)
-        for file in files:
-            by_key[self._keys[file.name]].append(file)
-        pieces: list[Piece] = []
-        for number, (key, some) in enumerate(by_key.items()):
-            part = read(some, options, rejects=scratch / f"rejects-{number}", schema=whole.schema)
-            pieces += [Mapped(piece, Constant(DATA_KEY, (), key)) for piece in part.pieces]
-        return replace(
-            whole,
-            schema=whole.schema.append(_KEY_FIELD),
-            pieces=pieces,
-            origins=[Origin(None)] * len(pieces),
+        found = scan(
+            list(distinct.values()),
+            options,
+            scratch=scratch,
+            schema=schema,
+            progress=progress,
+            **others,
         )
+        pieces, schema = found.pieces, found.schema
+        if self._keyed:
+            by_file = defaultdict(list)
+            for piece, origin in zip(pieces, found.origins, strict=True):
+                by_file[origin.name].append(piece)
+            pieces = [
+                Mapped(piece, Constant(DATA_KEY, (), self._keys[file.name]))
+                for file in files
+                for piece in by_file[str(file.location)]
+            ]
+            schema = schema.append(pa.field(DATA_KEY, pa.string()))
+        return replace(found, schema=schema, pieces=pieces, origins=[Origin(None)] * len(pieces))
 
 
 def _listed(suffix: str, file: Location) -> Input:

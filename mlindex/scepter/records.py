@@ -14,9 +14,8 @@ from typing import Any, Literal, TypeAlias
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.records import BUCKET, SOURCE, Record
 from mlindex.inputs import InputOptions
-from mlindex.scepter.lists import size_pair, under
+from mlindex.scepter.lists import DATA_KEY, size_pair, under
 
-DATA_KEY = "data_key"
 DEFAULT_IMAGE_SIZE = 512
 
 # Our dicts, or what SCEPTER's single-source or multi-source sampler yields.

@@ -1,4 +1,8 @@
-"""The rules of delimited text, record by record. Every faster path must agree with these."""
+"""The rules of delimited text, record by record. Every faster path must agree with these.
+
+Rows vote on whether their quotes are CSV quoting or text. That tally is judged first for a sample,
+and then for the whole file.
+"""
 
 import functools
 import re
@@ -149,10 +153,10 @@ class TextLayout:
     `header` is the header's line, if any. `unnamed` columns are dropped if they prove empty.
     Unless `settled`, the dialect's quoting is a guess that the whole file may overturn, and unless
     `csv_like`, quotes that no value needs are a reason to ask. Unless `literal`, rows of bare
-    delimiters and repeats of the header are skipped, and with `comments` so are the lines like
-    those that began the file. With `paths_first`, a row that begins with "Total" instead of a path
-    is bad. In a `ragged` table a row of any width is good. Otherwise such a row is bad, and its
-    error suggests `advised_fields`, if there are any.
+    delimiters and repeats of the header are skipped, and so are comments with the mark
+    `comments`, if the file began with some. With `paths_first`, a row that begins with "Total"
+    instead of a path is bad. In a `ragged` table a row of any width is good. Otherwise such a row
+    is bad, and its error suggests `advised_fields`, if there are any.
     """
 
     dialect: Dialect
@@ -164,10 +168,19 @@ class TextLayout:
     settled: bool = True
     csv_like: bool = True
     literal: bool = False
-    comments: bool = False
+    comments: bytes = b""
     paths_first: bool = False
     ragged: bool = False
     advised_fields: tuple[str, ...] = ()
+
+    def is_comment(self, data: bytes, row: TextRow) -> bool:
+        """Whether a line is marked as a comment, and could not be a record."""
+        mark, width = self.comments, len(row.cells or ())
+        if width != self.dialect.width:
+            return data.startswith(mark if width == 1 else mark + b" ", row.start)
+        if mark == b";;" and self.dialect.delimiter == " ":
+            return data.startswith(mark, row.start)
+        return self.paths_first and data.startswith(mark + b" ", row.start)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """`Input`: one file, or some data in memory. Also what a file's name says about it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from mlindex.inputs.base.options import InputOptions
@@ -15,6 +17,7 @@ RANKS = {kind: rank for rank, kind in enumerate(f"{_VIDEOS} {_SOUNDS} {_IMAGES}"
 MEDIA = frozenset(RANKS)
 IMAGES = frozenset(_IMAGES.split())
 SOUNDS = frozenset(_SOUNDS.split())
+SIDECARS = ("txt", "cls", "json")
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _BOOKKEEPING = (
@@ -25,6 +28,8 @@ _BOOKKEEPING = (
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.(?!\.?/)|(?:_SUCCESS|_metadata|_common_metadata|_temporary|__MACOSX)(?:/|$))"
 )
+_COMPRESSIONS = ("gz", "bz2", "xz", "zst", "zstd")
+_COPY = re.compile(r"copy-[0-9a-f]{32}-\d{5,}\.tar(?:\.[0-9a-f]{32}\.tmp)?")
 _ARCHIVE = re.compile(r"(?i)\.(?:zip|tgz|tbz2?|txz|tzst|tar(?:\.(?:gz|bz2|xz|zstd?))?)$")
 
 
@@ -33,14 +38,14 @@ class Media:
     """What a media file's folder says about it.
 
     `parts` are the other files of its record, by their suffixes, and `suffix` is its own. `caption`
-    is the one of them that is stamped with it.
+    is the one of them that is stamped with it. `metadata` are the nearest tables above it.
     """
 
     suffix: str = ""
     parts: tuple[tuple[str, FileInfo], ...] = ()
     label: str | None = None
     caption: FileInfo | None = None
-    metadata: FileInfo | None = None
+    metadata: tuple[FileInfo, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,3 +98,38 @@ def is_hidden(path: str) -> bool:
 def is_bookkeeping(name: str) -> bool:
     """Whether a file that is not media is about a data set, and not a part of it."""
     return name.endswith(_BOOKKEEPING) or name.upper().startswith(("README", "LICENSE"))
+
+
+def split_kind(name: str) -> tuple[str, str]:
+    """A name's stem, and its extension in lower case. That may be two, as in `jpg.txt`."""
+    base = name.rfind("/") + 1
+    dot = name.rfind(".", base)
+    if dot < 0:
+        return name, ""
+    last = name[dot + 1 :].lower()
+    before = -1 if last in MEDIA else name.rfind(".", base, dot)
+    if before >= 0 and (last in _COMPRESSIONS or name[before + 1 : dot].lower() in MEDIA):
+        dot = before
+    return name[:dot], name[dot + 1 :].lower()
+
+
+@lru_cache(4096)
+def rank(suffix: str, chosen: Sequence[str] | None) -> tuple[bool, int, str] | None:
+    """The file with the lowest rank is a record's medium. One with None is not media."""
+    last = suffix.rpartition(".")[2]
+    if chosen is None:
+        return (last != suffix, RANKS[last], suffix) if last in RANKS else None
+    names = [name.lower().removeprefix(".") for name in chosen]
+    found = next((name for name in names if f".{suffix}".endswith(f".{name}")), None)
+    found = suffix if suffix in names else found
+    return None if found is None else (found != suffix, names.index(found), suffix)
+
+
+def is_medium(name: str, chosen: Sequence[str] | None) -> bool:
+    """Whether a file of this name may be a record's medium."""
+    return rank(name[name.rfind("/") + 1 :].partition(".")[2].lower(), chosen) is not None
+
+
+def is_copy(name: str) -> bool:
+    """Whether a file is one of the tars of `copy_media`, whole or half written."""
+    return _COPY.fullmatch(name) is not None

@@ -131,10 +131,10 @@ class Scan:
     pieces: Sequence[Piece]
     notes: Sequence[str]
     rejected: int
-    warnings: Sequence[str] = ()
-    shown: pa.Schema | None = None
-    damaged: Sequence[str | None] = ()
-    origins: Sequence[Origin] = ()
+    warnings: Sequence[str]
+    shown: pa.Schema
+    damaged: Sequence[str | None]
+    origins: Sequence[Origin]
 
 
 @dataclass(frozen=True)

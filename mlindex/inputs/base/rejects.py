@@ -1,8 +1,6 @@
 """Bad rows: the first is raised, or all are kept in a file of JSON Lines."""
 
 import json
-import mmap
-import tempfile
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -49,6 +47,11 @@ class Faults:
         if len(self._held) > _PART_BYTES:
             self.flush()
 
+    def reject(self, fault: Fault) -> None:
+        """Add a fault whose place is known, and raise it now if it stops the build."""
+        self.add(fault)
+        self.check()
+
     def flush(self) -> None:
         if self._held and self.scratch is not None:
             self._parts.append(self.scratch / f"rejects-{uuid.uuid4().hex}")
@@ -77,15 +80,9 @@ class Faults:
 
 
 def write_rejects(all_faults: Iterable[Faults], rejects: Location) -> None:
-    """Gather the tasks' bad rows, of which there is at least one, without holding them all."""
-    with tempfile.TemporaryFile() as file:
+    """Gather the tasks' bad rows, without holding them all."""
+    with rejects.writer(overwrite=True) as file:
         for faults in all_faults:
             for entry in faults.entries():
                 line = json.dumps(entry, ensure_ascii=False) + "\n"
                 file.write(line.encode("utf-8", "backslashreplace"))
-        file.flush()
-        with (
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-            memoryview(mapped) as view,
-        ):
-            rejects.write(view)

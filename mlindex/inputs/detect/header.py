@@ -79,6 +79,8 @@ class _Top:
         lines, wanted = self.lines, self.options.header
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
+            if any(line.is_rule for line in lines[first + 1 : first + 2]):
+                return lines[:first], lines[first]
             if first and self._omits_first_name(first - 1):
                 short = lines[first - 1]
                 return lines[: first - 1], replace(short, cells=["", *short.cells])
@@ -120,7 +122,7 @@ class _Top:
                 places.insert(0, first + 1)  # A spreadsheet's row of groups is above it.
         for index in reversed(range(first)):
             cells = self._uncommented(lines[index]).cells
-            if lines[index].may_be_comment:
+            if lines[index].mark:
                 named = len(cells) == self.width and all(map(looks.could_be_name, cells))
                 if named and index == first - 1 and any(map(looks.is_field_name, cells)):
                     places.append(index)
@@ -133,7 +135,7 @@ class _Top:
         line, below = self.lines[index], self.lines[index + 1 :]
         if len(line.cells) != self.width - 1 or any(map(self._is_record, range(index))):
             return False
-        spaced = self.spaced and not line.may_be_comment
+        spaced = self.spaced and not line.mark
         if spaced and names_over_numbers(line.cells, [x.cells for x in below]):
             return True
         numbered = all(x.text.startswith(f'"{n}"') for n, x in enumerate(below[:3], 1))
@@ -149,8 +151,8 @@ class _Top:
         line = self.lines[index]
         if len(line.cells) != self.width or line.is_comment:
             return False
-        if line.may_be_comment and line.cells[0] != "#":
-            return not line.text.startswith("##") and not self._names_below(index)
+        if line.mark and line.cells[0] != line.mark:
+            return not line.text.startswith(2 * line.mark) and not self._names_below(index)
         if self.width == 1 or any(line.cells[1:]):
             return True
         return not self._names_below(index, 1) and not self._is_heading(index)
@@ -192,10 +194,11 @@ class _Top:
         line = self.lines[index]
         if self._is_record(index):
             return False
-        if line.may_be_comment:
+        if line.mark:
             votes = self._votes(line.cells, index + 1)
             unlike = len(line.cells) != self.width or votes["data"] <= votes["header"]
-            return unlike or (self.spaced and line.text[0] == ";")
+            # Names begin with neither of the other marks, so the votes say nothing of those.
+            return unlike or (line.mark != "#" and (self.spaced or self.width == 1))
         alone = not any(line.cells[1:]) and not looks.is_field_name(line.text)
         return bool(self.options.header and alone) or self._is_heading(index)
 
@@ -225,7 +228,12 @@ class _Top:
         lettered = len(names) > 1 and names == list(string.ascii_lowercase[: len(names)])
         if header or 2 * known > len(names) or votes["known over sentences"] or lettered:
             return True
-        return None if len(names) > 1 or (self.sample.tabular and " " not in names[0]) else False
+        if len(names) > 1:
+            return None
+        # A lone word may be a name that is not familiar, if all that follows is phrases.
+        phrases = [" " in line.text for line in self.lines[below:][:60]]
+        unlike = self.sample.tabular or (len(phrases) >= 5 and all(phrases))
+        return None if unlike and " " not in names[0] else False
 
     def _names_a_list(self, name: str, below: int) -> bool:
         """Whether a familiar word is over phrases. Among words, `video` may be a class."""

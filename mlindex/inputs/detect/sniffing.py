@@ -13,7 +13,10 @@ from mlindex.inputs.detect.looks import share
 from mlindex.wording import option
 
 _MOST_ROWS = 300
-_COMMENTS = ("# ", ";; ", ";;; ")  # NIST's formats and CMUdict have the semicolons.
+# NIST's formats and CMUdict have the semicolons, and MATLAB and lists of edges the percent sign.
+_COMMENT = re.compile(r"(?:#|%|;;;?)(?: |$)")
+# Under a header, as in Markdown's `|---|:-:|` or `---- ---`. A lone dash may be a value.
+_RULE = re.compile(r"(?=\|.*-|[ :]*---+[ :|]+-)[-|: ]+")
 
 _RARE_IN_TEXT = (SCEPTER_DELIMITER, "\t", "\x01", "\x1f")
 _CANDIDATES = (*_RARE_IN_TEXT, "|||", "|", ";", ",", "::")
@@ -22,20 +25,24 @@ _OPEN_BRACKET = re.compile(r"(?:[(\[{]|<\w)[^)\]}>]*$")
 
 @dataclass(frozen=True)
 class Line:
-    """A row of the sample that is not blank. Broken quoting leaves it without cells."""
+    """A row of the sample that is not blank. Broken quoting leaves it without cells.
+
+    `mark` is what it begins with, if that may make it a comment.
+    """
 
     start: int
     end: int
     text: str
     cells: list[str]
+    mark: str
 
     @property
     def is_comment(self) -> bool:
-        return f"{self.text} ".startswith(_COMMENTS)
+        return bool(self.mark and _COMMENT.match(self.text))
 
     @property
-    def may_be_comment(self) -> bool:
-        return self.is_comment or self.text.startswith("#")
+    def is_rule(self) -> bool:
+        return bool(_RULE.fullmatch(self.text))
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Sample:
 
 
 class Trial:
-    """The sample as one dialect reads it. `body` is its `lines` without comments."""
+    """The sample as one dialect reads it. `body` is its `lines` without comments and rules."""
 
     def __init__(self, sample: Sample, dialect: Dialect) -> None:
         self.dialect, self.tally, self.lines = dialect, Counter[str](), list[Line]()
@@ -59,11 +66,13 @@ class Trial:
             if row.cells is None or row.quoted or any(row.cells):
                 text = sample.data[row.start : row.end].decode(errors="replace").rstrip("\r\n")
                 cells = [cell.decode(errors="replace") for cell in row.cells or ()]
-                self.lines.append(Line(row.start, row.end, text, cells))
-        body = list(itertools.dropwhile(lambda line: line.may_be_comment, self.lines))
+                self.lines.append(
+                    Line(row.start, row.end, text, cells, _mark(text, cells, dialect))
+                )
+        body = list(itertools.dropwhile(lambda line: line.mark, self.lines))
         if len(body) < len(self.lines):
             body = [line for line in body if not line.is_comment]
-        self.body = body or self.lines
+        self.body = [line for line in body if not line.is_rule] or self.lines
         widths = Counter(len(line.cells) for line in self.body if line.cells)
         self.width = max(widths, key=lambda width: (widths[width], width > 1), default=1)
         for row in taken:
@@ -81,6 +90,12 @@ class Trial:
     @property
     def paths_first(self) -> bool:
         return share(looks.has_extension(line.cells[0]) for line in self.split) > 0.9
+
+
+def _mark(text: str, cells: list[str], dialect: Dialect) -> str:
+    if text.startswith("%"):  # `% correct,path` is a header.
+        return "%" if len(cells) == 1 or dialect.delimiter == " " else ""
+    return "#" if text.startswith("#") else ";;" if _COMMENT.match(text) else ""
 
 
 def sniff(sample: Sample, options: InputOptions) -> Trial:

@@ -70,9 +70,10 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
     if titles:
         skipped = counted(len(titles), "line")
         warnings.append(f"skipped {skipped} above the records, from {titles[0].text[:60]!r}")
-    if header and not literal and (units := _units_row(trial, end)):
-        warnings.append(f"skipped a row of units under the header, {units.text[:60]!r}")
-        end = units.end
+    if header and not literal and (under := _rule_or_units(trial, end)):
+        what = "a rule" if under.is_rule else "a row of units"
+        warnings.append(f"skipped {what} under the header, {under.text[:60]!r}")
+        end = under.end
     records = [line for line in trial.lines if line.start >= end]
     given = [cell.strip() for cell in header.cells] if header else []
     doubt = None
@@ -92,6 +93,9 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
     listed = not dialect.delimiter and not sample.tabular
     advised = 0 if header or fields else ragged_width(records, len(names))
     spaced = dialect.delimiter == " " and not dialect.quoting
+    firsts = (line.cells[0] for line in records if line.cells)
+    paths_first = not literal and share(look(cell) == "file" for cell in firsts) > 0.5
+    mark = next((line.mark for line in titles if line.mark), "")
     layout = TextLayout(
         dialect,
         tuple(names),
@@ -102,9 +106,8 @@ def detect_table(head: Head, expected: Sequence[str] = ()) -> Detected:
         settled=bool(options.quoting or dialect.overflow or spaced or listed),
         csv_like=_is_by_csv_writer(header, trial),
         literal=literal,
-        comments=len(names) > 1 and any(line.may_be_comment for line in titles),
-        paths_first=not literal
-        and share(look(x.cells[0]) == "file" for x in records if x.cells) > 0.5,
+        comments=mark.encode() if len(names) > 1 or paths_first else b"",
+        paths_first=paths_first,
         ragged=bool(options.ragged),
         advised_fields=_numbered(advised) if advised <= _MOST_ADVISED_FIELDS else (),
     )
@@ -124,9 +127,11 @@ def _is_by_csv_writer(header: Line | None, trial: Trial) -> bool:
     return bool(header and '"' in header.text) or share(commas) == 1
 
 
-def _units_row(trial: Trial, header_end: int) -> Line | None:
-    """The row under a header, if it has a short word over each column of numbers and no more."""
+def _rule_or_units(trial: Trial, header_end: int) -> Line | None:
+    """The row under a header, if it is a rule, or just a short word over each column of numbers."""
     lines = [line for line in trial.lines if line.start >= header_end][:60]
+    if lines and lines[0].is_rule:
+        return lines[0]
     if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
         return None
     below = [set(map(look, cells)) for cells in zip(*(x.cells for x in lines[1:]), strict=True)]

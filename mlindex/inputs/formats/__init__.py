@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from mlindex.errors import unknown
+from mlindex.inputs.base.input import SIDECARS
 from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.formats.arrow import ArrowFormat
@@ -44,9 +45,12 @@ FORMATS: tuple[Format, ...] = (
     JsonFormat(),
     CsvFormat(),
 )
-EXTENSIONS: tuple[str, ...] = tuple(
-    extension for format in FORMATS for extension in format.extensions
-)
+TOKEN_FORMATS = (*MegatronFormat.names, *NumpyFormat.names, *FlatTokensFormat.names)
+# By extension: files that may be anything beside others, the manifests, and those of them that
+# cannot belong to a medium.
+TOKEN_KINDS = {*MegatronFormat.extensions, *NumpyFormat.extensions}
+MANIFESTS = {extension for format in FORMATS for extension in format.extensions} - TOKEN_KINDS
+TABLES = MANIFESTS - set(SIDECARS)
 # The scan hands these to the readers of media, so they have no `Format`.
 ARCHIVES = ("tar", "zip")
 NAMES: tuple[str, ...] = (*sorted(format.names[0] for format in FORMATS), *ARCHIVES)

@@ -1,4 +1,7 @@
-"""JSON that is not in lines: an array, an object that holds arrays, or several objects."""
+"""JSON that is not in lines: an array, an object that holds arrays, or several objects.
+
+A document may have any size. Only one record has to fit in memory.
+"""
 
 import itertools
 import json
@@ -10,6 +13,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from mlindex.engine.pieces import Columns
+from mlindex.engine.tasks import grouped
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, TextPiece, unchanged, values_in
 from mlindex.inputs.base.rejects import Fault, Faults
@@ -48,13 +52,9 @@ class JsonPiece(TextPiece):
     rows: int = 0
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
-        batch, size = [], 0
-        for record, length in self.records(Shapes(self.forced), Faults(None)):
-            batch.append(record)
-            if (size := size + length) > _BATCH_CHARACTERS:
-                yield from to_batches(batch, self.types)
-                batch, size = [], 0
-        yield from to_batches(batch, self.types)
+        records = self.records(Shapes(self.forced), Faults(None))
+        for some in grouped(records, lambda pair: pair[1], _BATCH_CHARACTERS):
+            yield from to_batches([record for record, _ in some], self.types)
 
     def records(self, shapes: Shapes, faults: Faults) -> Iterator[tuple[Record, int]]:
         """Each good record, and its length."""
@@ -83,7 +83,7 @@ class JsonFormat:
             cursor = JsonCursor(stream, text)
             path = None if cursor.peek() == "[" else head.options.records or find_records(cursor)
         piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
-        faults = Faults(setting.skipped, head.name)
+        faults = setting.faults(head.name)
         rows = sum(1 for _ in piece.records(shapes, faults))
         faults.flush()
         description = f"JSON with its records under {path!r}" if path else "a JSON document"

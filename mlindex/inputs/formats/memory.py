@@ -1,7 +1,8 @@
 """Data in memory: tables stay where they are, and what can be read only once is spilled."""
 
+import itertools
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from mlindex.engine.pieces import Columns
+from mlindex.engine.pieces import Columns, Piece
+from mlindex.engine.tasks import grouped
 from mlindex.errors import CorruptIndexError, ManifestError
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, values_in
 from mlindex.inputs.base.rejects import Fault
@@ -56,36 +58,45 @@ class SpilledPiece:
 
 
 def survey_memory(data: Any, setting: ScanSetting) -> Manifest:
-    scratch, piece_bytes = setting.scratch, setting.piece_bytes
     if isinstance(data, pa.Table | pa.RecordBatch):
         table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
         manifest = typed_manifest(NAME, "an Arrow table", table.schema)
         for batch in table.to_batches():
             look_at(manifest, batch)
-        step = max(piece_bytes * table.num_rows // max(plain_size(table), 1), 1)
+        step = max(setting.piece_bytes * table.num_rows // max(plain_size(table), 1), 1)
         for start in range(0, table.num_rows, step):
             part = table.slice(start, step)
             digest = xxhash.xxh3_128_hexdigest(_serialise(part))
             manifest.pieces.append(_TablePiece(part, part.num_rows, digest))
-        return manifest
-    if hasattr(data, "__arrow_c_stream__"):
-        reader = data if isinstance(data, pa.RecordBatchReader) else None
-        return _spill_batches(
-            reader or pa.RecordBatchReader.from_stream(data), scratch, piece_bytes
-        )
-    manifest = Manifest(NAME, "Python dicts", faults=[setting.faults(NAME)])
-    spill_records(manifest, data, setting.options.types or {}, scratch, piece_bytes)
+    elif hasattr(data, "__arrow_c_stream__"):
+        is_reader = isinstance(data, pa.RecordBatchReader)
+        reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
+        manifest = typed_manifest(NAME, "an Arrow stream", reader.schema)
+        manifest.pieces += spill_batches(_looked_at(manifest, reader), setting)
+    else:
+        manifest = Manifest(NAME, "Python dicts", faults=[setting.faults(NAME)])
+        spill_records(manifest, data, setting)
     return manifest
 
 
-def spill_records(
-    manifest: Manifest,
-    records: Iterable[Any],
-    types: Mapping[str, str],
-    scratch: Location,
-    piece_bytes: int,
-) -> None:
+def _looked_at(manifest: Manifest, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    for batch in reader:
+        for part in plain_batches(batch):
+            look_at(manifest, part)
+            yield part
+
+
+def spill_batches(batches: Iterable[pa.RecordBatch], setting: ScanSetting) -> Iterator[Piece]:
+    """Batches of plain types as pieces, whose files are under scratch."""
+    limit = min(setting.piece_bytes, 4 * _SPILL_BYTES)
+    for _, alike in itertools.groupby(batches, lambda batch: batch.schema):
+        for some in grouped(filter(len, alike), lambda batch: batch.nbytes, limit):
+            yield _spill(plain_batches(pa.concat_batches(some)), setting.scratch)
+
+
+def spill_records(manifest: Manifest, records: Iterable[Any], setting: ScanSetting) -> None:
     """Add `records` to a manifest, and the bad ones to its last Faults."""
+    types, limit = setting.options.types or {}, min(setting.piece_bytes, _SPILL_BYTES)
     faults, shapes, held, size = manifest.faults[-1], Shapes(types), list[Record](), 0
 
     def flush() -> None:
@@ -93,7 +104,7 @@ def spill_records(
             batch = to_batch(held, {name: type_of(s) for name, s in shapes.fields.items()})
         except (ValueError, pa.ArrowException) as error:
             raise ManifestError(f"{manifest.name}: {error}.") from None
-        manifest.pieces.append(spill([batch], scratch))
+        manifest.pieces.append(_spill([batch], setting.scratch))
         manifest.learn(values_in(shapes))
 
     for number, record in enumerate(records, 1):
@@ -103,11 +114,10 @@ def spill_records(
                 raise ValueError(TOO_LONG)
             held.append(shapes.admit(plain))
         except (ValueError, RecursionError) as error:
-            faults.add(Fault(None, f"record {number}: {error}", f"{record!r:.10000}"))
-            faults.check()
+            faults.reject(Fault(None, f"record {number}: {error}", f"{record!r:.10000}"))
             continue
         size += length
-        if size >= min(piece_bytes, _SPILL_BYTES) or len(held) * len(shapes.fields) >= BATCH_CELLS:
+        if size >= limit or len(held) * len(shapes.fields) >= BATCH_CELLS:
             flush()
             shapes, held, size = Shapes(types), [], 0
     if held:
@@ -125,27 +135,7 @@ def _size(value: Any) -> int:
     return 8
 
 
-def _spill_batches(reader: pa.RecordBatchReader, scratch: Location, piece_bytes: int) -> Manifest:
-    manifest = typed_manifest(NAME, "an Arrow stream", reader.schema)
-    held, size = list[pa.RecordBatch](), 0
-
-    def flush() -> None:
-        manifest.pieces.append(spill(list(plain_batches(pa.concat_batches(held))), scratch))
-
-    for batch in reader:
-        for part in plain_batches(batch):
-            look_at(manifest, part)
-            held.append(part)
-            if (size := size + part.nbytes) >= min(piece_bytes, 4 * _SPILL_BYTES):
-                flush()
-                held, size = [], 0
-    if held:
-        flush()
-    return manifest
-
-
-def spill(batches: list[pa.RecordBatch], scratch: Location) -> SpilledPiece:
-    """Batches of one schema as a piece, whose file is under `scratch`."""
+def _spill(batches: Iterable[pa.RecordBatch], scratch: Location) -> SpilledPiece:
     table = pa.Table.from_batches(batches)
     data, location = _serialise(table), scratch / f"records-{uuid.uuid4().hex}.arrows"
     location.write_unsynced(memoryview(data))

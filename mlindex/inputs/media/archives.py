@@ -1,4 +1,8 @@
-"""The members of a tar or a zip, read once from start to end."""
+"""The members of a tar or a zip, read once from start to end.
+
+`tarfile` takes a damaged or cut-off header for the end of the archive, and stops at the first of
+several tars that were joined. Either would lose records without a word.
+"""
 
 import bz2
 import contextlib
@@ -20,14 +24,23 @@ from typing import IO, Any, NamedTuple, Self, cast
 import pyarrow as pa
 import xxhash
 
+from mlindex.errors import ManifestError, MlindexError, StorageError
+from mlindex.inputs.base.input import extension
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
+from mlindex.storage import Location
 from mlindex.storage.ranges import LIMIT, MAX_INFLATED_BYTES, Range
 
 IN_MEMORY_BYTES = MAX_RECORD_BYTES
-TOO_LARGE = f"it inflates to more than {LIMIT}"
+_TOO_LARGE = f"it inflates to more than {LIMIT}"
 
 Wanted = Callable[[str], bool]  # Whether the content of a large member of this name is needed.
 
+_AHEAD_BYTES = 16 << 20
+_DAMAGE = (
+    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(EOFError, OSError, ValueError, OverflowError, RecursionError),
+)
 _STEP_BYTES = 1 << 20
 # In Shift-JIS and its like, the second byte of a character may be that of a backslash.
 _BACKSLASH = re.compile(r"(?<![\udc80-\udcff])\\")
@@ -76,6 +89,33 @@ class Member(NamedTuple):
     link: str | None = None
 
 
+def members_of(
+    location: Location, size: int, options: InputOptions, wanted: Wanted
+) -> Iterator[Member]:
+    """An archive's files and links, in the order in which they lie. It may raise DamageError."""
+    url, encoding = str(location), options.encoding or "utf-8"
+    encoding = encoding if "a".encode(encoding) == b"a" else "utf-8"  # No names are in UTF-16.
+    try:
+        with location.open(size, ahead=tarfile.BLOCKSIZE) as file:
+            head = file.read(tarfile.BLOCKSIZE)
+        if head.startswith(b"version https://"):
+            raise DamageError("it is a Git LFS pointer. Fetch it with `git lfs pull`")
+        named_zip = (options.format or extension(location.name)) == "zip"
+        with location.open(size, ahead=_AHEAD_BYTES) as file:
+            if head.startswith(b"PK\x03\x04") or (named_zip and b"ustar" not in head):
+                yield from _zip_members(file, url, encoding, wanted)
+            else:
+                yield from _tar_members(file, head, url, encoding, wanted)
+    except MlindexError:
+        raise
+    except NotImplementedError as error:
+        raise ManifestError(f"{url} cannot be read: {error}. Unpack it.") from None
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno:  # Decompressors give no number.
+            raise StorageError(f"Could not read {url}: {error}.") from error
+        raise DamageError(str(error).rstrip(". ") or "it ends too soon") from None
+
+
 class Watched(io.RawIOBase):
     """A file that shows `seen` each run of bytes that is read from it, with its offset."""
 
@@ -101,7 +141,7 @@ class Watched(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iterator[IO[bytes]]:
+def _held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iterator[IO[bytes]]:
     """The next `size` bytes of `source`, as a file, which is empty if they are many and not wanted.
 
     A large member waits in a temporary file that has no name. `digest` is updated with the bytes.
@@ -121,7 +161,7 @@ def held(source: IO[bytes], size: int, wanted: bool, digest: Any = None) -> Iter
         yield file
 
 
-def symbolic_link(name: str, target: str) -> Member:
+def _symbolic_link(name: str, target: str) -> Member:
     return Member(name, link=posixpath.join(posixpath.dirname(name), name_as_text(target)) or ".")
 
 
@@ -167,7 +207,7 @@ class _StrictInfo(tarfile.TarInfo):
             tar.fileobj = file
 
 
-def tar_members(
+def _tar_members(
     file: IO[bytes], head: bytes, url: str, encoding: str, wanted: Wanted
 ) -> Iterator[Member]:
     """The files and links of the tar `file`, which begins with `head`."""
@@ -182,15 +222,15 @@ def tar_members(
             if info.islnk():
                 yield Member(name, link=name_as_text(info.linkname) or ".")
             elif info.issym():
-                yield symbolic_link(name, info.linkname)
+                yield _symbolic_link(name, info.linkname)
             elif not info.isreg():
                 continue
             elif (inflate or info.issparse()) and size > MAX_INFLATED_BYTES:
-                yield Member(name, problem=TOO_LARGE)
+                yield Member(name, problem=_TOO_LARGE)
             elif inflate or info.issparse():
                 inflated = tar.extractfile(info)
                 assert inflated is not None
-                with held(inflated, size, wanted=True) as content:
+                with _held(inflated, size, wanted=True) as content:
                     yield Member(name, size, content)
             elif size <= IN_MEMORY_BYTES:  # The usual case, so it takes the fewest steps.
                 if len(data := file.read(size)) < size:
@@ -199,7 +239,7 @@ def tar_members(
                 yield Member(name, size, io.BytesIO(data), place)
             else:
                 digest = xxhash.xxh3_64()
-                with held(file, size, wanted(name), digest) as content:
+                with _held(file, size, wanted(name), digest) as content:
                     place = Range(url, info.offset_data, size, digest.intdigest())
                     yield Member(name, size, content, place)
 
@@ -277,7 +317,7 @@ def _is_filler(rest: IO[bytes]) -> bool:
     return len(data) < tarfile.RECORDSIZE and b"ustar" not in data
 
 
-def zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Iterator[Member]:
+def _zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Iterator[Member]:
     """The files and links of the zip `file`. Each is checked against its CRC."""
     # A member's stored bytes are hashed as `zipfile` reads them, so that they are read once.
     digest = xxhash.xxh3_64()
@@ -295,16 +335,16 @@ def zip_members(file: IO[bytes], url: str, encoding: str, wanted: Wanted) -> Ite
             if stat.S_ISLNK(info.external_attr >> 16):
                 with archive.open(info) as link:
                     target = link.read(_LONGEST_PATH).decode(encoding, "surrogateescape")
-                yield symbolic_link(name, target)
+                yield _symbolic_link(name, target)
                 continue
             if info.compress_type != zipfile.ZIP_STORED and size > MAX_INFLATED_BYTES:
-                yield Member(name, problem=TOO_LARGE)
+                yield Member(name, problem=_TOO_LARGE)
                 continue
             with archive.open(info) as inflated:
                 start = file.tell()  # After the local header, whose length only it gives.
                 digest.reset()
                 ranged = info.compress_type in _RANGED
-                with held(inflated, size, wanted(name) or not ranged) as content:
+                with _held(inflated, size, wanted(name) or not ranged) as content:
                     end = file.tell()
                     deflated = size > 0 and info.compress_type == zipfile.ZIP_DEFLATED
                     if deflated:  # Its last bytes may only say that it ends.

@@ -19,7 +19,8 @@ from mlindex.errors import ArgumentError, unknown
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece
-from mlindex.inputs.formats.memory import spill
+from mlindex.inputs.formats.memory import spill_batches
+from mlindex.inputs.formats.parquet import ParquetPiece
 from mlindex.inputs.media.archives import Watched
 from mlindex.inputs.media.probing import FIELDS, Probed, probe
 from mlindex.inputs.media.shards import (
@@ -29,12 +30,9 @@ from mlindex.inputs.media.shards import (
     needs_copy,
     writing_shards,
 )
-from mlindex.inputs.types.shapes import type_of
-from mlindex.storage import Location
 from mlindex.storage.ranges import Range
 from mlindex.wording import option, spelled
 
-_SPILL_BYTES = 8 << 20
 _LOOKED_AT = 16  # Rows.
 
 _SEARCH_BYTES = 256 << 10
@@ -126,7 +124,7 @@ def _holding_bytes(manifest: Manifest) -> dict[str, pa.DataType]:
 
 def _type(column: Any) -> pa.DataType:
     if isinstance(column, Values):
-        return type_of(column.shape)
+        return column.type
     return column if isinstance(column, pa.DataType) else pa.string()
 
 
@@ -149,8 +147,8 @@ def _has_media(value: Any) -> bool:
 
 def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
     """Whether the values of some of `fields` are not in their file as they are."""
-    with trail_of(piece.location, piece.size) as trail:
-        if piece.format == "parquet":
+    with _trail_of(piece) as trail:
+        if isinstance(piece, ParquetPiece):  # A value that does not shrink may be there by chance.
             group = pq.read_metadata(trail.file).row_group(piece.groups[0])
             return any(
                 column.compression != "UNCOMPRESSED"
@@ -159,37 +157,10 @@ def _is_compressed(piece: ColumnarPiece, fields: Sequence[str]) -> bool:
             )
         first = next(piece.read_from(trail.file))[:_LOOKED_AT]
         values = (_first(value) for name in fields for value in first[name].to_pylist())
-        return any(data and Finder(trail).find(data) is None for data, _ in map(_content, values))
+        return any(data and _Finder(trail).find(data) is None for data, _ in map(_content, values))
 
 
-def _locate(
-    piece: Piece, first_row: int, name: str, fields: Types, setting: ScanSetting
-) -> tuple[list[Piece], set[str], Faults]:
-    """A piece's records with paths, spilled; the fields that probing added; and its bad rows."""
-    options, faults = setting.options, setting.faults(name)
-    probing = faults if options.probe else None
-    pieces, held, size = list[Piece](), list[pa.RecordBatch](), 0
-    with contextlib.ExitStack() as stack:
-        shards = trail = batches = None
-        if options.copy_media is not None:
-            shards = stack.enter_context(writing_shards(setting.scratch, (piece, list(fields))))
-        elif isinstance(piece, ColumnarPiece):
-            check_address(piece.location)
-            trail = stack.enter_context(trail_of(piece.location, piece.size))
-            batches = piece.read_from(trail.file)
-        maker = _RangeMaker(name, first_row, fields, trail, shards, probing)
-        for batch in map(maker.with_paths, batches or piece.read()):
-            if held and (size >= _SPILL_BYTES or batch.schema != held[0].schema):
-                pieces.append(spill(held, setting.scratch))
-                held, size = [], 0
-            held.append(batch)
-            size += batch.nbytes
-    pieces += [spill(held, setting.scratch)] if held else []
-    faults.flush()
-    return pieces, maker.probed, faults
-
-
-class Trail:
+class _Trail:
     """The bytes that have been read from `file`. They can be read again, without a request."""
 
     def __init__(self, source: IO[bytes], again: IO[bytes], *, is_copy: bool) -> None:
@@ -221,19 +192,25 @@ class Trail:
 
 
 @contextlib.contextmanager
-def trail_of(location: Location, size: int) -> Iterator[Trail]:
+def _trail_of(piece: ColumnarPiece) -> Iterator[_Trail]:
     """What is read from a store is kept in a temporary file, at the same offsets."""
+    location, size = piece.location, piece.size
     with (
         location.open(size, ahead=64 << 10) as source,
         location.open(size) if location.on_disk else tempfile.TemporaryFile() as again,
     ):
-        yield Trail(source, again, is_copy=not location.on_disk)
+        yield _Trail(source, again, is_copy=not location.on_disk)
 
 
-class Finder:
-    """Finds the values of one column, which are asked for in order."""
+class _Finder:
+    """Finds where the values of one column lie. They are asked for in order.
 
-    def __init__(self, trail: Trail) -> None:
+    Neither Parquet's reader nor Arrow's tells that. But a value that is stored plainly is among the
+    bytes that the reader has just read, and after the value before it, so a search finds it in one
+    pass. Any place that has the same bytes would do as well.
+    """
+
+    def __init__(self, trail: _Trail) -> None:
         self._trail, self._next = trail, 0
         self._found: dict[int, int] = {}  # A dictionary page holds a repeated value only once.
 
@@ -264,25 +241,37 @@ class Finder:
             size = 2 * len(value) + _SEARCH_BYTES
 
 
-class _RangeMaker:
-    """Gives each value a range: in `shards` if it is copied, or else in the file of `trail`.
+def _locate(
+    piece: Piece, first_row: int, name: str, fields: Types, setting: ScanSetting
+) -> tuple[list[Piece], set[str], Faults]:
+    """A piece's records with paths, spilled; the fields that probing added; and its bad rows."""
+    maker, batches = _RangeMaker(name, first_row, fields, setting), piece.read()
+    with contextlib.ExitStack() as stack:
+        if setting.options.copy_media is not None:
+            shards = writing_shards(setting.scratch, (piece, list(fields)))
+            maker.shards = stack.enter_context(shards)
+        elif isinstance(piece, ColumnarPiece):
+            check_address(piece.location)
+            trail = stack.enter_context(_trail_of(piece))
+            maker.finders = {field: _Finder(trail) for field in fields}
+            batches = piece.read_from(trail.file)
+        pieces = list(spill_batches(map(maker.with_paths, batches), setting))
+    maker.faults.flush()
+    return pieces, maker.probed, maker.faults
 
-    With `faults`, it probes the first field, and leaves out the rows for which that fails.
+
+class _RangeMaker:
+    """Gives each value a range: in `shards` if it is copied, or else by its field's finder.
+
+    With `probe`, it probes the first field, and leaves out the rows for which that fails.
     """
 
-    def __init__(
-        self,
-        name: str,
-        first_row: int,
-        fields: Types,
-        trail: Trail | None,
-        shards: Shards | None,
-        faults: Faults | None,
-    ) -> None:
-        self._name, self._fields, self._shards, self._faults = name, fields, shards, faults
-        self._finders = {field: Finder(trail) for field in fields} if trail else {}
+    def __init__(self, name: str, first_row: int, fields: Types, setting: ScanSetting) -> None:
+        self._name, self._fields, self._probes = name, fields, setting.options.probe
         self._row = first_row - 1
-        self.probed: set[str] = set()
+        self.shards: Shards | None = None
+        self.finders: dict[str, _Finder] = {}
+        self.probed, self.faults = set[str](), setting.faults(name)
 
     def with_paths(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -306,24 +295,23 @@ class _RangeMaker:
 
     def _probe(self, value: Any) -> Probed | None:
         data, name = _content(_first(value))
-        if self._faults is None or data is None:
+        if not self._probes or data is None:
             return {}
         try:
             return probe(io.BytesIO(data), kind_of(data, name))
         except ValueError as error:
-            self._faults.add(Fault(None, str(error), file=f"{self._name}, row {self._row}"))
-            self._faults.check()
+            self.faults.reject(Fault(None, str(error), file=f"{self._name}, row {self._row}"))
             return None
 
     def _path(self, field: str, value: Any) -> str | None:
         data, name = _content(value)
         if data is None:  # The Hub's way to refer to a file.
             return name
-        if self._shards is not None:
-            return str(self._shards.add(f"{self._row}.{field}", len(data), [data]))
-        start = self._finders[field].find(data) if self._finders else None
+        if self.shards is not None:
+            return str(self.shards.add(f"{self._row}.{field}", len(data), [data]))
+        start = self.finders[field].find(data) if self.finders else None
         if start is None:
-            why = "is compressed" if self._finders else "is in no file"
+            why = "is compressed" if self.finders else "is in no file"
             raise needs_copy(f"The field {field!r} of {self._name} {why}")
         return str(Range(self._name, start, len(data), xxhash.xxh3_64_intdigest(data)))
 

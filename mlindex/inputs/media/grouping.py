@@ -6,7 +6,8 @@ that follows it. At first those are the stem and the extension. Two rules then c
 - A stem may end in a *tag*, as `0.left` and `0_points` do. If the other names show that a tag
   stands for a part of a record, it moves to the suffix. Otherwise it stays, as in `St. Paul.jpg`.
 - A path may have a word for an *annotation*, as `masks/0.png` does. It gets the key of the medium
-  with the same *gist*, which is a path without such words and without those like `images`.
+  with the same *gist*, which is a path without such words and without those like `images`. Where
+  `target/` lies beside `source/` alone, those two count as such words.
 
 The names wait in a temporary database on disk, so a record's files need not be adjacent.
 """
@@ -23,18 +24,23 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.input import IMAGES, MEDIA, RANKS, SOUNDS, extension, is_bookkeeping
+from mlindex.inputs.base.input import (
+    IMAGES,
+    MEDIA,
+    RANKS,
+    SIDECARS,
+    SOUNDS,
+    extension,
+    is_bookkeeping,
+    is_medium,
+    rank,
+    split_kind,
+)
 from mlindex.inputs.base.options import InputOptions
-from mlindex.inputs.formats import EXTENSIONS
 from mlindex.wording import counted, option
 
-SIDECARS = ("txt", "cls", "json")
-TOKEN_KINDS = {"idx", "bin", "npy"}  # Beside other files, these may be anything.
-MANIFESTS = set(EXTENSIONS) - TOKEN_KINDS
-TABLES = MANIFESTS - set(SIDECARS)
 MAX_PARTS = 1000
 
-_COMPRESSIONS = ("gz", "bz2", "xz", "zst", "zstd")
 _TAG = re.compile(r"(?i)(?:\.[a-z][\w-]*){0,8}\.[\w-]+$|[_-][a-z]+$")
 _MARK = re.compile("[._-]")
 _SPLIT_WORDS = "train(?:ing)?|val(?:id|idation)?|dev|test(?:ing)?|eval(?:uation)?"
@@ -48,6 +54,12 @@ _ANNOTATIONS = (
 _CONTAINER = re.compile(rf"(?i)(?:{_CONTAINERS})[\d_-]*")
 _ANNOTATION = re.compile(_WORD.format(_ANNOTATIONS))
 _ROLE = re.compile(_WORD.format(f"{_CONTAINERS}|{_ANNOTATIONS}"))
+# Two folders that may be two classes, or else hold the halves of the same records.
+_PAIRS = (
+    *(("source", "target"), ("src", "tgt"), ("input", "target"), ("input", "output")),
+    *(("noisy", "clean"), ("blur", "sharp"), ("lr", "hr"), ("lq", "hq"), ("low", "high")),
+    *(("before", "after"), ("left", "right")),
+)
 
 _STEMS = """
 CREATE TABLE stems AS SELECT key stem, name, base, tag, max(media) media FROM files GROUP BY key;
@@ -138,36 +150,6 @@ class LeftOut:
         )
 
 
-def split_kind(name: str) -> tuple[str, str]:
-    """A name's stem, and its extension in lower case. That may be two, as in `jpg.txt`."""
-    base = name.rfind("/") + 1
-    dot = name.rfind(".", base)
-    if dot < 0:
-        return name, ""
-    last = name[dot + 1 :].lower()
-    before = -1 if last in MEDIA else name.rfind(".", base, dot)
-    if before >= 0 and (last in _COMPRESSIONS or name[before + 1 : dot].lower() in MEDIA):
-        dot = before
-    return name[:dot], name[dot + 1 :].lower()
-
-
-@lru_cache(4096)
-def rank(suffix: str, chosen: Sequence[str] | None) -> tuple[bool, int, str] | None:
-    """The file with the lowest rank is a record's medium. One with None is not media."""
-    last = suffix.rpartition(".")[2]
-    if chosen is None:
-        return (last != suffix, RANKS[last], suffix) if last in RANKS else None
-    names = [name.lower().removeprefix(".") for name in chosen]
-    found = next((name for name in names if f".{suffix}".endswith(f".{name}")), None)
-    found = suffix if suffix in names else found
-    return None if found is None else (found != suffix, names.index(found), suffix)
-
-
-def is_medium(name: str, chosen: Sequence[str] | None) -> bool:
-    """Whether a file of this name may be a record's medium."""
-    return rank(name[name.rfind("/") + 1 :].partition(".")[2].lower(), chosen) is not None
-
-
 class FileGrouper:
     """The files of the folder or archive `name`. First `add` them all, and then take `groups`."""
 
@@ -178,6 +160,7 @@ class FileGrouper:
         self._folders: set[str] = set()
         self._media_folders: set[str] = set()
         self._lesser: set[str] = set()  # The suffixes of media, such as masks, that need a medium.
+        self._no_labels: set[str] = set()  # Such as `source`, once `target` is attached to it.
         self._has_tags = self._has_annotations = False
         self._splits_media = is_folder and options.earlier_rules
         self.media_kinds: set[str] = set()
@@ -215,6 +198,7 @@ class FileGrouper:
         elif not (self._is_folder or options.dotted_names):
             self._cut(_at_first_dot)
         labels = _labels(self._media_folders or self._folders, options)
+        labels = {key: name for key, name in labels.items() if name.lower() not in self._no_labels}
         needs_media, used = bool(self.media_kinds or options.media), 0
         in_order = self._database.execute(_IN_ORDER)
         for key, rows in itertools.groupby(in_order, operator.itemgetter(0)):
@@ -266,8 +250,10 @@ class FileGrouper:
         tags = self._tags_of_parts() if self._has_tags and not self._options.dotted_names else set()
         if tags:
             self._cut(partial(_at_tags, tags))
+        pairs = _pairs_among(self._media_folders)
+        self._has_annotations |= bool(pairs)
         if self._has_annotations:
-            self._attach_annotations({tag[1:] for tag in tags})
+            self._attach_annotations({tag[1:] for tag in tags}, pairs)
         if tags or self._has_annotations or len(self.media_kinds) > 1:
             self._find_lesser_media()
 
@@ -306,12 +292,18 @@ class FileGrouper:
             raise self._doubt(max(doubtful))
         return tags
 
-    def _attach_annotations(self, tags: set[str]) -> None:
+    def _attach_annotations(self, tags: set[str], pairs: Sequence[tuple[str, str]]) -> None:
         """Give annotations the keys of their media. Those that have none will be left out."""
         database, told = self._database, self._options.dotted_names
-        database.create_function("words", 1, lambda key: ".".join(_words(key)))
-        database.create_function("count_words", 1, lambda key: len(_words(key)))
-        database.create_function("gist", 1, _gist)
+        halves = re.compile(_any_folder(name for pair in pairs for name in pair))
+        annotation = re.compile(f"{_ANNOTATION.pattern}|{_any_folder(name for _, name in pairs)}")
+
+        def words_in(key: str) -> list[str]:
+            return [word.lower() for word in annotation.findall(key)]
+
+        database.create_function("words", 1, lambda key: ".".join(words_in(key)))
+        database.create_function("count_words", 1, lambda key: len(words_in(key)))
+        database.create_function("gist", 1, lambda key: _gist(halves.sub("", key)))
         database.create_function("number", 1, _number)
         database.executescript(_ANNOTATED)
         (keys,) = database.execute("SELECT count(*) FROM keys WHERE media").fetchone()
@@ -329,20 +321,22 @@ class FileGrouper:
             is_usual = words in tags or _recurs(twins, among=keys)
             may_be = is_paired or (is_usual and twins >= media / 2)
             if is_sure or (media and may_be and told is False):
-                tag = ".".join(_words(key)[len(_words(owner)) :])
+                tag = ".".join(words_in(key)[len(words_in(owner)) :])
                 database.execute(_ATTACH, {"words": words, "tag": tag})
                 self._lesser |= {f"{tag}.{kind}" for kind in self.media_kinds}
                 attached.add(words)
             elif media and may_be and told is None:
                 raise ManifestError(
-                    f"In {self._name}, files such as {name} may annotate the other media, as masks "
-                    f"do. If each is a record, pass {option('dotted_names', True)}. Otherwise pass "
+                    f"In {self._name}, files such as {name} may belong to the other media, as "
+                    "masks and targets do. If each is a record, pass "
+                    f"{option('dotted_names', True)}. Otherwise pass "
                     f"{option('dotted_names', False)}, which attaches each to the medium of the "
                     "same name, or else leaves it out."
                 )
         found = database.execute("SELECT key, words FROM keys WHERE media")
         plain = (key for key, words in found if words not in attached)
         self._media_folders = {key.rpartition("/")[0] for key in plain}
+        self._no_labels = {first for first, second in pairs if second in attached}
 
     def _find_lesser_media(self) -> None:
         """Look at the keys with several media files, to tell which of them lead."""
@@ -430,8 +424,17 @@ def _at_tags(tags: set[str], stem: str) -> int:
     return len(stem) if start is None else _at_tags(tags, stem[:start])
 
 
-def _words(key: str) -> list[str]:
-    return [word.lower() for word in _ANNOTATION.findall(key)]
+def _pairs_among(folders: set[str]) -> list[tuple[str, str]]:
+    """Those of `_PAIRS` that lie side by side, with nothing else there but annotations."""
+    found = [
+        {name.lower() for name in names if _gist(name)} for names in _siblings(folders).values()
+    ]
+    return [pair for pair in _PAIRS if set(pair) in found]
+
+
+def _any_folder(names: Iterable[str]) -> str:
+    """A pattern for a folder in a path that has one of these names."""
+    return f"(?<![^/])(?i:{'|'.join(names) or '(?!)'})(?=/)"
 
 
 def _gist(key: str) -> str:
@@ -450,11 +453,7 @@ def _labels(folders: set[str], options: InputOptions) -> dict[str, str]:
 
     `train` and `images` are not, unless they lie among classes, as `train` does beside `ship`.
     """
-    siblings = defaultdict[str, set[str]](set)
-    for folder in folders:
-        while folder:
-            folder, _, name = folder.rpartition("/")
-            siblings[folder].add(name)
+    siblings = _siblings(folders)
 
     @lru_cache(None)
     def holds_classes(parent: str) -> bool:
@@ -470,6 +469,16 @@ def _labels(folders: set[str], options: InputOptions) -> dict[str, str]:
         ):
             labels[folder] = name
     return labels
+
+
+def _siblings(folders: set[str]) -> dict[str, set[str]]:
+    """The names in each folder that holds some of `folders`, or leads to them."""
+    siblings = defaultdict[str, set[str]](set)
+    for folder in folders:
+        while folder:
+            folder, _, name = folder.rpartition("/")
+            siblings[folder].add(name)
+    return siblings
 
 
 def _is_generic(folder: str) -> bool:

@@ -1,4 +1,7 @@
-"""From a group of files to its record. The small files beside a medium become its fields."""
+"""From a group of files to its record. The small files beside a medium become its fields.
+
+So do its rows in a table of metadata.
+"""
 
 import json
 import pickle
@@ -13,11 +16,11 @@ from typing import IO, Any, NamedTuple, TypeVar
 import orjson
 import pyarrow as pa
 
-from mlindex.engine.pieces import Runner
+from mlindex.engine.pieces import Runner, read_pieces
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.input import MEDIA, Input
+from mlindex.inputs.base.input import MEDIA, Input, is_medium
 from mlindex.inputs.base.manifest import Manifest, Scan, ScanSetting
-from mlindex.inputs.base.rejects import Fault
+from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import TOO_LONG, decode_text
 from mlindex.inputs.media.grouping import File, FileGroup
 from mlindex.inputs.media.probing import probe
@@ -32,6 +35,11 @@ _LONG_NUMBER = re.compile(rb"[:,\[]\s*-?\d{19}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 _FILE_FIELDS = ("file_name", "filename", "file", "path", "image", "audio", "video")
+_LOOKED_AT = 100  # Rows.
+_NEAREST_ROWS = """
+SELECT row FROM rows WHERE path = ?1 AND depth = (SELECT max(depth) FROM rows WHERE path = ?1)
+ORDER BY rowid
+"""
 
 
 class FileData(NamedTuple):
@@ -53,67 +61,74 @@ class FileData(NamedTuple):
             return self._replace(problem=str(error))
 
 
-class BadFileError(Exception):
+class _BadFileError(Exception):
     """A file that spoils its record. The arguments are its name and the reason."""
 
-    def fault(self, prefix: str = "") -> Fault:
-        name, reason = self.args
-        return Fault(None, reason, file=prefix + name)
 
-
-def in_turn(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
+def _in_turn(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:
     """The runner for work that is already in a task."""
     return (task() for task in tasks)
 
 
 class Metadata:
-    """The tables' rows by the path that they name, in a temporary database on disk.
+    """The rows of files such as `metadata.csv`, which describe the media beside and below them.
 
-    What there is to say about the tables goes to `manifest`.
+    They wait in a temporary database on disk, by the path that they name. What there is to say
+    about the tables goes to `manifest`.
     """
 
     def __init__(self, manifest: Manifest, setting: ScanSetting) -> None:
         self._manifest, self._setting = manifest, setting
-        self._folders: set[bytes] = set()
+        self._tables: dict[bytes, str] = {}  # By their folders.
+        self._doubts: list[str] = []
         self._described = self._lacking = 0
-        self._first = ""
         self._rows = sqlite3.connect("")
-        self._rows.execute("CREATE TABLE rows (path BLOB, row BLOB, used INTEGER DEFAULT 0)")
+        self._rows.execute("CREATE TABLE rows (path BLOB, depth, row BLOB, used DEFAULT 0)")
         self._rows.execute("CREATE INDEX by_path ON rows (path)")
 
     def close(self) -> None:
         self._rows.close()
 
-    def add(self, table: Input, name: str, folder: str, run: Runner = in_turn) -> None:
+    def add(self, table: Input, name: str, folder: str, run: Runner = _in_turn) -> None:
         """Read a table whose paths start at `folder`. Messages call it `name`."""
+        assert table.location is not None
+        own, short = table.location.name, name.rpartition("/")[2]
+        if other := self._tables.get(_key(folder)):
+            self._doubts.append(f"{name} lies beside {other}, and only one is read. Remove one")
+            return
         try:
             scan = self._scan(table, name, run)
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(table.location), name)) from None
-        key = next((field for field in _FILE_FIELDS if field in scan.schema.names), None)
-        assert table.location is not None
-        own, short = table.location.name, name.rpartition("/")[2]
-        if key is None:
-            self._manifest.warnings.append(
-                f"left out {short}, which has no field called file_name. To add its fields to the "
-                f"records, put them in a table with each record's path or key, and pass that to "
-                f"{option('join')}"
+        if (field := self._file_field(scan)) is None:
+            self._doubts.append(
+                f"{name} has no field called file_name. Add one, or put its fields in a table with "
+                f"each record's path or key, and pass that to {option('join')}"
             )
             return
         self._manifest.notes += [note.replace(own, short) for note in scan.notes]
         self._manifest.warnings += [warning.replace(own, short) for warning in scan.warnings]
-        self._folders.add(_key(folder))
-        self._first = self._first or name
-        rows = ((_key(path), pickle.dumps(row)) for path, row in _rows(scan, key, folder))
-        self._rows.executemany("INSERT INTO rows (path, row) VALUES (?, ?)", rows)
+        self._tables[_key(folder)] = name
+        rows = ((_key(p), len(folder), pickle.dumps(row)) for p, row in _rows(scan, field, folder))
+        self._rows.executemany("INSERT INTO rows (path, depth, row) VALUES (?, ?, ?)", rows)
+
+    def check(self, kinds: Iterable[str]) -> None:
+        """Stop at a table that cannot be used, unless the user has named the media's `kinds`."""
+        options = self._setting.options
+        if self._doubts and not (options.media or options.earlier_rules):
+            raise ManifestError(
+                f"{self._doubts[0]}. To read the media without it, pass "
+                f"{option('media', sorted(kinds))}."
+            )
+        self._manifest.warnings += [f"left out a table: {doubt}" for doubt in self._doubts]
+        self._doubts.clear()
 
     def take(self, path: str) -> list[Record]:
-        """The rows that describe a file, in their order."""
-        if not self._folders:
+        """The rows that describe a file, from the nearest table that has any."""
+        if not self._tables:
             return []
         key = (_key(path),)
-        found = self._rows.execute("SELECT row FROM rows WHERE path = ? ORDER BY rowid", key)
-        rows = [pickle.loads(row) for (row,) in found]
+        rows = [pickle.loads(row) for (row,) in self._rows.execute(_NEAREST_ROWS, key)]
         self._rows.execute("UPDATE rows SET used = 1 WHERE path = ?", key)
         self._described += bool(rows)
         self._lacking += not rows
@@ -121,31 +136,46 @@ class Metadata:
 
     def covers(self, path: str) -> bool:
         """Whether a table lies beside or above a file."""
-        above = _key(path) if self._folders else b""
+        above = _key(path) if self._tables else b""
         while above:
             above = above.rpartition(b"/")[0]
-            if above in self._folders:
+            if above in self._tables:
                 return True
         return False
 
-    def finish(self) -> None:
+    def finish(self, kinds: Iterable[str]) -> None:
         """Once all files are taken, say where they and the tables do not match."""
-        options, warnings = self._setting.options, self._manifest.warnings
         unused = "SELECT count(DISTINCT path), min(path) FROM rows WHERE NOT used"
         count, first = self._rows.execute(unused).fetchone()
-        if count and not (self._described or options.media or options.earlier_rules):
-            raise ManifestError(
-                f"{self._first} names none of the media files, but files such as "
-                f"{first.decode(errors='replace')}. Correct it, or name the media's extensions "
-                f"with {option('media')} to read them without it."
+        example, warnings = first and first.decode(errors="replace"), self._manifest.warnings
+        if count and not self._described:
+            table = next(iter(self._tables.values()))
+            self._doubts.append(
+                f"{table} names none of the media files, but files such as {example}. Correct it"
             )
+            self.check(kinds)
+            return
         if self._lacking:
             warnings.append(f"no metadata for {counted(self._lacking, 'file')}")
         if count:
             warnings.append(
                 f"the metadata names {counted(count, 'file')} not among those read, "
-                f"such as {first.decode(errors='replace')}"
+                f"such as {example}"
             )
+
+    def _file_field(self, scan: Scan) -> str | None:
+        """The field that names the files: one with a usual name, or the only one that could."""
+        options = self._setting.options
+        usual = next((field for field in _FILE_FIELDS if field in scan.schema.names), None)
+        if usual or options.earlier_rules:
+            return usual
+
+        def is_file(value: Any) -> bool:
+            return isinstance(value, str) and "://" not in value and is_medium(value, options.media)
+
+        first = next(read_pieces(scan.pieces))[:_LOOKED_AT].to_pydict()
+        fields = [field for field, values in first.items() if all(map(is_file, values))]
+        return fields[0] if len(fields) == 1 else None
 
     def _scan(self, table: Input, name: str, run: Runner) -> Scan:
         setting, scratch = self._setting, self._setting.scratch
@@ -166,12 +196,10 @@ class Metadata:
 
 def _rows(scan: Scan, key: str, folder: str) -> Iterator[tuple[str, Record]]:
     encoded = [field.name for field in scan.schema if field.type == pa.json_()]
-    for piece in scan.pieces:
-        for batch in piece.read():
-            for row in batch.to_pylist():
-                row.update({name: json.loads(row[name] or "null") for name in encoded})
-                relative = str(row.pop(key)).replace("\\", "/")
-                yield posixpath.join(folder, relative), row
+    for batch in read_pieces(scan.pieces):
+        for row in batch.to_pylist():
+            row.update({name: json.loads(row[name] or "null") for name in encoded})
+            yield posixpath.join(folder, str(row.pop(key)).replace("\\", "/")), row
 
 
 def _key(path: str) -> bytes:
@@ -180,14 +208,32 @@ def _key(path: str) -> bytes:
 
 
 def records_of(
-    group: FileGroup, metadata: Metadata, encoding: str | None, archive: str | None = None
+    groups: Iterable[FileGroup],
+    metadata: Metadata,
+    faults: Faults,
+    encoding: str | None,
+    archive: str | None = None,
 ) -> Iterator[Record]:
-    """A group's record, or one for each of its rows of metadata. It may raise BadFileError."""
+    """The records of loose files, or of an `archive`. Those that a file spoils go to `faults`."""
+    for group in groups:
+        try:
+            yield from _records(group, metadata, encoding, archive)
+        except _BadFileError as error:
+            name, reason = error.args
+            faults.reject(
+                Fault(None, reason, file=f"{archive}, member {name}" if archive else name)
+            )
+
+
+def _records(
+    group: FileGroup, metadata: Metadata, encoding: str | None, archive: str | None
+) -> Iterator[Record]:
+    """A group's record, or one for each of its rows of metadata."""
     main, files = group.main, {file.suffix: file for file in group.files}
     rows = metadata.take(main.name) if main else []
     for file in group.files:
         if file.payload.problem or files[file.suffix] is not file:
-            raise BadFileError(file.name, file.payload.problem or "its record has it twice")
+            raise _BadFileError(file.name, file.payload.problem or "its record has it twice")
     own: Record = {"path": None} if archive is None else {"path": None, "key": group.key}
     record = dict(own)
     details = _take_sidecars(record, files, main, encoding)
@@ -235,7 +281,7 @@ def _take_sidecars(
                 raise ValueError(TOO_LONG)
             return parse(file.payload.data, encoding)
         except ValueError as error:
-            raise BadFileError(file.name, str(error)) from None
+            raise _BadFileError(file.name, str(error)) from None
 
     def sidecar(kind: str) -> File | None:
         for tag in tags:

@@ -16,14 +16,13 @@ import xxhash
 
 from mlindex.engine.pieces import key_of
 from mlindex.errors import ManifestError, MlindexError, StorageError
-from mlindex.inputs.base.input import MEDIA, extension
+from mlindex.inputs.base.input import MEDIA, extension, is_copy
 from mlindex.storage import Location
 from mlindex.storage.ranges import Range
 from mlindex.wording import option
 
 SHARD_BYTES = 1 << 30
 
-_NAME = re.compile(r"copy-[0-9a-f]{32}-\d{5,}\.tar(?:\.[0-9a-f]{32}\.tmp)?")
 _ABANDONED_SECONDS = 3600
 _MAGIC = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
@@ -31,10 +30,6 @@ _MAGIC = re.compile(
     rb"|(?P<mp3>ID3[\2-\4])|(?P<ogv>OggS)|(?P<mp4>....ftyp)|(?P<mkv>\x1aE\xdf\xa3)",
     re.S,
 )
-
-
-def is_copy(name: str) -> bool:
-    return _NAME.fullmatch(name) is not None
 
 
 def kind_of(data: bytes, name: str | None = None) -> str:

@@ -2,53 +2,42 @@
 
 import contextlib
 import itertools
-import lzma
 import marshal
 import posixpath
 import sqlite3
-import tarfile
 import time
 import uuid
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
 from mlindex.engine.pieces import Runner
-from mlindex.errors import ManifestError, MlindexError, StorageError
+from mlindex.errors import ManifestError, StorageError
 from mlindex.inputs.base.input import (
     MEDIA,
     METADATA,
+    SIDECARS,
     Input,
     as_input,
     extension,
     is_hidden,
+    is_medium,
 )
 from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import MAX_RECORD_BYTES
+from mlindex.inputs.formats import MANIFESTS, TABLES
 from mlindex.inputs.formats.memory import spill_records
 from mlindex.inputs.media.archives import (
     IN_MEMORY_BYTES,
     DamageError,
     Member,
-    tar_members,
-    zip_members,
+    members_of,
 )
-from mlindex.inputs.media.grouping import (
-    MANIFESTS,
-    SIDECARS,
-    TABLES,
-    File,
-    FileGroup,
-    FileGrouper,
-    LeftOut,
-    is_medium,
-)
-from mlindex.inputs.media.records import BadFileError, FileData, Metadata, records_of
+from mlindex.inputs.media.grouping import File, FileGroup, FileGrouper, LeftOut
+from mlindex.inputs.media.records import FileData, Metadata, records_of
 from mlindex.inputs.media.shards import Shards, check_address, needs_copy, writing_shards
 from mlindex.inputs.types.shapes import Record
 from mlindex.storage import FileInfo, Location, Pool
@@ -61,12 +50,7 @@ _LONG_BYTES, _LONG_SECONDS = 2 << 30, 4.0
 
 _FILES_PER_TASK = 256
 
-_AHEAD_BYTES = 16 << 20
 _MOST_LINKS = 8  # In a chain.
-_DAMAGE = (
-    *(DamageError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
-    *(EOFError, OSError, ValueError, OverflowError, RecursionError),
-)
 
 
 def survey_media(
@@ -77,7 +61,7 @@ def survey_media(
     for is_loose, group in itertools.groupby(files, key=lambda one: one.media is not None):
         inputs = list(group)
         if is_loose:
-            manifests.append(survey_folder(inputs, setting, run, progress))
+            manifests.append(_survey_folder(inputs, setting, run, progress))
             continue
         for archive, (manifest, more) in zip(inputs, _surveys(inputs, setting, run), strict=True):
             manifests.append(manifest)
@@ -94,7 +78,7 @@ def survey_media(
 def _surveys(
     archives: Sequence[Input], setting: ScanSetting, run: Runner
 ) -> Iterator[tuple[Manifest, LeftOut]]:
-    tasks = [partial(survey_archive, archive, setting) for archive in archives]
+    tasks = [partial(_survey_archive, archive, setting) for archive in archives]
     size = sum(archive.size for archive in archives)
     if size >= _LONG_BYTES:
         yield from run(tasks, holds_gil=True)
@@ -106,7 +90,7 @@ def _surveys(
     yield from run(tasks[1:], holds_gil=left > _LONG_SECONDS)
 
 
-def survey_folder(
+def _survey_folder(
     files: Sequence[Input], setting: ScanSetting, run: Runner, progress: Callable[[int], None]
 ) -> Manifest:
     """Records follow the files' order. A file with several rows of metadata gets one for each."""
@@ -118,25 +102,22 @@ def survey_folder(
     batches = [files[start : start + _FILES_PER_TASK] for start in starts]
     tasks = (partial(_read_all, batch, options) for batch in batches)
 
-    def records(metadata: Metadata) -> Iterator[Record]:
-        for batch, groups in zip(batches, run(tasks, holds_gil=options.probe), strict=True):
-            for group in groups:
-                try:
-                    yield from records_of(group, metadata, options.encoding)
-                except BadFileError as error:
-                    faults.add(error.fault())
-                    faults.check()
+    def groups() -> Iterator[FileGroup]:
+        for batch, found in zip(batches, run(tasks, holds_gil=options.probe), strict=True):
+            yield from found
             progress(sum(file.size for file in batch))
 
+    media = [file.media for file in files if file.media]
+    kinds = {one.suffix.rpartition(".")[2] for one in media}
     with contextlib.closing(Metadata(manifest, setting)) as metadata:
-        for table in dict.fromkeys(file.media.metadata for file in files if file.media):
-            if table is not None:
-                metadata.add(as_input(table), str(table.location), str(table.location.parent), run)
-        found = records(metadata)
+        for table in dict.fromkeys(table for one in media for table in one.metadata):
+            metadata.add(as_input(table), str(table.location), str(table.location.parent), run)
+        metadata.check(kinds)
+        records = records_of(groups(), metadata, faults, options.encoding)
         if options.earlier_rules and setting.schema:
-            found = _only_known(found, {"caption", "label", *setting.schema.names}, manifest)
-        spill_records(manifest, found, options.types or {}, setting.scratch, setting.piece_bytes)
-        metadata.finish()
+            records = _only_known(records, {"caption", "label", *setting.schema.names}, manifest)
+        spill_records(manifest, records, setting)
+        metadata.finish(kinds)
     return manifest
 
 
@@ -180,7 +161,7 @@ def _other(suffix: str, file: FileInfo) -> File:
     return File(path, suffix, FileData(path, file.location.read() if is_read else None))
 
 
-def survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, LeftOut]:
+def _survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, LeftOut]:
     """An archive's records, in the order of their first members. A damaged one gives none."""
     assert archive.location is not None
     options, name = setting.options, str(archive.location)
@@ -194,12 +175,19 @@ def survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, Left
             reader = _ArchiveReader(archive.location, archive.size, setting, metadata)
             with writing_shards(setting.scratch, (archive.name, archive.stamp)) as shards:
                 grouper.add(reader.parts(shards))
-            records, types = reader.records(grouper, manifest), options.types or {}
-            spill_records(manifest, records, types, setting.scratch, setting.piece_bytes)
-            metadata.finish()
+            kinds = grouper.media_kinds or grouper.extensions()
+            if not grouper.media_kinds:
+                reader.check_without_media(Counter(kinds), manifest)
+            metadata.check(kinds)
+            groups = grouper.groups(partial(_loaded, grouper))
+            records = records_of(groups, metadata, faults, options.encoding, name)
+            if not options.earlier_rules:
+                short = archive.location.name
+                records = (one | {"archive": one.get("archive", short)} for one in records)
+            spill_records(manifest, records, setting)
+            metadata.finish(kinds)
     except DamageError as error:
-        faults.add(Fault(None, f"the archive is damaged or cut off: {error}"))
-        faults.check()
+        faults.reject(Fault(None, f"the archive is damaged or cut off: {error}"))
         faults.flush()
         return Manifest(name, "an archive", faults=[faults], damaged=[archive.name]), LeftOut()
     except sqlite3.Error as error:
@@ -223,7 +211,7 @@ class _ArchiveReader:
 
     def parts(self, shards: Shards) -> Iterator[tuple[str, bytes]]:
         """Each member's name, and its FileData or the target of its link, in marshal's format."""
-        for member in self._members():
+        for member in members_of(self._location, self._size, self._options, self._is_wanted):
             name = member.name
             if is_hidden(name) or (name.startswith("__") and name.split("/")[0].endswith("__")):
                 continue
@@ -231,44 +219,6 @@ class _ArchiveReader:
                 self._add_table(name, member.content)
             else:
                 yield name, marshal.dumps(member.link or tuple(self._part(member, shards)))
-
-    def records(self, grouper: FileGrouper, manifest: Manifest) -> Iterator[Record]:
-        if not grouper.media_kinds:
-            self._check_without_media(grouper.extensions(), manifest)
-        faults, archive = manifest.faults[-1], self._location.name
-        for group in grouper.groups(partial(_loaded, grouper)):
-            try:
-                for record in records_of(group, self._metadata, self._options.encoding, self._name):
-                    if not self._options.earlier_rules:
-                        record.setdefault("archive", archive)
-                    yield record
-            except BadFileError as error:
-                faults.add(error.fault(f"{self._name}, member "))
-                faults.check()
-
-    def _members(self) -> Iterator[Member]:
-        location, options = self._location, self._options
-        encoding = options.encoding if "a".encode(options.encoding or "utf-8") == b"a" else None
-        arguments = (self._name, encoding or "utf-8", self._is_wanted)
-        try:
-            with location.open(self._size, ahead=tarfile.BLOCKSIZE) as file:
-                head = file.read(tarfile.BLOCKSIZE)
-            with location.open(self._size, ahead=_AHEAD_BYTES) as file:
-                if head.startswith(b"version https://"):
-                    raise DamageError("it is a Git LFS pointer. Fetch it with `git lfs pull`")
-                named_zip = (options.format or extension(location.name)) == "zip"
-                if head.startswith(b"PK\x03\x04") or (named_zip and b"ustar" not in head):
-                    yield from zip_members(file, *arguments)
-                else:
-                    yield from tar_members(file, head, *arguments)
-        except MlindexError:
-            raise
-        except NotImplementedError as error:
-            raise ManifestError(f"{self._name} cannot be read: {error}. Unpack it.") from None
-        except _DAMAGE as error:
-            if isinstance(error, OSError) and error.errno:  # Decompressors give no number.
-                raise StorageError(f"Could not read {self._name}: {error}.") from error
-            raise DamageError(str(error).rstrip(". ") or "it ends too soon") from None
 
     def _is_wanted(self, name: str) -> bool:
         options = self._options
@@ -297,7 +247,7 @@ class _ArchiveReader:
         table = Input(name, size, "", copy)
         self._metadata.add(table, f"{self._name}/{name}", posixpath.dirname(name))
 
-    def _check_without_media(self, kinds: Counter[str], manifest: Manifest) -> None:
+    def check_without_media(self, kinds: Counter[str], manifest: Manifest) -> None:
         """Refuse manifests that were only packed, and note a choice of media that is not there."""
         packed = set(kinds).intersection(MANIFESTS if kinds.total() == 1 else TABLES)
         if kinds and (chosen := self._options.media):  # The error for an empty source gives this.

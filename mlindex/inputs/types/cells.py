@@ -22,6 +22,8 @@ ARROW_TYPES = {
     "json": pa.json_(),
 }
 EXACT_IN_FLOAT = 2**53
+# A year, a month and a number, which has had five digits since 2015.
+ARXIV_ID = r"1[0-4](?:0[1-9]|1[0-2])\.[0-9]{4}|(?:1[5-9]|[23][0-9])(?:0[1-9]|1[0-2])\.[0-9]{5}"
 
 
 class Seen(enum.Flag):
@@ -31,6 +33,7 @@ class Seen(enum.Flag):
     INT = enum.auto()
     MISSING = enum.auto()  # NA or null: no value among numbers, and otherwise text.
     LONG = enum.auto()  # A whole number that a float would round.
+    ARXIV = enum.auto()  # 2101.10000: a paper's id, or among other numbers a decimal.
     DECIMAL = enum.auto()
     ROUND = enum.auto()  # 12.000: as the next, but whole either way.
     POINT_GROUP = enum.auto()  # 1.024: a decimal, or in some places thousands.
@@ -44,10 +47,11 @@ class Seen(enum.Flag):
 
 
 _POINT_GROUPS = Seen.ROUND | Seen.POINT_GROUP
-_DECIMALS = Seen.DECIMAL | _POINT_GROUPS
+_SURE_DECIMALS = Seen.ARXIV | Seen.DECIMAL
+_DECIMALS = _SURE_DECIMALS | _POINT_GROUPS
 _COMMAS = Seen.COMMA_GROUP | Seen.COMMA_DECIMAL
 _BESIDE_DECIMALS = Seen.INT | Seen.FLOATISH | Seen.MISSING
-_SIGNS_OF_THOUSANDS = {",": Seen.DECIMAL | Seen.THOUSANDS, ".": Seen.COMMA_DECIMAL | Seen.GROUPS}
+_SIGNS_OF_THOUSANDS = {",": _SURE_DECIMALS | Seen.THOUSANDS, ".": Seen.COMMA_DECIMAL | Seen.GROUPS}
 NUMBERS = Seen.INT | _DECIMALS | _COMMAS | Seen.THOUSANDS | Seen.GROUPS
 
 _WHOLE = r"(?:0|[1-9][0-9]{0,15})"
@@ -59,6 +63,7 @@ _PATTERNS = {
     Seen.INT: r"0|-?[1-9][0-9]{0,14}",
     Seen.ROUND: rf"{_LEAD}\.000",
     Seen.POINT_GROUP: rf"{_LEAD}\.[0-9]{{3}}",
+    Seen.ARXIV: ARXIV_ID,
     Seen.DECIMAL: rf"-?(?:{_WHOLE}?\.[0-9]+|[0-9](?:\.[0-9]+)?[eE][-+]{_POWER})"
     rf"|-?[0-9]\.[0-9]+[eE]{_POWER}|-?[0-9](?:\.[0-9]+)?[eE]-3[0-2][0-9]"
     r"|-?1(?:\.[0-7][0-9]*)?[eE]\+308",
@@ -170,7 +175,7 @@ def _sorts(column: pa.Array) -> CellSorts:
         matches = _matching(left, pattern)
         if not matches.true_count:
             continue
-        if sort not in Seen.INT | Seen.DECIMAL | Seen.MISSING:
+        if sort not in Seen.INT | _SURE_DECIMALS | Seen.MISSING:
             found = pc.ascii_trim(left.filter(matches), " ")
             sort = _size_of(found) if sort == Seen.LONG else sort
             example = example if sort == Seen.INT else found[0].as_py()
@@ -278,8 +283,13 @@ def convert(column: pa.Array, to: pa.DataType, thousands: str = "") -> pa.Array:
         if not pc.match_substring(column, ".").true_count:
             return pc.replace_substring(column, ",", ".").cast(to)
     # Spellings that Arrow lacks, such as 1.024,5 or +5 or yes.
+    return pa.array(parsed(column, to, thousands), to)
+
+
+def parsed(column: pa.Array, to: pa.DataType, thousands: str = "") -> list[Any]:
+    """What `parse` makes of each cell, for one of ARROW_TYPES."""
     kind = next(kind for kind, known in ARROW_TYPES.items() if known == to)
-    return pa.array([parse(cell or "", kind, thousands) for cell in column.to_pylist()], to)
+    return [parse(cell or "", kind, thousands) for cell in column.to_pylist()]
 
 
 def _matching(column: pa.Array, pattern: str) -> pa.Array:

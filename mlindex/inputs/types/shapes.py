@@ -136,15 +136,14 @@ def widen(a: Shape, b: Shape) -> Shape:
     return a if a == b else _WIDER.get(frozenset((a, b)), "json")
 
 
-def type_of(shape: Shape, null: pa.DataType = _TYPES["null"]) -> pa.DataType:
-    """The Arrow type of a shape, with `null` where no value has shown one."""
+def type_of(shape: Shape) -> pa.DataType:
     if isinstance(shape, pa.DataType):
         return shape
     if isinstance(shape, str):
-        return null if shape == "null" else _TYPES[shape]
+        return _TYPES[shape]
     if shape[0] == "list":
-        return pa.list_(type_of(shape[1], null))
-    return pa.struct([(key, type_of(member, null)) for key, member in shape[1]])
+        return pa.list_(type_of(shape[1]))
+    return pa.struct([(key, type_of(member)) for key, member in shape[1]])
 
 
 def to_batch(records: Sequence[Record], types: Mapping[str, pa.DataType]) -> pa.RecordBatch:

@@ -16,9 +16,8 @@ from mlindex.samplers.records.layout import RecordOptions
 from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
-from mlindex.scepter.lists import LineFormat, ScepterIndex
+from mlindex.scepter.lists import LineFormat, ScepterIndex, Walker
 from mlindex.scepter.records import Finisher
-from mlindex.scepter.walker import Walker
 
 
 class WalkSteps(Steps[list[Any]]):

@@ -291,6 +291,18 @@ FILES = {
     "train.yaml": ("- {duration: 3.5, wav: a.wav}\n", None, "YAML is not read"),
     "commented": ("<!-- boxes -->\n<a>x</a>\n", None, "XML is not read"),
     "one-column.csv": ('text\n"a, b"\nc d\n', "text", [("a, b",), ("c d",)]),
+    "edges.txt": ("% sym\n% 3 2 2\n1 2\n2 3\n", F2, [(1, 2), (2, 3)]),
+    "matrix.mtx": ("%%MatrixMarket real\n%\n1 2 0.5\n2 3 1.5\n", F3, [(1, 2, 0.5), (2, 3, 1.5)]),
+    "percent-list.txt": ("% made by a.m\na.jpg\nb.jpg\n", "f0", [("a.jpg",), ("b.jpg",)]),
+    "percent-labels.txt": ("% made by hand\na.jpg 1\nb.jpg 2\n", F2, [("a.jpg", 1), ("b.jpg", 2)]),
+    "percent-prompts.txt": ("% made by hand\na cat\na dog\n", "f0", [("a cat",), ("a dog",)]),
+    "percent-name.csv": ("% right,bild\n5,a.jpg\n", "% right,bild", [(5, "a.jpg")]),
+    "percent-path.txt": ("%20a.jpg 1\nb.jpg 2\n", F2, [("%20a.jpg", 1), ("b.jpg", 2)]),
+    "percent-format.txt": ("%d files left\nno files\n", "f0", [("%d files left",), ("no files",)]),
+    "words.md": ("| Tier | Art |\n|-|:-:|\n| Katze | gross |\n", "Tier,Art", [("Katze", "gross")]),
+    "ruled.txt": ("path   n\n-----  -\na.jpg  1\n", "path,n", [("a.jpg", 1)]),
+    "dashes.txt": ("path|note\n-|-\na.jpg|x\n", "path,note", [("-", "-"), ("a.jpg", "x")]),
+    "odd-name.txt": ("Beschreibung\n" + "eine Katze\n" * 5, None, "header=True or header=False"),
     "noise": (bytes(range(1, 256)) * 4, None, "not text"),
 }
 
@@ -315,6 +327,9 @@ SAME_AS_PETS = {
     "title": "Pets, by size\n\n" + PETS_CSV,
     "padded title": "Pet report,,\n,,\n" + PETS_CSV,
     "comments": "# Exported: 2024-01-02\n# one, two, three\n" + PETS_CSV,
+    "underlined title": "Pet report\n----------\n" + PETS_CSV,
+    "markdown": "# Pets\n\n| path | n | caption |\n| :--- | --: | --- |\n"
+    "| a.jpg | 1 | a cat |\n| b.jpg | 2 | two dogs |\n",
     "groups": "Details,,Values\n" + PETS_CSV,
     "units": PETS_CSV.replace("a.jpg", ",pets,\na.jpg"),
     "trailing delimiter": PETS_CSV.replace("\n", ",\n"),

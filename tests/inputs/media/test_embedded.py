@@ -113,6 +113,12 @@ def test_that_advice_works_in_one_step(read, format, compression, monkeypatch):
     assert fetched(build_index(path, "index", **advice)) == table.to_pylist()
 
 
+def test_that_advice_is_not_misled_by_first_values_that_do_not_shrink(read):
+    blobs = [RANDOM.randbytes(20) for _ in range(20)] + [bytes(5000)]
+    table = pa.table({"image": [{"bytes": blob, "path": "a.png"} for blob in blobs]})
+    assert "copy_media" in warned(read.text(parquet(table, "zstd"), "a.parquet"))
+
+
 def test_a_wrong_field_is_refused_and_an_unused_option_is_said(read):
     path = read.write("a.parquet", parquet(TABLE))
     with pytest.raises(ArgumentError, match="Did you mean 'image'"):

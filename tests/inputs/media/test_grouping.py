@@ -176,6 +176,8 @@ def test_annotations_that_are_named_after_their_pictures_are_parts(
         ("{}.png", "{0}_mask_1.png {0}_mask_2.png", 0),
         ("imagesTr/{}.png", "labelsTr/{0}.png", 3),
         ("a_face/{}.jpg", "a_face_mask/{0}.jpg", 3),
+        ("source/{}.png", "target/{0}.png", 3),
+        ("train/LR/{}.png", "train/HR/{0}.png", 3),
     ],
 )
 def test_what_may_be_annotations_stops_the_build_and_both_answers_work(
@@ -190,12 +192,19 @@ def test_what_may_be_annotations_stops_the_build_and_both_answers_work(
     assert sum(name.endswith(("png", "jpg")) for one in records for name in one) == attached
 
 
+def test_a_source_with_its_target_has_no_label(grouped):
+    records = grouped("source/0.png target/0.png", dotted_names=False)
+    assert records == [{"path": "source/0.png", "target.png": "target/0.png"}]
+
+
 @pytest.mark.parametrize(
     "names",
     [
         "mask/0.jpg mask/1.jpg no_mask/0.jpg no_mask/1.jpg",
         "mask/0.jpg mask/1.jpg face/2.jpg face/3.jpg",
         "seg_0.wav seg_1.wav",
+        "left/0.wav right/0.wav up/0.wav",
+        "source/0.png source/1.png target/2.png target/3.png",
         "a_venetian_mask.jpg a_kite.jpg depth_of_field.jpg",
     ],
 )
@@ -205,7 +214,7 @@ def test_a_word_for_annotations_may_be_an_ordinary_one(grouped, names):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("7-42.trans.txt", "7-42-0 A KITE\n"), ("metadata.csv", "a|A kite.\n"), ("all.json", "{}")],
+    [("7-42.trans.txt", "7-42-0 A KITE\n"), ("all.json", "{}")],
 )
 def test_other_annotations_are_no_records_and_the_way_to_join_them_is_said(grouped, name, content):
     clips = {f"wavs/7-42-{n}.wav": "sound" for n in range(3)}
@@ -268,11 +277,33 @@ def test_metadata_gives_its_columns_and_what_it_misses_is_said(grouped, name, co
     assert re.search(r"no metadata for 1 file\n.*gone\.png", grouped.said)
 
 
-def test_metadata_that_names_none_of_the_media_stops_the_build(grouped):
-    files = {"a.png": "A", "metadata.csv": "file_name,n\na.jpg,1\n"}
-    with pytest.raises(ManifestError, match=r"names none of the media .* `media`"):
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"metadata.csv": "file_name,n\na.jpg,1\n"}, "names none of the media"),
+        ({"metadata.csv": "a|A kite.\n"}, "no field called file_name.* `join`"),
+        ({"metadata.csv": "left,right,n\na.png,b.png,1\n"}, "no field called file_name"),
+    ],
+)
+def test_metadata_that_cannot_be_used_stops_the_build(grouped, tables, cause):
+    with pytest.raises(ManifestError, match=rf"{cause}.* media=\['png'\]"):
+        grouped({"a.png": "A"} | tables)
+    assert grouped({"a.png": "A"} | tables, media=["png"]) == [{"path": "A"}]
+
+
+def test_the_only_field_of_metadata_that_names_files_may_have_any_name(grouped):
+    files = {"a.png": "A", "metadata.csv": "url,img_path,n\nhttp://x.org/1.png,a.png,1\n"}
+    assert grouped(files) == [{"path": "A", "url": "http://x.org/1.png", "n": 1}]
+
+
+def test_two_tables_of_metadata_do_not_repeat_a_record(grouped):
+    files = {"x/a.png": "A", "x/metadata.csv": "file_name,n\na.png,1\n", "b.png": "B"}
+    above = {"metadata.csv": "file_name,n\nx/a.png,2\nb.png,3\n"}
+    assert grouped(files | above) == [{"path": "B", "n": 3}, {"path": "A", "n": 1}]
+    files["x/metadata.jsonl"] = '{"file_name": "a.png", "n": 1}\n'
+    with pytest.raises(ManifestError, match=r"only one is read.* media=\['png'\]"):
         grouped(files)
-    assert grouped(files, media="png") == [{"path": "A"}]
+    assert grouped(files, media=["png"]) == [{"path": "B"}, {"path": "A", "n": 1}]
 
 
 def test_an_append_to_an_earlier_releases_source_groups_as_that_did(grouped):

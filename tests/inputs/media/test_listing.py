@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from mlindex.errors import ArgumentError, ManifestError, NotFoundError
+from mlindex.errors import ArgumentError, ManifestError, MlindexWarning, NotFoundError
 from mlindex.inputs import InputOptions, find_inputs
 
 
@@ -87,6 +87,23 @@ def test_a_manifest_among_mostly_other_files_must_be_named(found):
         found("", "a.dcm", "b.dcm", "list.csv")
     assert found(*advised(caught.value)) == ["list.csv"]
     assert found("", media="dcm") == ["a.dcm", "b.dcm"]
+
+
+@pytest.mark.parametrize("others", [["meta.pkl"], ["input.txt", "meta.pkl", "prepare.py"]])
+def test_a_folder_of_nanogpts_is_first_advised_as_tokens(read, others):
+    for name in ("train.bin", "val.bin", *others):
+        read.write(name, b"\1\0\xff\xfe")
+    with pytest.raises(ManifestError, match=r"train\.bin\. [^.]* pass format='tokens:uint16'"):
+        read(read.folder)
+    assert read(read.folder, format="tokens:uint16").rows == [([1, 65279],)] * 2
+
+
+def test_no_file_among_manifests_is_left_out_without_a_word(found):
+    with pytest.warns(MlindexWarning, match=r"left out 1 file .* notes\.pdf"):
+        assert found("", "a.csv", "b.csv", "notes.pdf") == ["a.csv", "b.csv"]
+    with pytest.raises(ManifestError, match=r"c\.csv\.xz is compressed") as caught:
+        found("", "c.csv.xz")
+    assert found(*advised(caught.value)) == ["a.csv", "b.csv"]
 
 
 def test_a_repositorys_scripts_do_not_count_against_its_manifest(found):

@@ -140,7 +140,38 @@ def test_ids_that_are_one_float_stop_the_build_however_far_apart(read):
     with pytest.raises(ManifestError, match=r"both 2101\.10000 and 2101\.1,.*'str'.*'float'"):
         column(read, cells, piece_bytes=5000)
     assert column(read, cells, types="x=str") == cells
-    assert column(read, cells, types="x=float")[-1] == column(read, cells[:-1])[0] == 2101.1
+    assert column(read, cells, types="x=float")[-1] == 2101.1
+    with pytest.raises(ManifestError, match=r"2101\.10000, which looks like an id.*'str'.*'float'"):
+        column(read, cells[:-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "are_ids"),
+    [
+        ("paper", ["2101.10000", "1412.6980", "2305.12345"], True),
+        ("paper", ["2305.12345"], True),
+        ("version", ["1.10", "1.9"], True),
+        ("icd_code", ["250.40", "401.91"], True),
+        ("imageId", ["7.10", "7.11"], True),
+        ("id", ["7.0", "8.0"], False),
+        ("paid", ["1.50", "2101.10"], False),
+        ("seconds", ["2101.10000", "2117.50000"], False),
+        ("latitude", ["40.7580", "40.712776"], False),
+    ],
+)
+def test_decimals_that_are_ids_keep_their_zeros(read, name, cells, are_ids):
+    content = f"path,{name}\n" + "".join(f"a.jpg,{cell}\n" for cell in cells)
+    result = read.text(content, piece_bytes=12)
+    assert [row[1] for row in result.rows] == (cells if are_ids else list(map(float, cells)))
+    assert ("look like ids" in result.notes) == are_ids
+
+
+def test_an_append_of_ids_to_floats_stops_only_if_zeros_would_be_lost(read):
+    schema = pa.schema({"path": pa.string(), "x": pa.float64()})
+    assert column(read, ["2305.12345"], schema=schema) == [2305.12345]
+    with pytest.raises(ManifestError, match=r"look like ids.*types={'x': 'float'}"):
+        column(read, ["2101.10000"], schema=schema)
+    assert column(read, ["2101.10000"], schema=schema, types="x=float") == [2101.1]
 
 
 def test_an_append_of_missing_values_alone_fits_a_field_of_numbers(read):
