@@ -1,26 +1,31 @@
-"""`build_index`."""
+"""`build_index`, and what it tells its user about each source."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlindex.builder import summary
-from mlindex.builder.agreement import check_forgotten_splits, check_holdouts, check_trailing_lists
+import pyarrow as pa
+
+from mlindex.builder.agreement import check_holdouts, check_trailing_lists
 from mlindex.builder.commit import Mode, Transaction
-from mlindex.builder.expanding import expanded
 from mlindex.builder.plan import SourceBuild
-from mlindex.builder.source import Source, named_sources
-from mlindex.builder.write import Sizes, write_partitions
+from mlindex.builder.source import Source, expanded, named_sources
+from mlindex.builder.write import PartitionDraft, Sizes, write_partitions
 from mlindex.engine.report import Report
 from mlindex.engine.work import Engine, Work
-from mlindex.errors import ArgumentError, ManifestError, whole_number
+from mlindex.errors import ArgumentError, ManifestError, StorageError, whole_number
 from mlindex.index.index import Index, index_folder
 from mlindex.index.node import MAX_FANOUT
-from mlindex.index.root import MAX_RUN_ROWS, Root
+from mlindex.index.root import MAX_RUN_ROWS, TRAIN, Root, SourceMeta
 from mlindex.index.tree import DEFAULT_FANOUT
+from mlindex.stages.bucket import Bucket
 from mlindex.stages.options import switch
+from mlindex.stages.source_by import SourceBy
 from mlindex.storage import Location, StorageOptions
-from mlindex.wording import counted, in_bytes, option
+from mlindex.stream.media_cost import Drawn, media_cost
+from mlindex.wording import counted, in_bytes, listed, option
 
 
 def build_index(
@@ -66,21 +71,20 @@ def build_index(
     growing = [build for build in builds if build.inputs]
     if transaction.base is not None and not growing:
         root = transaction.base
-        lines = list(summary.summary_lines(builds))
-        report.close(lines, f"Nothing to add to {folder}: {_contents(root)}.")
+        report.close(list(_summary(builds)), f"Nothing to add to {folder}: {_contents(root)}.")
         return Index(folder, root)
 
     needs = [one for build in growing for one in build.needs]
     with transaction.writing() as scratch, runner.work(folder, scratch, report, needs) as work:
         _write(growing, sizes, transaction, work)
         made = [source for build in growing for source in build.finish()]
-        rebuilt = {name for build in growing if not build.appends for name in build.family}
+        rebuilt = {name for build in growing if not build.history for name in build.family}
         root = transaction.commit(
             made, work.writer, dropped=set() if overwrite else rebuilt - {s.name for s in made}
         )
-    lines = [*summary.summary_lines(builds), *summary.lost_sources(transaction, root)]
+    lines = [*_summary(builds), *_lost_sources(transaction, root)]
     if report.shown:
-        lines += summary.media_lines(folder, made)
+        lines += _media_lines(folder, made)
     if work.journal.reused:
         lines.append(f"Reused {counted(work.journal.reused, 'finished task')} of an earlier build.")
     verb = "Built" if not transaction.base else "Appended to" if append else "Replaced sources of"
@@ -95,16 +99,14 @@ def _write(
     total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
         build.read(work, total_bytes)
-        if transaction.mode == "replace":
-            check_forgotten_splits(build)
     check_holdouts(builds, transaction)
     check_trailing_lists(builds)
     partitions = [partition for build in builds for partition in build.divide()]
     if not partitions and not (transaction.base and transaction.mode == "append"):
-        reasons = "; ".join(f"source {one.name!r}: {summary.why_empty(one)}" for one in builds)
+        reasons = "; ".join(f"source {one.name!r}: {_why_empty(one)}" for one in builds)
         raise ManifestError(f"There are no records to index ({reasons}).")
     _check_names(builds, transaction)
-    for message in (message for build in builds for message in summary.warnings(build)):
+    for message in (message for build in builds for message in _warnings(build)):
         work.report.warn(message)
     if sizes == Sizes(None, None, DEFAULT_FANOUT):
         copied = {partition for build in builds for partition in build.copy(work)}
@@ -116,7 +118,7 @@ def _check_names(builds: Sequence[SourceBuild], transaction: Transaction) -> Non
     """A source that is named after a field's value must not take another's place."""
     taken = set()
     for build in builds:
-        for name in (target.name for target in build.targets):
+        for name in (target.ledger.source.name for target in build.targets):
             if name in taken or (transaction.source(name) and name not in build.family):
                 raise ArgumentError(
                     f"Two sources would be called {name!r}. Give the one with "
@@ -152,3 +154,86 @@ def _contents(root: Root) -> str:
     size = sum(p.stored_bytes for source in root.all_sources for p in source.partitions)
     sources = counted(len(root.all_sources), "source")
     return f"version {root.version}, {records} in {sources}, {in_bytes(size)}"
+
+
+def _summary(builds: Sequence[SourceBuild]) -> Iterator[str]:
+    # A flag that was meant for all sources but follows the last shows in the others' "none".
+    any_stages = any(build.stages.lines() for build in builds)
+    for build in builds:
+        rows = sum(target.new_rows for target in build.targets)
+        head = f"{build.name}: {counted(rows, 'new record' if build.history else 'record')}"
+        if files := sum(one.name is not None for one in build.inputs):
+            noun = "stored source" if build.derived else "file"
+            head += f" from {counted(files, noun)} ({in_bytes(build.input_bytes)})"
+        yield head
+        if build.targets and any_stages:
+            yield f"  stages: {' '.join(build.stages.lines()) or 'none'}"
+        yield from (f"  {note}" for note in (*build.notes, *_results(build)))
+
+
+def _results(build: SourceBuild) -> Iterator[str]:
+    if not build.targets:
+        return
+    partitions = [partition for target in build.targets for partition in target.partitions]
+    splits = Counter({TRAIN: 0})
+    for partition in partitions:
+        splits[partition.split] += partition.new_rows
+    if len(splits) > 1:
+        yield _counts("split", splits)
+    if build.stages.get(SourceBy):
+        yield _counts("source", Counter({t.ledger.source.name: t.new_rows for t in build.targets}))
+    if bucket := build.stages.get(Bucket):
+        yield f"{counted(len({p.bucket for p in partitions}), 'bucket')} by {bucket.bucketing}"
+    yield _fields(build.targets[0].ledger.source.schema, partitions)
+
+
+def _counts(noun: str, counts: Counter[str]) -> str:
+    each = [f"{name} {rows:,}" for name, rows in counts.items()]
+    return f"{counted(len(counts), noun)}: {listed(each)}"
+
+
+def _fields(schema: pa.Schema, partitions: Sequence[PartitionDraft]) -> str:
+    """The fields with their types, and how many of the records just written lack each."""
+
+    def shown(field: pa.Field) -> str:
+        measured = (partition.new_statistics.get(field.name) for partition in partitions)
+        nulls = sum(one.nulls for one in measured if one)
+        return f"{field.name} ({field.type}{f', {nulls:,} null' if nulls else ''})"
+
+    return "fields: " + ", ".join(map(shown, schema))
+
+
+def _why_empty(build: SourceBuild) -> str:
+    filters = [option(stage.name) for stage in build.stages if stage.removes]
+    if build.rows_read:
+        dropped_by = " and ".join(filters) or "its stages"
+        return f"{dropped_by} dropped all of its {counted(build.rows_read, 'record')}"
+    return "it has no records"
+
+
+def _warnings(build: SourceBuild) -> Iterator[str]:
+    buckets = {partition.bucket for target in build.targets for partition in target.partitions}
+    if not buckets:
+        yield f"Source {build.name!r} is empty: {_why_empty(build)}."
+    elif unused := [name for name in build.given.bucket_attributes if name not in buckets]:
+        yield f"Source {build.name!r} has attributes for {unused[0]!r}, but no such bucket."
+
+
+def _media_lines(folder: Location, sources: Sequence[SourceMeta]) -> Iterator[str]:
+    """What an epoch over these sources' training records will cost, if their media is remote."""
+    drawn = [Drawn(s, p, p.rows) for s in sources for p in s.partitions if p.split == TRAIN]
+    with contextlib.suppress(StorageError):  # The build is committed, whatever a read does now.
+        if cost := media_cost(folder, drawn, shuffle=True):
+            yield cost.told("Fetched through a Loader, an epoch's media is")
+
+
+def _lost_sources(transaction: Transaction, root: Root) -> Iterator[str]:
+    """A line about the sources that the version before had, and `root` has not."""
+    before = transaction.replaced or transaction.base
+    kept = {source.name for source in root.all_sources}
+    lost = [s for s in (before.all_sources if before else ()) if s.name not in kept]
+    if before and lost:
+        named = listed([f"{s.name} ({counted(s.rows, 'record')})" for s in lost])
+        line = f"Dropped {counted(len(lost), 'source')} of version {before.version}: {named}."
+        advice = f" {option('replace', True)} keeps the sources that it is not given."
+        yield line + advice if transaction.mode == "overwrite" else line

@@ -6,30 +6,32 @@ one that was moved, linked to or signed anew.
 
 import hashlib
 import os
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
+from mlindex.builder.source import Given
 from mlindex.errors import ManifestError, StorageError
 from mlindex.inputs import Input
 from mlindex.inputs.base.input import archive_suffix
+from mlindex.stages.keys import read_keys, write_keys
 from mlindex.stages.options import shared_start
-from mlindex.storage import Location, Pool, StorageOptions
-from mlindex.wording import option
+from mlindex.stages.reading import StoredSource
+from mlindex.storage import Location, Pool
+from mlindex.wording import counted, option
 
-Copies = Literal["skip", "add"] | None
 Moves = Mapping[str, Sequence[str]]  # The URLs that a file or a folder had, by the one that it has.
-
-STORED = object()  # The `data` of a source of an index, whose stamp is a digest already.
 
 _DAMAGED = "damaged:"  # Goes before the name of an input that was left out whole.
 _MOST_WHOLE_BYTES = 4 << 30  # More than this would keep one process reading while a cluster waits.
-_SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
+_SMALL_BYTES = 256 << 10  # So much costs less than a second request.
+_END_BYTES = 32 << 10
 
 
 class Content(NamedTuple):
@@ -43,75 +45,80 @@ class Content(NamedTuple):
     whole: str | None
     is_alias: bool = False
 
-
-@dataclass(frozen=True)
-class Contents:
-    """`files` by their names' hashes. `media` has the hash of each loose file's last name and size.
-
-    They are `partial` if some file was read by a release that kept no digests.
-    """
-
-    files: dict[str, Content] = field(default_factory=dict)
-    media: frozenset[str] = frozenset()
-    partial: bool = False
+    def equals(self, other: "Content") -> bool:
+        wholes_agree = self.whole == other.whole or None in (self.whole, other.whole)
+        return self.sampled == other.sampled and wholes_agree
 
 
-class Twin(NamedTuple):
-    """The file that an input seems to be. `url` is empty if it is not known."""
+class StoredFiles(NamedTuple):
+    """The IDs of the files in INDEX/keys/ that hold `KnownFiles`, which are read only if needed."""
 
-    url: str
-    is_copy: bool
-
-
-@dataclass
-class Comparison:
-    """What became of the inputs that were found.
-
-    `copies` are among the `new` ones, with the file that each may be a copy of.
-    """
-
-    new: list[Input] = field(default_factory=list)
-    known: list[Input] = field(default_factory=list)
-    still_damaged: list[Input] = field(default_factory=list)
-    copies: list[tuple[Input, str]] = field(default_factory=list)
-    contents: dict[str, Content] = field(default_factory=dict)
+    files: str
+    contents: str | None
+    roots: Sequence[str]
 
 
 @dataclass(frozen=True)
 class KnownFiles:
-    """The hash of each input's stamp, by that of its name, which may be a key that was removed.
+    """Inputs go by the hashes of their names, since a name may be a key that was removed.
 
-    `roots` are the folders whose loose media was read.
+    Attributes:
+        stamps: The hash of each input's stamp.
+        files: The content of each manifest and archive.
+        media: The hash of each loose file's last name and size.
+        partial: Whether some file was read by a release that kept no digests.
+        roots: The folders whose loose media was read.
     """
 
     stamps: Mapping[str, str] = field(default_factory=dict)
-    contents: Contents = field(default_factory=Contents)
+    files: Mapping[str, Content] = field(default_factory=dict)
+    media: frozenset[str] = frozenset()
+    partial: bool = False
     roots: tuple[str, ...] = ()
 
     @classmethod
     def of_names(cls, stamps: Mapping[str, str]) -> "KnownFiles":
-        return cls({_hash(k): _hash(v) for k, v in stamps.items()}, Contents(partial=True))
+        return cls({_hash(name): _hash(stamp) for name, stamp in stamps.items()}, partial=True)
 
     @classmethod
-    def decode(cls, stamps: bytes, contents: bytes | None, roots: Sequence[str]) -> "KnownFiles":
-        text = stamps.hex()
-        return cls(
-            {text[at : at + 32]: text[at + 32 : at + 64] for at in range(0, len(text), 64)},
-            msgspec.json.decode(contents, type=Contents) if contents else Contents(partial=True),
-            tuple(roots),
-        )
+    def of_stored(cls, source: StoredSource) -> "KnownFiles":
+        """What a build knows once it has read `source`."""
+        one = source.input
+        return cls({_key(one): _hash(one.stamp)}, {_key(one): _content_of(one, whole=True)})
 
-    def encoded(self) -> tuple[bytes, bytes]:
-        stamps = bytes.fromhex("".join(sorted(name + stamp for name, stamp in self.stamps.items())))
-        return stamps, msgspec.json.encode(self.contents, order="sorted")
+    @classmethod
+    def read(cls, index: Location, stored: StoredFiles) -> "KnownFiles":
+        text, known = read_keys(index, stored.files).hex(), cls(partial=True)
+        if stored.contents:
+            known = msgspec.json.decode(read_keys(index, stored.contents), type=cls)
+        stamps = {text[at : at + 32]: text[at + 32 : at + 64] for at in range(0, len(text), 64)}
+        return replace(known, stamps=stamps, roots=tuple(stored.roots))
+
+    def store(self, index: Location) -> StoredFiles:
+        stamps = "".join(sorted(name + stamp for name, stamp in self.stamps.items()))
+        contents = {"files": self.files, "media": self.media, "partial": self.partial}
+        return StoredFiles(
+            write_keys(index, bytes.fromhex(stamps)),
+            write_keys(index, msgspec.json.encode(contents, order="sorted")),
+            self.roots,
+        )
 
     def __or__(self, other: "KnownFiles") -> "KnownFiles":
-        ours, theirs = self.contents, other.contents
-        contents = Contents(
-            ours.files | theirs.files, ours.media | theirs.media, ours.partial or theirs.partial
+        return KnownFiles(
+            {**self.stamps, **other.stamps},
+            {**self.files, **other.files},
+            self.media | other.media,
+            self.partial or other.partial,
+            tuple(dict.fromkeys([*self.roots, *other.roots])),
         )
-        roots = tuple(dict.fromkeys([*self.roots, *other.roots]))
-        return KnownFiles({**self.stamps, **other.stamps}, contents, roots)
+
+    def shared_with(self, other: "KnownFiles") -> str | None:
+        """A file that both have read, under any names, if there is one."""
+        ours = {one.sampled: one for one in self.files.values()}
+        for one in other.files.values():
+            if ours.get(one.sampled) and one.equals(ours[one.sampled]):
+                return one.url
+        return "some of the same files" if self.stamps.items() & other.stamps.items() else None
 
     def has(self, one: Input) -> bool:
         return self._stamp_of(one) is not None
@@ -120,81 +127,97 @@ class KnownFiles:
         # A store may have given no time or ETag then, and so only the size.
         return self._stamp_of(one) not in (None, _hash(one.stamp), _hash(f"{one.size}:None"))
 
-    def compare(
-        self, found: Sequence[Input], copies: Copies, storage_options: StorageOptions | None
-    ) -> Comparison:
-        """Sort `found` into new and known inputs. Data in memory is always new."""
-        result, unnamed = Comparison(), []
+    def _stamp_of(self, one: Input) -> str | None:
+        if one.name is None:
+            return None
+        stamp = self.stamps.get(_key(one))
+        if stamp is None and self.partial and one.location and _is_file(one):
+            return self.stamps.get(_hash(one.location.former_identity))
+        return stamp
+
+
+class _Twin(NamedTuple):
+    """The file that an input seems to be."""
+
+    url: str
+    is_copy: bool
+
+
+class NewInputs:
+    """The inputs that were `found` for `given`, compared with those that its source read `before`.
+
+    Attributes:
+        new: The inputs to read. Data in memory is always new.
+        known: Those to skip, as an append's source has them, or as they are copies.
+        moved: For a source that is built again, the URLs that its inputs had before.
+        rereads: Whether such a source has any input that it had before.
+        kept: What the source goes on knowing, with the folder of the new loose media.
+    """
+
+    def __init__(
+        self, given: Given, found: Sequence[Input], before: KnownFiles, appends: bool
+    ) -> None:
+        self._given, self._before = given, before
+        self.kept = kept = before if appends else KnownFiles(roots=before.roots)
+        root = _media_root(given.inputs, found)
+        if root is not None and not any(f"{root}/".startswith(f"{old}/") for old in kept.roots):
+            self.kept = replace(kept, roots=(*kept.roots, root))
+
+        self.known, self._still_damaged, unnamed = list[Input](), list[Input](), list[Input]()
         for one in found:
-            if self.has(one):
-                result.known.append(one)
-            elif one.name and self.stamps.get(_hash(_DAMAGED + one.name)) == _hash(one.stamp):
-                result.still_damaged.append(one)
+            if kept.has(one):
+                self.known.append(one)
+            elif one.name and kept.stamps.get(_hash(_DAMAGED + one.name)) == _hash(one.stamp):
+                self._still_damaged.append(one)
             else:
                 unnamed.append(one)
-        stale = (one for one in result.known if self.has_changed(one) or not self._content(one))
-        with Pool(16) as pool:
-            wanted = [one for one in (*unnamed, *stale) if _has_content(one)]
-            digest = partial(
-                _content_of, whole=sum(one.size for one in wanted) <= _MOST_WHOLE_BYTES
-            )
-            names = (_hash(str(one.name)) for one in wanted)
-            result.contents = dict(zip(names, pool.in_order(digest, wanted), strict=True))
-            self._check_unchanged(result)
-            finder = _TwinFinder(self, found, result.contents, storage_options)
-            twins = list(pool.in_order(finder.among_known, unnamed))
-        for one, twin in zip(unnamed, twins, strict=True):
-            twin = twin or finder.among_new(one)
-            if twin and (not twin.is_copy or copies == "skip"):
-                result.known.append(one)
-                if content := result.contents.get(name := _hash(str(one.name))):
-                    result.contents[name] = content._replace(is_alias=True)
-                continue
-            result.new.append(one)
-            if twin and copies is None:
-                result.copies.append((one, twin.url or "a file that had another name"))
-        return result
+        stale = (one for one in self.known if kept.has_changed(one) or _key(one) not in kept.files)
+        self._contents = _contents_of([*unnamed, *stale])
+        self._check_unchanged()
 
-    def moves(
-        self,
-        found: Sequence[Input],
-        contents: Mapping[str, Content],
-        options: StorageOptions | None,
-    ) -> Moves:
-        """The other URLs by which the records know the archives and media that are `found`."""
-        finder = _TwinFinder(self, found, contents, options)
-        moves: dict[str, dict[str, None]] = defaultdict(dict)  # Each has the oldest URL first.
-        files = [one for one in found if one.location and self.stamps]
-        with Pool(16) as pool:
-            for one, urls in zip(files, pool.in_order(finder.former_urls, files), strict=True):
-                for new, old in (_moved(one, url) for url in urls):
-                    moves[new][old] = None
-        return {new: list(olds) for new, olds in moves.items()}
+        # Known files that had no digest until now count too.
+        late = (n for n in self._contents if n in before.stamps and n not in before.files)
+        self._olds = defaultdict[str, list[Content]](list)
+        for content in (*before.files.values(), *map(self._contents.__getitem__, late)):
+            self._olds[content.sampled].append(content)
+        self.new, self._copies = list[Input](), list[tuple[Input, str]]()
+        self._sort(unnamed, self._twins(unnamed, found) if appends else [None] * len(unnamed))
+        self.moved = {} if appends else self._moves(found)
+        self.rereads = bool(self.moved) or any(map(before.has, found))
 
-    def with_root(self, root: str | None) -> "KnownFiles":
-        if root is None or any(f"{root}/".startswith(f"{old}/") for old in self.roots):
-            return self
-        return replace(self, roots=(*self.roots, root))
+    def notes(self) -> Iterator[str]:
+        if self.known:
+            yield f"skipped {counted(len(self.known), 'file')} that it already has"
+        if damaged := self._still_damaged:
+            count = counted(len(damaged), "damaged archive")
+            yield f"left out {count} that had not changed, such as {damaged[0].location}"
 
-    def extended(self, result: Comparison, damaged: Collection[str | None]) -> "KnownFiles":
-        """With the inputs of `result`, of which those named in `damaged` gave nothing."""
-        whole = [
-            one for one in (*result.known, *result.new) if one.name and one.name not in damaged
-        ]
-        stamps = {_hash(str(one.name)): _hash(one.stamp) for one in whole}
-        files = {name: content for name, content in result.contents.items() if name in stamps}
+    def check_copies(self, filled: Collection[str | None]) -> None:
+        """Stop at a copy that has records. Two empty files are alike, and do no harm."""
+        for one, original in self._copies:
+            if one.media or one.name in filled or str(one.location) in filled:
+                raise ManifestError(
+                    f"{one.location} has the same content as {original}, so its records would come "
+                    f"twice. Pass {option('copies', 'skip')} to leave such files out, or "
+                    f"{option('copies', 'add')} to add their records again."
+                )
+
+    def known_afterwards(self, damaged: Collection[str | None]) -> KnownFiles:
+        """For the new ledger. The inputs named in `damaged` gave no records."""
+        whole = [one for one in (*self.known, *self.new) if one.name and one.name not in damaged]
+        stamps = {_key(one): _hash(one.stamp) for one in whole}
+        files = {name: content for name, content in self._contents.items() if name in stamps}
         media = frozenset(_media_key(one) for one in whole if one.media)
-        is_partial = self.contents.partial and not self.stamps.keys() <= stamps.keys()
-        for one in (one for one in result.new if one.name and one.name in damaged):
+        is_partial = self.kept.partial and not self.kept.stamps.keys() <= stamps.keys()
+        for one in (one for one in self.new if one.name and one.name in damaged):
             stamps[_hash(f"{_DAMAGED}{one.name}")] = _hash(one.stamp)
-        both = self | KnownFiles(stamps, Contents(files, media))
-        return replace(both, contents=replace(both.contents, partial=is_partial))
+        return replace(self.kept | KnownFiles(stamps, files, media), partial=is_partial)
 
-    def _check_unchanged(self, result: Comparison) -> None:
+    def _check_unchanged(self) -> None:
         """A file that was only touched, or copied back, has the same content."""
         changed = []
-        for one in filter(self.has_changed, result.known):
-            old, now = self._content(one), result.contents.get(_hash(str(one.name)))
+        for one in filter(self.kept.has_changed, self.known):
+            old, now = self.kept.files.get(_key(one)), self._contents.get(_key(one))
             if not (old and now and old.whole and old.whole == now.whole):
                 changed.append(one.name)
         if changed:
@@ -204,109 +227,94 @@ class KnownFiles:
                 f"file, or build the source again with {option('replace', True)}."
             )
 
-    def _content(self, one: Input) -> Content | None:
-        return self.contents.files.get(_hash(str(one.name)))
+    def _sort(self, unnamed: Sequence[Input], twins: Sequence[_Twin | None]) -> None:
+        """Take each input for new or known, by its twin among the old files or the new ones."""
+        copies, earlier = self._given.copies, defaultdict[str, list[Content]](list)
+        for one, twin in zip(unnamed, twins, strict=True):
+            own = self._contents.get(_key(one))
+            if own and not twin:
+                twin = next(
+                    (_Twin(o.url, True) for o in earlier[own.sampled] if o.equals(own)), None
+                )
+                earlier[own.sampled].append(own)
+            if twin and (not twin.is_copy or copies == "skip"):
+                self.known.append(one)
+                if own:
+                    self._contents[_key(one)] = own._replace(is_alias=True)
+                continue
+            self.new.append(one)
+            if twin and copies is None:
+                self._copies.append((one, twin.url))
 
-    def _stamp_of(self, one: Input) -> str | None:
-        if one.name is None:
-            return None
-        stamp = self.stamps.get(_hash(one.name))
-        if stamp is None and self.contents.partial and one.location and _is_file(one):
-            return self.stamps.get(_hash(one.location.former_identity))
-        return stamp
+    def _twins(self, unnamed: Sequence[Input], found: Sequence[Input]) -> list[_Twin | None]:
+        """For each input whose name is unknown, the old file that it is, or is a copy of."""
+        before, lost_stamps = self._before, set[str]()
+        if (
+            before.partial
+        ):  # A file without a digest, which is not where it was, has only its stamp.
+            present = {*before.files, *map(_key, found)}
+            lost_stamps = {stamp for name, stamp in before.stamps.items() if name not in present}
 
+        def twin_of(one: Input) -> _Twin | None:
+            if one.media:
+                twin = next(self._media_twins(one), None)
+            else:
+                twins = (_Twin(old.url, self._is_another(one, old.url)) for old in self._alike(one))
+                twin = max(twins, key=lambda found: found.is_copy, default=None)
+            if twin is None and one.location and _hash(one.stamp) in lost_stamps:
+                return _Twin("a file that had another name", is_copy=True)
+            return twin
 
-class _TwinFinder:
-    """Finds the file that an input with an unknown name is, or is a copy of."""
+        with Pool(16) as pool:
+            return list(pool.in_order(twin_of, unnamed))
 
-    def __init__(
-        self,
-        known: KnownFiles,
-        found: Sequence[Input],
-        contents: Mapping[str, Content],
-        storage_options: StorageOptions | None,
-    ) -> None:
-        self._known, self._contents, self._options = known, contents, storage_options
-        self._olds, self._news = defaultdict(list), defaultdict[str, list[Content]](list)
-        for content in known.contents.files.values():
-            self._olds[content.sampled].append(content)
-        for name, content in contents.items():  # Those of known files that had none until now.
-            if name in known.stamps and name not in known.contents.files:
-                self._olds[content.sampled].append(content)
-        self._lost_stamps = set[str]()
-        if known.contents.partial:
-            digested = {*known.contents.files, *(_hash(str(one.name)) for one in found)}
-            self._lost_stamps = {v for name, v in known.stamps.items() if name not in digested}
+    def _moves(self, found: Sequence[Input]) -> Moves:
+        """The other URLs by which the old records know the archives and media that are `found`."""
 
-    def among_known(self, one: Input) -> Twin | None:
-        if one.location is None:
-            return None
-        if one.media:
-            twin = next(self._of_media(one, one.location), None)
-        else:
-            olds = self._alike(one, self._olds)
-            twins = [Twin(old.url, self._is_another(one.location, old.url)) for old in olds]
-            twin = max(twins, key=lambda found: found.is_copy, default=None)
-        if twin is None and _hash(one.stamp) in self._lost_stamps:
-            return Twin("", is_copy=True)
-        return twin
+        def former_urls(one: Input) -> list[str]:
+            if one.media:
+                return [twin.url for twin in self._media_twins(one)]
+            olds = (old.url for old in self._alike(one) if not old.is_alias)
+            return [url for url in olds if url != str(one.location)]
 
-    def former_urls(self, one: Input) -> list[str]:
-        assert one.location is not None
-        if one.media:
-            return [twin.url for twin in self._of_media(one, one.location)]
-        olds = (old.url for old in self._alike(one, self._olds) if not old.is_alias)
-        return [url for url in olds if url != str(one.location)]
+        moves: dict[str, dict[str, None]] = defaultdict(dict)  # Each has the oldest URL first.
+        files = found if self._before.stamps else ()
+        with Pool(16) as pool:
+            for one, urls in zip(files, pool.in_order(former_urls, files), strict=True):
+                for new, old in (_moved(one, url) for url in urls):
+                    moves[new][old] = None
+        return {new: list(olds) for new, olds in moves.items()}
 
-    def among_new(self, one: Input) -> Twin | None:
-        """Call it for each new input in turn."""
-        twin = next((Twin(old.url, is_copy=True) for old in self._alike(one, self._news)), None)
-        if own := self._contents.get(_hash(str(one.name))):
-            self._news[own.sampled].append(own)
-        return twin
+    def _alike(self, one: Input) -> list[Content]:
+        own = self._contents.get(_key(one))
+        return list(filter(own.equals, self._olds.get(own.sampled, ()))) if own else []
 
-    def _alike(self, one: Input, among: Mapping[str, list[Content]]) -> Iterable[Content]:
-        own = self._contents.get(_hash(str(one.name)))
-        for other in among.get(own.sampled, ()) if own else ():
-            if own and not (own.whole and other.whole and own.whole != other.whole):
-                yield other
-
-    def _of_media(self, one: Input, location: Location) -> Iterator[Twin]:
+    def _media_twins(self, one: Input) -> Iterator[_Twin]:
         """A loose file is not read for a digest. It is known by its path below a root."""
-        if _media_key(one) not in self._known.contents.media:
+        if one.location is None or _media_key(one) not in self._before.media:
             return
         parts = str(one.name).split("/")
-        for root in self._known.roots:
+        for root in self._before.roots:
             for url in ("/".join([root, *parts[at:]]) for at in range(1, len(parts))):
-                if url == one.name or (stamp := self._known.stamps.get(_hash(url))) is None:
+                if url == one.name or (stamp := self._before.stamps.get(_hash(url))) is None:
                     continue
-                if not self._is_another(location, url):
-                    yield Twin(url, is_copy=stamp != _hash(one.stamp))
-                elif Location.of(url, self._options).read() == location.read():
-                    yield Twin(url, is_copy=True)
+                if not self._is_another(one, url):
+                    yield _Twin(url, is_copy=stamp != _hash(one.stamp))
+                elif Location.of(url, self._given.storage_options).read() == one.location.read():
+                    yield _Twin(url, is_copy=True)
 
-    def _is_another(self, location: Location, url: str) -> bool:
-        """Whether there is still a file at `url`, and `location` is not the same one."""
-        if url == str(location):  # Only its signature differs.
+    def _is_another(self, one: Input, url: str) -> bool:
+        """Whether there is still a file at `url`, and `one` is not the same one."""
+        new = one.location
+        if new is None or url == str(new):  # Only its signature differs.
             return False
         try:
-            old = Location.of(url, self._options)
+            old = Location.of(url, self._given.storage_options)
             if not (old.exists() or old.is_folder()):
                 return False
         except StorageError:
             return True
-        return not (old.on_disk and location.on_disk and os.path.samefile(old.path, location.path))
-
-
-def check_copies(result: Comparison, filled: Collection[str | None]) -> None:
-    """Stop at a copy that has records. Two empty files are alike, and do no harm."""
-    for one, original in result.copies:
-        if one.media or one.name in filled or str(one.location) in filled:
-            raise ManifestError(
-                f"{one.location} has the same content as {original}, so its records would come "
-                f"twice. Pass {option('copies', 'skip')} to leave such files out, or "
-                f"{option('copies', 'add')} to add their records again."
-            )
+        return not (old.on_disk and new.on_disk and os.path.samefile(old.path, new.path))
 
 
 def _is_file(one: Input) -> bool:
@@ -314,29 +322,49 @@ def _is_file(one: Input) -> bool:
     return one.location is not None and one.name == one.location.identity
 
 
-def _has_content(one: Input) -> bool:
-    return not one.media and (_is_file(one) or one.data is STORED)
+def _contents_of(inputs: Sequence[Input]) -> dict[str, Content]:
+    wanted = [
+        one
+        for one in inputs
+        if isinstance(one.data, StoredSource) or (_is_file(one) and not one.media)
+    ]
+    digest = partial(_content_of, whole=sum(one.size for one in wanted) <= _MOST_WHOLE_BYTES)
+    with Pool(16) as pool:
+        return dict(zip(map(_key, wanted), pool.in_order(digest, wanted), strict=True))
 
 
 def _content_of(one: Input, *, whole: bool) -> Content:
-    location = one.location
+    """The sample is the size and both ends, as shards of one size may be alike at either."""
+    location, url = one.location, str(one.location)
     assert location is not None
-    if one.data is STORED:
-        return Content(str(location), one.stamp, one.stamp)
-    digest, last = xxhash.xxh3_128(str(one.size).encode()), max(0, one.size - _SAMPLE_BYTES)
-    is_small = one.size <= _SAMPLES * _SAMPLE_BYTES
+    if isinstance(one.data, StoredSource):  # Its stamp is a digest already.
+        return Content(url, one.stamp, one.stamp)
+    digest = xxhash.xxh3_128(str(one.size).encode())
     try:
-        if is_small:
+        if one.size <= _SMALL_BYTES:
             digest.update(location.read())
-        for number in () if is_small else range(_SAMPLES):
-            digest.update(location.read_range(last * number // (_SAMPLES - 1), _SAMPLE_BYTES))
+            return Content(url, digest.hexdigest(), digest.hexdigest())
+        for start in (0, one.size - _END_BYTES):
+            digest.update(location.read_range(start, _END_BYTES))
     except StorageError:  # The build says what is wrong with it, unless only ranges are refused.
-        return Content(str(location), _hash(f"{location} {one.stamp}"), None)
-    url, sampled = str(location), digest.hexdigest()
-    if is_small or not (whole and location.on_disk) or archive_suffix(location.name):
-        return Content(url, sampled, sampled if is_small else None)
+        return Content(url, _hash(f"{location} {one.stamp}"), None)
+    if not (whole and location.on_disk) or archive_suffix(location.name):
+        return Content(url, digest.hexdigest(), None)
     with open(location.path, "rb") as file:
-        return Content(url, sampled, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+        return Content(
+            url, digest.hexdigest(), hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        )
+
+
+def _media_root(given: Any, found: Sequence[Input]) -> str | None:
+    """The folder that the user named, below which all the loose media lies."""
+    folders = {str(one.name).rpartition("/")[0] for one in found if one.media}
+    if not folders:
+        return None
+    first = given[0] if isinstance(given, list | tuple) else given
+    if isinstance(first, str | os.PathLike):
+        folders.add(re.sub(r"/[^/]*[*?[{].*", "", str(Location.of(first))))
+    return "/".join(shared_start([folder.rstrip("/").split("/") for folder in folders]))
 
 
 def _moved(one: Input, old: str) -> tuple[str, str]:
@@ -350,6 +378,10 @@ def _moved(one: Input, old: str) -> tuple[str, str]:
 
 def _media_key(one: Input) -> str:
     return _hash(f"{str(one.name).rpartition('/')[2]} {one.size}")[:16]
+
+
+def _key(one: Input) -> str:
+    return _hash(str(one.name))
 
 
 def _hash(text: str) -> str:

@@ -1,98 +1,87 @@
-"""What an append needs to know about a source. Readers never open it."""
+"""What an append needs to know about a source, which readers never open, and its next version."""
 
 import base64
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
-from mlindex.builder.known_files import KnownFiles
+from mlindex.builder.known_files import KnownFiles, StoredFiles
 from mlindex.builder.replay import Update, renamed_keys
 from mlindex.builder.source import part_name
+from mlindex.builder.write import PartitionDraft, store_statistics
+from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.index.fingerprint import Digest
 from mlindex.index.node import file_id, read_checked
-from mlindex.index.root import TRAIN, SourceMeta, inputs_path, key_list_path, ledger_path
-from mlindex.stages.base import Overwrote
+from mlindex.index.root import TRAIN, SourceMeta, inputs_path, ledger_path
+from mlindex.index.statistics import Statistics
+from mlindex.stages.base import Overwrote, as_json
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
 from mlindex.stages.key_lists import Exclude
 from mlindex.stages.options import Operand
+from mlindex.stages.pack import Pack
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.source_by import SourceBy
 from mlindex.stages.splits import Splits, names_along, split_of
 from mlindex.stages.unique import Unique
-from mlindex.storage import Location
-
-PartitionKey: TypeAlias = tuple[str, str]  # A split, and a bucket or "".
-
-
-@dataclass(frozen=True)
-class StoredFiles:
-    """The IDs of the files in INDEX/keys/ that hold `KnownFiles`, which are read only if needed."""
-
-    stamps: bytes
-    contents: bytes | None
-    roots: tuple[str, ...]
-
-    @classmethod
-    def of(cls, index: Location, files: KnownFiles) -> "StoredFiles":
-        stamps, contents = (_write(index, key_list_path, data) for data in files.encoded())
-        return cls(stamps, contents, files.roots)
-
-    def read(self, index: Location) -> KnownFiles:
-        def content(name: bytes) -> bytes:
-            return read_checked(index / key_list_path(name), name)
-
-        return KnownFiles.decode(
-            content(self.stamps), self.contents and content(self.contents), self.roots
-        )
+from mlindex.storage import Location, Pool
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """How a source was made from inputs of `schema`: by `stages`, and then `updates`.
+    """How the `source` of `index` was made from inputs of `schema`: by `stages`, then `updates`.
 
-    `name` is the one that the build was given, which `source_by` makes several sources of.
-    `reading` are the options that its inputs were read with, and `shown` is as in `Scan`.
-    `removals` were taken over from the source that this one replaced or was derived from.
-    `overwrote` is the build's, as in `Context`, or None if an earlier release made it.
+    Attributes:
+        name: The one that the build was given, which `source_by` makes several sources of.
+        files: None in a blank ledger, which stands in for one that a source lacks.
+        shown: As in `Scan`.
+        reading: The options that the inputs were read with.
+        overwrote: The build's, as in `Context`, or None if an earlier release made it.
+        removals: Those taken over from the source that this one replaced or was derived from.
+        digests: Each partition's, by its split and its bucket or "".
     """
 
+    index: Location
+    source: SourceMeta
     name: str
-    files: KnownFiles | StoredFiles
     schema: pa.Schema
-    shown: pa.Schema | None
-    reading: Mapping[str, Any]
-    stages: Pipeline
-    overwrote: Overwrote | None
+    files: KnownFiles | StoredFiles | None = None
+    shown: pa.Schema | None = None
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    stages: Pipeline = field(default_factory=Pipeline)
+    overwrote: Overwrote | None = None
     removals: Sequence[Update] = ()
     updates: Sequence[Update] = ()
-    digests: Mapping[PartitionKey, Digest] = field(default_factory=dict)
+    digests: Mapping[tuple[str, str], Digest] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, index: Location, source: SourceMeta) -> "Ledger | None":
+    def blank(cls, index: Location, source: SourceMeta) -> "Ledger":
+        return cls(index, source, source.name, source.schema)
+
+    @classmethod
+    def read(cls, index: Location, source: SourceMeta) -> "Ledger":
         files: KnownFiles | StoredFiles
         if source.ledger is not None:
             saved = json.loads(read_checked(index / ledger_path(source.ledger), source.ledger))
-            contents = bytes.fromhex(saved["contents"]) if saved.get("contents") else None
-            files = StoredFiles(
-                bytes.fromhex(saved["files"]), contents, tuple(saved.get("roots", ()))
-            )
+            files = StoredFiles(saved["files"], saved.get("contents"), saved.get("roots", ()))
         elif source.inputs is not None:
             saved = json.loads(read_checked(index / inputs_path(source.inputs), source.inputs))
             files, saved = KnownFiles.of_names(saved["files"]), _from_format_1(saved, source)
         else:
-            return None
+            return cls.blank(index, source)
         saved = saved if "reading" in saved else _from_format_2(saved, source)
         return cls(
+            index,
+            source,
             saved["name"],
-            files,
             _decoded(saved["schema"]),
+            files,
             _decoded(saved["shown"]) if "shown" in saved else None,
             saved["reading"],
             Pipeline.load(saved["stages"]),
@@ -102,40 +91,66 @@ class Ledger:
             {(split, bucket): Digest(streams) for split, bucket, streams in saved["digests"]},
         )
 
-    @classmethod
-    def blank(cls, source: SourceMeta) -> "Ledger":
-        """In place of one that a source lacks."""
-        return cls(source.name, KnownFiles(), source.schema, None, {}, Pipeline(), None)
+    def store(self) -> SourceMeta:
+        """Write the ledger, and return `source` with its ID."""
+        if self.files is None:
+            return self.source
+        files = self.files.store(self.index) if isinstance(self.files, KnownFiles) else self.files
+        document = {
+            "name": self.name,
+            **files._asdict(),
+            "schema": _encoded(self.schema),
+            "reading": self.reading,
+            "stages": self.stages,
+            "overwrote": self.overwrote,
+            "removals": self.removals,
+            "updates": self.updates,
+            "digests": [[*key, digest.streams] for key, digest in self.digests.items()],
+        }
+        if self.shown is not None and self.shown != self.schema:
+            document["shown"] = _encoded(self.shown)
+        data = as_json(document).encode()
+        (self.index / ledger_path(file_id(data))).write(data)
+        names = dict.fromkeys(filter(None, [files.files, files.contents, *self.key_files()]))
+        key_lists = tuple(map(bytes.fromhex, names))
+        return replace(self.source, inputs=None, ledger=file_id(data), key_lists=key_lists)
 
-    @classmethod
-    def read_if_whole(cls, index: Location, source: SourceMeta) -> "Ledger | None":
-        """For a build afresh, which is how a source with a lost or damaged ledger is mended."""
-        try:
-            return cls.read(index, source)
-        except (CorruptIndexError, NotFoundError, ArgumentError):
-            return None
+    @property
+    def is_blank(self) -> bool:
+        return self.files is None
 
-    def known_files(self, index: Location) -> KnownFiles:
-        return self.files if isinstance(self.files, KnownFiles) else self.files.read(index)
+    @property
+    def part(self) -> str:
+        """The value of `source_by` that the source has the records of, or ""."""
+        prefix = part_name(self.name, "")
+        return self.source.name.removeprefix(prefix) if self.stages.get(SourceBy) else ""
 
-    def today(self, operand: Operand | None, schema: pa.Schema) -> Operand | None:
-        """What the build's `operand` is called in the source's `schema`, if that still has it."""
+    def known_files(self) -> KnownFiles:
+        if isinstance(self.files, StoredFiles):
+            return KnownFiles.read(self.index, self.files)
+        return self.files or KnownFiles()
+
+    def key_files(self) -> Iterator[str]:
+        for stages in (self.stages, *(one.stages for one in (*self.removals, *self.updates))):
+            yield from stages.key_files()
+
+    def today(self, operand: Operand | None) -> Operand | None:
+        """What the build's `operand` is called now, if the source still has it."""
         for update in self.updates:
             operand = operand and operand.renamed(update.stages.new_names)
-        return operand if operand and operand.top_field(schema) in schema.names else None
+        return operand if operand and operand.is_in(self.source.schema) else None
 
-    def holdout_rules(self, schema: pa.Schema) -> list[HoldoutRule]:
-        holdout = self.stages.get(Holdout)
-        rules = holdout.rules or () if holdout else ()
-        return [replace(rule, key=self.today(rule.key, schema)) for rule in rules]
+    def holdout_rules(self) -> list[HoldoutRule]:
+        return [replace(rule, key=self.today(rule.key)) for rule in self.stages[Holdout].rules]
 
-    def unique(self, schema: pa.Schema) -> Unique | None:
-        """The latest `unique`, by its field's name in `schema`, if that still has those values."""
-        found = self.stages.get(Unique)
+    def unique(self) -> Unique | None:
+        """The latest `unique`, by its field's present name, if that still has those values."""
+        schema = self.source.schema
+        found = None if self.stages.get(Pack) else self.stages.get(Unique)  # Packs have no keys.
         for update in self.updates:
             found = found and found.carried(update.stages.new_names, update.overwrote or {}, schema)
             found = update.stages.get(Unique) or found
-        return found if found and found.operand.top_field(schema) in schema.names else None
+        return found if found and found.operand.is_in(schema) else None
 
     def all_removals(self, *, as_built: bool) -> list[Update]:
         """All that was taken out on purpose, with the fields' names `as_built`, or as of today."""
@@ -159,36 +174,68 @@ class Ledger:
             found += [own] if own.stages else []
         return found
 
-    def part_of(self, source: SourceMeta) -> str:
-        """The value of `source_by` that `source` has the records of, or ""."""
-        prefix = part_name(self.name, "")
-        return source.name.removeprefix(prefix) if self.stages.get(SourceBy) else ""
 
-    def stored_in(self, index: Location, source: SourceMeta) -> SourceMeta:
-        """Write the ledger, and return `source` with its ID."""
-        files = (
-            self.files if isinstance(self.files, StoredFiles) else StoredFiles.of(index, self.files)
+def read_ledgers(index: Location, sources: Sequence[SourceMeta], *, needed: bool) -> list[Ledger]:
+    """Unless they are `needed`, a lost or damaged one is blank, so that a build can mend it."""
+
+    def read(source: SourceMeta) -> Ledger:
+        try:
+            return Ledger.read(index, source)
+        except (CorruptIndexError, NotFoundError, ArgumentError):
+            if needed:
+                raise
+            return Ledger.blank(index, source)
+
+    with Pool(16) as pool:
+        return list(pool.map(read, sources))
+
+
+class Target:
+    """A source of the next version. Its `partitions` begin as those of the ledger's source."""
+
+    def __init__(self, ledger: Ledger, statistics: Mapping[str, Statistics]) -> None:
+        self.ledger = ledger
+        self.partitions = [
+            PartitionDraft(
+                ledger.source.schema,
+                old.bucket,
+                old.attributes,
+                [],
+                old,
+                Digest() if ledger.is_blank else ledger.digests[old.split, old.bucket or ""],
+                statistics.get(old.fingerprint),
+                split=old.split,
+            )
+            for old in ledger.source.partitions
+        ]
+
+    @property
+    def new_rows(self) -> int:
+        return sum(partition.new_rows for partition in self.partitions)
+
+    def rewrite(self, number: int, pieces: Sequence[Piece], old_rows: int = 0) -> None:
+        """Have an old partition written again from `pieces`, in runs of the same length."""
+        source = self.ledger.source
+        self.partitions[number] = replace(
+            self.partitions[number],
+            schema=source.schema,
+            pieces=pieces,
+            meta=None,
+            digest=Digest(),
+            statistics=None,
+            run_rows=source.partitions[number].run_rows,
+            old_rows=old_rows,
         )
-        document = {
-            "name": self.name,
-            "files": files.stamps.hex(),
-            "contents": files.contents and files.contents.hex(),
-            "roots": files.roots,
-            "schema": _encoded(self.schema),
-            "reading": self.reading,
-            "stages": self.stages.saved(),
-            "overwrote": self.overwrote,
-            "removals": [one.saved() for one in self.removals],
-            "updates": [one.saved() for one in self.updates],
-            "digests": [[*key, digest.streams] for key, digest in self.digests.items()],
-        }
-        if self.shown is not None and self.shown != self.schema:
-            document["shown"] = _encoded(self.shown)
-        every = [self.stages, *(one.stages for one in (*self.removals, *self.updates))]
-        lists = (bytes.fromhex(name) for stages in every for name in stages.key_files())
-        key_lists = tuple(dict.fromkeys(filter(None, [files.stamps, files.contents, *lists])))
-        name = _write(index, ledger_path, json.dumps(document).encode())
-        return replace(source, inputs=None, ledger=name, key_lists=key_lists)
+
+    def finish(self) -> SourceMeta:
+        """Once the partitions are written, store the statistics and the ledger."""
+        source = replace(
+            self.ledger.source,
+            partitions=tuple(one.meta for one in self.partitions if one.meta),
+            statistics=store_statistics(self.ledger.index, self.partitions),
+        )
+        digests = {(p.split, p.bucket or ""): p.digest for p in self.partitions if p.meta}
+        return replace(self.ledger, source=source, digests=digests).store()
 
 
 def _from_format_1(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, Any]:
@@ -218,15 +265,10 @@ def _from_format_2(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, An
         splits = Splits(named_by, choice=True if named_by else None, found="splits")
     seeds = (re.fullmatch(r"--shuffle --seed (-?\d+)", line) for line in source.recipe)
     seed = next((int(found[1]) for found in seeds if found), None)
-    stages |= Pipeline.of([splits, Shuffle(source.shuffle, seed)]).saved()
+    stages |= json.loads(as_json(Pipeline.of([splits, Shuffle(source.shuffle, seed)])))
     if source.bucket_by:
         stages[Bucket.name] = source.bucket_by
     return {**saved, "stages": stages, "reading": {"earlier_rules": True}, "removals": []}
-
-
-def _write(index: Location, path_of: Callable[[bytes], str], data: bytes) -> bytes:
-    (index / path_of(file_id(data))).write(data)
-    return file_id(data)
 
 
 def _encoded(schema: pa.Schema) -> str:

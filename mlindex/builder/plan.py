@@ -1,39 +1,53 @@
 """One given source's way through a build: from its inputs to its entries in the root."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
-from mlindex.builder.appending import History, family_of
 from mlindex.builder.commit import Transaction
 from mlindex.builder.deriving import Derived
-from mlindex.builder.expanding import Given
-from mlindex.builder.known_files import check_copies
-from mlindex.builder.ledger import Ledger, StoredFiles
-from mlindex.builder.new_inputs import NewInputs
-from mlindex.builder.removals import Removals, check_copied_paths, of_replaced
-from mlindex.builder.replay import replayed
-from mlindex.builder.source import part_name
-from mlindex.builder.targets import Labels, Target, unchanged
+from mlindex.builder.family import (
+    History,
+    check_copied_paths,
+    check_forgotten_splits,
+    family_of,
+    removals_of,
+)
+from mlindex.builder.known_files import KnownFiles, NewInputs
+from mlindex.builder.ledger import Ledger, Target
+from mlindex.builder.replay import Removals, replayed
+from mlindex.builder.source import Given, part_name
 from mlindex.builder.write import PartitionDraft
 from mlindex.engine.records import Records
+from mlindex.engine.steps import Cast, Mapped
 from mlindex.engine.work import Needs, Work
-from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.root import SourceMeta
-from mlindex.inputs import Origin, is_media, scan
+from mlindex.errors import ArgumentError, ManifestError, StorageError
+from mlindex.index.fingerprint import Digest
+from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.index.statistics import read_statistics
+from mlindex.inputs import Input, Origin, find_inputs, is_media, retyped, scan
 from mlindex.scepter.importing import ScepterLists
-from mlindex.stages.base import Context
+from mlindex.stages.base import Context, as_json
 from mlindex.stages.bucket import Bucket
+from mlindex.stages.bucketing import NULL_BUCKET
 from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
 from mlindex.stages.key_lists import Exclude
 from mlindex.stages.options import quoted
 from mlindex.stages.pipeline import Pipeline
-from mlindex.stages.reading import described, reading_flags
+from mlindex.stages.reading import (
+    described,
+    given_reading,
+    reading_flags,
+    reading_options,
+    stored_pieces,
+)
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.source_by import SourceBy
 from mlindex.stages.splits import Splits, with_origins
@@ -46,35 +60,33 @@ class SourceBuild:
     """Builds one source, or with `source_by` several: call `read`, `divide` and then `finish`.
 
     `family` has the sources of its name in the version before. An append adds to them, and has
-    their `History`. Any other build takes their place. Either kind may read from other indexes,
-    and then has a `Derived`.
+    their `history`. Any other build takes their place. Either kind may read from other indexes,
+    and is then `derived`.
     """
 
     def __init__(self, given: Given, transaction: Transaction) -> None:
-        self.name, self.given, self._settings = given.name, given, given.settings
+        self.name, self.given = given.name, given
         self._index, self._mode = transaction.folder, transaction.mode
-        self.targets: list[Target] = []
+        self.targets, self.notes = list[Target](), list[str]()
         with named_errors(self.name):
             self.family = family_of(self.name, transaction)
-            self._history = None
-            if self.family and self._mode == "append":
-                self._history = History.of(self.name, self.family, self._settings.stages)
-            ledger = next((one.ledger for one in self.family.values() if one.ledger), None)
-            self._new = NewInputs(given, ledger, self._index, self.appends)
-            self.inputs, self.notes = self._new.files.new, list(self._new.notes())
-            self._derived = given.inputs if isinstance(given.inputs, Derived) else None
-            if self._derived and self.inputs:
-                self._derived = self._derived.among(self.inputs)
-            self.stages = self._settled_stages().with_stages(CopyMedia.of(self._new.reading))
-            self._labels = self._settled_labels()
-
-    @property
-    def appends(self) -> bool:
-        return self._history is not None
-
-    @property
-    def derives(self) -> bool:
-        return self._derived is not None
+            self._before = next(iter(self.family.values()), None)
+            self._olds = self.family if self._mode == "append" else {}
+            self.history = History(self.name, self._olds, given.stages) if self._olds else None
+            self._new = NewInputs(given, self._found(), self._known_before(), bool(self.history))
+            self.inputs = self._new.new
+            self.notes += self._new.notes()
+            stored = [one.data for one in self.inputs] if given.stored else []
+            self.derived = Derived(stored, given.stages) if stored else None
+            self.stages = self._settled_stages().with_stages(CopyMedia.of(self._reading))
+            self._given_stages = given.stages.with_stages(self.stages.get(CopyMedia))
+            if self._before and self._mode == "replace":
+                check_forgotten_splits(self._before.stages, given.stages, self.stages)
+            self._settle_attributes()
+            self._files = KnownFiles(roots=self._new.kept.roots)
+            if self.derived:
+                may_overlap = given.copies == "add" or bool(self.stages.get(Unique))
+                self._files = self.derived.known_files(self._new.kept, may_overlap=may_overlap)
 
     @property
     def input_bytes(self) -> int:
@@ -83,144 +95,145 @@ class SourceBuild:
     @property
     def needs(self) -> list[Needs]:
         own = Needs([one.location for one in self.inputs])
-        return [own, *self._given_stages.needs(self._settings.storage_options)]
-
-    @property
-    def _given_stages(self) -> Pipeline:
-        return self._settings.stages.with_stages(self.stages.get(CopyMedia))
+        return [own, *self._given_stages.needs(self.given.storage_options)]
 
     def read(self, work: Work, total_bytes: int) -> None:
         """Make the first pass over the inputs, and check the stages against their fields."""
         with named_errors(self.name):
             self._context = context = self._new_context(work)
             self._shown, self._damaged = None, set[str | None]()
-            if self._derived:
-                records, origins = self._derived.records(self.stages, self._settings.stages)
-                records = records.fitted(self._history.ledger.schema) if self._history else records
+            if self.derived:
+                records, origins = self.derived.records(self.stages)
+                records = records.fitted(self.history.ledger.schema) if self.history else records
             else:
-                records, origins = self._scan(context, total_bytes)
-            check_copies(self._new.files, {origin.name for origin in origins})
+                records, origins = self._scan(total_bytes)
+            self._new.check_copies({origin.name for origin in origins})
             self._records, self.rows_read = records, records.rows
             context.origins, context.read_fields = origins, records.schema.names
-            context.first_rows = list(_first_rows(records, origins, context.first_row))
-            if self._history:
-                self._history.check_lists(self._settings.stages, context)
+            if self.history:
+                self.history.check_lists(context)
+                if self.given.stages.get(Join) and not self.given.allow_unmatched:
+                    context.awaiting_joins = list(_first_rows(records, origins, context.first_row))
             with self._naming_an_idle_probe():
                 first = self.stages.only(lambda stage: stage.sets_fields)
                 self.fields = first.check(records.schema, context) or records.schema
                 if (schema := self.stages.check(records.schema, context)) is not None:
-                    self._labels.check(schema)
+                    self._check_attributes(schema)
 
     def divide(self) -> list[PartitionDraft]:
         """Run the stages, and return the partitions that get some records."""
         with named_errors(self.name):
-            self._removals = self._earlier_removals()
-            records = self._shaped()
-            self._labels.check(records.fields)
-            parts = {self._name_of(place.source): place.source for place in records.by_place()}
-            olds = self.family if self._history else {}
-            for name in [*olds, *sorted(parts.keys() - olds.keys())] or [self.name]:
-                self.targets.append(self._target(name, parts.get(name), records))
+            removals = self._earlier_removals()
+            records = self._shaped(removals)
+            self._check_attributes(records.fields)
+            ledger, sources = self._ledger(removals), (one.source for one in records.by_place())
+            parts = {part_name(self.name, part) if part else self.name: part for part in sources}
+            for name in [*self._olds, *sorted(parts.keys() - self._olds.keys())] or [self.name]:
+                self.targets.append(self._target(ledger, name, parts.get(name), records))
         return [p for target in self.targets for p in target.partitions if p.pieces]
 
     def copy(self, work: Work) -> list[PartitionDraft]:
         """After `divide`, copy the partitions that another index has already, and return those."""
-        shuffle, partitions = self.stages.get(Shuffle) or Shuffle(), self.targets[0].partitions
-        if not self._derived or self._given_stages or self.appends or not shuffle.keep_order:
-            return []
-        return partitions if self._derived.copy(partitions, work) else []
+        is_same = self.stages[Shuffle].keep_order and not (self._given_stages or self.history)
+        partitions = self.targets[0].partitions
+        return (
+            partitions if self.derived and is_same and self.derived.copy(partitions, work) else []
+        )
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""
-        stages, carried = Pipeline.of(self._context.stages.values()), list(self._removals)
-        files = self._new.known_afterwards(self._damaged)
-        if self._derived:
-            files = self._derived.known_files() | files
-            if self._settings.keep_removals is not False:
-                carried += self._derived.removals(stages, self._index)
-            if not self._history and not stages.get(Unique):
-                unique = self._derived.unique(stages, self._context.overwrote, self._index)
-                stages = stages.with_stages(unique)
-        ledger = Ledger(
-            self.name,
-            StoredFiles.of(self._index, files),
-            self._records.schema,
-            self._shown,
-            self._new.stored_reading,
-            stages,
-            self._history.ledger.overwrote if self._history else self._context.overwrote,
-            list({one.identity: one for one in carried}.values()),
-        )
-        recipe = self._recipe(stages)
+        files = (self._files | self._new.known_afterwards(self._damaged)).store(self._index)
+        for target in self.targets:
+            target.ledger = replace(target.ledger, files=files)
+        if self.derived:
+            self.derived.copy_keys(self.targets[0].ledger)
         with Pool(16) as pool:
-            return list(pool.map(lambda one: one.finish(ledger, recipe, self._index), self.targets))
+            return list(pool.map(Target.finish, self.targets))
+
+    def _found(self) -> Sequence[Input]:
+        """The inputs. An append reads them with the build's options, unless it is given others."""
+        given, is_scepters = self.given, isinstance(self.given.inputs, ScepterLists)
+        stored = self.history.ledger.reading if self.history and not is_scepters else {}
+        repeated = {name: value for name, value in stored.items() if name not in given.reading}
+        self._reading = reading_options({**repeated, **given.reading})
+        if flags := reading_flags(repeated):
+            self.notes.append(f"read as before, with {' '.join(flags)}")
+        if given.stored:
+            return [source.input for source in given.stored]
+        if is_scepters:
+            return list(given.inputs.inputs)
+        return find_inputs(given.inputs, given.storage_options, self._reading)
+
+    def _known_before(self) -> KnownFiles:
+        try:
+            return self._before.known_files() if self._before else KnownFiles()
+        except StorageError:
+            if self.history:
+                raise
+            return KnownFiles()  # A build afresh is how a damaged source is mended.
 
     def _settled_stages(self) -> Pipeline:
         """The stages that were given, with what carries over from the index or from the input."""
-        given, derived = self._settings.stages, self._derived
-        if self._history:
-            stages = self._history.stages
-            return derived.appended(stages, given) if derived and self.inputs else stages
+        given, derived, old = self.given.stages, self.derived, self._before
+        if self.history:
+            return derived.appended(self.history.stages) if derived else self.history.stages
         if derived:
-            return derived.stages(given)
-        holdout, shuffle = given.get(Holdout) or Holdout(), given.get(Shuffle) or Shuffle()
-        holdout = holdout.following(())
-        if self.family:
-            old, ledger = next(iter(self.family.values()))
-            stored = ledger.stages if ledger else Pipeline()
-            holdout = holdout.hashing_as(stored.get(Holdout))
-            if self._mode == "replace":
-                seed = (stored.get(Shuffle) or Shuffle()).seed
-                shuffle = shuffle.following(old.shuffle, seed, given.stages)
-        return given.with_stages(given.get(Splits) or Splits(), holdout, shuffle)
+            return derived.stages()
+        holdout, shuffle = given[Holdout].following(()), given[Shuffle]
+        if old:
+            holdout = holdout.hashing_as(old.stages[Holdout])
+        if old and self._mode == "replace":
+            shuffle = shuffle.following(old.source.shuffle, old.stages[Shuffle].seed, given.stages)
+        return given.with_stages(given[Splits], holdout, shuffle)
 
-    def _settled_labels(self) -> Labels:
-        bucket, settings = self.stages.get(Bucket), self._settings
-        attributes, by_bucket = settings.attributes, settings.bucket_attributes
-        if by_bucket and bucket is None:
+    def _settle_attributes(self) -> None:
+        """What the records get beside their fields: from the source, and from each bucket."""
+        bucket, derived = self.stages.get(Bucket), self.derived
+        self._bucketing = bucket.bucketing if bucket else None
+        self._attributes, self._by_bucket = (
+            self.given.attributes,
+            dict(self.given.bucket_attributes),
+        )
+        if self._by_bucket and bucket is None:
             raise ArgumentError("It has bucket_attributes, but no bucket.")
-        if self._history:
-            attributes = unchanged(next(iter(self.family.values())).source.attributes, attributes)
-        elif self._derived:
-            attributes = self._derived.attributes(attributes)
-        if self._derived and bucket and bucket.keep_buckets:
-            carried = self._derived.bucket_attributes()
-            names = {*carried, *by_bucket}
-            by_bucket = {n: {**carried.get(n, {}), **by_bucket.get(n, {})} for n in names}
-        return Labels(bucket.bucketing if bucket else None, attributes, by_bucket)
+        if self.history:
+            self._attributes = _unchanged(self.history.ledger.source.attributes, self._attributes)
+        elif derived:
+            self._attributes = derived.attributes(self._attributes)
+        if derived and bucket and bucket.keep_buckets:
+            for name, carried in derived.bucket_attributes().items():
+                self._by_bucket[name] = {**carried, **self._by_bucket.get(name, {})}
 
-    @property
-    def _input_sources(self) -> list[SourceMeta]:
-        return [one.meta for one in self._derived.sources] if self._derived else []
+    def _check_attributes(self, schema: pa.Schema) -> None:
+        own = self._bucketing.attributes(NULL_BUCKET) if self._bucketing else {}
+        check_attributes([self._attributes, own, *self._by_bucket.values()], schema)
 
     def _new_context(self, work: Work) -> Context:
-        settings, holdout = self._settings, self.stages.get(Holdout) or Holdout()
-        olds = list(self.family.values()) if self._history else []
-        earlier = [*(old.source for old in olds), *self._input_sources]
+        olds = {ledger.part: ledger.source for ledger in self._olds.values()}
+        inputs = [one.meta for one in self.derived.sources] if self.derived else []
         return Context(
             self.name,
             work,
-            "append" if self._history else "build",
-            settings.storage_options,
-            reading=self._new.reading,
-            awaits_joins=bool(olds and settings.stages.get(Join) and not settings.allow_unmatched),
-            derived=self._derived is not None,
-            known_inputs=[str(one.name) for one in self._new.files.known],
-            olds={ledger.part_of(old): old for old, ledger in olds if ledger},
-            roots=(self._derived.known_files() if self._derived else self._new).roots,
-            protected=[rule.key for rule in holdout.done or () if rule.key],
+            "append" if self.history else "build",
+            self.given.storage_options,
+            reading=self._reading,
+            derived=self.derived is not None,
+            known_inputs=[str(one.name) for one in self._new.known],
+            olds=olds,
+            roots=self._files.roots,
+            protected=[rule.key for rule in self.stages[Holdout].done if rule.key],
             stages=dict(self.stages.stages),
             notes=self.notes,
-            holdouts={name for source in earlier for name in source.holdouts},
+            holdouts={name for source in (*olds.values(), *inputs) for name in source.holdouts},
         )
 
-    def _scan(self, context: Context, total_bytes: int) -> tuple[Records, Sequence[Origin]]:
-        work, ledger = context.work, self._history and self._history.ledger
+    def _scan(self, total_bytes: int) -> tuple[Records, Sequence[Origin]]:
+        work, ledger = self._context.work, self.history and self.history.ledger
         rejects, given = work.rejects(self.name), self.given.inputs
         with work.report.bar(f"Reading {self.name}", self.input_bytes, "B") as progress:
             found = (given.scan if isinstance(given, ScepterLists) else scan)(
                 self.inputs,
-                self._new.reading,
+                self._reading,
                 run=work.reader(total_bytes),
                 scratch=work.subfolder(),
                 rejects=rejects,
@@ -233,14 +246,16 @@ class SourceBuild:
         for warning in found.warnings:
             work.report.warn(f"Source {self.name!r}: {warning}.")
         if found.rejected:
-            context.tell(f"rejected {counted(found.rejected, 'bad row')}, listed in {rejects}")
+            self._context.tell(
+                f"rejected {counted(found.rejected, 'bad row')}, listed in {rejects}"
+            )
         filled = [pair for pair in zip(found.pieces, found.origins, strict=True) if pair[0].rows]
         return Records.of(found.schema, [piece for piece, _ in filled]), [one for _, one in filled]
 
     @contextmanager
     def _naming_an_idle_probe(self) -> Iterator[None]:
         """A stage may miss a field because `probe` was given, but had no media to read."""
-        reading = self._new.reading
+        reading = self._reading
         try:
             yield
         except ArgumentError as error:
@@ -254,31 +269,29 @@ class SourceBuild:
             raise
 
     def _earlier_removals(self) -> Removals:
-        keep = self._settings.keep_removals
-        if self._history:
-            return Removals(self._history.ledger.removals)
+        keep = self.given.keep_removals
+        if self.history:
+            return Removals(self.history.ledger.removals)
         if keep is False:
             return Removals([])
-        ledgers = {ledger.part_of(old): ledger for old, ledger in self.family.values() if ledger}
         asks = self._mode == "overwrite" and keep is None
-        found = of_replaced(ledgers, self._settings.stages, self._new.moved, of_builds=not asks)
-        removals = list(self._derived.not_yet_applied(found) if self._derived else found)
-        check_copied_paths(removals, self.family.values())
+        found = removals_of(self.family, self.given.stages, self._new.moved, of_builds=not asks)
+        removals = list(self.derived.not_yet_applied(found) if self.derived else found)
+        check_copied_paths(self.family, removals)
         return Removals(removals, asks=asks)
 
-    def _shaped(self) -> Records:
+    def _shaped(self, removals: Removals) -> Records:
         """The records after all stages, without those that were removed before."""
-        context, removals, keep = self._context, self._removals, self._settings.keep_removals
-        filters, later = self.stages.cut_after(Exclude)
-        routes, later = later.cut_after(SourceBy)
+        context, keep = self._context, self.given.keep_removals
+        filters, routes, later = self.stages.cut_after(Exclude, SourceBy)
         records = with_origins(self._records, context.origins).numbered(context.first_row)
         records = filters.apply(records, context)
         # An overwrite with other files may be another data set altogether.
-        must_hold = not self.appends and (self._mode == "replace" or keep or self._new.rereads)
-        if not self.appends:
+        must_hold = not self.history and (self._mode == "replace" or keep or self._new.rereads)
+        if not self.history:
             new_names = self.stages.new_names
             removals.rename({a: b for a, b in new_names.items() if a not in records.schema.names})
-            if must_hold and keep is None and not self._derived:
+            if must_hold and keep is None and not self.derived:
                 read = [new_names.get(name, name) for name in context.read_fields]
                 removals.check_same_values(read, context.overwrote)
         records = routes.apply(removals.apply(records, context, placed=False), context)
@@ -291,63 +304,120 @@ class SourceBuild:
             removals.check_all_applied()
         return records
 
-    def _name_of(self, part: str) -> str:
-        return part_name(self.name, part) if part else self.name
+    def _ledger(self, removals: Removals) -> Ledger:
+        """What the sources that it makes have in common."""
+        given, context, derived, history = self.given, self._context, self.derived, self.history
+        stages, carried = Pipeline.of(context.stages.values()), list(removals)
+        if derived and given.keep_removals is not False:
+            carried += derived.removals(stages)
+        if derived and not history and not stages.get(Unique):
+            stages = stages.with_stages(derived.unique(stages, context.overwrote))
+        recipe = [f"build {described(given.source.inputs)}"]
+        recipe += [f"--select {quoted(name)}" for name in given.select]
+        recipe += [] if derived else reading_flags(given.reading)
+        entry = SourceMeta(
+            self.name,
+            self._records.schema,
+            (),
+            self._attributes,
+            str(self._bucketing) if self._bucketing else None,
+            recipe=(*recipe, *stages.lines()),
+            shuffle=stages[Shuffle].choice,
+            holdouts=tuple(sorted(context.holdouts)),
+            family=self.name if stages.get(SourceBy) else None,
+        )
+        return Ledger(
+            self._index,
+            entry,
+            self.name,
+            self._records.schema,
+            self._files,
+            self._shown,
+            history.ledger.reading if history else given_reading(given.reading),
+            stages,
+            history.ledger.overwrote if history else context.overwrote,
+            list({as_json(one): one for one in carried}.values()),
+        )
 
-    def _target(self, name: str, part: str | None, records: Records) -> Target:
+    def _target(self, common: Ledger, name: str, part: str | None, records: Records) -> Target:
         """The source `name` with its new records, once they have been through its updates."""
-        history, context = self._history, self._context
-        old = self.family.get(name) if history else None
+        history, old = self.history, self._olds.get(name)
         records = records.in_places(lambda place: place.source == part)
         # The new inputs may have settled the type of a field that was always null or always `[]`.
-        settled = history is not None and self._records.schema != history.ledger.schema
-        updates, before = history.updates_of(name) if history else [], records.rows
-        records, updates = replayed(records, updates, context, even_empty=settled)
+        settled = history is not None and common.schema != history.ledger.schema
+        updates, before = list(history.updates_of(name)) if history else [], records.rows
+        records, updates = replayed(records, updates, self._context, even_empty=settled)
         if dropped := before - records.rows:
             self.notes.append(f"dropped {counted(dropped, 'record')} of {name}, as updates did")
         schema = records.fields
-        if old is not None:
+        if old:
             schema = _settled(old.source.schema, schema) if settled else old.source.schema
             if records.rows:
                 records = records.narrowed(records.fields.names).fitted(schema)
-            if schema != old.source.schema:
-                new = [f"{f.name} ({f.type})" for f in schema if f not in old.source.schema]
-                rows = counted(old.source.rows, "record")
-                self.notes.append(f"wrote {rows} again, for the first values of {', '.join(new)}")
-        digests = old.ledger.digests if old and old.ledger else {}
-        target = Target(self._described(name, part, schema), old and old.source, digests, updates)
-        target.take(records.by_place(), self._labels, self._index)
+        recipe = (*common.source.recipe, *map(str, updates))
+        entry = self._ordered(replace(common.source, name=name, schema=schema, recipe=recipe), part)
+        ledger = replace(common, source=entry, updates=updates, digests=old.digests if old else {})
+        target = Target(ledger, read_statistics(self._index, old.source) if old else {})
+        if old and schema != old.source.schema:
+            self._retype(target, old.source)
+        self._add(target, records)
         return target
 
-    def _described(self, name: str, part: str | None, schema: pa.Schema) -> SourceMeta:
-        """The source's entry, without its partitions and files."""
-        context, shuffle = self._context, self.stages.get(Shuffle) or Shuffle()
+    def _ordered(self, entry: SourceMeta, part: str | None) -> SourceMeta:
+        """`entry`, with the order that its records have."""
+        context, shuffle = self._context, self.stages[Shuffle]
         shuffled = part in context.shuffled
-        entry = SourceMeta(
-            name,
-            schema,
-            (),
-            shuffle=shuffle.choice,
-            shuffled=shuffled,
-            holdouts=tuple(sorted(context.holdouts)),
-            family=self.name if self.stages.get(SourceBy) else None,
-            clumped=context.clumped and shuffled,
-        )
-        if self._history:
-            return self._history.continued(entry)
-        if self._derived and (shuffle.keep_order or shuffle.choice is False):
-            first = self._input_sources[0]
+        entry = replace(entry, shuffled=shuffled, clumped=context.clumped and shuffled)
+        if self.history:
+            return self.history.continued(entry)
+        if self.derived and (shuffle.keep_order or shuffle.choice is False):
+            first = self.derived.sources[0].meta
             entry = replace(entry, family=entry.family or first.family)
             if first.shuffled and not shuffled:
                 return replace(entry, shuffled=True, clumped=context.clumped or first.clumped)
         return entry
 
-    def _recipe(self, stages: Pipeline) -> list[str]:
-        """The build as the parts of a command line."""
-        lines = [f"build {described(self.given.source.inputs)}"]
-        lines += [f"--select {quoted(name)}" for name in self._settings.select]
-        lines += [] if self._derived else reading_flags(self._settings.reading)
-        return [*lines, *stages.lines()]
+    def _retype(self, target: Target, old: SourceMeta) -> None:
+        """Have the `old` records written again, with the types that this append has settled."""
+        schema = target.ledger.source.schema
+        for number, partition in enumerate(old.partitions):
+            pieces = stored_pieces(self._index, old.schema, partition)
+            target.rewrite(number, [Mapped(one, _Retype(schema)) for one in pieces], partition.rows)
+        new = ", ".join(f"{one.name} ({one.type})" for one in schema if one not in old.schema)
+        self.notes.append(
+            f"wrote {counted(old.rows, 'record')} again, for the first values of {new}"
+        )
+
+    def _add(self, target: Target, records: Records) -> None:
+        """Put `records` in the partitions of `target`, and those in their final order."""
+        bucketing, schema = self._bucketing, target.ledger.source.schema
+        partitions = {(p.split, p.bucket or ""): p for p in target.partitions}
+        # A bucket that is new in one split has the attributes that it has in the others.
+        had = {bucket: partition.attributes for (_, bucket), partition in partitions.items()}
+        for (_, split, bucket), pieces in records.by_place().items():
+            name = bucket if bucketing else None
+            new = PartitionDraft(schema, name, {}, [], None, Digest(), split=split)
+            partition = partitions.setdefault((split, bucket), new)
+            partition.pieces = [*partition.pieces, *pieces]
+        for (_, bucket), partition in partitions.items():
+            own = bucketing.attributes(bucket) if bucketing else {}
+            given = {**own, **self._by_bucket.get(bucket, {})}
+            partition.attributes = _unchanged(had[bucket], given) if bucket in had else given
+        if bucketing:
+            bucketing.check_count(len({bucket for _, bucket in partitions}))
+        target.partitions = sorted(
+            partitions.values(),
+            key=lambda p: (
+                p.split != TRAIN,
+                p.split,
+                bucketing and bucketing.sort_key(p.bucket or ""),
+            ),
+        )
+
+
+class _Retype(Cast):
+    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return retyped(batch, self.schema)
 
 
 def _first_rows(
@@ -362,6 +432,27 @@ def _first_rows(
 def _settled(old: pa.Schema, new: pa.Schema) -> pa.Schema:
     types = dict(zip(new.names, new.types, strict=True))
     return pa.schema([field.with_type(types.get(field.name, field.type)) for field in old])
+
+
+def _unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The old attributes, which an append may repeat but not change: old records have them too."""
+    for name, value in given.items():
+        if name not in old or old[name] != value:
+            was = json.dumps(old[name]) if name in old else "not set"
+            raise ArgumentError(
+                f"The attribute {name!r} is {was}, and an append cannot make it "
+                f"{json.dumps(value)}. Add a new source, or build this one again with "
+                f"{option('replace', True)}."
+            )
+    return old
+
+
+def check_attributes(every: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:
+    for name in {name for attributes in every for name in attributes} & set(schema.names):
+        raise ArgumentError(
+            f"The attribute {name!r} would hide the field of that name. Rename one of them, or "
+            f"leave the field out with {option('columns')}."
+        )
 
 
 @contextmanager

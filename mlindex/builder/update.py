@@ -17,24 +17,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlindex.builder.commit import Transaction
-from mlindex.builder.ledger import Ledger
-from mlindex.builder.plan import named_errors
+from mlindex.builder.ledger import Ledger, Target
+from mlindex.builder.plan import check_attributes, named_errors
 from mlindex.builder.replay import Update
 from mlindex.builder.statistics import statistics_of
-from mlindex.builder.targets import check_attributes
 from mlindex.builder.write import PartitionDraft, Sizes, write_partitions
 from mlindex.engine.pieces import BATCH_ROWS, Piece, read_pieces
 from mlindex.engine.report import Report
 from mlindex.engine.work import Engine, Work
 from mlindex.errors import ArgumentError, ConflictError, CorruptIndexError, unknown
 from mlindex.index.arrays import as_numpy
-from mlindex.index.fingerprint import Digest
 from mlindex.index.index import Index, index_folder
 from mlindex.index.lineage import DropsWriter
 from mlindex.index.records import ROW
 from mlindex.index.root import Change, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.selection import chosen
-from mlindex.index.statistics import Statistics, combined, read_statistics, write_statistics
+from mlindex.index.statistics import Statistics, combined, read_statistics
 from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.base import Context
 from mlindex.stages.join import Join
@@ -98,7 +96,7 @@ def update_index(
     splits = tuple(texts("split", () if split is None else split))
     for name in splits:
         base.for_split(name)
-    updates = [_SourceUpdate(folder, by_name[name]) for name in names]
+    updates = [_SourceUpdate(folder, by_name[name], stages) for name in names]
     if not stages:
         updates = [update for update in updates if update.unmeasured()]
     if not updates:
@@ -112,11 +110,13 @@ def update_index(
             _check_what_is_left(base, updates, splits)
             _check_emptied(updates, bool(stages.get(Join)) and sources is None, report)
             unmatched = list(_unmatched(updates))
-        partitions = [p for update in updates for p in update.rewritten.values() if p.pieces]
-        write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
         _add_statistics(updates, work)
+        partitions = [p for update in updates for p in update.target.partitions if p.pieces]
+        write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
         lineage = [change for update in updates for change in update.write_lineage()]
-        root = transaction.commit([u.finish() for u in updates], work.writer, lineage=lineage)
+        root = transaction.commit(
+            [u.target.finish() for u in updates], work.writer, lineage=lineage
+        )
 
     lines = [line for update in updates for line in update.summary()]
     outcome = f"Updated {folder}: version {root.version}, "
@@ -134,114 +134,70 @@ def update_index(
 
 
 class _SourceUpdate:
-    """One source's way through an update. `rewritten` is keyed by place in `old.partitions`."""
+    """One source's way through an update. Without `stages`, its ledger stays as it is."""
 
-    def __init__(self, folder: Location, old: SourceMeta) -> None:
-        self._folder, self.old = folder, old
-        self.context: Context | None = None
-        self.ledger: Ledger | None = None
-        self.rewritten: dict[int, PartitionDraft] = {}
+    def __init__(self, folder: Location, old: SourceMeta, stages: Pipeline) -> None:
+        self.old, self.notes = old, list[str]()
         self.dropped = Counter[str]()  # The records that it removes, by split.
-        self._added_statistics = False
+        with named_errors(old.name):
+            self.ledger = Ledger.read(folder, old) if stages else Ledger.blank(folder, old)
         try:
-            self._statistics = read_statistics(folder, old)
+            self.target = Target(self.ledger, read_statistics(folder, old))
         except CorruptIndexError:  # They are worked out again, which mends them.
-            self._statistics = {}
+            self.target = Target(self.ledger, {})
 
     def plan(self, update: Update, work: Work, storage_options: StorageOptions | None) -> None:
-        old = self.old
-        self.ledger = Ledger.read(self._folder, old)
-        rules = self.ledger.holdout_rules(old.schema) if self.ledger else []
-        keys = [r.key.renamed(update.stages.new_names) for r in rules if r.key]
-        context = Context(old.name, work, "update", storage_options, protected=keys)
+        old, rules = self.old, self.ledger.holdout_rules()
+        self.context = context = Context(
+            old.name, work, "update", storage_options, notes=self.notes
+        )
+        context.protected = [
+            rule.key.renamed(update.stages.new_names) for rule in rules if rule.key
+        ]
         context.holdouts.update(old.holdouts)
         update.stages.check(old.schema, context)
-        records = update.apply(StoredSource(self._folder, old).records().numbered(), context)
+        records = update.apply(StoredSource(work.index, old).records().numbered(), context)
         records = records.rereadable(work)
-        self.context, self._schema, found = context, records.fields, records.by_place()
+        check_attributes([old.attributes, *(p.attributes for p in old.partitions)], records.fields)
         stages = Pipeline.of(context.stages.values())
-        self._update = replace(update, stages=stages, overwrote=context.overwrote)
-        for attributes in (old.attributes, *(p.attributes for p in old.partitions)):
-            check_attributes(attributes, self._schema)
+        update = replace(update, stages=stages, overwrote=context.overwrote)
+        new = replace(old, schema=records.fields, recipe=(*old.recipe, str(update)))
+        self.target.ledger = replace(
+            self.ledger, source=new, updates=[*self.ledger.updates, update]
+        )
+        found = records.by_place()
         for number, partition in enumerate(old.partitions):
             pieces = found.get(place_of(partition), [])
             changes = context.changes_values and update.covers(place_of(partition))
             drops = partition.rows - sum(piece.rows for piece in pieces)
             self.dropped[partition.split] += drops
-            if changes or drops or self._schema != old.schema:
-                self.rewritten[number] = PartitionDraft(
-                    self._schema,
-                    partition.bucket,
-                    partition.attributes,
-                    pieces,
-                    None,
-                    Digest(),
-                    run_rows=partition.run_rows,
-                    split=partition.split,
-                )
+            if changes or drops or new.schema != old.schema:
+                self.target.rewrite(number, pieces)
 
-    def unmeasured(self) -> list[PartitionMeta]:
+    def unmeasured(self) -> list[tuple[PartitionDraft, PartitionMeta]]:
         """The partitions that stay as they are, and have no statistics."""
-        return [
-            partition
-            for number, partition in enumerate(self.old.partitions)
-            if number not in self.rewritten and partition.fingerprint not in self._statistics
-        ]
-
-    def add_statistics(self, partition: PartitionMeta, statistics: Statistics) -> None:
-        self._statistics[partition.fingerprint] = statistics
-        self._added_statistics = True
+        return [(p, p.meta) for p in self.target.partitions if p.meta and p.statistics is None]
 
     def write_lineage(self) -> list[Change]:
         """Once the partitions are written, store the dropped rows and say what has changed."""
-        changed = [
-            number
-            for number, new in self.rewritten.items()
-            if new.meta is None or new.meta.fingerprint != self.old.partitions[number].fingerprint
-        ]
         with Pool(_TREES_AT_ONCE) as pool:
-            return list(pool.in_order(self._write_change, changed))
+            return list(filter(None, pool.in_order(self._change, range(len(self.old.partitions)))))
 
-    def _write_change(self, number: int) -> Change:
-        old, new = self.old.partitions[number], self.rewritten[number]
-        drops = DropsWriter(self._folder, old.rows)
+    def _change(self, number: int) -> Change | None:
+        old, new = self.old.partitions[number], self.target.partitions[number]
+        if new.meta and new.meta.fingerprint == old.fingerprint:
+            return None
+        drops = DropsWriter(self.ledger.index, old.rows)
         if new.new_rows < old.rows:
             first = sum(partition.rows for partition in self.old.partitions[:number])
             for rows in _missing_rows(new.pieces, first, first + old.rows):
                 drops.add(rows - first)
         return Change(self.old.name, old.split, old.bucket, old.fingerprint, drops.finish())
 
-    def finish(self) -> SourceMeta:
-        """Store the statistics and the ledger, and describe the source."""
-        partitions, statistics, digests = [], {}, {}
-        for number, old in enumerate(self.old.partitions):
-            new, key = self.rewritten.get(number), (old.split, old.bucket or "")
-            if new is None:
-                partitions.append(old)
-                statistics[old.fingerprint] = self._statistics[old.fingerprint]
-                digests[key] = self.ledger.digests[key] if self.ledger else Digest()
-            elif new.meta is not None:
-                partitions.append(new.meta)
-                statistics[new.meta.fingerprint] = new.new_statistics
-                digests[key] = new.digest
-        stored = write_statistics(self._folder, statistics) if statistics else None
-        source = replace(self.old, partitions=tuple(partitions), statistics=stored)
-        if self.context is None:
-            return source
-        source = replace(source, schema=self._schema, recipe=(*source.recipe, str(self._update)))
-        if self.ledger is None:
-            return source
-        updates = [*self.ledger.updates, self._update]
-        return replace(self.ledger, updates=updates, digests=digests).stored_in(
-            self._folder, source
-        )
-
     def summary(self) -> list[str]:
-        notes = list(self.context.notes) if self.context else []
-        notes += ["added statistics"] if self._added_statistics else []
         head = f"{self.old.name}: {counted(self.old.rows - self.dropped.total(), 'record')}"
         head += f", after removing {self.dropped.total():,}" if self.dropped.total() else ""
-        return [head, *(f"  {note}" for note in notes)]
+        return [head, *(f"  {note}" for note in self.notes)]
 
 
 def _missing_rows(pieces: Sequence[Piece], start: int, stop: int) -> Iterator[NDArray[np.int64]]:
@@ -312,10 +268,10 @@ def _unmatched(updates: Sequence[_SourceUpdate]) -> Iterator[tuple[KeyList, Unma
     """For each list to exclude, the keys that no source has, and that were not excluded before."""
     searches, earlier = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
     for update in updates:
-        for listed, used in update.context.used if update.context else ():
+        for listed, used in update.context.used:
             searches[listed.operand, listed.stored.digest].append((listed, used, update.context))
-        for removal in update.ledger.all_removals(as_built=False) if update.ledger else ():
-            for old in (removal.stages.get(Exclude) or Exclude(())).items:
+        for removal in update.ledger.all_removals(as_built=False):
+            for old in removal.stages[Exclude].items:
                 earlier[old.operand][repr(old.stored)] = old.stored
     found = defaultdict(list)
     # A list is hashed in two ways if its field has numbers in one source, and text in another.
@@ -346,18 +302,16 @@ def _judged(
 
 
 def _add_statistics(updates: Sequence[_SourceUpdate], work: Work) -> None:
-    plans = [
-        (update, partition, stored_pieces(work.index, update.old.schema, partition))
-        for update in updates
-        for partition in update.unmeasured()
-    ]
-    results = work.each(_measure, (piece for _, _, pieces in plans for piece in pieces))
-    with work.report.bar("Measuring", sum(partition.rows for _, partition, _ in plans)) as advance:
-        for update, partition, pieces in plans:
-            update.add_statistics(
-                partition, reduce(combined, itertools.islice(results, len(pieces)))
-            )
-            advance(partition.rows)
+    plans = []
+    for update in (one for one in updates if one.unmeasured()):
+        update.notes.append("added statistics")
+        plans += [(p, stored_pieces(work.index, p.schema, old)) for p, old in update.unmeasured()]
+    pieces = [piece for _, some in plans for piece in some]
+    results = work.each(_measure, pieces)
+    with work.report.bar("Measuring", sum(piece.rows for piece in pieces)) as advance:
+        for partition, some in plans:
+            partition.statistics = reduce(combined, itertools.islice(results, len(some)))
+            advance(sum(piece.rows for piece in some))
 
 
 def _measure(piece: Piece) -> Statistics:

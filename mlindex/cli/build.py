@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlindex.builder.build import build_index
-from mlindex.builder.expanding import taken_apart
-from mlindex.builder.source import COPIES, DEFAULT_SOURCE, LastSource, Source
+from mlindex.builder.source import COPIES, DEFAULT_SOURCE, LastSource, Source, taken_apart
 from mlindex.cli import RARE, UsageError, flags, stage_flags
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.tree import DEFAULT_FANOUT

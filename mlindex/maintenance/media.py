@@ -76,8 +76,7 @@ def verify_media(
     checker, records, first = _Checker(reader), 0, 0
     for source in sources:
         whole = _whole_file_fields(source, lookup) if named is None else named
-        ledger = Ledger.read(index.folder, source) if whole else None
-        seen = ledger.known_files(index.folder) if ledger else None
+        seen = Ledger.read(index.folder, source).known_files() if whole else None
         for batch in _batches(source, lookup, None if rows is None else [r - first for r in rows]):
             if len(checker.problems) >= MOST_PROBLEMS:
                 break

@@ -1,8 +1,9 @@
 """`Stage`: one step that shapes a source's records, with all that the builder must know of it."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from mlindex.errors import ArgumentError, ManifestError
 from mlindex.index.records import ROW
 from mlindex.index.root import HELD_OUT_NAMES, SourceMeta
 from mlindex.inputs import Fault, Faults, InputOptions, Origin, write_rejects
-from mlindex.stages.options import Operand, quoted
+from mlindex.stages.options import Operand, as_flag
 from mlindex.storage import StorageOptions
 from mlindex.wording import counted, option
 
@@ -30,7 +31,7 @@ class Flag(NamedTuple):
     """An option of a stage. Without a `metavar` it is a switch, whose --no- form is `negation`.
 
     One whose `metavar` is NAME=VALUE is given as pairs. A `shared` one applies to the whole build,
-    wherever it stands on the command line.
+    wherever it stands on the command line. `parse` checks what is given, and makes it a value.
     """
 
     name: str
@@ -39,6 +40,16 @@ class Flag(NamedTuple):
     repeatable: bool = False
     shared: bool = False
     negation: str | None = None
+    parse: Callable[[Any], Any] = str
+
+    @classmethod
+    def of_field(cls, name: str, help: str) -> "Flag":
+        return cls(name, "FIELD", help, parse=partial(Operand.of_option, name))
+
+
+def as_json(value: Any) -> str:
+    """`value` as a ledger has it. An object that is no JSON value gives one by its `saved`."""
+    return json.dumps(value, default=lambda one: one.saved())
 
 
 @dataclass
@@ -49,10 +60,9 @@ class Context:
 
     Attributes:
         mode: "replay" is for new records that go through an earlier update.
-        awaits_joins: Whether an append's records are to get values from a joined file.
         derived: Whether the records come from another index.
         origins: The input that each piece comes from.
-        first_rows: The number of each input's first record, with the input's name.
+        awaiting_joins: Each input of an append that needs joined values, after its first row.
         read_fields: The fields that the inputs have, before any stage.
         known_inputs: The inputs that an append skips, as the source has them.
         olds: The sources that an append adds to, by their value of `source_by`, or by "".
@@ -78,10 +88,9 @@ class Context:
     mode: Literal["build", "append", "replay", "update"]
     storage_options: StorageOptions | None = None
     reading: InputOptions = field(default_factory=InputOptions)
-    awaits_joins: bool = False
     derived: bool = False
     origins: Sequence[Origin] = ()
-    first_rows: Sequence[tuple[int, str]] = ()
+    awaiting_joins: Sequence[tuple[int, str]] = ()
     read_fields: Sequence[str] = ()
     known_inputs: Sequence[str] = ()
     olds: Mapping[str, SourceMeta] = field(default_factory=dict)
@@ -110,11 +119,6 @@ class Context:
     @property
     def title(self) -> str:
         return f"Shaping {self.name}"
-
-    def checking(self, stages: Mapping[str, "Stage"]) -> "Context":
-        """A copy, for a run on no records that leaves no trace."""
-        own = replace(self, stages=dict(stages), notes=[], holdouts=set(), used=[])
-        return replace(own, origins=(), overwrote={}, is_check=True)
 
     @property
     def held_out_names(self) -> set[str]:
@@ -160,8 +164,8 @@ class Context:
 class Stage:
     """One step of a build, such as `--where`. To add one, subclass this and list it in `STAGES`.
 
-    Its fields hold its options, and whatever a build decides that its appends must do alike. It
-    needs `name`, `flags`, `parse`, `given`, and `apply` or `arrange`. The rest has defaults.
+    Its first fields hold the values of its `flags`, in their order, and the others whatever a build
+    decides that its appends must do alike. It needs `name`, `flags`, and `apply` or `arrange`.
 
     Attributes:
         name: Its entry in a ledger.
@@ -184,15 +188,21 @@ class Stage:
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
         """The stage for a source's `options`, among which is at least one of `flags`."""
-        raise NotImplementedError
+        given = ((flag, options.get(flag.name)) for flag in cls.flags)
+        return cls(*(None if value is None else flag.parse(value) for flag, value in given))
 
     def given(self) -> list[tuple[str, Any]]:
         """Each flag's name with its value, as a command line has them."""
-        raise NotImplementedError
+        return [
+            (flag.name, one)
+            for flag, value in zip(self.flags, vars(self).values(), strict=False)
+            if value is not None
+            for one in (value if flag.repeatable else [value])
+        ]
 
     def saved(self) -> Any:
-        """Plain JSON, for `load`. By default it is the value of the only flag."""
-        return self.given()[0][1]
+        """What a ledger keeps for `load`. By default it is the first field."""
+        return next(iter(vars(self).values()))
 
     @classmethod
     def load(cls, saved: Any) -> Self:
@@ -212,8 +222,7 @@ class Stage:
 
     def after(self, shared: Self) -> Self:
         """A source's own stage, with the options that it lacks taken from the `shared` one."""
-        own = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
-        return replace(shared, **{name: value for name, value in own.items() if value is not None})
+        return replace(shared, **{name: one for name, one in vars(self).items() if one is not None})
 
     def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
         """The stages that an append runs, if it is given this one.
@@ -221,13 +230,13 @@ class Stage:
         `stored` has this kind's stage of the build, and then that of each update, and so has the
         result. By default the append must repeat the stored options, and changes nothing.
         """
+
+        def values(name: str, stages: Sequence[Self | None]) -> list[str]:
+            given = (pair for stage in stages if stage for pair in stage.given())
+            return sorted(str(value) for flag, value in given if flag == name)
+
         for name in dict(self.given()):
-            now, built, every = (
-                sorted(
-                    str(value) for one in some if one for flag, value in one.given() if flag == name
-                )
-                for some in ([self], stored[:1], stored)
-            )
+            now, built, every = (values(name, some) for some in ([self], stored[:1], stored))
             if now not in (built, every):
                 raise ArgumentError(
                     f"It was built with {_spelled(name, built)}, but this append has "
@@ -238,12 +247,7 @@ class Stage:
 
     def lines(self) -> Iterator[str]:
         """The stage as it is written on a command line."""
-        for name, value in self.given():
-            flag = name.replace("_", "-")
-            if isinstance(value, bool):
-                yield f"--{flag}" if value else f"--no-{flag}"
-            else:
-                yield f"--{flag} {quoted(str(value))}"
+        return (as_flag(name, value) for name, value in self.given())
 
     def needs(self, storage_options: StorageOptions | None) -> Needs:
         return Needs()
@@ -261,15 +265,9 @@ class Stage:
 class ListStage(Stage, Generic[T]):
     """A stage that can be given several times. A source has the shared items and its own."""
 
-    items: tuple[T, ...]
+    items: tuple[T, ...] = ()
 
     in_updates = True
-
-    def given(self) -> list[tuple[str, Any]]:
-        return [(self.name, str(item)) for item in self.items]
-
-    def saved(self) -> Any:
-        return list(self.items)
 
     def after(self, shared: Self) -> Self:
         others = (item for item in shared.items if item not in self.items)

@@ -1,7 +1,7 @@
 """`--bucket`: a partition for each shape of record, so that a batch can have one."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +23,8 @@ from mlindex.stages.bucketing import (
 )
 from mlindex.stages.options import Operand
 
+_HELP = "aspect, aspect:SIDE, FIELD (by value), FIELD:auto or FIELD:2,5,10"
+
 
 @dataclass(frozen=True)
 class Bucket(Stage):
@@ -32,15 +34,7 @@ class Bucket(Stage):
     keep_buckets: bool = False
 
     name = "bucket"
-    flags = (
-        Flag(
-            name, "SPEC", "aspect, aspect:SIDE, FIELD (by value), FIELD:auto or FIELD:2,5,10", True
-        ),
-    )
-
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        return cls(parse_bucketing(options["bucket"]))
+    flags = (Flag(name, "SPEC", _HELP, repeatable=True, parse=parse_bucketing),)
 
     def given(self) -> list[tuple[str, Any]]:
         return [] if self.keep_buckets else [("bucket", str(one)) for one in self.bucketing.parts]

@@ -30,9 +30,6 @@ class KeepColumns(Stage):
     def given(self) -> list[tuple[str, Any]]:
         return [("columns", ",".join(self.names))]
 
-    def saved(self) -> Any:
-        return list(self.names)
-
     def apply(self, records: Records, context: Context) -> Records:
         # With `pack`, these are the fields of the packs, which that stage chooses.
         return records if "pack" in context.stages else records.selected(self.names)

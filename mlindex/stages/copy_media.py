@@ -7,7 +7,7 @@ bring many of them. Media that has no range was unpacked into scratch by the sca
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -64,9 +64,6 @@ class CopyMedia(Stage):
         named = flags.get("--media", "").strip("'").split(",")
         return cls("", fields=("path", *named)) if "--copy-media" in flags else None
 
-    def given(self) -> list[tuple[str, Any]]:
-        return []
-
     def saved(self) -> Any:
         return {"folder": redact(self.folder), "named": self.named, "fields": self.fields}
 
@@ -114,9 +111,9 @@ class CopyMedia(Stage):
         self._report(results, folder, context)
         return records.with_pieces(pieces)
 
-    def check_removal(self, name: str) -> None:
-        """Refuse to carry a removal by the field `name` over to a source that is built again."""
-        if name in self.fields or name.rpartition(".")[2] in MEDIA:
+    def check_removals(self, fields: Iterable[str]) -> None:
+        """Refuse to carry removals by these `fields` over to a source that is built again."""
+        for name in (one for one in fields if one in self.fields or one.split(".")[-1] in MEDIA):
             raise ArgumentError(
                 f"Records were removed from it by their {name!r}, which is the path of a copy. The "
                 "new ones have other paths, so those could be back. Build from the index instead "

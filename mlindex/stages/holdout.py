@@ -24,6 +24,7 @@ from mlindex.stages.options import Operand, Pair, is_name, pairs
 from mlindex.stages.splits import MAX_SPLITS, is_among, with_splits
 from mlindex.wording import counted, option
 
+_HELP = "hold out this fraction of train, such as val=0.01"
 # A range path is known by its checksum, or else by its file's name and its bytes.
 _RANGE_PATHS = (r"^.*#bytes=\d+--?\d+&(xxh3=[0-9a-f]{16}).*$", r"^.*/([^/]*#bytes=\d+--?\d+)$")
 
@@ -54,17 +55,50 @@ class HoldoutRule:
         )
         return replace(self, shares=(*self.shares, *(one for one in more if one.value > 0)))
 
-    def saved(self) -> dict[str, Any]:
-        return {
-            "field": self.key and str(self.key),
-            "shares": self.shares,
-            "portable": self.portable,
-        }
+    def saved(self) -> Any:
+        return {"field": self.key, "shares": self.shares, "portable": self.portable}
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "HoldoutRule":
         key, shares = saved["field"] and Operand.parse(saved["field"]), saved["shares"]
         return cls(key, tuple(map(Pair._make, shares)), saved.get("portable", False))
+
+
+def _parse_shares(given: Any) -> tuple[Pair, ...]:
+    if given in ("none", ["none"]):
+        return ()
+    if isinstance(given, list):  # One flag may have several, as in val=0.01,test=0.01.
+        texts = (one if isinstance(one, str) else str(Pair(*one)) for one in given)
+        given = [part.partition("=")[::2] for text in texts for part in text.split(",")]
+        for name in (name for name, share in given if not share):
+            raise ArgumentError(f"{option('holdout')} expected NAME=VALUE or none, not {name!r}.")
+    shares = []
+    for name, value in pairs("holdout", given):
+        if not is_name(name) or name == TRAIN:
+            raise ArgumentError(
+                f"{option('holdout')} cannot name a split {name!r}. What is not held out is "
+                f"{TRAIN!r}."
+            )
+        try:
+            share = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            share = math.nan
+        if not 0 < share < 1:
+            raise ArgumentError(
+                f"The share of {name!r} must be a fraction between 0 and 1, such as 0.01 for 1%, "
+                f"not {value!r}."
+            )
+        shares.append(Pair(name, share))
+    _check_total(shares)
+    return tuple(shares)
+
+
+def _check_total(shares: Sequence[Pair]) -> None:
+    if math.fsum(share for _, share in shares) >= 1 or len(shares) >= MAX_SPLITS:
+        raise ArgumentError(
+            f"{option('holdout')} must leave a share for {TRAIN!r}, and make at most "
+            f"{MAX_SPLITS} splits."
+        )
 
 
 @dataclass(frozen=True)
@@ -76,34 +110,20 @@ class Holdout(Stage):
 
     shares: tuple[Pair, ...] | None = None
     key: Operand | None = None
-    rules: tuple[HoldoutRule, ...] | None = None
-    done: tuple[HoldoutRule, ...] | None = None
+    rules: tuple[HoldoutRule, ...] = ()
+    done: tuple[HoldoutRule, ...] = ()
 
     name = "holdout"
     flags = (
-        Flag(
-            "holdout", "SPLIT=SHARE|none", "hold out this fraction of train, such as val=0.01", True
-        ),
-        Flag("holdout_key", "FIELD", "the field whose hash decides a record's split"),
+        Flag(name, "SPLIT=SHARE|none", _HELP, repeatable=True, parse=_parse_shares),
+        Flag.of_field("holdout_key", "the field whose hash decides a record's split"),
     )
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        shares, key = options.get("holdout"), options.get("holdout_key")
-        return cls(
-            None if shares is None else _parse_shares(shares),
-            None if key is None else Operand.of_option("holdout_key", key),
-        )
-
     def given(self) -> list[tuple[str, Any]]:
-        if self.shares == ():
-            return [("holdout", "none")]
-        key = [("holdout_key", str(self.key))] if self.key else []
-        return [*(("holdout", str(share)) for share in self.shares or ()), *key]
+        return [("holdout", "none")] if self.shares == () else super().given()
 
     def saved(self) -> Any:
-        rules = [rule.saved() for rule in self.rules or ()]
-        return {"shares": self.shares, "key": self.key and str(self.key), "rules": rules}
+        return {"shares": self.shares, "key": self.key, "rules": self.rules}
 
     @classmethod
     def load(cls, saved: Any) -> Self:
@@ -112,7 +132,7 @@ class Holdout(Stage):
         return cls(shares, key, tuple(map(HoldoutRule.load, saved["rules"])))
 
     def routes_by(self) -> Iterable[Operand]:
-        return [rule.key for rule in self.rules or () if rule.key]
+        return [rule.key for rule in self.rules if rule.key]
 
     def following(self, earlier: Sequence[HoldoutRule]) -> "Holdout":
         """This stage with its `rules`, for records that have been through `earlier` ones."""
@@ -137,21 +157,21 @@ class Holdout(Stage):
             rules[at : at + 1] = [rule]
         return replace(self, rules=tuple(rules), done=tuple(earlier))
 
-    def hashing_as(self, old: "Holdout | None") -> "Holdout":
+    def hashing_as(self, old: "Holdout") -> "Holdout":
         """So that a key keeps its split when a source of an earlier format is built again."""
-        plain = {rule.key for rule in old.rules or () if not rule.portable} if old else set()
-        rules = (replace(rule, portable=rule.key not in plain) for rule in self.rules or ())
+        plain = {rule.key for rule in old.rules if not rule.portable}
+        rules = (replace(rule, portable=rule.key not in plain) for rule in self.rules)
         return replace(self, rules=tuple(rules))
 
     def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
         if self.shares == () and not (stored[0] and stored[0].shares):
-            return [self.after(stored[0]) if stored[0] else self, *stored[1:]]
+            return [replace(stored[0] or self, shares=()), *stored[1:]]
         return super().continuing(stored)
 
     def apply(self, records: Records, context: Context) -> Records:
-        for rule in self.rules or ():
+        for rule in self.rules:
             context.holdouts.update(name for name, _ in rule.shares)
-            if rule in (self.done or ()):
+            if rule in self.done:
                 continue
             if rule.key is None:
                 raise ArgumentError(
@@ -210,40 +230,3 @@ class _LacksKey(SetField):
 
     def values(self, batch: pa.RecordBatch) -> pa.Array:
         return text_unless_blank(self.key, batch).is_null()
-
-
-def _parse_shares(given: Any) -> tuple[Pair, ...]:
-    if given in ("none", ["none"]):
-        return ()
-    if isinstance(given, list):  # One flag may have several, as in val=0.01,test=0.01.
-        texts = (one if isinstance(one, str) else str(Pair(*one)) for one in given)
-        given = [part.partition("=")[::2] for text in texts for part in text.split(",")]
-        for name in (name for name, share in given if not share):
-            raise ArgumentError(f"{option('holdout')} expected NAME=VALUE or none, not {name!r}.")
-    shares = []
-    for name, value in pairs("holdout", given):
-        if not is_name(name) or name == TRAIN:
-            raise ArgumentError(
-                f"{option('holdout')} cannot name a split {name!r}. What is not held out is "
-                f"{TRAIN!r}."
-            )
-        try:
-            share = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
-            share = math.nan
-        if not 0 < share < 1:
-            raise ArgumentError(
-                f"The share of {name!r} must be a fraction between 0 and 1, such as 0.01 for 1%, "
-                f"not {value!r}."
-            )
-        shares.append(Pair(name, share))
-    _check_total(shares)
-    return tuple(shares)
-
-
-def _check_total(shares: Sequence[Pair]) -> None:
-    if math.fsum(share for _, share in shares) >= 1 or len(shares) >= MAX_SPLITS:
-        raise ArgumentError(
-            f"{option('holdout')} must leave a share for {TRAIN!r}, and make at most "
-            f"{MAX_SPLITS} splits."
-        )

@@ -64,7 +64,7 @@ class KeyList:
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "KeyList":
         rest = dict(saved)
-        return cls(Operand.parse(rest.pop("field")), rest.pop("label"), (), KeyFiles.load(rest))
+        return cls(Operand.parse(rest.pop("field")), rest.pop("label"), (), KeyFiles(**rest))
 
     def files(self, numerals: bool, plain_paths: bool, context: Context) -> KeyFiles:
         """Read and hash the list, unless that has been done."""
@@ -130,9 +130,6 @@ class KeyFilter(ListStage[KeyList]):
             )
         )
 
-    def saved(self) -> Any:
-        return [one.saved() for one in self.items]
-
     @classmethod
     def load(cls, saved: Any) -> Self:
         return cls(tuple(map(KeyList.load, saved)))
@@ -140,9 +137,9 @@ class KeyFilter(ListStage[KeyList]):
     def continuing(self, stored: Sequence[Self | None]) -> Sequence[Self | None]:
         return stored  # The lists are compared by their keys, in `check_known`.
 
-    def check_known(self, stored: Iterable[Self | None], context: Context) -> None:
+    def check_known(self, stored: Iterable[Self], context: Context) -> None:
         """Refuse a list that is not among those that the source was made with."""
-        olds = [old for stage in stored if stage for old in stage.items]
+        olds = [old for stage in stored for old in stage.items]
         for listed in self.items:
             known = (old.stored for old in olds if old.stored and old.operand == listed.operand)
             if not any(

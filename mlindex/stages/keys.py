@@ -205,10 +205,6 @@ class KeyFiles:
     def saved(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "texts"}
 
-    @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> "KeyFiles":
-        return cls(**saved)
-
     def cell(self, index: Location, bits: str) -> Entries:
         return Entries.of(_KeyCell(index, (self.files[bits],)))
 
@@ -274,11 +270,8 @@ class _KeyCell:
     names: tuple[str, ...]
 
     def read(self) -> Iterator[pa.RecordBatch]:
-        def content(name: bytes) -> bytes:
-            return read_checked(self.index / key_list_path(name), name)
-
         with Pool(16) as pool:
-            data = b"".join(pool.in_order(content, map(bytes.fromhex, self.names)))
+            data = b"".join(pool.in_order(partial(read_keys, self.index), self.names))
         high, low = np.frombuffer(data, ">u8").reshape(-1, 2).T.astype(np.uint64, order="C")
         yield hashed_batch({LISTED: bool_array(np.ones(len(high), bool))}, high, low)
 
@@ -296,6 +289,15 @@ def _write(index: Location, cell: TableCell) -> tuple[str, int, int]:
     """Store a cell's distinct hashes, and return the file's ID, their number and their sum."""
     entries = Entries.of(cell)
     hashes = np.stack([entries.high, entries.low], axis=1)
-    data = hashes.astype(">u8").tobytes()
+    name = write_keys(index, hashes.astype(">u8").tobytes())
+    return name, len(hashes), int(hashes.sum(dtype=np.uint64))
+
+
+def write_keys(index: Location, data: bytes) -> str:
+    """Store a file in INDEX/keys/, and return its ID."""
     (index / key_list_path(file_id(data))).write(data)
-    return file_id(data).hex(), len(hashes), int(hashes.sum(dtype=np.uint64))
+    return file_id(data).hex()
+
+
+def read_keys(index: Location, name: str) -> bytes:
+    return read_checked(index / key_list_path(bytes.fromhex(name)), bytes.fromhex(name))

@@ -74,6 +74,14 @@ def quoted(text: str) -> str:
     return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
+def as_flag(name: str, value: Any) -> str:
+    """An option as it is written on a command line."""
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag} {quoted(str(value))}"
+
+
 def is_reserved(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
@@ -118,9 +126,14 @@ class Operand:
         name = f"{quote}{self.field}{quote}"
         return f"len({name})" if self.length else name
 
+    saved = __str__
+
     def top_field(self, schema: pa.Schema) -> str:
         """The field of `schema` that holds what this looks at."""
         return self.field if self.field in schema.names else self.field.partition(".")[0]
+
+    def is_in(self, schema: pa.Schema) -> bool:
+        return self.top_field(schema) in schema.names
 
     def renamed(self, new: Mapping[str, str]) -> "Operand":
         first, dot, rest = (self.field, "", "") if self.field in new else self.field.partition(".")

@@ -9,7 +9,7 @@ import itertools
 import re
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -344,15 +344,9 @@ class Pack(Stage):
             "FIELD:LENGTH",
             "join lists of tokens into records of this length; then optionally ,whole and "
             ",truncate and ,pad=N and ,keep=FIELD",
+            parse=Packing.parse,
         ),
     )
-
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        return cls(Packing.parse(options["pack"]))
-
-    def given(self) -> list[tuple[str, Any]]:
-        return [("pack", str(self.packing))]
 
     def saved(self) -> Any:
         return [str(self.packing), self.packing.alike]

@@ -1,7 +1,8 @@
 """The stages in their order, and `Pipeline`: those that one source goes through."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ from mlindex.engine.annotations import with_rows
 from mlindex.engine.records import Records
 from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError
-from mlindex.stages.base import Context, ListStage, Stage
+from mlindex.stages.base import Context, Stage
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.columns import KeepColumns
 from mlindex.stages.compute import Compute
@@ -64,16 +65,14 @@ class Pipeline:
 
     @classmethod
     def of(cls, stages: Iterable[Stage | None]) -> "Pipeline":
-        """A later stage takes the place of an earlier one of its kind."""
-        found = {stage.name: stage for stage in stages if stage}
+        """A later stage takes the place of an earlier one of its kind. An empty list is none."""
+        found = {one.name: one for one in stages if one and getattr(one, "items", True)}
         return cls({kind.name: found[kind.name] for kind in STAGES if kind.name in found})
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Pipeline":
-        """The stages among `options`. An empty list of conditions, say, makes none."""
         kinds = (kind for kind in STAGES if any(flag.name in options for flag in kind.flags))
-        stages = (kind.parse(options) for kind in kinds)
-        return cls.of(one for one in stages if not isinstance(one, ListStage) or one.items)
+        return cls.of(kind.parse(options) for kind in kinds)
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Pipeline":
@@ -84,8 +83,8 @@ class Pipeline:
             )
         return cls.of(kinds[name].load(value) for name, value in saved.items())
 
-    def saved(self) -> dict[str, Any]:
-        return {stage.name: stage.saved() for stage in self}
+    def saved(self) -> Any:
+        return self.stages
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.stages.values())
@@ -97,24 +96,25 @@ class Pipeline:
         stage = self.stages.get(kind.name)
         return stage if isinstance(stage, kind) else None
 
+    def __getitem__(self, kind: type[S]) -> S:
+        """The stage of `kind`, or else one without options, for the kinds that need none."""
+        return self.get(kind) or kind()
+
     def with_stages(self, *stages: Stage | None) -> "Pipeline":
         return Pipeline.of([*self, *stages])
 
     def only(self, wanted: Callable[[Stage], bool]) -> "Pipeline":
         return Pipeline.of(stage for stage in self if wanted(stage))
 
-    def cut_after(self, kind: type[Stage]) -> tuple["Pipeline", "Pipeline"]:
-        """The stages down to `kind`, and the later ones."""
-        early = STAGES[: STAGES.index(kind) + 1]
-        return self.only(lambda one: type(one) in early), self.only(
-            lambda one: type(one) not in early
-        )
+    def cut_after(self, *kinds: type[Stage]) -> list["Pipeline"]:
+        """The stages down to each of `kinds`, and the later ones."""
+        ends = [0, *(STAGES.index(kind) + 1 for kind in kinds), len(STAGES)]
+        return [Pipeline.of(map(self.get, STAGES[a:b])) for a, b in itertools.pairwise(ends)]
 
     @property
     def new_names(self) -> dict[str, str]:
         """What the stages rename."""
-        rename = self.get(Rename)
-        return rename.new_names if rename else {}
+        return dict(self[Rename].items)
 
     def after(self, shared: "Pipeline") -> "Pipeline":
         """The stages of a source that has these of its own, beside those of the whole build."""
@@ -132,7 +132,11 @@ class Pipeline:
 
     def check(self, schema: pa.Schema, context: Context) -> pa.Schema | None:
         """Try the stages on no records, and return the fields that come out, if that is known."""
-        trial, shaped = context.checking(self.stages), with_rows(schema)
+        trial = replace(context, stages=dict(self.stages), origins=(), is_check=True)
+        trial = replace(
+            trial, notes=[], holdouts=set(), used=[], overwrote={}
+        )  # It leaves no trace.
+        shaped = with_rows(schema)
         for stage in self:
             if (shaped := stage.schema(shaped, trial)) is None:
                 return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -23,7 +23,7 @@ from mlindex.index.packs import marked_schema
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.tree import TreeReader
 from mlindex.inputs import INPUT_FLAGS, Input, InputOptions, find_inputs, scan
-from mlindex.stages.options import quoted, shared_start
+from mlindex.stages.options import as_flag, shared_start
 from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.storage.credentials import redact
 from mlindex.wording import counted, option
@@ -51,16 +51,10 @@ class StoredPiece:
         return self.stop - self.start
 
     def read(self, columns: Columns = None) -> Iterator[pa.RecordBatch]:
-        held: list[pa.RecordBatch] = []
-        rows = size = 0
-        for block in self._blocks(columns):
-            held.append(block)
-            rows, size = rows + len(block), size + block.get_total_buffer_size()
-            if rows >= BATCH_ROWS or size >= _BATCH_BYTES:
-                yield join(held)
-                held, rows, size = [], 0, 0
-        if held:
-            yield join(held)
+        def share(block: pa.RecordBatch) -> float:
+            return float(max(len(block) / BATCH_ROWS, block.get_total_buffer_size() / _BATCH_BYTES))
+
+        return map(join, tasks.grouped(self._blocks(columns), share, 1))
 
     def _blocks(self, columns: Columns) -> Iterator[pa.RecordBatch]:
         tree = TreeReader(self.folder)
@@ -118,7 +112,7 @@ class StoredSource:
             repr([(p.split, p.bucket, p.fingerprint) for p in partitions]).encode()
         ).hex()
         size = sum(partition.stored_bytes for partition in partitions)
-        return Input(f"{self.folder}#{self.meta.name}", size, stamp, self.folder)
+        return Input(f"{self.folder}#{self.meta.name}", size, stamp, self.folder, data=self)
 
     def records(self) -> Records:
         meta = self.meta
@@ -141,9 +135,9 @@ def stored_sources(
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
     if not given or len(given) > _MOST_INDEXES or not isinstance(given[0], str | os.PathLike):
         return None
+    locator = Locator(storage_options)  # So that a repository's branch is looked up once.
     with Pool(16) as pool:
-        opened = list(pool.map(_opener(storage_options, alone=len(given) == 1), given))
-    indexes = [index for index in opened if index]
+        indexes = list(filter(None, pool.map(partial(_opened, locator, len(given) == 1), given)))
     if not indexes:
         return None
     if len(indexes) < len(given):
@@ -161,19 +155,12 @@ def stored_sources(
     return [one for one in found if not select or one.meta.name in select]
 
 
-def _opener(
-    options: StorageOptions | None, *, alone: bool
-) -> Callable[[Any], tuple[Location, Root] | None]:
-    locator = Locator(options)  # So that a repository's branch is looked up once.
-
-    def open_index(item: Any) -> tuple[Location, Root] | None:
-        if not isinstance(item, str | os.PathLike):
-            return None
-        location = locator.locate(item)
-        folder = index_folder(location)
-        return (folder, read_root(folder)) if _is_index(location, folder, alone) else None
-
-    return open_index
+def _opened(locator: Locator, alone: bool, item: Any) -> tuple[Location, Root] | None:
+    if not isinstance(item, str | os.PathLike):
+        return None
+    location = locator.locate(item)
+    folder = index_folder(location)
+    return (folder, read_root(folder)) if _is_index(location, folder, alone) else None
 
 
 def _is_index(given: Location, folder: Location, alone: bool) -> bool:
@@ -219,15 +206,11 @@ def reading_flags(options: Mapping[str, Any]) -> list[str]:
     """The reading options among `options`, as they are written on a command line."""
     lines = []
     for name, value in given_reading(options).items():
-        flag = name.replace("_", "-")
-        if value == getattr(InputOptions, name):
-            continue
-        if isinstance(value, bool):
-            lines.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
+        if value != getattr(InputOptions, name):
             items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
-            text = ",".join(items) if isinstance(items, list | tuple) else str(items)
-            lines.append(f"--{flag} {quoted(text)}")
+            lines.append(
+                as_flag(name, ",".join(items) if isinstance(items, list | tuple) else items)
+            )
     return lines
 
 

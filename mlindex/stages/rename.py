@@ -26,17 +26,12 @@ class Rename(ListStage[Pair]):
         given = pairs("rename", options["rename"])
         return cls(tuple(Pair(old, field_name("rename", new)) for old, new in given))
 
-    @property
-    def new_names(self) -> dict[str, str]:
-        return dict(self.items)
-
     def after(self, shared: Self) -> Self:
-        return replace(
-            self, items=tuple(map(Pair._make, (shared.new_names | self.new_names).items()))
-        )
+        both = dict(shared.items) | dict(self.items)
+        return replace(self, items=tuple(map(Pair._make, both.items())))
 
     def apply(self, records: Records, context: Context) -> Records:
-        new, known = self.new_names, records.fields.names
+        new, known = dict(self.items), records.fields.names
         for name in new.keys() - set(known):
             raise unknown(f"field in {option('rename')}:", name, known)
         names = [new.get(name, name) for name in records.schema.names]

@@ -43,9 +43,6 @@ class Repeat(Stage):
             raise ArgumentError(f"{option('repeat')} needs SQL as text, not {sql!r}.")
         return cls(str(sql))
 
-    def given(self) -> list[tuple[str, Any]]:
-        return [("repeat", self.sql)]
-
     def apply(self, records: Records, context: Context) -> Records:
         work, shown = context.work, option("repeat", self.sql)
         records = with_splits(records).measured(work).rereadable(work)

@@ -1,8 +1,7 @@
 """`--source-by`: a source for each value of a field."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
 
 import pyarrow as pa
 
@@ -24,14 +23,7 @@ class SourceBy(Stage):
     operand: Operand
 
     name = "source_by"
-    flags = (Flag("source_by", "FIELD", "make a source for each value of this field"),)
-
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        return cls(Operand.of_option("source_by", options["source_by"]))
-
-    def given(self) -> list[tuple[str, Any]]:
-        return [("source_by", str(self.operand))]
+    flags = (Flag.of_field(name, "make a source for each value of this field"),)
 
     def routes_by(self) -> Iterable[Operand]:
         return [self.operand]

@@ -188,29 +188,26 @@ class Splits(Stage):
 
     name = "splits"
     flags = (
-        Flag("split_field", "FIELD", "the field that names each record's split"),
+        Flag.of_field("split_field", "the field that names each record's split"),
         Flag(
-            "splits",
+            name,
             None,
             "keep the splits that paths name, and train on the records that name none",
             negation="pool all records, whatever their paths or their index say",
+            parse=partial(switch, name),
         ),
     )
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        field, choice = options.get("split_field"), options.get("splits")
-        return cls(
-            None if field is None else Operand.of_option("split_field", field),
-            None if choice is None else switch("splits", choice),
-        )
+    @property
+    def is_anew(self) -> bool:
+        """Whether these options put aside the splits that the records had in an index."""
+        return self.choice is False or self.field is not None
 
     def given(self) -> list[tuple[str, Any]]:
-        options = [("split_field", self.field and str(self.field)), ("splits", self.choice)]
-        return [(name, value) for name, value in options if value is not None and not self.done]
+        return [] if self.done else super().given()
 
     def saved(self) -> Any:
-        return vars(self) | {"field": self.field and str(self.field), "done": None}
+        return vars(self) | {"done": None}
 
     @classmethod
     def load(cls, saved: Any) -> Self:

@@ -147,9 +147,6 @@ class Tokenize(Stage):
                 raise ArgumentError(f"{option('tokenize')} has {first.field!r} twice.")
         return cls(items)
 
-    def given(self) -> list[tuple[str, Any]]:
-        return [("tokenize", str(item)) for item in self.items]
-
     def saved(self) -> Any:
         return [asdict(item) for item in self.items]
 

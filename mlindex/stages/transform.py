@@ -50,6 +50,8 @@ class UserFunction:
     def __str__(self) -> str:
         return self.name
 
+    saved = __str__
+
     def loaded(self) -> Callable[[pa.RecordBatch], Any]:
         if self.function is not None:
             return self.function
@@ -105,9 +107,6 @@ class Transform(ListStage[UserFunction]):
         given = options["transform"]
         listed = given if isinstance(given, list | tuple) else [given]
         return cls(tuple(map(UserFunction.parse, listed)))
-
-    def saved(self) -> Any:
-        return list(map(str, self.items))
 
     @classmethod
     def load(cls, saved: Any) -> Self:

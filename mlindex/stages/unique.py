@@ -35,24 +35,18 @@ class Unique(Stage):
     training: tuple[KeyFiles, ...] = ()
 
     name = "unique"
-    flags = (Flag("unique", "FIELD", "keep only the first record of each value of this field"),)
+    flags = (Flag.of_field(name, "keep only the first record of each value of this field"),)
     in_updates = True
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        return cls(Operand.of_option("unique", options["unique"]))
-
-    def given(self) -> list[tuple[str, Any]]:
-        return [("unique", str(self.operand))]
-
     def saved(self) -> Any:
-        lists = ([one.saved() for one in some] for some in (self.held_out, self.training))
-        return [str(self.operand), *lists]
+        return [self.operand, self.held_out, self.training]
 
     @classmethod
     def load(cls, saved: Any) -> Self:
         field, *lists = saved
-        return cls(Operand.parse(field), *(tuple(map(KeyFiles.load, some)) for some in lists))
+        return cls(
+            Operand.parse(field), *(tuple(KeyFiles(**one) for one in some) for some in lists)
+        )
 
     def key_files(self) -> Iterable[str]:
         return (name for one in (*self.held_out, *self.training) for name in one.files.values())

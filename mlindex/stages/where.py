@@ -204,9 +204,6 @@ class Where(ListStage[Condition | NoneOf]):
                 )
         return cls(conditions)
 
-    def saved(self) -> Any:
-        return [one.saved() for one in self.items]
-
     @classmethod
     def load(cls, saved: Any) -> Self:
         def condition(one: Any) -> Condition | NoneOf:
@@ -289,9 +286,9 @@ def _merged(conditions: Iterable[Condition | NoneOf]) -> list[Condition | NoneOf
 
 def _check_joined(records: Records, operands: Sequence[Operand], context: Context) -> None:
     """Stop an append that would drop a whole input for want of joined values, and call it read."""
-    if not (context.awaits_joins and context.first_rows):
+    if not context.awaiting_joins:
         return
-    starts = np.array([row for row, _ in context.first_rows])
+    starts = np.array([row for row, _ in context.awaiting_joins])
     for operand in operands:
         field = operand.top_field(records.schema)
         if field in context.read_fields:
@@ -300,7 +297,7 @@ def _check_joined(records: Records, operands: Sequence[Operand], context: Contex
         every, valued = (set[int]().union(*(one[n] for one in found)) for n in (0, 1))
         for number in sorted(every - valued):
             raise ArgumentError(
-                f"No record of {context.first_rows[number][1]} has a joined {operand}, so "
+                f"No record of {context.awaiting_joins[number][1]} has a joined {operand}, so "
                 f"{option('where')} would drop them all, and no later append would read them. Give "
                 f"{option('join')} a file that has their rows, or leave that input out for now. If "
                 f"they are meant to go, pass {option('allow_unmatched', True)}."

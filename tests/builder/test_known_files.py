@@ -104,11 +104,8 @@ def test_a_source_without_digests_asks_after_a_move_and_gains_them_in_an_append(
 ):
     write(tmp_path / "a" / "0.csv", 0, 3)
     with monkeypatch.context() as patch:  # As an earlier format has it.
-        patch.setattr(
-            known_files.KnownFiles,
-            "encoded",
-            lambda s, f=known_files.KnownFiles.encoded: (f(s)[0], b""),
-        )
+        store = known_files.KnownFiles.store
+        patch.setattr(known_files.KnownFiles, "store", lambda *a: store(*a)._replace(contents=None))
         build_index(tmp_path / "a", out)
     with pytest.raises(ManifestError, match="a file that had another name"):
         build_index(shutil.move(tmp_path / "a", tmp_path / "b"), out, append=True)

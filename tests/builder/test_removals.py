@@ -154,7 +154,7 @@ def test_an_append_goes_through_hundreds_of_updates(out):
     many = [
         replace(one, writer=str(n)) for n, one in enumerate([computing] * 40 + [removing] * 600)
     ]
-    transaction.commit([replace(ledger, updates=many).stored_in(index.folder, source)], "test")
+    transaction.commit([replace(ledger, updates=many).store()], "test")
     assert list(build_index(records(1, 4), out, append=True))[1:] == [
         {**records(3, 4)[0], "kind": 40}
     ]
