@@ -76,6 +76,13 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+def test_the_files_that_the_pages_cite_exist():
+    cited = {path for page in PAGES for path in re.findall(r"\w+/[\w/]+\.py\b", page.read_text())}
+    assert cited
+    folders = (ROOT, ROOT / "mlindex")
+    assert [path for path in sorted(cited) if not any((f / path).exists() for f in folders)] == []
+
+
 def test_the_pages_that_the_code_cites_exist():
     files = [file for name in ("mlindex", "examples") for file in (ROOT / name).rglob("*.py")]
     cited = {page for file in files for page in re.findall(r"docs/\w+\.md", file.read_text())}
