@@ -1,4 +1,8 @@
-"""Files at any fsspec URL, behind checked range reads, retries and atomic writes."""
+"""Files at any fsspec URL, behind checked range reads, retries and atomic writes.
+
+fsspec and asyncio are imported where they are used. A disk needs neither, and together they would
+delay every command.
+"""
 
 from mlindex.storage.connection import Traffic
 from mlindex.storage.credentials import StorageOptions

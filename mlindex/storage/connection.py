@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-import fsspec.utils
-
 from mlindex.errors import CorruptIndexError, MlindexError, NotFoundError, StorageError
 from mlindex.storage.credentials import StorageOptions, redact
 from mlindex.storage.retry import (
@@ -86,7 +84,10 @@ class Connection:
     @property
     def key(self) -> str:
         """Equal for connections that may share a client."""
-        self._key = self._key or str(fsspec.utils.tokenize(self.protocol, dict(self.options)))
+        if not self._key:
+            from fsspec.utils import tokenize
+
+            self._key = str(tokenize(self.protocol, dict(self.options)))
         return self._key
 
     def attempt(

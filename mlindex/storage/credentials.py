@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-import fsspec
-
 from mlindex.errors import ArgumentError
 
 StorageOptions: TypeAlias = Mapping[str, Any]
@@ -71,6 +69,8 @@ def without_credentials(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_scope(key: Any, value: Any) -> bool:
+    import fsspec
+
     if not isinstance(key, str):
         return False
     if "://" in key and not isinstance(value, Mapping):

@@ -1,4 +1,7 @@
-"""Files on a disk or a mount, where fsspec's writes are neither atomic nor safely create-only.
+"""Files on a disk or a mount.
+
+fsspec's writes are neither atomic nor safely create-only. Its listings leave out a folder after any
+fault, and every folder behind a link.
 
 A file is written under a temporary name, and then renamed or linked. A mounted bucket may have
 neither. There it is written in place, and the bucket shows it whole once it is closed.
@@ -10,12 +13,12 @@ import os
 import shutil
 import stat
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from fsspec.implementations.local import LocalFileSystem
-
-from mlindex.storage.store import NO_CONDITIONS, Store
+from mlindex.errors import StorageError
+from mlindex.storage.store import NO_CONDITIONS, Details, ListingPage, PagedStore
 
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 _SMALL_BYTES = 16 << 20
@@ -23,23 +26,27 @@ _SMALL_BYTES = 16 << 20
 _READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-class _FileSystem(LocalFileSystem):  # type: ignore[misc]
-    def walk(self, *args: Any, **options: Any) -> Any:
-        """fsspec would leave out a folder after any fault, and network file systems have many."""
-
-        def unless_closed_to_us(error: OSError) -> None:
-            if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-                raise error
-
-        return super().walk(*args, **{**options, "on_error": unless_closed_to_us})
-
-
-class Disk(Store):
-    def connect(self, **options: Any) -> Any:
-        return _FileSystem(**options)
-
+class Disk(PagedStore):
     def read(self, path: str, start: int, end: int | None, *, stored: bool = False) -> bytes:
         return read(path, start, end)
+
+    def details(self, path: str) -> Details:
+        return _details(os.stat(path))
+
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
+        if deep:
+            return ListingPage(dict(_walk(folder)))
+        entries, inside = dict(_scan(folder, prefix)), os.path.join(os.path.realpath(folder), "")
+        for path, details in list(entries.items()):
+            # A wildcard must not match both a folder and a link beside it, such as `latest`.
+            is_link = details["type"] == "directory" and os.path.islink(path)
+            is_named = path == f"{folder}/{prefix}"
+            if is_link and not is_named and os.path.realpath(path).startswith(inside):
+                del entries[path]
+        return ListingPage(entries)
+
+    def delete(self, path: str) -> None:
+        os.unlink(path)
 
     def write(self, path: str, data: bytes | memoryview) -> None:
         self._write(path, data, exclusive=False)
@@ -146,6 +153,54 @@ def delete_if_older(path: str, cutoff: float) -> bool:
         return False
     os.unlink(aside)
     return True
+
+
+def _walk(top: str) -> Iterator[tuple[str, Details]]:
+    """The files below `top`, through links too. No folder is entered twice, nor any above `top`."""
+    home = os.path.join(os.path.realpath(top), "")
+    folders, seen = deque([top]), set()
+    while folders:
+        folder = folders.popleft()
+        real = os.path.join(os.path.realpath(folder), "")
+        if real in seen or (seen and home.startswith(real)):
+            continue
+        seen.add(real)
+        for path, details in _scan(folder):
+            if details["type"] != "directory":
+                yield path, details
+            elif os.path.islink(path):
+                folders.append(path)  # Last, so that a folder keeps its own name if it has one.
+            else:
+                folders.appendleft(path)
+
+
+def _scan(folder: str, prefix: str = "") -> Iterator[tuple[str, Details]]:
+    """What is in `folder` and begins with `prefix`, by name."""
+    try:
+        with os.scandir(folder) as found:
+            paths = sorted(entry.path for entry in found if entry.name.startswith(prefix))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except PermissionError:
+        if os.path.basename(folder).startswith((".", "lost+found")):  # These hold no one's data.
+            return
+        raise StorageError(
+            f"The folder {folder} may not be read, so its files would be left out. Change its "
+            "permissions, or name the other folders."
+        ) from None
+    for path in paths:
+        try:
+            yield path, _details(os.stat(path))
+        except FileNotFoundError:
+            with contextlib.suppress(FileNotFoundError):
+                # A link that leads nowhere stays, to fail when it is read.
+                yield path, {**_details(os.lstat(path)), "size": 0}
+
+
+def _details(status: os.stat_result) -> Details:
+    kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
+    created = getattr(status, "st_birthtime", status.st_ctime)
+    return {"type": kind, "size": status.st_size, "mtime": status.st_mtime, "created": created}
 
 
 def _make_folder(path: str) -> None:

@@ -18,7 +18,6 @@ from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
 import cachetools
-from fsspec.spec import AbstractBufferedFile
 
 from mlindex.errors import (
     ArgumentError,
@@ -183,8 +182,7 @@ class Location:
         if self.on_disk:
             return self._attempt("read", lambda: open(self.path, "rb"))
         size = self.info().size if size is None else size
-        raw = _RemoteFile(self, str(self), size=size, cache_type="none")
-        return io.BufferedReader(raw, buffer_size=max(1, min(ahead, size)))
+        return io.BufferedReader(_RemoteFile(self, size), buffer_size=max(1, min(ahead, size)))
 
     def write(self, data: bytes | memoryview) -> None:
         """Replace the file, so that a reader sees the old content or the new."""
@@ -277,11 +275,11 @@ class Location:
 
     def files(self) -> list[FileInfo]:
         """Every file below this folder, sorted by path."""
-        return list(self._files(self._store.find(self.path, self)))
+        return self._files(self._store.find(self.path, self))
 
     def glob(self) -> list[FileInfo]:
         """Every file that this path matches as a pattern, sorted by path."""
-        return list(self._files(self._store.glob(self.path, self)))
+        return self._files(self._store.glob(self.path, self))
 
     @property
     def _store(self) -> Store:
@@ -325,14 +323,12 @@ class Location:
     def _details(self) -> Details:
         return self._attempt("find", lambda: self._store.details(self.path + self.query))
 
-    def _files(self, listing: Mapping[str, Details]) -> Iterator[FileInfo]:
-        for path, details in sorted(listing.items()):
-            found = Location(self.connection, path, self.query, self.account)
-            if details.get("islink"):  # One that leads nowhere stays, to fail when it is read.
-                with contextlib.suppress(NotFoundError):
-                    details = found._details()
-            if details["type"] != "directory":
-                yield found._describe(details)
+    def _files(self, listing: Mapping[str, Details]) -> list[FileInfo]:
+        return [
+            Location(self.connection, path, self.query, self.account)._describe(details)
+            for path, details in sorted(listing.items())
+            if details["type"] != "directory"
+        ]
 
     def _describe(self, details: Details) -> FileInfo:
         when = next((details[key] for key in _TIME_KEYS if details.get(key)), None)
@@ -360,28 +356,57 @@ def checked(
     return body
 
 
-class _RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
-    """fsspec's seekable file, with a Location in the place of its file system."""
+class SeekableFile(io.RawIOBase):
+    """A file of `_size` bytes that holds nothing open. Its subclass reads from `_position`."""
 
-    fs: Location
+    _size: int
+    _position = 0
 
-    def readall(self) -> Any:
-        return self.read()
+    def readable(self) -> bool:
+        return True
 
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        location, end = self.fs, min(end, self.size)
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"A file has no position {position}.")
+        self._position = position
+        return position
+
+
+class _RemoteFile(SeekableFile):
+    """The stored bytes, with one request for each read."""
+
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size = location, size
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self._read_to(min(self._position + len(view), self._size))
+        view[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._read_to(self._size)
+
+    def _read_to(self, end: int) -> bytes:
+        location, start = self._location, self._position
         # Asking for a byte past the end shows a file that is longer than its store said.
-        asked = end + (end == self.size)
+        asked = end + (end == self._size)
 
         def request() -> bytes:
             path = location.path + location.query
             body = location.connection.store.read(path, start, asked, stored=True)
             location.traffic.bytes_read += len(body)
-            if end == self.size and start + len(body) > end:
+            if end == self._size and start + len(body) > end:
                 raise CorruptIndexError(f"it has more than the {end:,} bytes that its store gave.")
             return checked(body, start, end - start, None)
 
-        return location.connection.attempt(request, "read", location) if start < end else b""
+        data = location.connection.attempt(request, "read", location) if start < end else b""
+        self._position += len(data)
+        return data
 
 
 class SecondHostError(ArgumentError):

@@ -6,10 +6,8 @@ asynchronous, and disks that turn out to be slow. Ranges that lie side by side i
 request, but each is checked, cached and, if it is bad, read again by itself.
 """
 
-import asyncio
 import contextlib
 import copy
-import io
 import os
 import threading
 import time
@@ -18,7 +16,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import fsspec.asyn
 import xxhash
 
 from mlindex.errors import CorruptIndexError
@@ -26,11 +23,11 @@ from mlindex.storage import disk
 from mlindex.storage.connection import Connection, Failed
 from mlindex.storage.credentials import StorageOptions
 from mlindex.storage.disk_cache import CacheEntry, DiskCache
-from mlindex.storage.location import Location, Locator, SecondHostError, checked
+from mlindex.storage.location import Location, Locator, SecondHostError, SeekableFile, checked
 from mlindex.storage.pool import Pool
 from mlindex.storage.ranges import Range
 from mlindex.storage.retry import RetryPolicy
-from mlindex.storage.store import Answer, AsyncStore
+from mlindex.storage.store import Answer, AsyncStore, begin
 
 T = TypeVar("T")
 
@@ -196,7 +193,7 @@ def _read_local_files(reads: Sequence[Read | str], results: list[Any]) -> None:
         was_slow, before = is_slow, now
 
 
-class _Pending:
+class _PendingRead:
     """A read in flight. It is cached by the thread that takes it, to keep the event loop free.
 
     `cached` is what the cache has for it, which may be out of date.
@@ -231,7 +228,7 @@ class _Pending:
 class _Request:
     """One request to a store, which brings the `parts` that lie from `start` to `end`."""
 
-    def __init__(self, start: int, end: int | None, parts: list[_Pending]) -> None:
+    def __init__(self, start: int, end: int | None, parts: list[_PendingRead]) -> None:
         self.start, self.end, self.parts = start, end, parts
         self.location = parts[0].location
         self.path = self.location.path + self.location.query
@@ -240,10 +237,10 @@ class _Request:
         self.cached_version = versions.pop() if len(versions) == 1 else 0
 
     @classmethod
-    def of(cls, part: _Pending) -> "_Request":
+    def of(cls, part: _PendingRead) -> "_Request":
         return cls(part.read.start, part.read.end, [part])
 
-    def make(self) -> list[_Pending]:
+    def make(self) -> list[_PendingRead]:
         """One attempt in this thread. It returns what `deliver` does."""
         store = self.location.connection.store
         if self.cached_version and self.cached_version == _version(store.answer(self.path, 0, 1)):
@@ -253,7 +250,7 @@ class _Request:
             return []
         return self.deliver(store.answer(self.path, self.start, self.end))
 
-    def deliver(self, answer: Answer) -> list[_Pending]:
+    def deliver(self, answer: Answer) -> list[_PendingRead]:
         """Give each part its bytes, and return those that are bad. A lone one raises instead."""
         self.location.traffic.bytes_read += len(answer.body)
         version, is_alone, bad = _version(answer), len(self.parts) == 1, []
@@ -291,7 +288,7 @@ class _RequestBatch:
         self._policy, self._cache, self._since = policy, cache, since
         self._threads, self._closing = Pool(concurrency), threading.Event()
         self._connections: dict[int, tuple[Connection, Connection]] = {}
-        self._pending: list[_Pending] = []
+        self._pending: list[_PendingRead] = []
         self._running: Future[None] | None = None
 
     def add(self, read: Read, locator: Locator) -> Result:
@@ -305,7 +302,9 @@ class _RequestBatch:
             return failed
         if read.length == 0:  # S3 answers an empty range with the whole object.
             return Finished(b"")
-        pending = _Pending(read, location, None if location.connection.is_local else self._cache)
+        pending = _PendingRead(
+            read, location, None if location.connection.is_local else self._cache
+        )
         if entry := pending.cached:
             if read.intact(entry.data) if read.intact else entry.confirmed >= self._since:
                 return Finished(entry.data)
@@ -317,14 +316,13 @@ class _RequestBatch:
     def start(self) -> None:
         ranges = [pending for pending in self._pending if pending.read.length]
         requests = [_Request.of(pending) for pending in self._pending if not pending.read.length]
-        requests += (_Request(*request) for request in neighbours(ranges, _Pending.place))
+        requests += (_Request(*request) for request in neighbours(ranges, _PendingRead.place))
         stores = {id(own): _async_store(own) for _, own in self._connections.values()}
         if not any(stores.values()):
             for request in requests:
                 self._threads.submit(self._finish, request, None)
         elif requests:
-            loop = fsspec.asyn.get_loop()
-            self._running = asyncio.run_coroutine_threadsafe(self._run(requests, stores), loop)
+            self._running = begin(self._run(requests, stores))
 
     def close(self) -> None:
         self._closing.set()  # Nobody wants what is still being retried.
@@ -343,19 +341,22 @@ class _RequestBatch:
         return Location(own, location.path, location.query, location.account)
 
     async def _run(self, requests: list[_Request], stores: Mapping[int, AsyncStore | None]) -> None:
+        import asyncio
+
         waiting = iter(requests)
 
         async def work() -> None:
             for request in waiting:
                 try:
-                    await self._fetch(request, stores[id(request.location.connection)])
+                    if rest := await self._fetch(request, stores[id(request.location.connection)]):
+                        await asyncio.wrap_future(rest)
                 except RuntimeError as error:  # No thread could be started.
                     request.fail(error)
 
         await asyncio.gather(*(work() for _ in range(min(self._threads.size, len(requests)))))
 
-    async def _fetch(self, request: _Request, store: AsyncStore | None) -> None:
-        """Make the first attempt on the event loop, and leave any others to a thread."""
+    async def _fetch(self, request: _Request, store: AsyncStore | None) -> Future[None] | None:
+        """Make the first attempt on the event loop. Any others go on in the future returned."""
         connection, began, failed = request.location.connection, time.monotonic(), None
         if store and store.is_ready and not request.cached_version:
             try:
@@ -366,8 +367,8 @@ class _RequestBatch:
                 connection.traffic.requests += 1
                 connection.proven.add("read")
                 self._read_alone(bad)
-                return
-        await asyncio.wrap_future(self._threads.submit(self._finish, request, failed))
+                return None
+        return self._threads.submit(self._finish, request, failed)
 
     def _finish(self, request: _Request, failed: Failed | None) -> None:
         """Read in this thread, with retries."""
@@ -377,7 +378,7 @@ class _RequestBatch:
         except BaseException as error:
             request.fail(error)
 
-    def _read_alone(self, parts: list[_Pending]) -> None:
+    def _read_alone(self, parts: list[_PendingRead]) -> None:
         for part in parts:
             self._threads.submit(self._finish, _Request.of(part), None)
 
@@ -390,7 +391,7 @@ def _async_store(connection: Connection) -> AsyncStore | None:
     return None
 
 
-class LazyFile(io.RawIOBase):
+class LazyFile(SeekableFile):
     """The file at `path`, or the range `part` of it. It holds nothing open, and can be pickled.
 
     While it is read in order, each request is twice as long as the last. A range's checksum is
@@ -403,24 +404,10 @@ class LazyFile(io.RawIOBase):
         self._size = part.length if part else reader.locate(path).info().size
         if not self._size and not part:  # A pipe or a device has no size either, and is refused.
             self._size = len(reader.locate(path).read())
-        self._position = 0
         self._held, self._held_at, self._blocks = b"", 0, _FIRST_BLOCKS
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LazyFile, (self._reader, self._path, self._part), {"_position": self._position}
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(f"A file has no position {position}.")
-        self._position = position
-        return position
 
     def readinto(self, buffer: Any) -> int:
         """It fills `buffer` unless the file ends, as decoders take a short read for the end."""

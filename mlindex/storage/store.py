@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import pkgutil
+import re
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
-import fsspec
-import fsspec.asyn
 import pyarrow as pa
 
-from mlindex.errors import CorruptIndexError, NotFoundError
+from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.storage import ranges
 from mlindex.storage.retry import FaultKind, causes, error_code, http_status
 from mlindex.storage.urls import filesystem_class
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from mlindex.storage.connection import Connection
 
 T = TypeVar("T")
@@ -34,6 +36,7 @@ _RENEWAL_SECONDS = 2.0  # When credentials expire, many threads ask at once for 
 _INFLATING_STEP = 8 << 20
 _LISTING_BYTES = 1 << 30  # fsspec's listing is many requests, so it has a large transfer's time.
 _CREATING = threading.Lock()  # memory:// looks and then writes, in two steps.
+_WILDCARD = re.compile(r"[*?[]")
 _ADVICE = {
     FaultKind.DENIED: "Check the credentials, and what they are allowed to do.",
     FaultKind.FORBIDDEN: "Check the credentials, and what they are allowed to do.",
@@ -244,6 +247,71 @@ class Store:
         return listing
 
 
+class ListingPage(NamedTuple):
+    """Part of a listing, by path. `token` asks for the next part, if there is one."""
+
+    entries: Mapping[str, Details]
+    token: str | None = None
+
+
+class PagedStore(Store):
+    """A store that is listed through `page`.
+
+    Clients start a whole listing again after a fault, or leave out the folder that failed.
+    """
+
+    def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
+        """What is in `folder`, or with `deep` anywhere below it.
+
+        It may leave out the names that do not begin with `prefix`.
+        """
+        raise NotImplementedError
+
+    def find(self, path: str, name: object) -> Mapping[str, Details]:
+        return dict(self._entries(path, "", name, deep=True))
+
+    def glob(self, pattern: str, name: object) -> Mapping[str, Details]:
+        if any("**" in part and part != "**" for part in pattern.split("/")):
+            raise ArgumentError(f"In {name}, ** must stand alone between slashes, as in **/*.csv.")
+        wildcard = _WILDCARD.search(pattern)
+        folder = pattern[: wildcard.start() if wildcard else None].rpartition("/")[0]
+        if not folder.strip("/"):  # The pattern is of buckets' names.
+            return super().glob(pattern, name)
+        return dict(self._matches(folder, pattern[len(folder) + 1 :], name))
+
+    def _matches(self, folder: str, pattern: str, name: object) -> Iterator[tuple[str, Details]]:
+        """It lists only the folders that match, as the others may hold millions of files."""
+        from fsspec.utils import glob_translate
+
+        first, _, rest = pattern.partition("/")
+        deep = "**" in first
+        wanted = re.compile(glob_translate(pattern if deep else first))
+        for path, details in self._entries(folder, _WILDCARD.split(first)[0], name, deep=deep):
+            if not wanted.match(path[len(folder) + 1 :].rstrip("/")):
+                continue
+            if deep or not rest:
+                if details["type"] != "directory":
+                    yield path, details
+            elif details["type"] == "directory":
+                yield from self._matches(path.rstrip("/"), rest, name)
+
+    def _entries(
+        self, folder: str, prefix: str, name: object, *, deep: bool
+    ) -> Iterator[tuple[str, Details]]:
+        token = None
+        while True:
+            request = partial(self.page, folder, prefix, token, deep=deep)
+            try:
+                entries, next_token = self.connection.attempt(request, "list", name)
+            except NotFoundError:
+                if token is None:
+                    return
+                raise
+            yield from entries.items()
+            if not (token := next_token):
+                return
+
+
 class AsyncStore(Store):
     """A store that reads on fsspec's event loop, so that a whole batch needs no further thread."""
 
@@ -297,6 +365,8 @@ class TimeLimit:
     """Cuts its block off with a TimeoutError after `seconds_for(size)`."""
 
     def __init__(self, seconds_for: Callable[[int], float], size: int = 0) -> None:
+        import asyncio
+
         self._seconds_for, self._seconds = seconds_for, seconds_for(size)
         self._timeout = asyncio.timeout(self._seconds)
 
@@ -347,9 +417,17 @@ def _inflated(body: bytes, start: int, end: int | None) -> bytes:
     return content
 
 
-def wait(request: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+def begin(request: Coroutine[Any, Any, T], loop: AbstractEventLoop | None = None) -> Future[T]:
     """Run `request` on fsspec's event loop."""
-    future = asyncio.run_coroutine_threadsafe(request, loop or fsspec.asyn.get_loop())
+    import asyncio
+
+    import fsspec.asyn
+
+    return asyncio.run_coroutine_threadsafe(request, loop or fsspec.asyn.get_loop())
+
+
+def wait(request: Coroutine[Any, Any, T], loop: AbstractEventLoop | None = None) -> T:
+    future = begin(request, loop)
     try:
         return future.result()
     finally:

@@ -5,7 +5,6 @@ import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-import fsspec
 import xxhash
 
 from mlindex.errors import ArgumentError, MissingExtraError
@@ -73,6 +72,8 @@ def parse(url: str | os.PathLike[str]) -> Url:
 
 
 def filesystem_class(protocol: str) -> Any:
+    import fsspec
+
     try:
         return fsspec.get_filesystem_class(protocol)
     except ImportError as error:

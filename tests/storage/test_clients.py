@@ -5,7 +5,7 @@ import sys
 
 import fsspec
 import pytest
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from mlindex import ArgumentError, Index, MissingExtraError, NotFoundError, StorageError
 from mlindex.storage import Location, RetryPolicy
@@ -42,9 +42,9 @@ def test_a_create_whose_answer_is_lost_is_still_ours(request, server):
 
 
 def test_an_error_in_a_client_s_own_code_is_not_retried(monkeypatch):
-    monkeypatch.setattr(LocalFileSystem, "info", lambda *args: {}["size"])
-    file = Location.of("/file")
-    with pytest.raises(StorageError, match=r"Could not find /file\. KeyError"):
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *args: {}["size"])
+    file = Location.of("memory://file")
+    with pytest.raises(StorageError, match=r"Could not find memory://file\. KeyError"):
         file.info()
     assert file.traffic.requests == 1
 

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +141,49 @@ def test_a_passing_fault_does_not_leave_a_folder_out_of_a_listing(tmp_path, monk
 
     monkeypatch.setattr(os, "scandir", flaky)
     assert [file.location.name for file in Location.of(tmp_path).files()] == ["1", "2"]
+
+
+def listed(found, top):
+    return [os.path.relpath(file.location.path, top) for file in found]
+
+
+def test_a_listing_follows_links_to_folders_and_has_each_folder_once(tmp_path):
+    for name in ("data/v3/a", "cats/b", "cats/young/c", "beside"):
+        (Location.of(tmp_path) / name).write(b"")
+    data = tmp_path / "data"
+    links = {"cats": "cats", "latest": "data/v3", "up": "", "kittens": "cats/young", "lost": "none"}
+    for name, target in links.items():
+        (data / name).symlink_to(tmp_path / target)
+    assert listed(Location.of(data).files(), data) == ["cats/b", "cats/young/c", "lost", "v3/a"]
+    assert listed(Location.of(data / "*/[ab]").glob(), data) == ["cats/b", "v3/a"]
+    assert listed(Location.of(tmp_path / "d*/latest/a").glob(), data) == ["latest/a"]
+
+
+def test_a_folder_that_may_not_be_read_is_not_left_out(tmp_path, monkeypatch):
+    for name in ("cats/a", "dogs/b", "lost+found/c", ".Trash/d"):
+        (Location.of(tmp_path) / name).write(b"")
+    scandir, closed = os.scandir, ["lost+found", ".Trash"]
+
+    def guarded(path):
+        if os.path.basename(path) in closed:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    assert listed(Location.of(tmp_path).files(), tmp_path) == ["cats/a", "dogs/b"]
+    closed.append("dogs")
+    with pytest.raises(StorageError, match="dogs may not be read"):
+        Location.of(tmp_path).files()
+    assert listed(Location.of(tmp_path / "c*/*").glob(), tmp_path) == ["cats/a"]
+
+
+def test_a_local_build_imports_no_client(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n")
+    command = [sys.executable, "-X", "importtime", "-m", "mlindex", "build", tmp_path / "a.csv"]
+    done = subprocess.run([*command, "-o", tmp_path / "x"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "mlindex.storage" in imported) == (0, True)
+    assert not imported & {"fsspec", "filelock", "aiohttp"}
 
 
 def test_a_file_url_is_percent_encoded_unless_it_is_a_plain_path_that_exists(tmp_path):

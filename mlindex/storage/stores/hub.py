@@ -23,8 +23,7 @@ from mlindex.errors import ArgumentError, MissingExtraError, StorageError
 from mlindex.storage.disk_cache import DiskCache
 from mlindex.storage.pool import in_thread
 from mlindex.storage.retry import HttpError, http_status
-from mlindex.storage.store import Answer, Details, Store
-from mlindex.storage.stores.buckets import ListingPage, PagedStore
+from mlindex.storage.store import Answer, AsyncStore, Details, ListingPage, PagedStore, Store
 
 try:
     from yarl import URL
@@ -95,8 +94,12 @@ class _HubClient:
                 self.saved_links = DiskCache(folder, _LINK_CACHE_BYTES)
 
 
-class Hub(PagedStore):
+class Hub(PagedStore, AsyncStore):
     _sent: dict[str, str] | None = None
+
+    @property
+    def fs(self) -> Any:
+        return self.client.fs
 
     def connect(self, **options: Any) -> _HubClient:
         return _HubClient(super().connect(**options))

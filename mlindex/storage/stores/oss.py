@@ -16,9 +16,9 @@ from yarl import URL
 from mlindex.errors import ArgumentError
 from mlindex.storage.pool import in_thread
 from mlindex.storage.retry import FaultKind
-from mlindex.storage.store import Answer, Details
+from mlindex.storage.store import Answer, Details, ListingPage
 from mlindex.storage.stores import web
-from mlindex.storage.stores.buckets import BucketStore, ListingPage
+from mlindex.storage.stores.buckets import BucketStore
 
 _URL_SECONDS = 900
 _PAGE_KEYS = 1000

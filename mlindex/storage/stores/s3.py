@@ -26,9 +26,9 @@ from s3fs import S3FileSystem
 from yarl import URL
 
 from mlindex.storage.retry import FaultKind, RetryPolicy
-from mlindex.storage.store import Answer, TimeLimit
+from mlindex.storage.store import Answer, ListingPage, TimeLimit
 from mlindex.storage.stores import web
-from mlindex.storage.stores.buckets import BucketStore, ListingPage
+from mlindex.storage.stores.buckets import BucketStore
 
 _CONNECTIONS = 128  # s3fs's own pool of 10 would cap the read-ahead.
 _ROUTE_SECONDS = 1.0
