@@ -8,8 +8,7 @@ from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.finding import find_inputs
 from mlindex.inputs.fitting import retyped
 from mlindex.inputs.scanning import INPUT_FLAGS, detect_layout, scan
-from mlindex.inputs.types.names import usable_names
-from mlindex.inputs.types.plain import plain_batches, plain_type
+from mlindex.inputs.types.plain import plain_batches, plain_type, usable_names
 
 __all__ = [
     "INPUT_FLAGS",

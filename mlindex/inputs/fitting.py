@@ -13,7 +13,6 @@ from mlindex.index.arrays import strings
 from mlindex.inputs.base.manifest import changed
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.shapes import to_json
-from mlindex.inputs.types.tensors import flattened, is_stored_flat
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class FittedPiece:
             if array.null_count == len(array):
                 return pa.nulls(len(array), to)
             if is_stored_flat(array.type, to):
-                array = flattened(array)
+                array = _flattened(array)
             if array.type == pa.date32() and to == pa.int64():
                 array = array.view(pa.int32())
             if column in self.forced and array.type == pa.string():
@@ -107,3 +106,27 @@ def _retyped(column: pa.Array, field: pa.Field) -> pa.Array:
         raise ManifestError(
             f"The stored values of {field.name!r} do not fit its new type {field.type}: {error}"
         ) from None
+
+
+def is_stored_flat(kind: pa.DataType, stored: pa.DataType) -> bool:
+    """Whether a source holds tensors of this nested type as flat lists, as older indexes do."""
+    item, size = _item_and_size(kind)
+    nested = pa.types.is_fixed_size_list(kind) and kind.value_type != item
+    return bool(nested and stored in (pa.list_(item, size), pa.list_(item)))
+
+
+def _item_and_size(kind: pa.DataType) -> tuple[pa.DataType, int]:
+    size = 1
+    while pa.types.is_fixed_size_list(kind):
+        size, kind = size * kind.list_size, kind.value_type
+    return kind, size
+
+
+def _flattened(array: pa.Array) -> pa.Array:
+    """Nested fixed-size lists as one."""
+    values = array
+    while pa.types.is_fixed_size_list(values.type):
+        size = values.type.list_size
+        values = values.values.slice(values.offset * size, len(values) * size)
+    size = _item_and_size(array.type)[1]
+    return pa.FixedSizeListArray.from_arrays(values, size, mask=array.is_null())

@@ -17,9 +17,8 @@ from mlindex.inputs.base.rejects import Faults, write_rejects
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.detect.table import detect_table
 from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, memory
-from mlindex.inputs.formats.csv import CsvFormat, Delimited
-from mlindex.inputs.formats.lines import LineFile
-from mlindex.inputs.formats.spans import survey_files
+from mlindex.inputs.formats.csv import CsvFormat
+from mlindex.inputs.formats.lines import LineFile, survey_files
 from mlindex.inputs.formats.tokens import spare_halves
 from mlindex.inputs.media.embedded import locate_media
 from mlindex.inputs.media.survey import survey_media
@@ -77,7 +76,7 @@ def scan(
     if faults:
         write_rejects(faults, rejects)
     notes = _merged((m.name, note) for m in manifests for note in (m.description, *m.notes))
-    notes += [*source.notes, *_unused(options, inputs, manifests)]
+    notes += [*source.notes, *_unused(options, manifests)]
     warnings = _merged((m.name, warning) for m in manifests for warning in m.warnings)
     warnings += source.warnings
     rejected = sum(some.count for some in faults)
@@ -93,20 +92,17 @@ def detect_layout(file: Input, options: InputOptions) -> TextLayout | None:
 
 
 def _survey(
-    inputs: Sequence[Input],
-    setting: ScanSetting,
-    run: Runner,
-    progress: Callable[[int], None],
+    inputs: Sequence[Input], setting: ScanSetting, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest]:
     """The inputs' surveys, in order."""
-    options, scratch, piece_bytes = setting.options, setting.scratch, setting.piece_bytes
+    options = setting.options
     spare = spare_halves(inputs, options.format)
     progress(sum(one.size for one in spare))
     inputs = [one for one in inputs if one not in spare] if spare else inputs
     files = [one for one in inputs if one.location and not is_media(one, options)]
     opened = _open_files(files, setting, run, progress)
     of_lines = [file for file in opened if isinstance(file, LineFile)]
-    surveyed = iter(survey_files(of_lines, run, scratch, setting.skipped, piece_bytes, progress))
+    surveyed = iter(survey_files(of_lines, setting, run, progress))
     of_files = (next(surveyed) if isinstance(file, LineFile) else file for file in opened)
 
     manifests = []
@@ -122,10 +118,7 @@ def _survey(
 
 
 def _open_files(
-    files: Sequence[Input],
-    setting: ScanSetting,
-    run: Runner,
-    progress: Callable[[int], None],
+    files: Sequence[Input], setting: ScanSetting, run: Runner, progress: Callable[[int], None]
 ) -> list[Manifest | LineFile]:
     opened, expected = [], tuple(setting.schema.names if setting.schema else ())
     # The first file goes alone, since its fields help to tell the others' headers.
@@ -139,8 +132,8 @@ def _open_files(
                 for faults in one.faults:
                     faults.check()
                 progress(file.size)
-            elif isinstance(one.parser, Delimited):
-                expected = expected or one.parser.names
+            else:
+                expected = expected or one.names
     return opened
 
 
@@ -173,18 +166,20 @@ def _named(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {counted(len(names) - 1, 'other')}"
 
 
-def _unused(
-    options: InputOptions, inputs: Sequence[Input], manifests: Sequence[Manifest]
-) -> Iterable[str]:
+def _unused(options: InputOptions, manifests: Sequence[Manifest]) -> Iterable[str]:
     """Options may be meant for a build's other sources, so one that does not apply is no error."""
     used = {name for manifest in manifests for name in manifest.used}
-    if any(is_media(one, options) for one in inputs):
-        used.add("fields")
+    if options.copy_media:  # Then `media` may name fields of paths.
+        used.add("media")
+    named = f"fields of bytes that {option('media')} names"
+    media = f"it applies to folders of media, to archives, and to {named}"
     purposes = {
         "fields": f"it names the columns of delimited text, and {option('columns')} selects fields",
         "records": "it applies to a JSON object that holds records",
         "eos": "it applies to a flat file of tokens",
+        "media": media,
+        "probe": media,
     }
     for name, purpose in purposes.items():
-        if getattr(options, name) is not None and name not in used:
+        if manifests and name not in used and getattr(options, name) != getattr(InputOptions, name):
             yield f"{option(name)} was not used: {purpose}"

@@ -19,12 +19,11 @@ from mlindex.engine.pieces import Runner
 from mlindex.errors import ManifestError, unknown
 from mlindex.index.arrays import is_number, strings
 from mlindex.inputs.base.manifest import Manifest, TextPiece, Values
-from mlindex.inputs.fitting import FittedPiece
+from mlindex.inputs.fitting import FittedPiece, is_stored_flat
 from mlindex.inputs.formats.lines import LinePiece
 from mlindex.inputs.types.cells import ARROW_TYPES, ARXIV_ID, NUMBERS, CellSorts, Seen, classify
-from mlindex.inputs.types.names import usable_names
+from mlindex.inputs.types.plain import usable_names
 from mlindex.inputs.types.shapes import keys_as_data
-from mlindex.inputs.types.tensors import is_stored_flat
 from mlindex.wording import counted, option
 
 # An index stores every field of every record, so keys that are ids make it grow with the square of

@@ -176,10 +176,10 @@ class TextLayout:
     def is_comment(self, data: bytes, row: TextRow) -> bool:
         """Whether a line is marked as a comment, and could not be a record."""
         mark, width = self.comments, len(row.cells or ())
-        if width != self.dialect.width:
-            return data.startswith(mark if width == 1 else mark + b" ", row.start)
         if mark == b";;" and self.dialect.delimiter == " ":
             return data.startswith(mark, row.start)
+        if width != self.dialect.width:
+            return data.startswith(mark if width == 1 else mark + b" ", row.start)
         return self.paths_first and data.startswith(mark + b" ", row.start)
 
 

@@ -11,7 +11,6 @@ from mlindex.engine.pieces import Piece
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Faults
-from mlindex.inputs.types.cells import CellSorts
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
 from mlindex.storage import Location
 
@@ -36,7 +35,7 @@ class Values:
         return type_of(self.shape)
 
 
-Evidence = Mapping[str, CellSorts | Values]
+Evidence = dict[str, Any]  # Each column's CellSorts, or each one's Values.
 
 
 def values_in(shapes: Shapes) -> dict[str, Values]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from functools import cached_property
 
 from mlindex.errors import ManifestError
@@ -14,7 +15,6 @@ from mlindex.inputs.detect.sniffing import Sample
 from mlindex.storage import FileInfo
 from mlindex.wording import option
 
-_BOM = b"\xef\xbb\xbf"
 _CONTROLS = bytes([0, *range(2, 8), *range(14, 27)])
 _OBJECT = rb'\s*\{\s*(?:"(?:[^"\\\n]|\\.)*"\s*:|\})'
 _ARRAY = rb'\s*\[\s*(?:[{\["]|\]\s*\Z|-?\d[\d.]*\s*(?:,|\]\s*\Z))'
@@ -91,7 +91,7 @@ class Head:
     @property
     def start(self) -> int:
         """Where the text begins, after any byte-order mark."""
-        return len(_BOM) if self._marked.startswith(_BOM) else 0
+        return len(BOM_UTF8) if self._marked.startswith(BOM_UTF8) else 0
 
     @cached_property
     def _marked(self) -> bytes:

@@ -28,7 +28,7 @@ from mlindex.inputs.detect.sniffing import (
     is_plain_list,
     sniff,
 )
-from mlindex.inputs.types.names import renaming, usable_names
+from mlindex.inputs.types.plain import renaming, usable_names
 from mlindex.wording import counted, option, spelled
 
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\r?\n')

@@ -6,12 +6,11 @@ from mlindex.errors import unknown
 from mlindex.inputs.base.input import SIDECARS
 from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.detect.head import Head
-from mlindex.inputs.formats.arrow import ArrowFormat
+from mlindex.inputs.formats.columnar import ArrowFormat, ParquetFormat
 from mlindex.inputs.formats.csv import CsvFormat
 from mlindex.inputs.formats.json_document import JsonFormat
 from mlindex.inputs.formats.json_lines import JsonLinesFormat
 from mlindex.inputs.formats.lines import LineFile
-from mlindex.inputs.formats.parquet import ParquetFormat
 from mlindex.inputs.formats.tokens import FlatTokensFormat, MegatronFormat, NumpyFormat
 
 

@@ -1,5 +1,6 @@
 """Surveying and reading blocks of delimited text."""
 
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,21 +11,27 @@ import pyarrow.csv
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import strings
-from mlindex.inputs.base.dialect import Dialect, TextLayout, TextRow, quotes_may_be_text
-from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types
+from mlindex.inputs.base.dialect import (
+    Dialect,
+    TextLayout,
+    TextRow,
+    quotes_may_be_text,
+    quoting_in_doubt,
+    quoting_wins,
+)
+from mlindex.inputs.base.manifest import Evidence, Manifest, ScanSetting, Types
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import is_utf8, undecodable
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.detect.table import detect_table
 from mlindex.inputs.formats.csv_grid import Grid, find_grid
-from mlindex.inputs.formats.lines import BlockSurvey, LineFile
+from mlindex.inputs.formats.lines import BlockSurvey, LineFile, LineParser
 from mlindex.inputs.types import cells
 from mlindex.inputs.types.cells import CellSorts, Seen
-from mlindex.inputs.types.names import renaming
+from mlindex.inputs.types.plain import renaming
 from mlindex.wording import counted, option, spelled
 
 _FLOAT = pa.float64()
-_BOM = b"\xef\xbb\xbf"
 _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
@@ -44,11 +51,20 @@ class CsvFormat:
             raise ManifestError(f"{head.name}: {doubt}.")
         types = {k: kind for k, kind in (head.options.types or {}).items() if k in layout.names}
         parser = Delimited(layout, types, head.text.encoding)
-        return LineFile(head.text, parser, layout.start, layout.line - 1, tuple(warnings))
+        holds_gil = layout.dialect.padded or layout.ragged
+        return LineFile(
+            head.text,
+            parser,
+            layout.start,
+            holds_gil,
+            layout.names,
+            layout.line - 1,
+            tuple(warnings),
+        )
 
 
 @dataclass(frozen=True)
-class Delimited:
+class Delimited(LineParser):
     """A parser of delimited text. `types` are those that the user set for its fields.
 
     `thousands` has each field's mark of thousands, once the whole file has shown it.
@@ -67,12 +83,48 @@ class Delimited:
     def names(self) -> tuple[str, ...]:
         return self.layout.names
 
-    @property
-    def holds_gil(self) -> bool:
-        return self.dialect.padded or self.layout.ragged
+    def survey(self, data: bytes, limit: int, final: bool, columns: Evidence) -> BlockSurvey:
+        all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
+        if grid := self.grid(data) if all_ours else None:
+            block, column = BlockSurvey(grid.size, grid.tally, grid.clean), grid.column
+        else:
+            block, parsed = self.parse(data, limit, final)
+            column = parsed.__getitem__
+        for index, (name, known) in enumerate(columns.items()):
+            if not self._is_open(name, known):
+                continue
+            if grid and grid.surely_ints(index):
+                columns[name] |= CellSorts(Seen.INT)
+            else:
+                columns[name] = cells.classify(column(index), known)
+        return block
 
-    def surveyor(self) -> "_CellSurveyor":
-        return _CellSurveyor(self)
+    def is_sure(self, tally: Counter[str]) -> bool:
+        is_doubted = tally["against"] or tally["doubtful"]
+        return self.layout.settled or (self.dialect.quoting and not is_doubted)
+
+    def rival(self, tally: Counter[str]) -> "Delimited | None":
+        """It reads quotes the other way."""
+        dialect = self.dialect
+        in_doubt = quoting_in_doubt(dialect, tally) if dialect.quoting else tally["bad"]
+        if self.layout.settled or not in_doubt:
+            return None
+        other = replace(dialect, quoting=not dialect.quoting)
+        return replace(self, layout=replace(self.layout, dialect=other))
+
+    def wins(self, name: str, tally: Counter[str], rivals: Counter[str]) -> bool:
+        quoted, plain = (tally, rivals) if self.dialect.quoting else (rivals, tally)
+        if (verdict := quoting_wins(self.dialect, quoted, plain)) is not None:
+            return verdict == self.dialect.quoting
+        # Rows that do need their quotes have too many fields without them.
+        fitted = {"ragged": True} if plain["bad"] and not self.layout.ragged else {}
+        rows = plain["rows"] + (plain["bad"] if fitted else 0)
+        raise ManifestError(
+            f"{name}: a quote opens on one line and closes on a later one, yet those lines are "
+            f"records by themselves. Pass {option('quoting', 'csv')} for "
+            f"{counted(quoted['rows'], 'record')}, or {spelled(quoting='none', **fitted)} for "
+            f"{rows:,}."
+        )
 
     def first_record(self, data: bytes) -> int:
         """The offset after any bad rows at the start, since those may be the inside of a cell."""
@@ -101,7 +153,7 @@ class Delimited:
             ]
             yield pa.record_batch(arrays, [*wanted])
 
-    def is_open(self, name: str, known: CellSorts) -> bool:
+    def _is_open(self, name: str, known: CellSorts) -> bool:
         """Whether more cells could change how a column is read."""
         if name in self.types:
             return self.types[name] in ("int", "float")
@@ -187,11 +239,11 @@ class Delimited:
     def grid(self, data: bytes) -> Grid | None:
         """The block's cells, if every row is regular and good."""
         grid = find_grid(data, self.dialect) if is_utf8(data) else None
-        if grid and self.layout.comments and ord(";") in grid.initials():
+        if grid and self.layout.comments and self.layout.comments[0] in grid.initials():
             return None
         if grid and (header := self._repeatable_header):
             surplus = grid.row_lengths - len(header)
-            if ((surplus == 0) | (surplus == len(_BOM))).any() and header in data:
+            if ((surplus == 0) | (surplus == len(BOM_UTF8))).any() and header in data:
                 return None
         if grid and self.layout.paths_first and ord("T") in grid.initials():
             words = pc.match_substring_regex(grid.column(0), b"^(?:%b)$" % b"|".join(_TOTALS))
@@ -211,7 +263,7 @@ class Delimited:
             start, block.size, found, quoted, sign, _ = row
             if found == []:
                 continue
-            if self.layout.comments and self._is_comment(data, row):
+            if self.layout.comments and self.layout.is_comment(data, row):
                 tally["comment"] += 1
                 continue
             if quoted or sign:
@@ -219,7 +271,7 @@ class Delimited:
             if found and not any(found) and not quoted and not self.layout.literal:
                 tally["bare"] += 1
                 continue
-            if header and data[start : row.end].rstrip(b"\r\n").removeprefix(_BOM) == header:
+            if header and data[start : row.end].rstrip(b"\r\n").removeprefix(BOM_UTF8) == header:
                 tally["header"] += 1
                 continue
             if found and len(found) != width and self.layout.ragged:
@@ -242,14 +294,6 @@ class Delimited:
     def _repeatable_header(self) -> bytes | None:
         """Files joined by `cat` repeat their header. In one column, that could be a value."""
         return self.layout.header if self.dialect.width > 1 and not self.layout.literal else None
-
-    def _is_comment(self, data: bytes, row: TextRow) -> bool:
-        """Whether a line is marked as a comment, and could not be a record."""
-        if self.dialect.delimiter == " " and data.startswith(b";;", row.start):
-            return True
-        width = len(row.cells or ())
-        marks = b"#" if width == 1 else b"# "
-        return width != self.dialect.width and data.startswith(marks, row.start)
 
     def _fault(self, data: bytes, row: TextRow) -> str | None:
         try:
@@ -303,25 +347,3 @@ class Delimited:
                 include_columns=names,
             ),
         )
-
-
-class _CellSurveyor:
-    def __init__(self, parser: Delimited) -> None:
-        self._parser = parser
-        self.columns = dict.fromkeys(parser.names, CellSorts())
-
-    def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
-        all_ours = data.rfind(b"\n", 0, -1) + 1 < limit
-        if grid := self._parser.grid(data) if all_ours else None:
-            block, column = BlockSurvey(grid.size, grid.tally, grid.clean), grid.column
-        else:
-            block, columns = self._parser.parse(data, limit, final)
-            column = columns.__getitem__
-        for index, (name, known) in enumerate(self.columns.items()):
-            if self._parser.is_open(name, known):
-                ints = grid and grid.surely_ints(index)
-                found = (
-                    known | CellSorts(Seen.INT) if ints else cells.classify(column(index), known)
-                )
-                self.columns[name] = found
-        return block

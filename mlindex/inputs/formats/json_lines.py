@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.json
 
 from mlindex.index.arrays import as_numpy, positions
-from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values, values_in
+from mlindex.inputs.base.manifest import Evidence, Manifest, ScanSetting, Types, values_in
 from mlindex.inputs.base.rejects import Fault
 from mlindex.inputs.base.text import undecodable
 from mlindex.inputs.detect.head import Head
-from mlindex.inputs.formats.lines import BlockSurvey, LineFile
+from mlindex.inputs.formats.lines import BlockSurvey, LineFile, LineParser
 from mlindex.inputs.types.cells import EXACT_IN_FLOAT
 from mlindex.inputs.types.shapes import (
     TOO_DEEP,
@@ -48,34 +48,37 @@ class JsonLinesFormat:
     def survey(self, head: Head, setting: ScanSetting) -> LineFile:
         positional = head.data.lstrip().startswith((b"[", b'"'))
         parser = JsonLines(head.options.types or {}, head.text.encoding, positional)
-        parser = replace(parser, holds_gil=parser.needs_python(head.data[:_LEARNING_BYTES]))
+        parser.parse(head.data[:_LEARNING_BYTES], shapes := Shapes(parser.types))
+        holds_gil = positional or "json" in shapes.fields.values()  # Arrow cannot parse those.
         stamp = head.info().stamp if head.size > _WORTH_KEEPING_BYTES else None
-        return LineFile(head.text, parser, head.start, stamp=stamp)
+        return LineFile(head.text, parser, head.start, holds_gil, stamp=stamp)
 
 
 @dataclass(frozen=True)
-class JsonLines:
-    """A parser of JSON Lines. The lines of a `positional` file are arrays or strings.
-
-    `holds_gil` says that Python, and not Arrow, is likely to parse most of it.
-    """
+class JsonLines(LineParser):
+    """A parser of JSON Lines. The lines of a `positional` file are arrays or strings."""
 
     types: Mapping[str, str]
     encoding: str
     positional: bool
-    holds_gil: bool = field(default=False, compare=False)
 
-    def surveyor(self) -> "_ValueSurveyor":
-        return _ValueSurveyor(self)
-
-    def needs_python(self, head: bytes) -> bool:
-        """Whether a file that begins with `head` has values that Arrow's parser cannot read."""
+    def survey(self, data: bytes, limit: int, final: bool, columns: Evidence) -> BlockSurvey:
+        data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
         shapes = Shapes(self.types)
-        self.parse(head, shapes)
-        return self.positional or "json" in shapes.fields.values()
-
-    def first_record(self, data: bytes) -> int:
-        return 0
+        shapes.fields = {name: known.shape for name, known in columns.items()}
+        if not columns:
+            self.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], shapes)
+        shapes.values = round(sum(known.count for known in columns.values()))
+        if table := _confirmed(data, shapes.fields):
+            rows = table.num_rows
+            shapes.values += sum(rows - column.null_count for column in table.columns)
+            block = BlockSurvey(len(data), Counter(rows=rows, lines=rows), clean=True, parsed=table)
+        else:
+            records, faults = self.parse(data, shapes)
+            tally = Counter(rows=len(records), lines=data.count(b"\n"))
+            block = BlockSurvey(len(data), tally, faults=faults)
+        columns.update(values_in(shapes))
+        return block
 
     def read(self, data: bytes, clean: bool, types: Types) -> Iterator[pa.RecordBatch]:
         if clean and types and pa.json_() not in types.values():
@@ -109,29 +112,6 @@ class JsonLines:
         if isinstance(error, UnicodeDecodeError):
             return undecodable(self.encoding)
         return TOO_DEEP if isinstance(error, RecursionError) else str(error)
-
-
-class _ValueSurveyor:
-    def __init__(self, parser: JsonLines) -> None:
-        self._parser, self._shapes = parser, Shapes(parser.types)
-
-    @property
-    def columns(self) -> dict[str, Values]:
-        return values_in(self._shapes)
-
-    def survey(self, data: bytes, limit: int, final: bool) -> BlockSurvey:
-        data = data[: data.index(b"\n", min(limit, len(data)) - 1) + 1]
-        if not self._shapes.fields:
-            self._parser.parse(data[: data.find(b"\n", _LEARNING_BYTES) + 1 or None], self._shapes)
-            self._shapes.values = 0  # These records are counted below.
-        if table := _confirmed(data, self._shapes.fields):
-            rows = table.num_rows
-            self._shapes.values += sum(rows - column.null_count for column in table.columns)
-            return BlockSurvey(len(data), Counter(rows=rows, lines=rows), clean=True, parsed=table)
-        records, faults = self._parser.parse(data, self._shapes)
-        return BlockSurvey(
-            len(data), Counter(rows=len(records), lines=data.count(b"\n")), False, faults
-        )
 
 
 def _confirmed(data: bytes, fields: Mapping[str, Shape]) -> pa.Table | None:

@@ -18,9 +18,8 @@ from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, unknown
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
-from mlindex.inputs.formats.columnar import ColumnarPiece
+from mlindex.inputs.formats.columnar import ColumnarPiece, ParquetPiece
 from mlindex.inputs.formats.memory import spill_batches
-from mlindex.inputs.formats.parquet import ParquetPiece
 from mlindex.inputs.media.archives import Watched
 from mlindex.inputs.media.probing import FIELDS, Probed, probe
 from mlindex.inputs.media.shards import (
@@ -43,7 +42,7 @@ def locate_media(
 ) -> list[Manifest]:
     """The manifests, with paths in place of the media that their fields hold."""
     chosen = [_chosen(manifest, setting) for manifest in manifests]
-    _remark(manifests, chosen, setting)
+    _warn_of_media(manifests, chosen, setting.options.copy_media is not None)
     tasks = (
         partial(_locate, piece, first_row, manifest.name, fields, setting)
         for manifest, fields in zip(manifests, chosen, strict=True)
@@ -60,6 +59,7 @@ def locate_media(
             manifest,
             columns=manifest.columns | {n: _paths_type(t) for n, t in fields.items()} | probed,
             blank=manifest.blank - found,
+            used=(*manifest.used, "media", "probe"),
             pieces=[piece for pieces, _, _ in own for piece in pieces],
             faults=[*manifest.faults, *(faults for _, _, faults in own)],
         )
@@ -91,24 +91,15 @@ def _chosen(manifest: Manifest, setting: ScanSetting) -> dict[str, pa.DataType]:
     return {name: holding[name] for name in named if name in holding}
 
 
-def _remark(manifests: Sequence[Manifest], chosen: Sequence[Any], setting: ScanSetting) -> None:
-    """Say which options had no effect, and which media is about to be stored in the index."""
-    options = setting.options
-    if manifests and not any(chosen) and not any(m.path_field for m in manifests):
-        # An option may be meant for another source. With `copy_media`, `media` may name paths.
-        for name in ("probe",) if options.copy_media else ("media", "probe"):
-            if getattr(options, name):
-                manifests[0].notes.append(
-                    f"{option(name)} was not used: it applies to folders of media, to archives, "
-                    f"and to fields of bytes that {option('media')} names"
-                )
+def _warn_of_media(manifests: Sequence[Manifest], chosen: Sequence[Types], copies: bool) -> None:
+    """Say which media is about to be stored in the index."""
     for manifest, fields in zip(manifests, chosen, strict=True):
         left = [name for name in _holding_bytes(manifest) if name not in fields]
         if left and manifest.pieces and isinstance(piece := manifest.pieces[0], ColumnarPiece):
             first = next(piece.read(), pa.record_batch({}))[:_LOOKED_AT]
             if media := [n for n in left if len(first) and _has_media(first[n].to_pylist())]:
                 advice: dict[str, Any] = {"media": [*fields, *media]}
-                if options.copy_media is None and _is_compressed(piece, media):
+                if not copies and _is_compressed(piece, media):
                     advice["copy_media"] = "FOLDER"
                 manifest.warnings.append(
                     f"the media in {', '.join(map(repr, media))} is copied into the index. To "

@@ -69,6 +69,8 @@ def survey_media(
                 left_out.update(more)
                 concerned.append(manifest)
             progress(archive.size)
+    for manifest in manifests:
+        manifest.used = ("fields", "media", "probe")  # The first names a metadata file's columns.
     for manifest in concerned:  # The scan says it once for all of them.
         is_asked_for = setting.options.media is not None and manifest.pieces
         (manifest.notes if is_asked_for else manifest.warnings).append(str(left_out))

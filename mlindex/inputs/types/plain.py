@@ -1,22 +1,32 @@
-"""Arrow's many types as the few that an index stores, in batches of bounded size."""
+"""Arrow's many types and names as those that an index stores, in batches of bounded size."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlindex.index.arrays import offsets_of
-from mlindex.inputs.types.names import usable_names
+from mlindex.index.arrays import int_array, offsets_of
 from mlindex.inputs.types.shapes import MAX_DEPTH, TOO_DEEP
-from mlindex.inputs.types.tensors import tensor_of
 
 BATCH_ROWS = 32_768
 
 _BATCH_BYTES = 4 << 20
 _COLUMN_BYTES = 16 << 10
 _MOST_BATCH_BYTES = 64 << 20
+
+_RAY_NAMES = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+
+RESERVED = (
+    *("__source__", "__row__", "__bucket__", "__padding__", "__bytes__", "__seed__"),  # Samplers'.
+    # The builder adds these to records on their way.
+    *("__split__", "__marked__", "__low__", "__listed__", "__origin__", "__asker__", "__fault__"),
+    *("__weight__", "__unique__", "__own__", "__first__", "__held_out_key__", "__training_key__"),
+)
 
 
 def batch_bytes(columns: int) -> int:
@@ -166,3 +176,79 @@ def _with_plain_children(array: pa.Array) -> pa.Array:
     lengths = pc.list_value_length(array).fill_null(0).to_numpy()
     offsets = np.concatenate(([0], lengths.cumsum()))
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items, mask=mask)
+
+
+class Tensor(NamedTuple):
+    """A type that Arrow and Ray keep flat, and an index as lists of lists of fixed sizes.
+
+    Values lie in row-major order of `shape`, and are meant transposed by `axes`.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    def nested_type(self, item: pa.DataType) -> pa.DataType:
+        for axis in reversed(self.axes):
+            item = pa.list_(item, self.shape[axis])
+        return item
+
+    def nested(self, flat: pa.Array) -> pa.Array:
+        """`flat`, which has one list of values for each tensor."""
+        rows, size = len(flat), math.prod(self.shape)
+        flat = flat.cast(pa.list_(flat.type.value_type, size))
+        values = flat.values.slice(flat.offset * size, rows * size)
+        if self.axes != tuple(sorted(self.axes)):
+            order = np.arange(size).reshape(self.shape).transpose(self.axes).ravel()
+            values = values.take(int_array((size * np.arange(rows)[:, None] + order).ravel()))
+        outer, *inner = (self.shape[axis] for axis in self.axes)
+        for length in reversed(inner):
+            values = pa.FixedSizeListArray.from_arrays(values, length)
+        return pa.FixedSizeListArray.from_arrays(values, outer, mask=flat.is_null())
+
+
+def tensor_of(field: pa.Field) -> Tensor | None:
+    """The field's tensors, if it holds some of one shape that is known and not empty."""
+    kind, metadata = field.type, field.metadata or {}
+    axes = None
+    if isinstance(kind, pa.FixedShapeTensorType):
+        shape, axes = kind.shape, kind.permutation
+    elif getattr(kind, "extension_name", None) in _RAY_NAMES:
+        shape = kind.shape
+    elif is_unregistered_tensor(field):
+        try:
+            shape = json.loads(metadata.get(b"ARROW:extension:metadata", b""))
+        except ValueError:  # Ray can also pickle the shape, which is not safe to load.
+            return None
+    else:
+        return None
+    if not isinstance(shape, list | tuple) or not all(type(n) is int and n > 0 for n in shape):
+        return None
+    return Tensor(tuple(shape), tuple(axes or range(len(shape)))) if shape else None
+
+
+def is_unregistered_tensor(field: pa.Field) -> bool:
+    """Whether a field has Ray's type, in a process that has not imported Ray."""
+    name = (field.metadata or {}).get(b"ARROW:extension:name", b"")
+    return name.decode(errors="replace") in _RAY_NAMES
+
+
+def usable_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Names with the empty, repeated and reserved ones replaced, and a note for each of those."""
+    taken, usable, notes = set(names), dict[str, None](), []
+    for position, name in enumerate(names):
+        new = name
+        if not name or name in RESERVED or name in usable:
+            new = stem = name.strip("_") if name in RESERVED else name or f"f{position}"
+            number = 1
+            while new in taken:
+                new = f"{stem}_{(number := number + 1)}"
+            taken.add(new)
+            notes.append(renaming(name, new, position))
+        usable[new] = None
+    return list(usable), notes
+
+
+def renaming(name: str, new: str, position: int) -> str:
+    """Why `usable_names` changed a name."""
+    why = "is reserved" if name in RESERVED else "is repeated" if name else "is empty"
+    return f"the name {name!r} {why}, so field {position + 1} is called {new!r}"

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mlindex import MultiLevelBatchSampler, build_index
+from mlindex.errors import ManifestError
 from mlindex.inputs import InputOptions, find_inputs, scan
 from mlindex.inputs.formats import columnar
 from mlindex.storage import Location
@@ -37,13 +38,25 @@ def test_sparks_far_dates_do_not_overflow(read, parquet):
     assert (result.records, result.warnings) == (pa.table(columns).to_pylist(), "")
 
 
-def test_int96_keeps_its_nanoseconds_unless_a_far_date_forbids_it(read, parquet):
-    fine, far = pa.array([1001], pa.timestamp("ns")), pa.array([datetime.datetime(9999, 12, 31)])
-    kept = read(parquet({"t": fine}, use_deprecated_int96_timestamps=True), types="t=int")
-    assert kept.rows == [(1001,)]
-    cut = read(parquet({"t": fine, "far": far}, use_deprecated_int96_timestamps=True))
-    assert cut.rows == [(datetime.datetime(1970, 1, 1, 0, 0, 0, 1), far[0].as_py())]
-    assert "cut to microseconds" in cut.warnings
+def test_int96_keeps_its_nanoseconds_beside_a_column_of_far_dates(read, parquet):
+    fine, far = pa.array([1001] * 5, pa.timestamp("ns")), [[datetime.datetime(9999, 12, 31)]] * 5
+    path = parquet({"t": fine, "far": far}, use_deprecated_int96_timestamps=True, row_group_size=2)
+    result = read(path, types="t=int")
+    assert (result.rows, result.warnings) == ([(1001, far[0])] * 5, "")
+    assert next(result.scan.pieces[0].read(["t"])).to_pylist()[0] == {"t": 1001}
+
+
+def test_one_column_of_int96_with_both_stops_the_build(read, parquet):
+    days = pa.array([0, 2932896 * 86400], pa.timestamp("s"))  # The second is 9999-12-31.
+    plain = {"use_dictionary": False, "compression": "none"}
+    path = parquet({"t": days}, use_deprecated_int96_timestamps=True, **plain)
+    epoch = (2440588).to_bytes(4, "little")  # As a Julian day, which follows its nanoseconds.
+    path.write_bytes(
+        path.read_bytes().replace(bytes(8) + epoch, (1001).to_bytes(8, "little") + epoch)
+    )
+    with pytest.raises(ManifestError, match=r"'t' has nanoseconds.* types={'t': 'int'}"):
+        read(path)
+    assert read(path, types="t=int").rows == [(1,), (2932896 * 86400 * 10**6,)]
 
 
 @pytest.mark.parametrize(
