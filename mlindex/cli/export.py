@@ -6,7 +6,6 @@ import sys
 from tqdm import tqdm
 
 from mlindex.cli import RARE, UsageError, flags
-from mlindex.index.index import Index
 from mlindex.maintenance.export import ALL_SPLITS, FORMATS, export_index, exported_sources
 from mlindex.wording import counted, printable, spelled
 
@@ -42,8 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output == "-":
         raise UsageError("-o needs the name of a file; `mlindex sample` prints records")
-    options = flags.storage_options(args)
-    index = Index.open(args.index, options, args.index_version)
+    index = flags.open_index(args)
     total = sum(source.rows for source in exported_sources(index, args.source, args.split))
     with tqdm(total=total, unit=" records", unit_scale=True, disable=None, leave=False) as bar:
         done = export_index(
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
             split=args.split,
             escape_formulas=args.escape_formulas,
             overwrite=args.overwrite,
-            storage_options=options,
+            storage_options=flags.storage_options(args),
             progress=bar.update,
         )
     notes = [f"Exported {counted(done.records, 'record')}."]

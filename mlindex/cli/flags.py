@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from mlindex.cli import RARE
+from mlindex.index.index import Index
+from mlindex.index.root import TRAIN
 from mlindex.storage.credentials import redact
 
 Add: TypeAlias = Callable[..., None]
@@ -89,6 +91,10 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
 
 def storage_options(args: argparse.Namespace) -> dict[str, Any]:
     return dict(args.storage_option)
+
+
+def open_index(args: argparse.Namespace, split: str | None = None) -> Index:
+    return Index.open(args.index, storage_options(args), args.index_version, split=split or TRAIN)
 
 
 def _storage_option(text: str) -> tuple[str, Any]:

@@ -7,9 +7,14 @@ from functools import partial, reduce
 from typing import Any
 
 from mlindex.cli import flags
-from mlindex.cli.pages import charts
 from mlindex.cli.pages.fields import add_fields
-from mlindex.cli.pages.page import Page, figures, folded
+from mlindex.cli.pages.page import (
+    Page,
+    figures,
+    folded,
+    html_table,
+    sources_table,
+)
 from mlindex.cli.pages.text import Row, TextTable, number, share, sources_as_text, type_name
 from mlindex.errors import StorageError, warn
 from mlindex.index.index import Index
@@ -37,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    index = Index.open(args.index, flags.storage_options(args), args.index_version)
+    index = flags.open_index(args)
     with Pool(16) as pool:
         found = pool.in_order(partial(_statistics, index.folder), index.root.all_sources)
         statistics = dict(zip(index.sources, found, strict=True))
@@ -57,10 +62,10 @@ def run(args: argparse.Namespace) -> None:
     if args.html:
         page = Page("Contents of", index, flags.storage_options(args))
         page.add(figures(_totals(facts)))
-        page.section("Sources", charts.sources_table(page, _SIZES[:-1], sizes))
+        page.section("Sources", sources_table(page, _SIZES[:-1], sizes))
         add_fields(page, index, statistics)
         past = [(heading, tables[heading]) for heading in _HISTORY if heading in tables]
-        page.section("History", (folded(name, charts.table(table)) for name, table in past))
+        page.section("History", (folded(name, html_table(table)) for name, table in past))
         page.write(args.html)
     if args.json:
         print(json.dumps(facts, indent=2).replace("\x7f", "\\u007f"))  # The one that JSON leaves.

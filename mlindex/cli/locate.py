@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlindex.cli import UsageError, flags, sampling
-from mlindex.errors import ArgumentError, RowError
+from mlindex.errors import ArgumentError, RowError, StateError
 from mlindex.index.index import Index
+from mlindex.index.lineage import Lineage
 from mlindex.index.packs import any_piece, kept_fields
 from mlindex.index.root import SourceMeta
 from mlindex.index.selection import Selection
@@ -56,9 +57,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    job = sampling.open_job(args, looks_back=True)
-    index = job.steps.index
-    records = _by_value(args, index) if args.where else [_by_row(args, job)]
+    try:
+        job = sampling.open_job(args, looks_back=True)
+        numbered = job.steps.index
+    except StateError:
+        if args.row is None or args.index_version is None:
+            raise
+        # The job has gone on to later versions than the one that --row counts in.
+        latest = argparse.Namespace(**{**vars(args), "index_version": None})
+        job = sampling.open_job(latest, looks_back=True)
+        numbered = flags.open_index(args, job.steps.index.split)
+    records = _by_value(args, numbered) if args.where else [_by_row(args, job, numbered)]
     is_drawn = False
     for record in records:
         which = {"source": record.name[0], "row": record.source_row} if args.where else {}
@@ -84,38 +93,39 @@ def _uses(job: sampling.Job, record: _Record) -> Iterator[Use]:
             yield use._replace(place=stream.place_in_batch(use))
 
 
-def _by_row(args: argparse.Namespace, job: sampling.Job) -> _Record:
-    index = job.steps.index
-    if args.source is None and len(index.sources) > 1:
-        raise UsageError(f"give a --source: {', '.join(map(repr, index.sources))}")
-    (source,) = _sources(index, args.source)
-    if args.index_version is None:
-        _check_numbering(job, source)
-    first = 0
+def _by_row(args: argparse.Namespace, job: sampling.Job, numbered: Index) -> _Record:
+    """The record of the job's index that is --row in `numbered`, which may be an earlier one."""
+    if args.source is None and len(numbered.sources) > 1:
+        raise UsageError(f"give a --source: {', '.join(map(repr, numbered.sources))}")
+    (source,) = _sources(numbered, args.source)
+    if args.index_version is None and _is_renumbered(job, source):
+        raise UsageError(
+            f"the rows of source {source.name!r} were renumbered during the job, by a removal or "
+            "an append to its buckets. Give the --index-version that --row counts in (the latest "
+            f"is {numbered.version}), or use --where"
+        )
+    row = args.row
     for partition in source.partitions:
-        if args.row < first + partition.rows:
-            return _Record((source.name, partition.bucket), args.row - first, args.row)
-        first += partition.rows
+        if row >= partition.rows:
+            row -= partition.rows
+            continue
+        name, index = (source.name, partition.bucket), job.steps.index
+        lineage = Lineage(index.folder, index.root)
+        since = lineage.since(*name, partition.rows, partition.fingerprint)
+        if since is None or (row := int(since.new_rows(row))) < 0:
+            raise RowError(f"That record is no longer in version {index.version}, the job's.")
+        return _Record(name, row, args.row)
     raise RowError(f"Source {source.name!r} has {source.rows:,} records, so no row {args.row:,}.")
 
 
-def _check_numbering(job: sampling.Job, source: SourceMeta) -> None:
-    """A `__row__` from the job's logs may no longer mean the same record."""
-    phases, root = job.steps.stream.timeline.phases, job.steps.index.root
+def _is_renumbered(job: sampling.Job, source: SourceMeta) -> bool:
+    """Whether a `__row__` from the job's logs may no longer mean the same record."""
+    phases = job.steps.stream.timeline.phases
     tracks = [[track for track in phase.tracks if track.source == source.name] for phase in phases]
     numberings = {(track.name, track.numbering) for own in tracks for track in own}
     maps = (job.steps.stream.renumbering.row_map(*key) for key in numberings)
     sizes = {frozenset((t.bucket, t.rows) for t in own) for own in tracks if own}
-    if any(since and since.drops for since in maps):
-        _note(
-            f"Records were removed from {source.name!r} during the job, and --row counts in "
-            f"version {root.version} of the index. --where finds a record by its value."
-        )
-    elif source.bucket_by and len(sizes) > 1:
-        raise UsageError(
-            f"source {source.name!r} has been appended to during the job, which renumbers the rows "
-            "of its buckets. Give the --index-version that --row counts in, or use --where"
-        )
+    return any(since and since.drops for since in maps) or bool(source.bucket_by and len(sizes) > 1)
 
 
 def _by_value(args: argparse.Namespace, index: Index) -> list[_Record]:

@@ -12,8 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mlindex.cli import flags, sampling
-from mlindex.cli.pages import charts
-from mlindex.cli.pages.page import Element, Page, figures
+from mlindex.cli.pages.page import (
+    Element,
+    Page,
+    figures,
+    shares_over_time,
+    sources_table,
+)
 from mlindex.cli.pages.text import Row, share, sources_as_text
 from mlindex.errors import MlindexWarning
 from mlindex.order.limits import ends, first_step
@@ -97,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
     if args.html:
         page = Page("A job on", steps.index, flags.storage_options(args))
         _add_overview(page, steps, expected, advice)
-        table = charts.sources_table(page, header, rows)
+        table = sources_table(page, header, rows)
         page.section("What is drawn", table, (Element("p.quiet", line) for line in summary))
         page.write(args.html)
     if args.json:
@@ -135,7 +140,7 @@ def _add_overview(
     edges = sorted({span[0] + len(span) * n // _CHART_COLUMNS for n in range(_CHART_COLUMNS + 1)})
     spans = list(itertools.starmap(range, itertools.pairwise(edges)))
     counts: list[Any] = [Counter(steps_by_source(steps.stream, part)) for part in spans]
-    page.section("Shares over time", charts.shares_over_time(page, spans, counts))
+    page.section("Shares over time", shares_over_time(page, spans, counts))
     if advice:
         notes = (
             (Element("p", fault), Element("p", Element("b", remedy))) for fault, remedy in advice

@@ -11,9 +11,7 @@ from mlindex.cli.pages.page import Page
 from mlindex.cli.pages.records import MOST_RECORDS, Batch, add_batches
 from mlindex.cli.pages.thumbnails import Previewer
 from mlindex.errors import unknown, warn
-from mlindex.index.index import Index
 from mlindex.index.records import json_line
-from mlindex.index.root import TRAIN
 from mlindex.order.draws import Share
 from mlindex.wording import counted
 
@@ -83,8 +81,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _glance(args: argparse.Namespace) -> None:
     """Fill in the flags of someone who only wants to see records, and has no job to ask about."""
-    storage = flags.storage_options(args)
-    index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
+    index = flags.open_index(args, args.split)
     families = {source.family for source in index.root.sources}
     is_one_data_set = len(families) == 1 and None not in families
     args.batch_size, args.mix = _GLANCE, args.mix or ("record" if is_one_data_set else "batch")

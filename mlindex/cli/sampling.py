@@ -7,8 +7,6 @@ from typing import Any
 
 from mlindex.cli import RARE, UsageError, flags
 from mlindex.config.building import arguments_from
-from mlindex.index.index import Index
-from mlindex.index.root import TRAIN
 from mlindex.order.schedule import DEFAULT_WINDOW
 from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
 from mlindex.samplers.records.assembly import open_index_steps
@@ -145,8 +143,7 @@ def _from_flags(
     batch_size = _batch_size(args)
     if batch_size is None and saved is None:
         raise UsageError("give a --batch-size, a --budget, a --config or a --state")
-    storage = flags.storage_options(args)
-    index = Index.open(args.index, storage, args.index_version, split=args.split or TRAIN)
+    index = flags.open_index(args, args.split)
     given = _given(args, "min_bucket", *FIXED)
     shares = Blend(
         select_sources=args.select,
@@ -186,19 +183,16 @@ def _from_config(args: argparse.Namespace, own: dict[str, Any]) -> RecordArgumen
     in_config = ("lanes", "memory_bytes", "max_passes", "min_bucket", *_SHARES, *_RULES)
     for name in _given(args, *in_config):
         raise UsageError(f"with --config, --{name.replace('_', '-')} belongs in that file")
-    storage, index = flags.storage_options(args), args.index
-    if args.index_version is not None:
-        if index is None:
-            raise UsageError("--index-version needs an INDEX")
-        index = Index.open(index, storage, args.index_version)
+    if args.index_version and args.index is None:
+        raise UsageError("--index-version needs an INDEX")
     return arguments_from(
         args.config,
-        index_file=index,
+        index_file=flags.open_index(args) if args.index_version else args.index,
         batch_size=_batch_size(args),
         split=args.split,
         seed=args.seed,
         record_format="dict",
-        storage_options=storage or None,
+        storage_options=flags.storage_options(args) or None,
         **{name: value for name, value in own.items() if value is not False},
     )
 

@@ -6,7 +6,6 @@ import sys
 from tqdm import tqdm
 
 from mlindex.cli import UsageError, flags
-from mlindex.index.index import Index
 from mlindex.maintenance.media import verify_media
 from mlindex.maintenance.verify import verify_index
 from mlindex.wording import counted, printable
@@ -36,12 +35,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_media(args: argparse.Namespace) -> int:
-    options = flags.storage_options(args)
-    index = Index.open(args.index, options, args.index_version)
     with tqdm(desc="media", unit=" records", unit_scale=True, disable=None, leave=False) as bar:
         found = verify_media(
-            index,
-            options,
+            flags.open_index(args),
+            flags.storage_options(args),
             fields=args.media_fields,
             prefixes=dict(args.prefix),
             sample=args.sample,

@@ -158,7 +158,7 @@ def delete_if_older(path: str, cutoff: float) -> bool:
 def _walk(top: str) -> Iterator[tuple[str, Details]]:
     """The files below `top`, through links too. No folder is entered twice, nor any above `top`."""
     home = os.path.join(os.path.realpath(top), "")
-    folders, seen = deque([top]), set()
+    folders, seen = deque([top]), set[str]()
     while folders:
         folder = folders.popleft()
         real = os.path.join(os.path.realpath(folder), "")

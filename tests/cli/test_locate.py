@@ -86,7 +86,19 @@ def test_a_record_keeps_its_uses_through_an_update(tmp_path):
     after = on_ranks(update_index(tmp_path / "index", where="id>=20"), 4, 2, state)
     job = [tmp_path / "index", "--state", saved(tmp_path, state), "--start-step", 5, "--steps", 40]
     assert found(*job, "--where", "id==33") == uses_of(after, 40, 33) != []
-    assert "--row counts in version 2" in mlindex("locate", *job, "--row", 13).err
+    assert "Give the --index-version" in mlindex("locate", *job, "--row", 13).err
+    assert found(*job, "--row", 13, "--index-version", 2) == found(*job, "--where", "id==33")
+
+
+def test_a_row_from_before_an_update_is_found_with_a_later_state(tmp_path):
+    (before,) = on_ranks(build_index({"art": SOURCES["art"]}, tmp_path / "index"), 4, 1)
+    take(before, 5)
+    (after,) = on_ranks(update_index(tmp_path / "index", where="id>=20"), 4, 1, before.state_dict())
+    take(after, 40)
+    job = [tmp_path / "index", "--state", saved(tmp_path, after.state_dict())]
+    assert mlindex("locate", *job, "--row", 33).status == 2
+    assert found(*job, "--row", 33, "--index-version", 1) == found(*job, "--where", "id==33") != []
+    assert "no longer in version 2" in mlindex("locate", *job, "--row=3", "--index-version=1").err
 
 
 @pytest.mark.parametrize("mix", ["batch", "record"])
