@@ -7,10 +7,10 @@ one that was moved, linked to or signed anew.
 import hashlib
 import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -84,7 +84,7 @@ class KnownFiles:
     def of_stored(cls, source: StoredSource) -> "KnownFiles":
         """What a build knows once it has read `source`."""
         one = source.input
-        return cls({_key(one): _hash(one.stamp)}, {_key(one): _content_of(one, whole=True)})
+        return cls({_key(one): _hash(one.stamp)}, {_key(one): _content_of(one)})
 
     @classmethod
     def read(cls, index: Location, stored: StoredFiles) -> "KnownFiles":
@@ -172,7 +172,7 @@ class NewInputs:
             else:
                 unnamed.append(one)
         stale = (one for one in self.known if kept.has_changed(one) or _key(one) not in kept.files)
-        self._contents = _contents_of([*unnamed, *stale])
+        self._digest([*unnamed, *stale])
         self._check_unchanged()
 
         # Known files that had no digest until now count too.
@@ -204,6 +204,7 @@ class NewInputs:
 
     def known_afterwards(self, damaged: Collection[str | None]) -> KnownFiles:
         """For the new ledger. The inputs named in `damaged` gave no records."""
+        self._await_digests(self._wholes)
         whole = [one for one in (*self.known, *self.new) if one.name and one.name not in damaged]
         stamps = {_key(one): _hash(one.stamp) for one in whole}
         files = {name: content for name, content in self._contents.items() if name in stamps}
@@ -212,6 +213,31 @@ class NewInputs:
         for one in (one for one in self.new if one.name and one.name in damaged):
             stamps[_hash(f"{_DAMAGED}{one.name}")] = _hash(one.stamp)
         return replace(self.kept | KnownFiles(stamps, files, media), partial=is_partial)
+
+    def _digest(self, inputs: Sequence[Input]) -> None:
+        """Sample the inputs. The whole digests of manifests on a disk go on beside the build."""
+        wanted = {_key(one): one for one in inputs if _has_content(one)}
+        with Pool(16) as pool:
+            self._contents = dict(
+                zip(wanted, pool.in_order(_content_of, wanted.values()), strict=True)
+            )
+        pool, self._wholes = Pool(4), dict[str, Future[str | None]]()
+        if sum(one.size for one in wanted.values()) <= _MOST_WHOLE_BYTES:
+            for name, one in wanted.items():
+                file = None if self._contents[name].whole else one.location
+                if file and file.on_disk and not archive_suffix(file.name):
+                    self._wholes[name] = pool.submit(_whole_digest, file.path)
+        pool.shutdown(cancel_futures=False)
+        samples = Counter(
+            c.sampled for c in (*self._before.files.values(), *self._contents.values())
+        )
+        self._await_digests(
+            name for name in self._wholes if samples[self._contents[name].sampled] > 1
+        )
+
+    def _await_digests(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._contents[name] = self._contents[name]._replace(whole=self._wholes[name].result())
 
     def _check_unchanged(self) -> None:
         """A file that was only touched, or copied back, has the same content."""
@@ -322,18 +348,11 @@ def _is_file(one: Input) -> bool:
     return one.location is not None and one.name == one.location.identity
 
 
-def _contents_of(inputs: Sequence[Input]) -> dict[str, Content]:
-    wanted = [
-        one
-        for one in inputs
-        if isinstance(one.data, StoredSource) or (_is_file(one) and not one.media)
-    ]
-    digest = partial(_content_of, whole=sum(one.size for one in wanted) <= _MOST_WHOLE_BYTES)
-    with Pool(16) as pool:
-        return dict(zip(map(_key, wanted), pool.in_order(digest, wanted), strict=True))
+def _has_content(one: Input) -> bool:
+    return isinstance(one.data, StoredSource) or (_is_file(one) and not one.media)
 
 
-def _content_of(one: Input, *, whole: bool) -> Content:
+def _content_of(one: Input) -> Content:
     """The sample is the size and both ends, as shards of one size may be alike at either."""
     location, url = one.location, str(one.location)
     assert location is not None
@@ -348,12 +367,15 @@ def _content_of(one: Input, *, whole: bool) -> Content:
             digest.update(location.read_range(start, _END_BYTES))
     except StorageError:  # The build says what is wrong with it, unless only ranges are refused.
         return Content(url, _hash(f"{location} {one.stamp}"), None)
-    if not (whole and location.on_disk) or archive_suffix(location.name):
-        return Content(url, digest.hexdigest(), None)
-    with open(location.path, "rb") as file:
-        return Content(
-            url, digest.hexdigest(), hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-        )
+    return Content(url, digest.hexdigest(), None)
+
+
+def _whole_digest(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    except OSError:  # The build says what is wrong with it.
+        return None
 
 
 def _media_root(given: Any, found: Sequence[Input]) -> str | None:

@@ -34,7 +34,7 @@ from mlindex.inputs import Input, Origin, find_inputs, is_media, retyped, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.stages.base import Context, as_json
 from mlindex.stages.bucket import Bucket
-from mlindex.stages.bucketing import NULL_BUCKET
+from mlindex.stages.bucketing import MAX_BUCKETS, NULL_BUCKET
 from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
@@ -42,6 +42,7 @@ from mlindex.stages.key_lists import Exclude
 from mlindex.stages.options import quoted
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.reading import (
+    StoredSource,
     described,
     given_reading,
     reading_flags,
@@ -83,10 +84,7 @@ class SourceBuild:
             if self._before and self._mode == "replace":
                 check_forgotten_splits(self._before.stages, given.stages, self.stages)
             self._settle_attributes()
-            self._files = KnownFiles(roots=self._new.kept.roots)
-            if self.derived:
-                may_overlap = given.copies == "add" or bool(self.stages.get(Unique))
-                self._files = self.derived.known_files(self._new.kept, may_overlap=may_overlap)
+            self._files = self._inherited_files()
 
     @property
     def input_bytes(self) -> int:
@@ -171,6 +169,16 @@ class SourceBuild:
             if self.history:
                 raise
             return KnownFiles()  # A build afresh is how a damaged source is mended.
+
+    def _inherited_files(self) -> KnownFiles:
+        """What the input indexes have read. It stops if their records could come twice."""
+        known = self._new.kept
+        if self.derived is None:
+            return KnownFiles(roots=known.roots)
+        for old in self._olds.values():  # An input may have been derived from this very source.
+            known |= KnownFiles.of_stored(StoredSource(self._index, old.source))
+        may_overlap = self.given.copies == "add" or bool(self.stages.get(Unique))
+        return self.derived.known_files(known, may_overlap=may_overlap)
 
     def _settled_stages(self) -> Pipeline:
         """The stages that were given, with what carries over from the index or from the input."""
@@ -403,8 +411,8 @@ class SourceBuild:
             own = bucketing.attributes(bucket) if bucketing else {}
             given = {**own, **self._by_bucket.get(bucket, {})}
             partition.attributes = _unchanged(had[bucket], given) if bucket in had else given
-        if bucketing:
-            bucketing.check_count(len({bucket for _, bucket in partitions}))
+        if bucketing and len({bucket for _, bucket in partitions}) > MAX_BUCKETS:
+            raise ArgumentError(bucketing.excess)
         target.partitions = sorted(
             partitions.values(),
             key=lambda p: (

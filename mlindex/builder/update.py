@@ -64,8 +64,8 @@ def update_index(
     `options` are the stages `rename`, `join` with `on`, `compute`, `transform`, `where`, `include`,
     `exclude`, `unique` and `columns`, as for `build_index`. They apply to every split, or to those
     in `split`, and later appends repeat them. With or without any, a source that lacks statistics
-    gets them. A list to exclude of which no key is found raises once it is stored, unless
-    `allow_unmatched`.
+    gets them. Unless `allow_unmatched`, it raises if `where` would drop a record only for want of a
+    joined value, and if no key of a list to exclude is found, once that list is stored.
 
     States that were saved on earlier versions still load. Those versions keep the removed records
     until `gc_index` collects them. `progress` shows bars and a summary on stderr.
@@ -96,7 +96,8 @@ def update_index(
     splits = tuple(texts("split", () if split is None else split))
     for name in splits:
         base.for_split(name)
-    updates = [_SourceUpdate(folder, by_name[name], stages) for name in names]
+    allowed = switch("allow_unmatched", allow_unmatched)
+    updates = [_SourceUpdate(folder, by_name[name], stages, allowed) for name in names]
     if not stages:
         updates = [update for update in updates if update.unmeasured()]
     if not updates:
@@ -109,7 +110,7 @@ def update_index(
             _plan(updates, Update(work.writer, stages, splits), work, storage_options)
             _check_what_is_left(base, updates, splits)
             _check_emptied(updates, bool(stages.get(Join)) and sources is None, report)
-            unmatched = list(_unmatched(updates))
+            unmatched = [] if allowed else list(_unmatched(updates))
         _add_statistics(updates, work)
         partitions = [p for update in updates for p in update.target.partitions if p.pieces]
         write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
@@ -123,7 +124,7 @@ def update_index(
     outcome += f"{counted(sum(root.splits.values()), 'record')}."
     if any(change.drops for change in lineage):
         lines.append("Earlier versions keep the removed records until `mlindex gc` collects them.")
-    failures = list(_judged(unmatched, switch("allow_unmatched", allow_unmatched), report))
+    failures = list(_judged(unmatched, report))
     report.close(lines, outcome)
     if failures:
         raise ArgumentError(
@@ -136,8 +137,11 @@ def update_index(
 class _SourceUpdate:
     """One source's way through an update. Without `stages`, its ledger stays as it is."""
 
-    def __init__(self, folder: Location, old: SourceMeta, stages: Pipeline) -> None:
+    def __init__(
+        self, folder: Location, old: SourceMeta, stages: Pipeline, allow_unmatched: bool
+    ) -> None:
         self.old, self.notes = old, list[str]()
+        self._awaits_joins = bool(stages.get(Join)) and not allow_unmatched
         self.dropped = Counter[str]()  # The records that it removes, by split.
         with named_errors(old.name):
             self.ledger = Ledger.read(folder, old) if stages else Ledger.blank(folder, old)
@@ -155,6 +159,8 @@ class _SourceUpdate:
             rule.key.renamed(update.stages.new_names) for rule in rules if rule.key
         ]
         context.holdouts.update(old.holdouts)
+        context.read_fields = [update.stages.new_names.get(name, name) for name in old.schema.names]
+        context.awaiting_joins = [(0, old.name)] if self._awaits_joins else []
         update.stages.check(old.schema, context)
         records = update.apply(StoredSource(work.index, old).records().numbered(), context)
         records = records.rereadable(work)
@@ -284,9 +290,7 @@ def _unmatched(updates: Sequence[_SourceUpdate]) -> Iterator[tuple[KeyList, Unma
     return (min(both, key=lambda one: one[1].keys) for both in found.values())
 
 
-def _judged(
-    unmatched: Iterable[tuple[KeyList, Unmatched]], allowed: bool, report: Report
-) -> Iterator[str]:
+def _judged(unmatched: Iterable[tuple[KeyList, Unmatched]], report: Report) -> Iterator[str]:
     """Warn of the lists that matched in part, and give a message for each that matched nothing."""
     for listed, (count, examples) in unmatched:
         entries = listed.stored.entries if listed.stored else 0
@@ -294,11 +298,10 @@ def _judged(
             f"{option('exclude')} {listed}: no record has {count:,} of its "
             f"{counted(entries, 'key')}, such as {', '.join(f'{one!r:.200}' for one in examples)}."
         )
-        if count and not allowed:
-            if count == entries:
-                yield message
-            else:
-                report.warn(message)
+        if 0 < count < entries:
+            report.warn(message)
+        elif count:
+            yield message
 
 
 def _add_statistics(updates: Sequence[_SourceUpdate], work: Work) -> None:

@@ -62,7 +62,7 @@ class Context:
         mode: "replay" is for new records that go through an earlier update.
         derived: Whether the records come from another index.
         origins: The input that each piece comes from.
-        awaiting_joins: Each input of an append that needs joined values, after its first row.
+        awaiting_joins: Each input whose records must get joined values, after its first row.
         read_fields: The fields that the inputs have, before any stage.
         known_inputs: The inputs that an append skips, as the source has them.
         olds: The sources that an append adds to, by their value of `source_by`, or by "".

@@ -57,8 +57,8 @@ class Bucket(Stage):
 
     def arrange(self, records: Records, context: Context) -> Records:
         sizes = Counter[str]()
-        for place, piece in zip(records.places, records.pieces, strict=True):
-            sizes[place.bucket] += piece.rows
+        for place, pieces in records.by_place().items():
+            sizes[place.bucket] += sum(piece.rows for piece in pieces)
         for phrase in () if self.keep_buckets else self.bucketing.warnings(sizes):
             context.warn(phrase)
         return records

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -27,67 +27,21 @@ MAX_BUCKETS = 4096
 Assignment: TypeAlias = tuple[NDArray[np.integer], Sequence[str]]
 
 
-class Bucketing(ABC):
-    """`str()` gives the spec, and equal bucketings give the same one."""
+class BucketRule(ABC):
+    """What one `--bucket` sorts by. `str()` gives the spec, and equal rules give the same one."""
 
     @abstractmethod
     def assign(self, batch: pa.RecordBatch) -> Assignment: ...
 
     @abstractmethod
-    def _rank(self, name: str) -> Any: ...
-
-    @property
-    def parts(self) -> Sequence["Bucketing"]:
-        """The bucketings that were given, one for each `--bucket`."""
-        return [self]
-
-    def parts_of(self, name: str) -> Sequence[str]:
-        """The bucket of each of `parts` that the bucket `name` lies in."""
-        return [name]
-
-    def sort_key(self, name: str) -> Any:
-        return (1,) if name == NULL_BUCKET else (0, self._rank(name))
+    def rank(self, name: str) -> Any: ...
 
     def attributes(self, name: str) -> dict[str, Any]:
         return {}
 
-    def upper_edge(self, name: str, operand: Operand) -> float | None:
-        """What `operand` is below in all of the bucket `name`, if the bucketing says."""
-        return None
-
-    @property
-    def excess(self) -> str:
-        return (
-            f"Bucketing by {self} makes more than {MAX_BUCKETS:,} buckets. Use a field with fewer "
-            "values, or ranges: FIELD:auto, or your own as in FIELD:2,5,10."
-        )
-
-    def check_count(self, count: int) -> None:
-        if count > MAX_BUCKETS:
-            raise ArgumentError(self.excess)
-
-    def warnings(self, sizes: Mapping[str, int]) -> list[str]:
-        """What is amiss with buckets of these sizes, in phrases that follow a source's name."""
-        found = []
-        unknown = {
-            name: rows
-            for name, rows in sizes.items()
-            if rows and NULL_BUCKET in self.parts_of(name)
-        }
-        if unknown:
-            found.append(
-                f"has {counted(sum(unknown.values()), 'record')} without a value to bucket by, in "
-                f"the bucket {next(iter(unknown))!r}{' and others' if len(unknown) > 1 else ''}. "
-                f"{option('where')} can drop them."
-            )
-        for place, part in enumerate(self.parts):
-            names = {self.parts_of(name)[place] for name, rows in sizes.items() if rows}
-            found += part.too_fine(names - {NULL_BUCKET}, sum(sizes.values()))
-        return found
-
-    def too_fine(self, names: Set[str], records: int) -> list[str]:
+    def too_fine(self, names: Set[str], records: int) -> str | None:
         """A warning, if the buckets `names` seem to be more than the user meant to make."""
-        return []
+        return None
 
 
 def name_of(value: Any) -> str:
@@ -102,7 +56,7 @@ _NUMBER = re.compile(r"-?(\d+(\.\d+)?(e[-+]\d+)?|inf)", re.A)
 
 
 @dataclass(frozen=True)
-class ByValue(Bucketing):
+class ByValue(BucketRule):
     operand: Operand
 
     def __str__(self) -> str:
@@ -118,26 +72,25 @@ class ByValue(Bucketing):
                 f"Buckets by value need text, numbers, booleans or dates, but {self} holds {kind}."
             )
         encoded = column.dictionary_encode(null_encoding="encode")
-        self.check_count(len(encoded.dictionary))
         return encoded.indices.to_numpy(), [name_of(one) for one in encoded.dictionary.to_pylist()]
 
-    def too_fine(self, names: Set[str], records: int) -> list[str]:
+    def too_fine(self, names: Set[str], records: int) -> str | None:
         """A warning, if `names` look like the values of a measurement or a key, not of a kind."""
         numeric = all(map(_NUMBER.fullmatch, names))
         measured = numeric and len(names) >= 100 and any("." in name for name in names)
         if not measured and not (len(names) >= 16 and 2 * len(names) > records):
-            return []
+            return None
         if numeric:
             advice = f"For ranges of values, pass {option('bucket', f'{self}:auto')}."
         else:
             lengths = f"{Operand(self.operand.field, length=True)}:auto"
             advice = f"Use a field with fewer values, or its length: {option('bucket', lengths)}."
-        return [
+        return (
             f"has {len(names):,} different values of {self} in {counted(records, 'record')}. Each "
             f"is a bucket, and a batch comes from one bucket. {advice}"
-        ]
+        )
 
-    def _rank(self, name: str) -> Any:
+    def rank(self, name: str) -> Any:
         """Numbers by size, and then text, in which `shard2` comes before `shard10`."""
         if _NUMBER.fullmatch(name):
             return 0, float(name), name
@@ -154,7 +107,7 @@ AUTO_EDGES = (*(float(f"{digits}e{power}") for power in range(-5, 10) for digits
 
 
 @dataclass(frozen=True)
-class ByRange(Bucketing):
+class ByRange(BucketRule):
     """A range includes its lower edge. There is one below the first edge and one from the last."""
 
     operand: Operand
@@ -178,11 +131,7 @@ class ByRange(Bucketing):
         codes = np.where(np.isnan(values), len(self._names) - 1, codes)
         return codes, self._names
 
-    def upper_edge(self, name: str, operand: Operand) -> float | None:
-        place = self._names.index(name)
-        return self.edges[place] if operand == self.operand and place < len(self.edges) else None
-
-    def _rank(self, name: str) -> Any:
+    def rank(self, name: str) -> Any:
         return self._names.index(name)
 
 
@@ -190,7 +139,7 @@ _MAX_SIDE = 65_536
 
 
 @dataclass(frozen=True)
-class ByAspect(Bucketing):
+class ByAspect(BucketRule):
     """Image sizes with about the area of `target`, and sides in steps from `low` to `high`.
 
     A record goes to the size whose aspect ratio is the smallest factor away from its own.
@@ -262,7 +211,7 @@ class ByAspect(Bucketing):
     def attributes(self, name: str) -> dict[str, Any]:
         return {"image_size": None if name == NULL_BUCKET else list(map(int, name.split("x")))}
 
-    def _rank(self, name: str) -> Any:
+    def rank(self, name: str) -> Any:
         height, width = map(int, name.split("x"))
         return Fraction(width, height)
 
@@ -280,57 +229,80 @@ def _side(batch: pa.RecordBatch, name: str) -> NDArray[np.float64]:
 
 
 @dataclass(frozen=True)
-class BySeveral(Bucketing):
-    """A bucket for each combination of its members' buckets, with a name such as `en/2..5`."""
+class Bucketing:
+    """A bucket for each combination of the buckets of `parts`, with a name such as `en/2..5`."""
 
-    members: tuple[Bucketing, ...]
+    parts: tuple[BucketRule, ...]
 
     def __str__(self) -> str:
-        return " and ".join(map(str, self.members))
+        return " and ".join(map(str, self.parts))
 
     @property
-    def parts(self) -> Sequence[Bucketing]:
-        return self.members
-
-    def parts_of(self, name: str) -> Sequence[str]:
-        return [unquote(part) for part in name.split("/")]
+    def excess(self) -> str:
+        return (
+            f"Bucketing by {self} makes more than {MAX_BUCKETS:,} buckets. Use a field with fewer "
+            "values, or ranges: FIELD:auto, or your own as in FIELD:2,5,10."
+        )
 
     def assign(self, batch: pa.RecordBatch) -> Assignment:
+        if len(self.parts) == 1:
+            return self.parts[0].assign(batch)
         codes, paths = np.zeros(batch.num_rows, np.int64), [""]
-        for member in self.members:
-            own, names = member.assign(batch)
+        for part in self.parts:
+            own, names = part.assign(batch)
             pairs, codes = np.unique(codes * len(names) + own, return_inverse=True)
-            self.check_count(len(pairs))
             paths = [
                 f"{paths[before]}/{names[last].replace('%', '%25').replace('/', '%2F')}"
                 for before, last in (divmod(pair, len(names)) for pair in pairs.tolist())
             ]
         return codes, [path[1:] for path in paths]
 
+    def sort_key(self, name: str) -> Any:
+        return [(1,) if own == NULL_BUCKET else (0, part.rank(own)) for part, own in self._in(name)]
+
     def attributes(self, name: str) -> dict[str, Any]:
-        found = (member.attributes(part) for member, part in self._paired(name))
-        return {key: value for attributes in found for key, value in attributes.items()}
+        return {
+            key: one for part, own in self._in(name) for key, one in part.attributes(own).items()
+        }
 
     def upper_edge(self, name: str, operand: Operand) -> float | None:
-        edges = (member.upper_edge(part, operand) for member, part in self._paired(name))
-        return min((edge for edge in edges if edge is not None), default=None)
+        """What `operand` is below in all of the bucket `name`, if some ranges say."""
+        edges = (
+            part.edges[part.rank(own)]
+            for part, own in self._in(name)
+            if isinstance(part, ByRange)
+            and part.operand == operand
+            and part.rank(own) < len(part.edges)
+        )
+        return min(edges, default=None)
 
-    def _rank(self, name: str) -> Any:
-        return [member.sort_key(part) for member, part in self._paired(name)]
+    def warnings(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        """What is amiss with buckets of these sizes, in phrases that follow a source's name."""
+        owns = {name: [own for _, own in self._in(name)] for name in sizes}
+        if unknown := [name for name in sizes if NULL_BUCKET in owns[name]]:
+            yield (
+                f"has {counted(sum(sizes[name] for name in unknown), 'record')} without a value to "
+                f"bucket by, in the bucket {unknown[0]!r}{' and others' if unknown[1:] else ''}. "
+                f"{option('where')} can drop them."
+            )
+        for place, part in enumerate(self.parts):
+            names = {own[place] for own in owns.values()} - {NULL_BUCKET}
+            if phrase := part.too_fine(names, sum(sizes.values())):
+                yield phrase
 
-    def _paired(self, name: str) -> list[tuple[Bucketing, str]]:
-        """Each member with its bucket. Members that `name` does not reach have the null bucket."""
-        parts = itertools.chain(self.parts_of(name), itertools.repeat(NULL_BUCKET))
-        return list(zip(self.members, parts, strict=False))
+    def _in(self, name: str) -> Iterator[tuple[BucketRule, str]]:
+        """Each part with its own bucket. Those that `name` does not reach have the null bucket."""
+        names = map(unquote, name.split("/")) if self.parts[1:] else [name]
+        return zip(self.parts, itertools.chain(names, itertools.repeat(NULL_BUCKET)), strict=False)
 
 
 def parse_bucketing(specs: object) -> Bucketing:
     """The buckets of one spec, or of all the specs in a list."""
-    parts = tuple(map(_parse_one, specs if isinstance(specs, list | tuple) and specs else [specs]))
-    parts = tuple(dict.fromkeys(parts))
+    given = specs if isinstance(specs, list | tuple) and specs else [specs]
+    parts = tuple(dict.fromkeys(map(_parse_one, given)))
     if sum(isinstance(part, ByAspect) for part in parts) > 1:
         raise ArgumentError("A source can have only one aspect bucket, as each sets image_size.")
-    return parts[0] if len(parts) == 1 else BySeveral(parts)
+    return Bucketing(parts)
 
 
 def stored_bucketing(text: str) -> Bucketing:
@@ -338,7 +310,7 @@ def stored_bucketing(text: str) -> Bucketing:
     return parse_bucketing(re.findall(r"""((?>"[^"]*"|'[^']*'|.)+?)(?: and |\Z)""", text, re.S))
 
 
-def _parse_one(spec: object) -> Bucketing:
+def _parse_one(spec: object) -> BucketRule:
     if not isinstance(spec, str) or not spec.strip():
         raise ArgumentError(
             f"bucket must be aspect, FIELD or ranges (FIELD:auto, FIELD:2,5,10), not {spec!r}."

@@ -9,12 +9,11 @@ import pyarrow as pa
 
 from mlindex.engine.lookup import Entries, TableCell, look_up, table_of
 from mlindex.engine.records import Records, common_type
-from mlindex.engine.work import Needs, Work
+from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.arrays import empty_batch
 from mlindex.stages.base import Context, Flag, ListStage
 from mlindex.stages.columns import KeepColumns
-from mlindex.stages.keys import Key
+from mlindex.stages.keys import Key, key_type
 from mlindex.stages.options import Operand, quoted
 from mlindex.stages.reading import SideInput, reading_flags
 from mlindex.stages.rename import Rename
@@ -103,9 +102,7 @@ class Join(ListStage[JoinedFile]):
 
     def apply(self, records: Records, context: Context) -> Records:
         for given in self.items:
-            opened = _OpenJoin.of(given, records.fields, context)
-            context.set_fields(opened.fields.names, records.schema, "--join")
-            records = opened.apply(records, context)
+            records = _joined(records, given, context)
         return records
 
 
@@ -118,97 +115,77 @@ def _parse_on(text: Any) -> tuple[Operand, Operand]:
     return Operand.parse(ours), Operand.parse(theirs or ours)
 
 
-@dataclass(frozen=True)
-class _OpenJoin:
-    """A join whose table has had its first pass. `fields` are those that it brings."""
+def _joined(records: Records, join: JoinedFile, context: Context) -> Records:
+    work, title, ours = context.work, f"Joining {join.label}", key_type(join.ours, records.fields)
+    rows, fields = _table(join, ours, context)
+    context.set_fields(fields.names, records.schema, "--join")
+    schema = _joined_schema(records.schema, fields, join)
+    if not records.rows:
+        return replace(records, schema=schema)
+    records, rows, is_whole = records.measured(work), rows.measured(work), pa.types.is_integer(ours)
+    integers = is_whole and pa.types.is_integer(key_type(join.theirs, rows.schema))
+    theirs = Key(join.theirs, numerals=is_whole, integers=integers)
+    table = table_of([(rows, theirs)], fields, work, title)
+    for repeated in (one for one in work.each(_repeated, table.cells.values()) if len(one.high)):
+        found = work.each(partial(theirs.texts_of, repeated), rows.shares(work))
+        raise ManifestError(
+            f"{join} has the key {join.theirs} = {next(filter(None, found))[0]!r:.200} more than "
+            "once, so it is not known which row to take. Keep one row for each key, or make that "
+            "file the source and join the other to it."
+        )
+    matches, used = look_up(records, Key(join.ours, integers=integers), table, work, title)
+    unused = rows.rows - sum(int(flags.sum()) for flags in used.values())
+    replaced = [name for name in fields.names if name in records.schema.names]
+    context.notes.append(
+        f"joined {join.label} on {join.on}: {counted(matches.rows, 'record')} matched and "
+        f"{records.rows - matches.rows:,} did not; {unused:,} of its {counted(rows.rows, 'row')} "
+        "matched nothing" + (f"; it replaced {', '.join(replaced)}" if replaced else "")
+    )
+    if context.mode != "replay":
+        idle = f"{join} matched no record on {join.on}."
+        work.report.effect(str(join), changed=bool(matches.rows), otherwise=idle)
+    size = records.size + rows.size * matches.rows / records.rows
+    return replace(records.annotated(matches, schema), size=size)
 
-    join: JoinedFile
-    table: Records
-    fields: pa.Schema
-    ours: Key
-    theirs: Key
 
-    @classmethod
-    def of(cls, given: JoinedFile, schema: pa.Schema, context: Context) -> "_OpenJoin":
-        """Read the table, and check that it can be joined to records of `schema`."""
-        work, ours = context.work, given.ours.values(empty_batch(schema)).type
-        Key(given.ours).hashes(empty_batch(schema))
-        try:
-            assert given.table is not None
-            found = given.table.found(context.storage_options, work)
-            table = found.read(work)
-            if pa.types.is_string(ours):
-                before = {new: old for old, new in given.rename.items} if given.rename else {}
-                name = before.get(given.theirs.field, given.theirs.field)
-                table = found.with_text(table, name, work)
-            table = given.rename.apply(table, context) if given.rename else table
-            theirs = given.theirs.values(empty_batch(table.schema)).type
-            Key(given.theirs).hashes(empty_batch(table.schema))
-            names = (table.selected(given.columns.names) if given.columns else table).schema.names
-        except (ArgumentError, ManifestError) as error:
-            raise type(error)(
-                f"{given}: {error} (Options for that input go between --join and --on, or in "
-                "Python in join=Source(...).)"
-            ) from None
-        fields = pa.schema(table.schema.field(name) for name in names if name != given.theirs.field)
-        if not len(fields):
+def _table(join: JoinedFile, ours: pa.DataType, context: Context) -> tuple[Records, pa.Schema]:
+    """The table after its first pass, for keys of the type `ours`, and the fields it brings."""
+    assert join.table is not None
+    try:
+        found = join.table.found(context.storage_options, context.work)
+        table, key = found.read(context.work), join.theirs.field
+        if pa.types.is_string(ours):
+            before = {new: old for old, new in join.rename.items} if join.rename else {}
+            table = found.with_text(table, before.get(key, key), context.work)
+        table = join.rename.apply(table, context) if join.rename else table
+        key_type(join.theirs, table.schema)
+        names = (table.selected(join.columns.names) if join.columns else table).schema.names
+    except (ArgumentError, ManifestError) as error:
+        raise type(error)(
+            f"{join}: {error} (Options for that input go between --join and --on, or in Python in "
+            "join=Source(...).)"
+        ) from None
+    if names == [key]:
+        raise ArgumentError(
+            f"{join} has no field to add beside its key. To keep only the records that it lists, "
+            f"use {option('include')}."
+        )
+    return table, pa.schema(table.schema.field(name) for name in names if name != key)
+
+
+def _joined_schema(ours: pa.Schema, fields: pa.Schema, join: JoinedFile) -> pa.Schema:
+    for field in fields:
+        at = ours.get_field_index(field.name)
+        if at < 0:
+            ours = ours.append(field)
+        elif (kind := common_type(ours.field(at).type, field.type)) is not None:
+            ours = ours.set(at, ours.field(at).with_type(kind))
+        else:
             raise ArgumentError(
-                f"{given} has no field to add beside its key. To keep only the records that it "
-                f"lists, use {option('include')}."
+                f"{join} has {field.type} in the field {field.name!r}, but the records have "
+                f"{ours.field(at).type}. Use {option('rename')} on one of them."
             )
-        is_whole = pa.types.is_integer(ours)
-        integers = is_whole and pa.types.is_integer(theirs)
-        theirs_key = Key(given.theirs, numerals=is_whole, integers=integers)
-        return cls(given, table, fields, Key(given.ours, integers=integers), theirs_key)
-
-    def schema(self, ours: pa.Schema) -> pa.Schema:
-        """The fields of the joined records."""
-        for field in self.fields:
-            at = ours.get_field_index(field.name)
-            if at < 0:
-                ours = ours.append(field)
-            elif (kind := common_type(ours.field(at).type, field.type)) is not None:
-                ours = ours.set(at, ours.field(at).with_type(kind))
-            else:
-                raise ArgumentError(
-                    f"{self.join} has {field.type} in the field {field.name!r}, but the records "
-                    f"have {ours.field(at).type}. Use {option('rename')} on one of them."
-                )
-        return ours
-
-    def apply(self, records: Records, context: Context) -> Records:
-        schema = self.schema(records.schema)
-        work, title = context.work, f"Joining {self.join.label}"
-        if not records.rows:
-            return replace(records, schema=schema)
-        records, rows = records.measured(work), self.table.measured(work)
-        table = table_of([(rows, self.theirs)], self.fields, work, title)
-        for repeated in work.each(_repeated, table.cells.values()):
-            if len(repeated.high):
-                raise self._not_unique(repeated, work)
-        matches, used = look_up(records, self.ours, table, work, title)
-        unused = rows.rows - sum(int(flags.sum()) for flags in used.values())
-        replaced = [name for name in self.fields.names if name in records.schema.names]
-        context.notes.append(
-            f"joined {self.join.label} on {self.join.on}: {counted(matches.rows, 'record')} "
-            f"matched and {records.rows - matches.rows:,} did not; {unused:,} of its "
-            f"{counted(rows.rows, 'row')} matched nothing"
-            + (f"; it replaced {', '.join(replaced)}" if replaced else "")
-        )
-        if context.mode != "replay":
-            idle = f"{self.join} matched no record on {self.join.on}."
-            work.report.effect(str(self.join), changed=bool(matches.rows), otherwise=idle)
-        size = records.size + rows.size * matches.rows / records.rows
-        return replace(records.annotated(matches, schema), size=size)
-
-    def _not_unique(self, repeated: Entries, work: Work) -> ManifestError:
-        found = work.each(partial(self.theirs.texts_of, repeated), self.table.shares(work))
-        text = next(texts[0] for texts in found if texts)
-        return ManifestError(
-            f"{self.join} has the key {self.join.theirs} = {text!r:.200} more than once, so it is "
-            "not known which row to take. Keep one row for each key, or make that file the source "
-            "and join the other to it."
-        )
+    return ours
 
 
 def _repeated(cell: TableCell) -> Entries:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +19,19 @@ from mlindex.engine.records import Records
 from mlindex.engine.steps import Step
 from mlindex.engine.work import Needs, Work
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.arrays import empty_batch, is_number, offsets_of, true_flags
+from mlindex.index.arrays import is_number, offsets_of, true_flags
 from mlindex.index.packs import PackFields, piece_bounds
 from mlindex.inputs import Input, extension
 from mlindex.stages.base import Context, Flag, ListStage
-from mlindex.stages.keys import LISTED, Key, KeyFiles, flagged, searched_together, unlisted
+from mlindex.stages.keys import (
+    LISTED,
+    Key,
+    KeyFiles,
+    flagged,
+    key_type,
+    searched_together,
+    unlisted,
+)
 from mlindex.stages.options import Operand, pairs
 from mlindex.stages.pack import Packing, Packs
 from mlindex.stages.reading import FoundInput, Inputs, SideInput
@@ -66,6 +74,9 @@ class KeyList:
         rest = dict(saved)
         return cls(Operand.parse(rest.pop("field")), rest.pop("label"), (), KeyFiles(**rest))
 
+    def key_type(self, schema: pa.Schema) -> pa.DataType:
+        return key_type(self.operand, _as_documents(schema, self.operand) or schema)
+
     def files(self, numerals: bool, plain_paths: bool, context: Context) -> KeyFiles:
         """Read and hash the list, unless that has been done."""
 
@@ -106,7 +117,7 @@ class KeyList:
         for side in self.given:
             try:
                 records, field = _entries(side, self.operand, context.storage_options, context.work)
-                Key(field).hashes(empty_batch(records.schema))
+                key_type(field, records.schema)
             except (ArgumentError, ManifestError) as error:
                 raise type(error)(f"{option(side.flag)} {self}: {error}") from None
             parts.append((records, Key(field, numerals, plain_paths)))
@@ -115,6 +126,9 @@ class KeyList:
 
 @dataclass(frozen=True)
 class KeyFilter(ListStage[KeyList]):
+    """A stage that `keeps` the records whose keys are listed, or else drops them."""
+
+    keeps: ClassVar[bool]
     removes = True
 
     @classmethod
@@ -161,91 +175,74 @@ class KeyFilter(ListStage[KeyList]):
 
     def schema(self, schema: pa.Schema, context: Context) -> pa.Schema:
         for listed in self.items:
-            Key(listed.operand).hashes(_looked_at(schema, listed.operand))
+            listed.key_type(schema)
         return schema
 
     def apply(self, records: Records, context: Context) -> Records:
-        self.schema(records.schema, context)
-        lists = []
-        for one in self.items:
-            numerals = is_number(one.operand.values(_looked_at(records.schema, one.operand)).type)
-            lists.append(replace(one, stored=one.files(numerals, True, context)))
-        context.settle(replace(self, items=tuple(lists)))
-        return self._filtered(records, lists, context)
-
-    def _filtered(self, records: Records, lists: Sequence[KeyList], context: Context) -> Records:
-        keeps = self.name == "include"
-        for listed in lists:
-            assert listed.stored is not None
-            title, entries = f"Finding {listed}", listed.stored.entries
-            noun = "piece" if as_documents(records.schema, listed.operand) else "record"
-            records, used, dropped = _without(
-                records, listed.operand, [listed.stored], context, title, listed=keeps
+        lists = [
+            (one, one.files(is_number(one.key_type(records.schema)), True, context))
+            for one in self.items
+        ]
+        settled = tuple(replace(one, stored=files) for one, files in lists)
+        context.settle(replace(self, items=settled))
+        if context.mode == "replay" and not self.keeps:  # It may have a thousand updates' lists.
+            for operand in dict.fromkeys(one.operand for one in self.items):
+                same = [files for one, files in lists if one.operand == operand]
+                records, _, _ = self._filtered(records, operand, same, context, context.title)
+            return records
+        for listed, (_, files) in zip(settled, lists, strict=True):
+            operand, title, keys = (
+                listed.operand,
+                f"Finding {listed}",
+                counted(files.entries, "key"),
             )
+            noun = "piece" if _as_documents(records.schema, operand) else "record"
+            records, used, dropped = self._filtered(records, operand, [files], context, title)
             matched = sum(int(one.sum()) for one in used.values())
             context.notes.append(
-                f"dropped {counted(dropped, noun)} whose {listed.operand} is "
-                f"{'not in' if keeps else 'in'} {listed.label}; {entries - matched:,} of its "
-                f"{counted(entries, 'key')} matched nothing"
+                f"dropped {counted(dropped, noun)} whose {operand} is "
+                f"{'not in' if self.keeps else 'in'} {listed.label}; {files.entries - matched:,} "
+                f"of its {keys} matched nothing"
             )
-            if context.mode == "update" and not keeps:
+            if context.mode == "update" and not self.keeps:
                 context.used.append((listed, used))  # The update judges all its sources together.
                 continue
-            why = "all are listed" if matched else f"none of its {counted(entries, 'key')} matched"
+            why = "all are listed" if matched else f"none of its {keys} matched"
             context.effect(f"{option(self.name)} {listed}", dropped, f"dropped no record: {why}")
         return records
 
+    def _filtered(
+        self,
+        records: Records,
+        key: Operand,
+        lists: Sequence[KeyFiles],
+        context: Context,
+        title: str,
+    ) -> tuple[Records, Used, int]:
+        """What `unlisted` gives, and how many records it dropped, or how many pieces of packs."""
+        if _as_documents(records.schema, key) is None:
+            left, used = unlisted(records, key, lists, context.work, title, listed=self.keeps)
+            return left, used, records.rows - left.rows
+        used, dropped = Used(), 0
+        for some in searched_together(lists):
+            records, used, pieces = _taken_down(records, key, some, context.work, title, self.keeps)
+            dropped += pieces
+        context.changes_values |= dropped > 0
+        return records, used, dropped
 
-@dataclass(frozen=True)
+
 class Include(KeyFilter):
-    name = "include"
+    name, keeps = "include", True
     flags = (
         Flag(name, "FIELD=FILE", "keep the records whose value is in this list or manifest", True),
     )
 
 
-@dataclass(frozen=True)
 class Exclude(KeyFilter):
-    name = "exclude"
+    name, keeps = "exclude", False
     flags = (
         Flag(name, "FIELD=FILE", "drop the records whose value is in this list or manifest", True),
     )
-
-    def _filtered(self, records: Records, lists: Sequence[KeyList], context: Context) -> Records:
-        if context.mode != "replay":
-            return super()._filtered(records, lists, context)
-        # A replay may have the lists of a thousand updates.
-        by_operand: dict[Operand, list[KeyFiles]] = defaultdict(list)
-        for one in lists:
-            by_operand[one.operand] += filter(None, [one.stored])
-        for operand, stored in by_operand.items():
-            records, _, _ = _without(records, operand, stored, context, context.title)
-        return records
-
-
-def _looked_at(schema: pa.Schema, operand: Operand) -> pa.RecordBatch:
-    return empty_batch(as_documents(schema, operand) or schema)
-
-
-def _without(
-    records: Records,
-    operand: Operand,
-    lists: Sequence[KeyFiles],
-    context: Context,
-    title: str,
-    *,
-    listed: bool = False,
-) -> tuple[Records, Used, int]:
-    """What `unlisted` gives, and how many records it dropped, or how many pieces of packs."""
-    if as_documents(records.schema, operand) is None:
-        left, used = unlisted(records, operand, lists, context.work, title, listed=listed)
-        return left, used, records.rows - left.rows
-    used, dropped = Used(), 0
-    for some in searched_together(lists):
-        records, used, pieces = taken_down(records, operand, some, context.work, title, listed)
-        dropped += pieces
-    context.changes_values |= dropped > 0
-    return records, used, dropped
 
 
 def _as_inputs(flag: str, value: Any) -> Any:
@@ -320,7 +317,7 @@ class _Trim(Step):
         return pa.record_batch({_VALUE: pc.utf8_trim_whitespace(batch.column(0))})
 
 
-def as_documents(schema: pa.Schema, operand: Operand) -> pa.Schema | None:
+def _as_documents(schema: pa.Schema, operand: Operand) -> pa.Schema | None:
     """The schema in which `operand` is one document's value, or None if packs do not keep it."""
     packs = PackFields.of(schema)
     if packs is None or operand.field not in packs.kept:
@@ -328,7 +325,7 @@ def as_documents(schema: pa.Schema, operand: Operand) -> pa.Schema | None:
     return pa.schema({operand.field: schema.field(operand.field).type.value_type})
 
 
-def taken_down(
+def _taken_down(
     records: Records,
     operand: Operand,
     lists: Sequence[KeyFiles],
@@ -338,8 +335,9 @@ def taken_down(
 ) -> tuple[Records, Used, int]:
     """The packs with only the documents that are in none of `lists`, or that are `listed`.
 
-    Those move up in their packs, and a pack that is left with none is dropped. It also returns the
-    keys that were found, and how many pieces were taken out.
+    Each piece of a document becomes a record of the value that `--pack ...,keep=FIELD` kept, and is
+    looked up as any key is. The others move up in their packs, and a pack that is left with none is
+    dropped. It also returns the keys that were found, and how many pieces were taken out.
     """
     packs = PackFields.of(records.schema)
     assert packs is not None
@@ -350,7 +348,7 @@ def taken_down(
         _KeptValues(piece, operand.field, n)
         for piece, n in zip(records.pieces, counts, strict=True)
     ]
-    documents = Records.of(as_documents(records.schema, operand), values)
+    documents = Records.of(_as_documents(records.schema, operand), values)
     marked, used = flagged(documents, operand, lists, work, title)
     gone = list(work.each(partial(_count_unwanted, listed), marked.pieces))
     if not any(gone):

@@ -35,7 +35,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.tasks import grouped
 from mlindex.engine.work import Work
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.arrays import as_numpy, bool_array, named, strings, true_flags
+from mlindex.index.arrays import as_numpy, bool_array, empty_batch, named, strings, true_flags
 from mlindex.index.node import file_id, read_checked
 from mlindex.index.root import key_list_path
 from mlindex.order.hashing import hashed
@@ -103,6 +103,13 @@ class Key:
                 values[row].as_py() for row in rows[wanted.find(high, low) >= 0][:10].tolist()
             ]
         return found
+
+
+def key_type(operand: Operand, schema: pa.Schema) -> pa.DataType:
+    """The type of `operand` in records of `schema`. It raises if that cannot be a key."""
+    values = operand.values(empty_batch(schema))
+    text_of(values, operand)
+    return values.type
 
 
 def text_unless_blank(operand: Operand, batch: pa.RecordBatch) -> pa.Array:

@@ -29,12 +29,15 @@ _SPLITS |= {"training": TRAIN, "testing": "test"}
 _LONGEST_VALUE = 32
 # A picture's own name counts only as in `test_001.jpg`, since it may be a caption.
 _FILE_NAME = rf"(?i)(^|/)((?:{'|'.join(_SPLITS)})[-_.]?\d)?[^/]*$"
+# A folder with one of these words is no class, as `test_tube` is.
+_DATA_WORDS = {"val", "valid", "validation", "data", "dataset", "set", "split", "files", "audio"}
+_DATA_WORDS |= {"image", "images", "img", "imgs", "video", "videos"}
 _BARE = re.compile(r"(split=)?[a-z]+[-_.0]*")
 
 
 def split_of(name: str | None) -> str | None:
     """The split that a word of `name` stands for, as in `val2017`, unless it has several."""
-    words = (word.removesuffix("set") for word in re.findall("[a-z]+", (name or "").lower()))
+    words = (word.removesuffix("set") for word in _words(name or ""))
     found = {_SPLITS[word] for word in words if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
 
@@ -49,20 +52,35 @@ def names_along(path: str) -> tuple[str, ...]:
     return tuple(re.sub(r"\d+", "0", name) for name in names if split_of(name))
 
 
-def is_file(name: str) -> bool:
+def _is_file(name: str) -> bool:
     return "." in name
 
 
-def is_telling(name: str) -> bool:
+def _is_telling(name: str) -> bool:
     """Whether a name in a path means its split even with no `train` beside it.
 
     A folder `test` and a file `my_test.csv` do. A folder `test_tube` and `web-dev.csv` do not.
     """
     is_bare = _BARE.fullmatch(name.partition(".")[0])
-    return bool(is_bare or (is_file(name) and split_of(name) != "dev"))
+    return bool(is_bare or (_is_file(name) and split_of(name) != "dev"))
 
 
-def deciding_name(names: Sequence[str]) -> str | None:
+def _are_paired(train: str, held_out: str) -> bool:
+    """Whether two names are made alike, as those of one data set's splits are.
+
+    `coco_train` and `coco_test` are, and `train_a` and `test_b`, but not `bullet_train` and
+    `test_tube`.
+    """
+    first, second = _words(train), _words(held_out)
+    is_in_one_place = any(split_of(first[at]) and split_of(second[at]) for at in (0, -1))
+    return is_in_one_place or not set(first).isdisjoint(second)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def _deciding_name(names: Sequence[str]) -> str | None:
     """Of the names along one path, the outermost: test/train/ is a class of the test set.
 
     But train/val.csv and training_sets/val/ are held out, and /home/dev/train.csv is not.
@@ -70,11 +88,11 @@ def deciding_name(names: Sequence[str]) -> str | None:
     if not names:
         return None
     outer, *others = names
-    for inner in filter(is_telling, others):
-        if outer == "dev" and is_file(inner):
+    for inner in filter(_is_telling, others):
+        if outer == "dev" and _is_file(inner):
             return inner
         if split_of(outer) == TRAIN != split_of(inner) and (
-            is_file(inner) or not is_telling(outer)
+            _is_file(inner) or not _is_telling(outer)
         ):
             return inner
     return outer
@@ -111,6 +129,8 @@ class Clues:
 
     def in_piece(self, piece: Piece) -> dict[Clue, str]:
         """Each clue that some record has, with an example for messages."""
+        if not self.fields:
+            return dict([self._clue(None, None)] if piece.rows else [])
         found: dict[Clue, str] = {}
         for batch in read_pieces([piece], self.fields):
             for clue, example in self.in_batch(batch)[1]:
@@ -146,7 +166,7 @@ class Clues:
         return Clue(split, names), example or "data in memory"
 
 
-def shared_path(origins: Sequence[Origin]) -> tuple[str, ...]:
+def _shared_path(origins: Sequence[Origin]) -> tuple[str, ...]:
     return shared_start((one.name or "").split("/") for one in origins)
 
 
@@ -250,8 +270,10 @@ class Splits(Stage):
         readers = [Clues(origin, field) for origin in context.origins]
         if any(reader.fields for reader in readers):
             records = records.measured(work).rereadable(work)
-        pairs = list(zip(readers, records.pieces, strict=True))
-        each = list(work.journal.run(partial(reader.in_piece, piece) for reader, piece in pairs))
+            pairs = zip(readers, records.pieces, strict=True)
+            each = list(work.journal.run(partial(one.in_piece, piece) for one, piece in pairs))
+        else:  # Nothing need be read.
+            each = list(map(Clues.in_piece, readers, records.pieces))
         # Records that an index has held out already stay where they are.
         each = [
             clues if p.split == TRAIN else {} for clues, p in zip(each, records.places, strict=True)
@@ -301,7 +323,9 @@ class Splits(Stage):
         is_first = context.mode == "build" and self.common is None
         settled = replace(self, common=common) if is_first else self
         context.settle(settled)
-        names = {clue: deciding_name(clue.names[len(common) :]) for clue in examples}
+        names = {clue: _deciding_name(clue.names[len(common) :]) for clue in examples}
+        if self._are_classes(names, common, examples):
+            names = dict.fromkeys(examples)
         splits = {clue: _strongest(clue.value, split_of(names[clue])) for clue in examples}
         by_own_name = True
         if common and set(splits.values()) <= {None, TRAIN}:
@@ -326,7 +350,7 @@ class Splits(Stage):
             context.wants_shuffle = False if by_own_name else None
             return pooled
         has_train = TRAIN in splits.values() or self._was_built_from_train()
-        counted = [c for c in held_out if has_train or c.value or is_telling(names[c] or "")]
+        counted = [c for c in held_out if has_train or c.value or _is_telling(names[c] or "")]
         if not counted and self.found != "splits":
             return pooled
         if self.found == "unknown" and not self.choice:
@@ -343,6 +367,26 @@ class Splits(Stage):
         context.settle(replace(settled, found="splits"))
         return {clue: split or TRAIN for clue, split in splits.items()}
 
+    def _are_classes(
+        self, names: Mapping[Clue, str | None], common: Sequence[str], examples: Mapping[Clue, str]
+    ) -> bool:
+        """Whether these folders only happen to have a split's word, as classes' names may."""
+        found = {name for name in names.values() if name}
+        if self.choice or any(clue.value for clue in names):
+            return False
+        if any(_is_telling(name) or _DATA_WORDS.intersection(_words(name)) for name in found):
+            return False
+        train = {name for name in found if split_of(name) == TRAIN}
+        if self.common and self._was_built_from_train() and self.common[:-1] == common:
+            train.add(self.common[-1])  # The folder of the build lies beside them.
+        held_out = {name: examples[clue] for clue, name in names.items() if name in found - train}
+        if any(_are_paired(one, other) for one in train for other in filter(None, held_out)):
+            return False
+        if None not in names.values() and train and held_out and self.found != "splits":
+            example = next(iter(held_out.values()))
+            raise _two_meanings(f"{example} may be a class, or may be held out", "hold it out")
+        return None in names.values()
+
     def _was_built_from_train(self) -> bool:
         return bool(self.common and split_of(self.common[-1]) == TRAIN)
 
@@ -351,14 +395,17 @@ class Splits(Stage):
     ) -> str | None:
         """The last of the names that all paths share, if it says which split they are all in."""
         name = common[-1]
-        split, far = split_of(name), names_along("/".join([*shared_path(context.origins)[:-2], ""]))
+        split, far = (
+            split_of(name),
+            names_along("/".join([*_shared_path(context.origins)[:-2], ""])),
+        )
         is_near = tuple(common) != far
-        is_sure = is_telling(name)
+        is_sure = _is_telling(name)
         if split == TRAIN:
             return name if self.found == "splits" or (is_near and is_sure) else None
         if name in (self.common or ()):
             return None  # It has always been above the data.
-        own = (clue.value or any(map(is_file, clue.names[len(common) :])) for clue in examples)
+        own = (clue.value or any(map(_is_file, clue.names[len(common) :])) for clue in examples)
         if (name == "dev" or not is_sure) and any(own):
             return None  # The records' field, or their files' names, say `train`.
         had = {p.split for old in context.olds.values() for p in old.partitions}
@@ -378,8 +425,8 @@ class Splits(Stage):
 def _is_own_name(name: str | None, context: Context) -> bool:
     """Whether `name` is that of the files, or of the very folder that holds the media."""
     is_media = any(origin.field for origin in context.origins)
-    last = names_along("".join(shared_path(context.origins)[-1:]))
-    return name is not None and (is_file(name) or (is_media and name in last))
+    last = names_along("".join(_shared_path(context.origins)[-1:]))
+    return name is not None and (_is_file(name) or (is_media and name in last))
 
 
 def _strongest(*names: str | None) -> str | None:

@@ -1,6 +1,5 @@
 """`--where`: conditions of the form FIELD OP VALUE, which are parsed and never run as code."""
 
-import itertools
 import math
 import os
 import re
@@ -251,6 +250,7 @@ class Where(ListStage[Condition | NoneOf]):
                 NoneOf.instead_of(one, batch) for one in conditions if isinstance(one, Condition)
             )
             context.settle(replace(self, items=tuple(hidden)))
+            conditions = [_asking(one, records.schema, context) for one in conditions]
         records = records.measured(context.work).rereadable(context.work)
         _check_joined(records, [one.operand for one in conditions if one.nulls != "keep"], context)
         fields = [one.operand.top_field(records.schema) for one in conditions]
@@ -271,22 +271,32 @@ class Where(ListStage[Condition | NoneOf]):
 
 def _merged(conditions: Iterable[Condition | NoneOf]) -> list[Condition | NoneOf]:
     """With one `NoneOf` for each field, so that its values are hashed once."""
-    groups: dict[object, list[Any]] = {}
+    merged: dict[object, Condition | NoneOf] = {}
     for one in conditions:
-        groups.setdefault((one.operand, one.nulls) if isinstance(one, NoneOf) else one, []).append(
-            one
-        )
-    return [
-        replace(first, hashes=tuple(itertools.chain(*(one.hashes for one in (first, *others)))))
-        if isinstance(first, NoneOf)
-        else first
-        for first, *others in groups.values()
-    ]
+        if isinstance(one, NoneOf):
+            earlier = getattr(merged.get((one.operand, one.nulls)), "hashes", ())
+            merged[one.operand, one.nulls] = replace(one, hashes=(*earlier, *one.hashes))
+        else:
+            merged[one] = one
+    return list(merged.values())
+
+
+def _asking(one: Condition | NoneOf, schema: pa.Schema, context: Context) -> Condition | NoneOf:
+    """An update cannot be undone, so it asks before a record goes for want of a joined value."""
+    is_joined = context.awaiting_joins and one.operand.top_field(schema) not in context.read_fields
+    if (
+        is_joined
+        and isinstance(one, Condition)
+        and one.nulls == "drop"
+        and "null" not in one.values
+    ):
+        return replace(one, nulls="ask")
+    return one
 
 
 def _check_joined(records: Records, operands: Sequence[Operand], context: Context) -> None:
     """Stop an append that would drop a whole input for want of joined values, and call it read."""
-    if not context.awaiting_joins:
+    if context.mode == "update" or not context.awaiting_joins:
         return
     starts = np.array([row for row, _ in context.awaiting_joins])
     for operand in operands:

@@ -8,7 +8,8 @@ import pytest
 
 from mlindex import ManifestError, build_index, update_index
 from mlindex.builder import known_files
-from tests.builder.helpers import ids, media
+from mlindex.inputs import InputOptions, find_inputs
+from tests.builder.helpers import ids, media, records
 
 
 def write(file, start, stop):
@@ -17,7 +18,7 @@ def write(file, start, stop):
     return file
 
 
-@pytest.mark.parametrize("count", [3, 9000])
+@pytest.mark.parametrize("count", [3, 16_000])
 @pytest.mark.parametrize("way", [shutil.move, os.symlink])
 def test_a_file_that_was_moved_or_linked_is_skipped(out, tmp_path, way, count):
     write(tmp_path / "a" / "0.csv", 0, count)
@@ -137,3 +138,44 @@ def test_a_takedown_by_path_holds_through_moves_that_appends_have_seen(out, tmp_
         names = [Path(one.get("key", one["path"])).stem for one in index]
         assert names == ["kept0", "kept1", "kept2"]
         home = home.rename(tmp_path / f"later-{n}")
+
+
+@pytest.mark.parametrize("kind", ["file", "copy", "media", "derived"])
+@pytest.mark.parametrize("appended", [False, True])
+def test_indexes_that_have_read_one_file_are_merged_only_once_told_how(
+    out, tmp_path, kind, appended
+):
+    first, second = tmp_path / "first", tmp_path / "second"
+    given = write(tmp_path / "in" / "a.csv", 0, 3)
+    if kind == "media":
+        given = media(tmp_path / "media", "folder", "0.jpg", "1.jpg", "2.jpg")
+    build_index(records(0, 3) if kind == "derived" else given, first)
+    again = {"copy": write(tmp_path / "in" / "b.csv", 0, 3), "derived": first}.get(kind, given)
+    key = "path" if kind == "media" else "id"
+    build_index(again, second, shuffle=True, seed=1)
+    inputs, out = (second, first) if appended else ([first, second], out)
+    with pytest.raises(ManifestError, match=r"twice.*copies='add'"):
+        build_index(inputs, out, append=appended)
+    if not appended:
+        assert len(build_index(inputs, tmp_path / "once", unique=key)) == 3
+    assert len(build_index(inputs, out, append=appended, copies="add")) == 6
+
+
+def test_indexes_of_other_files_are_merged(out, tmp_path):
+    files = [write(tmp_path / f"{n}.csv", 3 * n, 3 * n + 3) for n in range(3)]
+    indexes = [build_index(file, tmp_path / file.stem).url for file in files]
+    build_index(indexes[:2], out)
+    assert ids(build_index(indexes[2], out, append=True)) == list(range(9))
+
+
+@pytest.mark.parametrize(("count", "most"), [(9000, 1), (20_000, 2)])
+def test_a_remote_digest_takes_few_requests_and_finds_the_file_on_a_disk(
+    out, tmp_path, http, count, most
+):
+    file = write(tmp_path / "a.csv", 0, count)
+    (remote,) = find_inputs(f"{http.url}/a.csv", None, InputOptions())
+    http.requests.clear()
+    known_files._content_of(remote)
+    assert len(http.requests) == most
+    build_index(f"{http.url}/a.csv", out)
+    assert build_index(file.rename(tmp_path / "b.csv"), out, append=True).version == 1

@@ -179,7 +179,7 @@ def test_an_unscored_file_stops_an_append_that_would_drop_it(out, tmp_path, in_u
 def test_an_update_that_would_empty_a_split_stops_until_the_splits_are_named(out):
     before = by_split(build_index(records(0, 30), out, **HOLDOUT))
     scores = [{"id": n, "score": n} for n in before["train"]]
-    options = {"join": scores, "on": "id", "where": "score >= 9"}
+    options = {"join": scores, "on": "id", "where": "score >= 9", "allow_unmatched": True}
     with pytest.raises(ArgumentError, match=r"empty the split 'val'.*split=\['train'\]"):
         update_index(out, **options)
     assert Index.open(out).version == 1
@@ -195,9 +195,26 @@ def test_an_update_that_would_empty_a_split_stops_until_the_splits_are_named(out
 def test_an_update_stops_if_its_join_would_empty_a_source_that_it_does_not_name(out):
     build_index({"a": records(0, 3), "b": records(3, 6)}, out)
     options = {"join": [{"id": n, "score": n} for n in range(3)], "on": "id", "where": "score > 0"}
+    options["allow_unmatched"] = True
     with pytest.raises(ArgumentError, match="remove all records of 'b'"):
         update_index(out, **options)
     assert ids(update_index(out, ["a"], **options)) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        ({"where": "score > 0 or null"}, [1, 2, 3]),
+        ({"where": ["score > 0", "score != null"]}, [1]),
+        ({"where": "score > 0", "allow_unmatched": True}, [1]),
+    ],
+)
+def test_an_update_asks_before_it_removes_the_records_that_got_no_score(out, answer, kept):
+    build_index(records(0, 4), out)
+    scores = {"join": [{"id": n, "score": n} for n in range(2)], "on": "id"}
+    with pytest.raises(ArgumentError, match=r"would drop 2 records without score too.*or null"):
+        update_index(out, where="score > 0", **scores)
+    assert ids(update_index(out, **scores, **answer)) == kept
 
 
 def test_a_list_that_matches_nothing_is_kept_and_then_fails(out):

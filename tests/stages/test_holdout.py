@@ -100,3 +100,23 @@ def test_a_replacement_needs_the_holdout_even_if_its_key_has_gone(out, change):
     with pytest.raises(ArgumentError, match=r"held-out records would be trained on.*holdout="):
         build_index(given, out, replace=True)
     assert len(build_index(given, out, replace=True, splits=False)) == 40
+
+
+@pytest.mark.parametrize("way", [HOLDOUT, {"split_field": "part"}])
+def test_a_replacement_from_an_index_needs_the_way_to_split_too(out, tmp_path, way):
+    rows = [{"id": n, "part": ("train", "val")[n % 2]} for n in range(40)]
+    whole = build_index(rows, tmp_path / "whole").url
+    splits = build_index(whole, out, **way).splits
+    assert build_index(out, out, replace=True, rename={"part": "fold"}).splits == splits
+    for inputs in (whole, rows):
+        with pytest.raises(ArgumentError, match="held-out records would be trained on"):
+            build_index(inputs, out, replace=True)
+    assert build_index(whole, out, replace=True, **way).splits == splits
+
+
+def test_a_replacement_whose_data_names_its_splits_gives_up_a_holdout_only_if_told(out):
+    rows = [{"id": n, "split": ("train", "test")[n % 2]} for n in range(40)]
+    build_index(rows, out, splits=True, **HOLDOUT)
+    with pytest.raises(ArgumentError, match="name the splits, pass holdout='none'"):
+        build_index(rows, out, replace=True, splits=True)
+    assert build_index(rows, out, replace=True, holdout="none").splits == {"train": 20, "test": 20}

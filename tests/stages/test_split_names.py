@@ -207,3 +207,36 @@ def test_deriving_keeps_the_splits_and_finds_those_of_a_field(tmp_path):
 def test_the_paths_of_media_count_whatever_becomes_of_their_field(out, tmp_path, options):
     folder = media(tmp_path / "in", "folder", "train/cat/1.jpg", "val/dog/2.jpg")
     assert build_index(folder, out, **options).splits == {"train": 1, "val": 1}
+
+
+CLASSES = ["bullet_train/1.jpg", "test_tube/2.jpg", "cat/3.jpg"]
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar"])
+def test_classes_that_have_the_word_of_a_split_are_no_splits(out, tmp_path, kind):
+    assert build_index(media(tmp_path / "in", kind, *CLASSES), out).splits == {"train": 3}
+
+
+def test_such_classes_stay_with_the_split_that_they_lie_in(out, tmp_path):
+    names = [f"{split}/{name}" for split in ("train", "val") for name in CLASSES]
+    folder = media(tmp_path / "in", "folder", *names)
+    build_index(folder / "train", out)
+    media(folder, "folder", "train/test_tube/4.jpg", "train/cat/5.jpg")
+    build_index(folder / "train", out, append=True)
+    assert build_index(folder / "val", out, append=True).splits == {"train": 5, "val": 3}
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["bullet_train", "test_tube"], "may be a class"),
+        (["seg_train", "seg_test", "seg_pred"], "seg_pred.* is neither"),
+        (["train_a", "test_b", "extra"], "extra.* is neither"),
+        (["coco_train", "test_images", "extra"], "extra.* is neither"),
+    ],
+)
+def test_folders_that_may_well_be_splits_are_never_pooled_unasked(out, tmp_path, folders, message):
+    given = media(tmp_path / "in", "folder", *(f"{name}/1.jpg" for name in folders))
+    with pytest.raises(ArgumentError, match=message):
+        build_index(given, out)
+    assert build_index(given, out, splits=True).splits["test"] == 1

@@ -85,3 +85,19 @@ def test_keys_that_a_derivation_makes_anew_are_not_the_known_ones(out, tmp_path)
 def test_a_field_called_as_in_webdataset_keeps_its_values(out):
     rows = [{"id": 1, "__key__": "a"}, {"id": 1, "__key__": "b"}]
     assert list(build_index(rows, out, unique="id")) == rows[:1]
+
+
+def test_a_key_that_a_derivation_holds_out_may_be_appended_again(out, tmp_path):
+    build_index(rows("abcdefgh"), tmp_path / "first", unique="key")
+    before = build_index(tmp_path / "first", out, holdout={"val": 0.5}, holdout_key="key").splits
+    assert build_index(rows("abcdefgh", 8), out, append=True).splits == before
+
+
+def test_the_keys_of_documents_do_not_apply_to_their_packs(out, tmp_path):
+    documents, options = rows("aab", input_ids=[1, 2]), {"pack": "input_ids:4,keep=key"}
+    build_index(build_index(documents, tmp_path / "a", unique="key", **options).url, out)
+    more = build_index(rows("cd", input_ids=[3, 4]), tmp_path / "b", **options)
+    assert [pack["key"] for pack in build_index(more.url, out, append=True)] == [
+        ["a", "b"],
+        ["c", "d"],
+    ]
