@@ -36,8 +36,7 @@ def full_chunk(plan: Plan, pieces: Sequence[Pieces]) -> Chunk:
         parts = list(map(_with_seeds, parts, seeds))
     draws, partitions = plan.draws, [gather.partition for gather in plan.gathers]
     steps = steps_of(draws.sizes, draws.origins, draws.padded)
-    lent = {number: each.lent for number, each in enumerate(pieces) if each.lent}
-    return Chunk(steps, draws.origins, partitions, parts, lent)
+    return Chunk(steps, draws.origins, partitions, parts)
 
 
 def mended_chunks(
@@ -47,7 +46,7 @@ def mended_chunks(
 
     Those records are large, so the steps come in as many chunks as keep each near `chunk_bytes`.
     """
-    partitions, present = [g.partition for g in plan.gathers], [p.whole() for p in pieces]
+    partitions, present = [g.partition for g in plan.gathers], [p.copied() for p in pieces]
     slots, sizes, padded = _filled_slots(plan, pieces)
     bounds = np.concatenate([[0], sizes.cumsum()])
     nbytes, unread = np.zeros_like(slots.holes), slots.holes != PRESENT

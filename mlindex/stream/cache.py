@@ -1,25 +1,29 @@
-"""The runs that a sampler holds or awaits, within a budget of bytes."""
+"""The bundles that a sampler holds or awaits, within a budget of bytes."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from mlindex.order.phase import PartitionName
-from mlindex.stream.gather import Gather, Pieces
+from mlindex.stream.gather import Gather, Held, Pieces
 from mlindex.stream.read_ahead import Bundle, ReadAhead
-from mlindex.stream.runs import HeldRun, Run
+from mlindex.stream.runs import Run
 
-HeldRuns: TypeAlias = Mapping[tuple[PartitionName, Run], HeldRun]
-
+_BUNDLE_BYTES = 8 << 20
+_FEWEST_BUNDLES = 8  # That a budget has room for.
 _NO_CHUNK = -1
 
 
-@dataclass(slots=True)
-class _CachedRun:
-    content: HeldRun | Bundle  # The bundle that will bring it, until it has come.
+@dataclass(slots=True, eq=False)
+class Cached:
+    """A bundle of the partition `name`. `firsts` has the slot at which each of its runs begins."""
+
+    name: PartitionName
+    firsts: dict[Run, int]
+    content: Held | Bundle  # The latter until it has come.
     nbytes: int  # An estimate until then.
-    wanted_by: int  # The last planned chunk that needs it.
+    wanted_by: int = _NO_CHUNK  # The last planned chunk that needs it.
     used_at: int = 0  # How many of the partition's slots had been gathered at its last use.
 
 
@@ -30,114 +34,112 @@ class RunCache:
         self.nbytes = 0
         self.overflowed = False
         self._read_ahead, self._budget = read_ahead, budget
-        self._entries: defaultdict[PartitionName, dict[Run, _CachedRun]] = defaultdict(dict)
+        self._by_run: defaultdict[PartitionName, dict[Run, Cached]] = defaultdict(dict)
         self._gathered: Counter[PartitionName] = Counter()
-        self._inherited: list[tuple[PartitionName, Run]] = []
+        self._inherited: dict[Cached, None] = {}  # Those that no chunk has wanted yet.
 
-    def inherit(self, runs: HeldRuns) -> None:
-        """Begin with the runs of an earlier cache. Those that no chunk wants give way to others."""
-        for (name, run), held in runs.items():
-            self._entries[name][run] = _CachedRun(held, held.nbytes, _NO_CHUNK)
-            self.nbytes += held.nbytes
-        self._inherited = list(runs)
+    def inherit(self, bundles: Iterable[Cached]) -> None:
+        """Begin with those of an earlier cache. Any that no chunk wants give way to others."""
+        for earlier in bundles:
+            self._add(bundle := replace(earlier, wanted_by=_NO_CHUNK, used_at=0))
+            self._inherited[bundle] = None
 
-    def hand_over(self) -> HeldRuns:
-        """Empty the cache, and return the runs that had come."""
-        runs = {
-            (name, run): entry.content
-            for name, entries in self._entries.items()
-            for run, entry in entries.items()
-            if isinstance(entry.content, HeldRun)
-        }
+    def hand_over(self) -> list[Cached]:
+        """Empty the cache, and return the bundles that had come."""
+        held = [bundle for name in self._by_run for bundle in self._held(name)]
         self.keep_only(())
-        return runs
+        return held
+
+    def keep_only(self, names: Collection[PartitionName]) -> None:
+        for name in self._by_run.keys() - names:
+            for bundle in set(self._by_run[name].values()):
+                self._drop(bundle)
 
     def prefetch(self, gather: Gather, chunk: int) -> bool:
         """Request the runs that `chunk` will need, and say whether there was room for all."""
-        held, missing = self._entries[gather.track.name], []
-        for run in gather.runs:
-            if entry := held.get(run):
-                entry.wanted_by = max(entry.wanted_by, chunk)
-            else:
-                missing.append(run)
-        sizes = [self._estimate(gather, run) for run in missing]
-        self._make_room(sum(sizes))
-        room = self._budget - self.nbytes
-        fitting = [
-            run for run, size in zip(missing, sizes, strict=True) if (room := room - size) >= 0
-        ]
-        self._request(gather, fitting, chunk)
-        return len(fitting) == len(missing)
+        for bundle in dict.fromkeys(self._bundles_of(gather)):
+            if not self._has(bundle):
+                self._make_room(bundle.nbytes)
+                if self.nbytes + bundle.nbytes > self._budget:
+                    return False
+                self._add(bundle)
+            bundle.wanted_by = chunk
+        return True
 
     def collect(self, gather: Gather, chunk: int, horizon: int) -> Pieces:
-        """Find the records, and drop the runs that the last `horizon` slots have not used."""
+        """Find the records, and drop the bundles that the last `horizon` slots have not used."""
         name = gather.track.name
-        held = self._entries[name]
         self._gathered[name] += gather.slots
-        # Where a pass ends, its runs go as the next one's come, or both would be held at once.
-        ends_pass = gather.runs[0].pass_number != gather.runs[-1].pass_number
-        in_bulk = not ends_pass and all(map(held.__contains__, gather.runs))
-        pieces = gather.collect(lambda runs: self._load(gather, runs, chunk), in_bulk=in_bulk)
-        idle_since = self._gathered[name] - horizon
-        for run, entry in list(held.items()):
-            idle = entry.used_at <= idle_since and entry.wanted_by <= chunk
-            if idle and isinstance(entry.content, HeldRun):
-                self._drop(name, run)
+        by_run = self._bundles_of(gather)
+        numbers = dict(zip(dict.fromkeys(by_run), itertools.count()))
+        origins = [numbers[bundle] for bundle in by_run]
+        firsts = [bundle.firsts[run] for bundle, run in zip(by_run, gather.runs, strict=True)]
+        bundles = deque(numbers)
+        del by_run, numbers  # Or a bundle that is dropped on the way would stay in memory.
+        pieces = gather.collect(origins, firsts, self._in_turn(gather, bundles, chunk))
+        for bundle in self._held(name):
+            if bundle.used_at <= self._gathered[name] - horizon and bundle.wanted_by <= chunk:
+                self._drop(bundle)
         return pieces
 
-    def keep_only(self, names: Collection[PartitionName]) -> None:
-        for name in self._entries.keys() - names:
-            self.nbytes -= sum(entry.nbytes for entry in self._entries.pop(name).values())
+    def _bundles_of(self, gather: Gather) -> list[Cached]:
+        """Each run's bundle. The runs that are missing get new ones, which are yet to be added."""
+        name, new = gather.track.name, dict[Run, Cached]()
+        found = list(map(self._by_run[name].get, gather.runs))
+        missing = [run for run, bundle in zip(gather.runs, found, strict=True) if bundle is None]
+        most_bytes = min(_BUNDLE_BYTES, self._budget // _FEWEST_BUNDLES)
+        row_bytes, largest = gather.partition.row_bytes, self._read_ahead.largest_run
+        for runs in gather.bundled(missing, most_bytes):
+            sizes = [run.stop - run.start for run in runs]
+            firsts = dict(zip(runs, itertools.accumulate(sizes, initial=0), strict=False))
+            nbytes = int(sum(min(size * row_bytes, largest) for size in sizes))
+            new |= dict.fromkeys(runs, Cached(name, firsts, Bundle(gather, runs, nbytes), nbytes))
+        for bundle in self._inherited.keys() & found:
+            del self._inherited[bundle]
+        return [bundle or new[run] for bundle, run in zip(found, gather.runs, strict=True)]
 
-    def _load(self, gather: Gather, runs: Sequence[Run], chunk: int) -> list[HeldRun]:
-        name = gather.track.name
-        held, now = self._entries[name], self._gathered[name]
-        self._request(gather, [run for run in runs if run not in held], chunk)
-        entries, found = [held[run] for run in runs], []
-        for entry in entries:
-            entry.used_at = now
-            while isinstance(entry.content, Bundle):
-                self._receive(entry.content)
-            found.append(entry.content)
-        self._make_room(0)
-        last_pass = gather.runs[-1].pass_number
-        if self.nbytes > self._budget or runs[0].pass_number != last_pass:
-            for run, entry in zip(runs, entries, strict=True):
-                if run.pass_number != last_pass and entry.wanted_by <= chunk:
-                    self._drop(name, run)
-                elif self.nbytes > self._budget:
-                    # Lanes take turns, so the run just used is the one that is needed again last.
-                    self.overflowed = True
-                    self._drop(name, run)
-        return found
+    def _in_turn(
+        self, gather: Gather, bundles: deque[Cached], chunk: int
+    ) -> Iterator[tuple[Held, bool]]:
+        """Each bundle's records once they have come, and whether the cache has dropped them."""
+        while bundles:
+            bundle = bundles.popleft()
+            if not self._has(bundle):
+                self._add(bundle)
+            if isinstance(bundle.content, Bundle):
+                bundle.content = self._read_ahead.claim(bundle.content)
+                self.nbytes += bundle.content.nbytes - bundle.nbytes
+                bundle.nbytes = bundle.content.nbytes
+            bundle.used_at = self._gathered[bundle.name]
+            self._make_room(0)
+            # Where a pass ends, its runs go as the next one's come, or both would be held at once.
+            is_past = next(iter(bundle.firsts)).pass_number != gather.runs[-1].pass_number
+            if is_past and bundle.wanted_by <= chunk:
+                self._drop(bundle)
+            elif self.nbytes > self._budget:
+                # Lanes take turns, so the runs just used are those that are needed again last.
+                self.overflowed = True
+                self._drop(bundle)
+            yield bundle.content, not self._has(bundle)
+
+    def _held(self, name: PartitionName) -> set[Cached]:
+        return {one for one in set(self._by_run[name].values()) if isinstance(one.content, Held)}
+
+    def _has(self, bundle: Cached) -> bool:
+        return next(iter(bundle.firsts)) in self._by_run[bundle.name]
 
     def _make_room(self, nbytes: int) -> None:
         while self._inherited and self.nbytes + nbytes > self._budget:
-            name, run = self._inherited.pop()
-            entry = self._entries[name].get(run)
-            if entry and entry.wanted_by == _NO_CHUNK and not entry.used_at:
-                self._drop(name, run)
+            self._drop(next(reversed(self._inherited)))
 
-    def _request(self, gather: Gather, runs: Sequence[Run], chunk: int) -> None:
-        held, count = self._entries[gather.track.name], gather.runs_at_once
-        for first in range(0, len(runs), count):
-            sizes = {run: self._estimate(gather, run) for run in runs[first : first + count]}
-            bundle = Bundle(gather, list(sizes), sum(sizes.values()))
-            held.update((run, _CachedRun(bundle, nbytes, chunk)) for run, nbytes in sizes.items())
-            self.nbytes += bundle.nbytes
-            self._read_ahead.queue(bundle)
+    def _add(self, bundle: Cached) -> None:
+        self._by_run[bundle.name] |= dict.fromkeys(bundle.firsts, bundle)
+        self.nbytes += bundle.nbytes
+        if isinstance(bundle.content, Bundle):
+            self._read_ahead.queue(bundle.content)
 
-    def _receive(self, bundle: Bundle) -> None:
-        held = self._entries[bundle.gather.track.name]
-        arranged = bundle.gather.arrange(bundle.runs, *self._read_ahead.claim(bundle))
-        for run, content in zip(bundle.runs, arranged, strict=True):
-            entry = held[run]
-            self.nbytes += content.nbytes - entry.nbytes
-            entry.content, entry.nbytes = content, content.nbytes
-
-    def _drop(self, name: PartitionName, run: Run) -> None:
-        self.nbytes -= self._entries[name].pop(run).nbytes
-
-    def _estimate(self, gather: Gather, run: Run) -> int:
-        nbytes = (run.stop - run.start) * gather.partition.row_bytes
-        return int(min(nbytes, self._read_ahead.largest_run))
+    def _drop(self, bundle: Cached) -> None:
+        for run in bundle.firsts:
+            del self._by_run[bundle.name][run]
+        self._inherited.pop(bundle, None)
+        self.nbytes -= bundle.nbytes

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from mlindex.index.arrays import inverse, join, take
 from mlindex.index.packs import as_rows, with_positions
 from mlindex.index.records import PADDING, Record
 from mlindex.order.hashing import Ints
-from mlindex.stream.formats import ColumnCutter, Lent, tensor_schema
+from mlindex.stream.formats import ColumnCutter, tensor_schema
 from mlindex.stream.partition import Partition
 
 # Dicts are made this many at a time: enough to spread the cost of a call, and still well under a
@@ -36,15 +36,13 @@ class ChunkStep(NamedTuple):
 class Chunk:
     """Records in parts: `parts[i]` holds some of `partitions[i]`, in the order of their use.
 
-    Counted through all `steps`, record j is the next one of `parts[origins[j]]`. The tokens of some
-    parts are `lent`.
+    Counted through all `steps`, record j is the next one of `parts[origins[j]]`.
     """
 
     steps: Sequence[ChunkStep]
     origins: Ints
     partitions: Sequence[Partition]
     parts: Sequence[pa.RecordBatch]
-    lent: Mapping[int, Lent] = field(default_factory=dict)
     seq_len: int | None = None  # The length of the rows that packs have been cut into.
 
     def batches(
@@ -70,7 +68,7 @@ class Chunk:
         sizes = np.add.reduceat(rows_each, np.cumsum([0, *(s.size for s in self.steps[:-1])]))
         origins = self.origins.repeat(rows_each)
         steps = steps_of(sizes.tolist(), origins, {n for n, s in enumerate(self.steps) if s.padded})
-        return Chunk(steps, origins, self.partitions, parts, self.lent, seq_len)
+        return Chunk(steps, origins, self.partitions, parts, seq_len)
 
     def _length(self, number: int) -> int:
         """The tokens in a row of that part, or 0 if it does not hold packs."""
@@ -110,24 +108,22 @@ class Chunk:
         cutters: dict[object, Callable[[int, int, bool], Any]] = {}
         for key, numbers in groups.items():
             maker, length = self.partitions[numbers[0]].maker, self._length(numbers[0])
-            records, lent = self._in_order(numbers)
+            records = self._in_order(numbers)
             if record_format == "arrow":
                 cutters[key] = partial(_cut_arrow, records, length)
             else:
-                cutters[key] = ColumnCutter(maker, records, length, lent, may_pad=may_pad).cut
+                cutters[key] = ColumnCutter(maker, records, length, may_pad=may_pad).cut
         used = dict.fromkeys(groups, 0)
         for size, origin, _, padded in self.steps:
             key = keys[origin]
             used[key] += size
             yield cutters[key](used[key] - size, used[key], padded)
 
-    def _in_order(self, numbers: Sequence[int]) -> tuple[pa.RecordBatch, Lent | None]:
-        """The records of those parts, in the order of their use, and any tokens still lent."""
+    def _in_order(self, numbers: Sequence[int]) -> pa.RecordBatch:
+        """The records of those parts, in the order of their use."""
         parts = [self.partitions[number].maker.arrow(self.parts[number]) for number in numbers]
-        lent = [self.lent.get(number) for number in numbers]
         if len(parts) == 1:
-            return parts[0], lent[0]
-        parts = [one.put_in(part) if one else part for one, part in zip(lent, parts, strict=True)]
+            return parts[0]
         parts = [part.select(parts[0].schema.names) for part in parts]
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
@@ -136,7 +132,7 @@ class Chunk:
         origins = self.origins.astype(np.min_scalar_type(len(self.parts)))
         if len(numbers) < len(self.parts):
             origins = origins[np.isin(origins, numbers)]
-        return take(join(parts), inverse(origins.argsort(kind="stable"))), None
+        return take(join(parts), inverse(origins.argsort(kind="stable")))
 
 
 def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[ChunkStep]:

@@ -4,15 +4,15 @@ A column is prepared once for a whole chunk. Each batch then copies its own part
 writable and keeps nothing else alive.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from mlindex.errors import ArgumentError
-from mlindex.index.arrays import as_numpy, offsets_of, true_flags, with_column
+from mlindex.index.arrays import as_numpy, offsets_of, true_flags
 from mlindex.index.columns import Columns, split
 from mlindex.index.packs import PACKED, POSITION_IDS, TOKENS, is_list, positions
 from mlindex.index.records import PADDING, RecordMaker, field_values
@@ -21,49 +21,14 @@ _Cut: TypeAlias = Callable[[int, int], Any]  # From a start and a stop to those 
 _Mask: TypeAlias = NDArray[np.bool_]
 
 
-class Lent(NamedTuple):
-    """The tokens of some packs, as views of the blocks that they were decoded into.
-
-    Each batch copies its own straight from there. Until then the packs have nulls in `field`.
-    """
-
-    field: str
-    packs: Sequence[Any] | NDArray[Any]  # An array for each pack.
-
-    def cutter(self, length: int, *, wide: bool) -> _Cut:
-        rows_each = len(self.packs[0]) // length
-        dtype = np.dtype(np.int64) if wide else self.packs[0].dtype
-
-        def cut(start: int, stop: int) -> NDArray[Any]:
-            # NumPy would give up the GIL for every pack, and wait to get it back.
-            joined = b"".join(self.packs[start // rows_each : stop // rows_each])
-            return np.frombuffer(joined, self.packs[0].dtype).reshape(-1, length).astype(dtype)
-
-        return cut
-
-    def put_in(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """`rows`, which these packs have been cut into, with a copy of their tokens."""
-        values = pa.py_buffer(b"".join(self.packs))
-        kind = pa.from_numpy_dtype(self.packs[0].dtype)
-        flat = pa.Array.from_buffers(kind, values.size // kind.byte_width, [None, values])
-        tokens = pa.FixedSizeListArray.from_arrays(flat, len(flat) // len(rows))
-        return with_column(rows, self.field, tokens)
-
-
 class ColumnCutter:
     """Cuts `records`, as `maker.arrow` gives them, into `Columns`.
 
-    Packs have rows of `length` tokens, which may be `lent`.
+    Packs have rows of `length` tokens.
     """
 
     def __init__(
-        self,
-        maker: RecordMaker,
-        records: pa.RecordBatch,
-        length: int,
-        lent: Lent | None,
-        *,
-        may_pad: bool,
+        self, maker: RecordMaker, records: pa.RecordBatch, length: int, *, may_pad: bool
     ) -> None:
         self._may_pad, tensors = may_pad, maker.record_format == "torch"
         self._wrap: Callable[[Any], Any] = np.asarray
@@ -76,8 +41,6 @@ class ColumnCutter:
         for name, column, kind in zip(records.schema.names, records.columns, kinds, strict=True):
             if name == POSITION_IDS and length:
                 self._cuts[name] = self._wrapped(positions(column, length))
-            elif lent and name == lent.field:
-                self._cuts[name] = self._wrapped(lent.cutter(length, wide=tensors))
             else:
                 self._cuts[name] = self._values(name, column, kind)
 

@@ -1,7 +1,12 @@
-"""Gathering one partition's part of a chunk from the runs that hold it."""
+"""Gathering one partition's part of a chunk from the bundles that hold it.
+
+A bundle's records are put in the order of their use once, while they are fresh in the processor's
+cache. A chunk then wants a slice of each bundle, and one `take` interleaves those.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,40 +15,34 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, inverse, join, take
 from mlindex.index.lineage import RowMap
-from mlindex.index.packs import LABELS
 from mlindex.order.draws import TrackDraws
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
-from mlindex.stream.formats import Lent, dense
 from mlindex.stream.partition import Partition
-from mlindex.stream.runs import PRESENT, HeldPacks, HeldRun, Run, RunFinder
-from mlindex.stream.stored import Fetched, holes_of
+from mlindex.stream.runs import PRESENT, Fetched, Run, RunFinder, decode_runs, holes_of
 
-# Runs are decoded, and copied from, this many at a time: enough for all that a chunk opens.
-_RUNS_AT_ONCE = 32
-_BYTES_AT_ONCE = 8 << 20
+_RUNS_IN_BUNDLE = 32  # Enough for all that a chunk opens.
+_PARTS_OF_RUN = 8
 
 
 class Pieces(NamedTuple):
     """Records of `source` that are yet to be copied out: `rows` of `batches`, once joined.
 
-    They fill the slots that `holes` marks as present, or all slots if it is None. If the tokens
-    of packs are `lent`, `batches` have nulls for them.
+    They fill the slots that `holes` marks as present, or all slots if it is None.
     """
 
     source: str
     batches: Sequence[pa.RecordBatch]
     rows: Ints | None = None  # None for all.
     holes: Ints | None = None
-    lent: Lent | None = None
 
     def at(self, slots: Ints) -> "Pieces":
-        """Only `slots`, in that order. These pieces must have all rows of their batches."""
-        if self.holes is None:
-            return self._replace(rows=slots)
-        present = self.holes == PRESENT
-        rows = present.cumsum()[slots[present[slots]]] - 1
-        return self._replace(rows=rows, holes=self.holes[slots])
+        """Only `slots`, in that order."""
+        rows, holes = slots, None
+        if self.holes is not None:
+            present = self.holes == PRESENT
+            rows, holes = present.cumsum()[slots[present[slots]]] - 1, self.holes[slots]
+        return self._replace(rows=rows if self.rows is None else self.rows[rows], holes=holes)
 
     def copied(self) -> pa.RecordBatch:
         try:
@@ -55,169 +54,134 @@ class Pieces(NamedTuple):
                 "in a batch may take 2 GiB at most, so lower batch_size."
             ) from error
 
-    def whole(self) -> pa.RecordBatch:
-        """Like `copied`, with any lent tokens copied too."""
-        return self.lent.put_in(self.copied()) if self.lent else self.copied()
+
+class Held(NamedTuple):
+    """A bundle's records. Counted through its runs, slot i is slot `places[i]` of `records`."""
+
+    records: Pieces
+    places: Ints | None  # None where the runs are as they are stored.
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (one for one in (self.records.holes, self.places) if one is not None)
+        return int(self.records.batches[0].get_total_buffer_size() + sum(a.nbytes for a in arrays))
+
+    def at(self, slots: Ints, *, copy: bool) -> tuple[pa.RecordBatch, Ints, Ints | None]:
+        """A batch that has the records of `slots` and few others, their rows in it, and the holes.
+
+        Unless it is a `copy`, the batch may keep the whole bundle in memory.
+        """
+        part = self.records.at(slots if self.places is None else self.places[slots])
+        rows = np.asarray(part.rows, np.int64)
+        if len(rows) and not copy:
+            low, high = int(rows.min()), int(rows.max()) + 1
+            if high - low <= 2 * len(rows):
+                return part.batches[0][low:high], rows - low, part.holes
+        return part.copied(), np.arange(len(rows)), part.holes
 
 
 class Gather:
     """Where the records of `drawn` lie. `row_map` is given if some of its rows have been removed.
 
-    A run is permuted once, when it arrives. A lane then wants consecutive rows of it, which is a
-    slice and costs no copy, and one `take` interleaves all the lanes. Packs are too large for that,
-    so they stay where they are, and lend their tokens to the chunk.
+    Slot i holds the record at `_within[i]` of `runs[_run_numbers[i]]`.
     """
 
     def __init__(
         self, drawn: TrackDraws, partition: Partition, row_map: RowMap | None, finder: RunFinder
     ) -> None:
-        self.drawn, self.partition, self.row_map = drawn, partition, row_map
+        self.partition, self.row_map = partition, row_map
         self.track, self.order, self.slots = drawn.track, drawn.order, len(drawn.positions)
         order, passes = drawn.order, drawn.passes
-        run_bytes = order.run_rows * partition.row_bytes
-        self.runs_at_once = max(1, min(_RUNS_AT_ONCE, int(_BYTES_AT_ONCE / run_bytes)))
         fingerprint = order.numbering.fingerprint if row_map else None
-        self._field_to_lend = None if row_map else _field_to_lend(partition)
-        self._restore: Ints | None = None
         if order.is_whole:
             self.runs = [Run(0, order.rows, None, fingerprint)]
+            self._run_numbers = np.zeros(self.slots, np.int64)
             self._within = order.rows_at(passes, drawn.positions)
             return
         places = order.places(passes, drawn.positions)
         first_pass = int(passes.min())
         if order.key is not None and passes.max() > first_pass:  # Unshuffled ones share their runs.
             places = places + (passes - first_pass) * (order.run_count * order.run_rows)
-        by_run = _ascending(places)
-        self._restore = inverse(by_run)
-        # From here on the slots are sorted by run: those of run i are bounds[i] to bounds[i + 1].
-        run_places, self._within = divide(places[by_run], order.run_rows)
-        changes = np.flatnonzero(run_places[1:] != run_places[:-1]) + 1
-        self._bounds = np.concatenate([[0], changes, [self.slots]])
-        self.runs = finder.find(order, first_pass, run_places[self._bounds[:-1]], fingerprint)
+        run_places, self._within = divide(places, order.run_rows)
+        run_places, self._run_numbers = np.unique(run_places, return_inverse=True)
+        self.runs = finder.find(order, first_pass, run_places, fingerprint)
 
-    def arrange(
-        self,
-        runs: Sequence[Run],
-        fetched: Sequence[Fetched],
-        stored: Sequence[pa.RecordBatch | None],
-    ) -> list[HeldRun]:
-        """Give the `stored` rows of `runs` the columns and the order that `collect` expects."""
+    @cached_property
+    def _reached(self) -> dict[Run, int]:
+        """The last place in each run that these slots use."""
+        reached = np.empty(len(self.runs), np.int64)
+        reached[self._run_numbers] = self._within
+        return dict(zip(self.runs, reached.tolist(), strict=True))
+
+    def bundled(self, runs: Iterable[Run], most_bytes: int) -> Iterator[list[Run]]:
+        """Some of `self.runs`, in bundles.
+
+        A bundle is held until all its runs are used up, so they must be about equally far along.
+        """
+
+        def progress(run: Run) -> tuple[int, int]:
+            return run.pass_number or 0, self._reached[run] * _PARTS_OF_RUN // self.order.run_rows
+
+        run_bytes = self.order.run_rows * self.partition.row_bytes
+        most = max(1, min(_RUNS_IN_BUNDLE, int(most_bytes / run_bytes)))
+        for _, group in itertools.groupby(sorted(runs, key=progress), progress):
+            alike = list(group)
+            yield from (alike[first : first + most] for first in range(0, len(alike), most))
+
+    def decode(self, runs: Sequence[Run], fetched: Sequence[Fetched]) -> Held:
+        stored = self._stored(fetched)
         if runs[0].pass_number is None:
-            return list(map(self._arranged, fetched, stored))
+            return Held(stored, None)
         starts, passes = np.array([(run.start, run.pass_number) for run in runs]).T
         orders = self.order.run_orders(passes, starts // self.order.run_rows)
-        field, held = self._field_to_lend, [one for one in stored if one is not None]
-        if field and len(held) == len(runs):
-            tokens = [dense(one[field]) for one in held]
-            if all(nulls is None for _, nulls in tokens):
-                records, firsts = self._without_tokens(field, runs, held)
-                return [
-                    HeldPacks(records, first, order, field, values)
-                    for first, order, (values, _) in zip(firsts, orders, tokens, strict=False)
-                ]
-        return list(map(self._arranged, fetched, stored, orders))
+        sizes = np.array([len(order) for order in orders])
+        firsts = sizes.cumsum() - sizes
+        # Lanes take turns, so all runs are equally many turns past the places that they reached.
+        reached = firsts + [self._reached[run] for run in runs]
+        turns = np.arange(sizes.sum()) - np.repeat(reached, sizes)
+        by_turn = _ascending(turns - turns.min())
+        in_turns = stored.at((np.concatenate(orders) + np.repeat(firsts, sizes))[by_turn])
+        records = Pieces(stored.source, [in_turns.copied()], holes=in_turns.holes)
+        return Held(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn))))
 
-    def collect(self, load: Callable[[Sequence[Run]], list[HeldRun]], *, in_bulk: bool) -> Pieces:
-        """Find the records in their runs, which `load` gives as `arrange` left them.
+    def collect(
+        self, numbers: Sequence[int], firsts: Sequence[int], bundles: Iterable[tuple[Held, bool]]
+    ) -> Pieces:
+        """Find the records. Run i begins at slot `firsts[i]` of bundle `numbers[i]`.
 
-        Only with `in_bulk` may it be asked for all of them at once.
+        Each of `bundles` comes with whether it is dropped before the next is asked for.
         """
-        source = self.track.source
-        if self._restore is None:
-            (run,) = load(self.runs)
-            picked = Pieces(source, [run.records], holes=run.holes).at(self._within)
-            # Copied at once, or a chunk would keep every partition that it draws on in memory.
-            return Pieces(source, [picked.copied()], holes=picked.holes)
-        lows = self._within[self._bounds[:-1]]
-        lengths = self._within[self._bounds[1:] - 1] + 1 - lows
-        starts = lengths.cumsum() - lengths
-        # Where each slot is among the joined slices. Rows in between belong to other ranks.
-        joined = self._within + np.repeat(starts - lows, np.diff(self._bounds))
-
-        def slices(runs: Sequence[HeldRun], part: slice) -> Pieces:
-            cuts = list(zip(runs, lows[part].tolist(), lengths[part].tolist(), strict=True))
-            holes = None
-            if any(run.holes is not None for run in runs):
-                holes = np.concatenate([run.holes_in(low, length) for run, low, length in cuts])
-            batches = [run.records_in(low, length) for run, low, length in cuts]
-            return Pieces(source, batches, holes=holes)
-
-        if in_bulk and lengths.sum() <= 2 * self.slots:
-            runs = load(self.runs)
-            packs = [run for run in runs if isinstance(run, HeldPacks)]
-            if len(packs) == len(runs):
-                return self._lent(packs)
-            return slices(runs, slice(None)).at(joined[self._restore])
-        # A few runs at a time, so that the copies stay small and runs can be dropped.
-        parts, holes = [], None
-        for first in range(0, len(self.runs), self.runs_at_once):
-            stop = min(first + self.runs_at_once, len(self.runs))
-            slots = slice(self._bounds[first], self._bounds[stop])
-            part = slices(load(self.runs[first:stop]), slice(first, stop))
-            part = part.at(joined[slots] - starts[first])
-            parts.append(part.copied())
-            if part.holes is not None:
+        origins = np.array(numbers)[self._run_numbers]
+        by_bundle = _ascending(origins)
+        slots = (np.array(firsts)[self._run_numbers] + self._within)[by_bundle]
+        bounds = itertools.pairwise([0, *np.bincount(origins).cumsum().tolist()])
+        batches, rows, holes, count = [], [], None, 0
+        for (bundle, dropped), (start, stop) in zip(bundles, bounds, strict=True):
+            batch, own_rows, own_holes = bundle.at(slots[start:stop], copy=dropped)
+            batches.append(batch)
+            rows.append(own_rows + count)
+            count += len(batch)
+            if own_holes is not None:
                 holes = np.full(self.slots, PRESENT) if holes is None else holes
-                holes[slots] = part.holes
-            del part
-        return Pieces(source, parts, holes=holes).at(self._restore)
+                holes[start:stop] = own_holes
+        return Pieces(self.track.source, batches, np.concatenate(rows), holes).at(
+            inverse(by_bundle)
+        )
 
-    def _without_tokens(
-        self, field: str, runs: Sequence[Run], stored: Sequence[pa.RecordBatch]
-    ) -> tuple[pa.RecordBatch, Iterable[int]]:
-        """The runs' records as one batch, and where each run begins in it."""
-        at = stored[0].schema.get_field_index(field)
-        others = join([one.remove_column(at) for one in stored])
-        rows = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-        records = self.partition.shape(others.append_column(field, pa.nulls(len(rows))), rows)
-        return records, itertools.accumulate(map(len, stored), initial=0)
-
-    def _lent(self, runs: Sequence[HeldPacks]) -> Pieces:
-        batches = {id(run.records): run.records for run in runs}
-        counts = itertools.accumulate(map(len, batches.values()), initial=0)
-        starts = dict(zip(batches, counts, strict=False))
-        firsts = np.array([starts[id(run.records)] + run.first for run in runs])
-        orders = [run.order for run in runs]
-        before = np.cumsum([0, *map(len, orders)])
-        # For each slot, its run's number and its row among the run's stored packs.
-        numbers = np.repeat(np.arange(len(runs)), np.diff(self._bounds))[self._restore]
-        rows = np.concatenate(orders)[before[numbers] + self._within[self._restore]]
-        places = zip(numbers.tolist(), rows.tolist(), strict=True)
-        lent = Lent(runs[0].field, [runs[number].tokens[row] for number, row in places])
-        return Pieces(self.track.source, [*batches.values()], firsts[numbers] + rows, None, lent)
-
-    def _arranged(
-        self, fetched: Fetched, stored: pa.RecordBatch | None, order: Ints | None = None
-    ) -> HeldRun:
-        holes = holes_of(fetched, held=stored is not None)
-        if stored is None:
-            stored = empty_batch(self.partition.source.schema)
-        rows = np.arange(fetched.rows.start, fetched.rows.start + stored.num_rows)
-        records = self.partition.shape(stored, rows)
-        if order is None:
-            return HeldRun(records, holes)
-        permuted = Pieces(self.track.source, [records], holes=holes).at(order)
-        return HeldRun(permuted.copied(), permuted.holes)
+    def _stored(self, fetched: Sequence[Fetched]) -> Pieces:
+        """The records of some runs in their stored order, with the columns that records have."""
+        source = self.partition.source
+        decoded = list(zip(fetched, decode_runs(source.schema, fetched), strict=True))
+        held = [(run.rows, stored) for run, stored in decoded if stored is not None]
+        holes = None
+        if any(stored is None or run.removed is not None for run, stored in decoded):
+            holes = np.concatenate([holes_of(run, held=one is not None) for run, one in decoded])
+        batches = [stored for _, stored in held] or [empty_batch(source.schema)]
+        rows = [np.arange(some.start, some.stop) for some, _ in held] or [np.arange(0)]
+        records = self.partition.shape(Pieces(source.name, batches).copied(), np.concatenate(rows))
+        return Pieces(source.name, [records], holes=holes)
 
 
-def _ascending(places: Ints) -> Ints:
-    """`places.argsort()`. If each fits in a word with its number, a plain sort is much faster."""
-    bits = len(places).bit_length()
-    if int(places.max()) >> (63 - bits):
-        return places.argsort()
-    tagged: Ints = places << bits | np.arange(len(places))
-    tagged.sort()
-    tagged &= 2**bits - 1
-    return tagged
-
-
-def _field_to_lend(partition: Partition) -> str | None:
-    """The tokens, if they are the only packed list that is wanted, and are wanted as arrays."""
-    maker, packs = partition.maker, partition.maker.packs
-    if packs is None or maker.record_format not in ("numpy", "torch"):
-        return None
-    is_alone = [name for name in maker.fields if name in packs.lists] == [packs.tokens]
-    kind = partition.source.schema.field(packs.tokens).type.value_type
-    return (
-        packs.tokens if is_alone and packs.tokens != LABELS and pa.types.is_integer(kind) else None
-    )
+def _ascending(numbers: Ints) -> Ints:
+    """A stable `argsort` of whole numbers. Narrow ones sort several times faster."""
+    return numbers.astype(np.min_scalar_type(numbers.max())).argsort(kind="stable")

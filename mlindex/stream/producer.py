@@ -8,7 +8,7 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from mlindex.storage import Pool, Traffic
 from mlindex.storage.pool import THREAD_PREFIX
 from mlindex.stream.assembly import full_chunk, mended_chunks
 from mlindex.stream.blocks import BlockCache
-from mlindex.stream.cache import HeldRuns, RunCache
+from mlindex.stream.cache import Cached, RunCache
 from mlindex.stream.chunk import Chunk
 from mlindex.stream.plans import Plan, plans
 from mlindex.stream.read_ahead import ReadAhead
@@ -27,6 +27,7 @@ from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, Stream
 
 _CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is a local disk.
 _LOCAL_THREADS = 4
+_WORKERS = 2  # For long calls into Arrow, which need no GIL: decoding and copying.
 # With mix="record", a lane near the edge of a rank's part comes back to it within so many steps.
 _DRIFT_STEPS = 128
 
@@ -36,12 +37,12 @@ _running: set["Producer"] = set()
 class Kept(NamedTuple):
     """What a producer held when it ended, for the next one of the same sampler."""
 
-    runs: HeldRuns
+    bundles: Sequence[Cached]
     branches: Mapping[Node, Branch]
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for part in self for each in part.values())
+        return sum(each.nbytes for part in (self.bundles, self.branches.values()) for each in part)
 
 
 class Producer:
@@ -66,12 +67,12 @@ class Producer:
         self._chunk_bytes = limits.chunks // CHUNKS_HELD
         self._tree = TreeReader(folder, limits.branches, disk_cache=options.disk_cache())
         self._readers = Pool(threads)
-        self._worker = Pool(1)  # For long calls into Arrow, which need no GIL: decoding, copying.
+        self._workers = Pool(_WORKERS)
         self._stopped: Future[None] = Future()
         self._read_ahead = ReadAhead(
             self._tree,
             self._readers,
-            self._worker,
+            self._workers,
             self._stopped,
             read_ahead=self._ahead * self._chunk_bytes,
             decode_ahead=self._chunk_bytes,
@@ -144,14 +145,14 @@ class Producer:
                 self._ready.put(error)
         finally:
             self._readers.shutdown()
-            self._worker.shutdown(wait=True, cancel_futures=False)  # It may owe the last chunk.
+            self._workers.shutdown(wait=True, cancel_futures=False)  # They may owe a chunk.
             self._read_ahead.close()
             self._blocks.clear()
             self.kept.set_result(Kept(self._runs.hand_over(), self._tree.branches()))
             _running.discard(self)
 
     def _inherit(self, kept: Kept) -> None:
-        self._runs.inherit(kept.runs)
+        self._runs.inherit(kept.bundles)
         for node, branch in kept.branches.items():
             self._tree.keep(node, branch)
 
@@ -196,7 +197,7 @@ class Producer:
             pieces.append(self._runs.collect(gather, plan.number, horizon))
         self._blocks.trim()
         if all(each.holes is None for each in pieces):
-            return [self._worker.submit(full_chunk, plan, pieces)]
+            return [self._workers.submit(full_chunk, plan, pieces)]
         return mended_chunks(plan, pieces, self._blocks, self._chunk_bytes)
 
 

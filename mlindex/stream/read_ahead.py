@@ -4,25 +4,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
-
-import pyarrow as pa
+from typing import Any, TypeVar
 
 from mlindex.index.tree import TreeReader
 from mlindex.storage import Pool
-from mlindex.stream.gather import Gather
-from mlindex.stream.runs import Run
-from mlindex.stream.stored import Fetched, decode_runs, fetch_run
+from mlindex.stream.gather import Gather, Held
+from mlindex.stream.runs import Fetched, Run, fetch_run
 
 T = TypeVar("T")
-_Decoded: TypeAlias = tuple[list[Fetched], list[pa.RecordBatch | None]]
 
 _CLOSING_SECONDS = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """Runs of one gather that are decoded together. `nbytes` estimates their decoded size."""
+    """Runs of one gather that are decoded and held together, in about `nbytes`."""
 
     gather: Gather
     runs: Sequence[Run]
@@ -57,7 +53,7 @@ class ReadAhead:
         self._runs_out = 0
         self._queued: OrderedDict[Bundle, None] = OrderedDict()
         self._reading: OrderedDict[Bundle, list[Future[list[Fetched]]]] = OrderedDict()
-        self._decoding: dict[Bundle, Future[_Decoded]] = {}
+        self._decoding: dict[Bundle, Future[Held]] = {}
 
     def queue(self, bundle: Bundle) -> None:
         self._queued[bundle] = None
@@ -73,8 +69,8 @@ class ReadAhead:
                 break
             self._decode(bundle)
 
-    def claim(self, bundle: Bundle) -> _Decoded:
-        """The bundle's runs and their stored rows. It jumps the queue if need be."""
+    def claim(self, bundle: Bundle) -> Held:
+        """The bundle's records. It jumps the queue if need be."""
         if bundle in self._queued:
             self._read(bundle)
         if bundle in self._reading:
@@ -86,9 +82,9 @@ class ReadAhead:
         self._decode_room += bundle.nbytes
         decoding = self._decoding.pop(bundle)
         self.advance()
-        batches = self.result(decoding)
+        held = self.result(decoding)
         self.advance()  # More reads may have come in the meantime.
-        return batches
+        return held
 
     def submit(self, read: Callable[..., T], *arguments: Any) -> Future[T]:
         """Call `read` in a reader's thread."""
@@ -124,11 +120,11 @@ class ReadAhead:
         self._reading[bundle] = [self._readers.submit(fetch, share) for share in shares]
 
     def _decode(self, bundle: Bundle) -> None:
-        reads, schema = self._reading.pop(bundle), bundle.gather.partition.source.schema
+        reads = self._reading.pop(bundle)
         self._decode_room -= bundle.nbytes
-
-        def decode() -> _Decoded:
-            fetched = [run for read in reads for run in read.result()]
-            return fetched, decode_runs(schema, fetched)
-
-        self._decoding[bundle] = self._decoder.submit(decode)
+        # A failed read is raised when its bundle is claimed, and not before the earlier steps.
+        self._decoding[bundle] = self._decoder.submit(
+            lambda: bundle.gather.decode(
+                bundle.runs, [run for read in reads for run in read.result()]
+            )
+        )

@@ -1,23 +1,30 @@
-"""Runs: which one lies at each place of a pass, and how one is held."""
+"""Runs: which one lies at each place of a pass, and what the index holds of it today."""
 
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from mlindex.index.arrays import take
+from mlindex.index.arrays import join
+from mlindex.index.lineage import RowMap
+from mlindex.index.tree import Span, TreeReader, blocks_of, decode_spans
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
 from mlindex.order.passes import PassOrder
-from mlindex.stream.formats import Lent
+from mlindex.stream.partition import Partition
 
 # What an array of *holes* says about each slot. Any other value is a row of the partition: the
 # slot's record is in a run too large to hold, and has yet to be read from that row.
 PRESENT = -1  # The slot's record is at hand.
 EMPTY = -2  # An update removed it.
 
+# A run is held if it is this small, or at most a few times as large as the partition's mean says.
+SMALL_RUN_BYTES = 4 << 20
+_TIMES_THE_MEAN = 4
+# The builder cuts a run of large records into many blocks. A few also meet where its tasks did.
+_FEW_BLOCKS = 2
 _RUNS_AHEAD = 4
 
 
@@ -32,50 +39,6 @@ class Run(NamedTuple):
     stop: int
     pass_number: int | None
     fingerprint: str | None
-
-
-class HeldRun:
-    """A run's records in the order of their use. `holes` is None if all of them are present."""
-
-    __slots__ = ("_before", "holes", "nbytes", "records")
-
-    def __init__(self, records: pa.RecordBatch, holes: Ints | None = None) -> None:
-        self.records, self.holes = records, holes
-        self.nbytes: int = records.get_total_buffer_size()
-        if holes is not None:
-            self._before = np.concatenate([[0], (holes == PRESENT).cumsum()])
-            self.nbytes += holes.nbytes + self._before.nbytes
-
-    def records_in(self, first: int, slots: int) -> pa.RecordBatch:
-        """The records that are present in `slots` slots from `first` on."""
-        if self.holes is None:
-            return self.records.slice(first, slots)
-        start = self._before.item(first)
-        return self.records.slice(start, self._before.item(first + slots) - start)
-
-    def holes_in(self, first: int, slots: int) -> Ints:
-        return np.full(slots, PRESENT) if self.holes is None else self.holes[first : first + slots]
-
-
-class HeldPacks(HeldRun):
-    """A complete run of packs, which stay as they are stored and are used in `order`.
-
-    `tokens` is a view of their one packed `field`. Their other fields are in `records` from row
-    `first` on, with those of the runs that were decoded together, and with nulls for the tokens.
-    """
-
-    __slots__ = ("field", "first", "order", "tokens")
-
-    def __init__(
-        self, records: pa.RecordBatch, first: int, order: Ints, field: str, tokens: NDArray[Any]
-    ) -> None:
-        super().__init__(records)
-        self.first, self.order, self.field, self.tokens = first, order, field, tokens
-        self.nbytes = tokens.nbytes + self.nbytes * len(order) // len(records)
-
-    def records_in(self, first: int, slots: int) -> pa.RecordBatch:
-        rows = self.order[first : first + slots]
-        return Lent(self.field, self.tokens[rows]).put_in(take(self.records, self.first + rows))
 
 
 class RunFinder:
@@ -105,3 +68,64 @@ class RunFinder:
             self._scope = order, first_pass
             self._known = dict(zip(near.tolist(), runs, strict=True))
         return [self._known[place] for place in wanted]
+
+
+class Fetched(NamedTuple):
+    """A run's `rows` in today's numbering, and the places in the run of those that were removed.
+
+    There is no `span` if there are no rows, or if they are too large. If they may yet prove too
+    large, `limit` is the most that they may decode to.
+    """
+
+    rows: range
+    removed: Ints | None
+    span: Span | None = None
+    limit: float | None = None
+
+
+def fetch_run(
+    tree: TreeReader, partition: Partition, row_map: RowMap | None, run: Run, most_bytes: int
+) -> Fetched:
+    """Read what is left of `run`, unless it is plain that it takes over `most_bytes`."""
+    rows, removed = range(run.start, run.stop), None
+    if row_map:
+        gone = row_map.dropped_within(run.start, run.stop) - run.start
+        start = run.start - row_map.dropped_before(run.start)
+        rows, removed = range(start, start + len(rows) - len(gone)), gone if len(gone) else None
+    if not rows:
+        return Fetched(rows, removed)
+    blocks, limit = list(tree.blocks(partition.meta.top, rows.start, rows.stop)), None
+    if len(blocks) > _FEW_BLOCKS:
+        expected = len(rows) * partition.row_bytes
+        limit = min(most_bytes, max(SMALL_RUN_BYTES, _TIMES_THE_MEAN * expected))
+        if partition.meta.decoded_bytes <= limit:
+            limit = None
+        elif max(expected, sum(node.length for _, node in blocks)) > limit:
+            return Fetched(rows, removed)
+    return Fetched(rows, removed, tree.span(blocks, rows.start, rows.stop), limit)
+
+
+def decode_runs(schema: pa.Schema, runs: Sequence[Fetched]) -> list[pa.RecordBatch | None]:
+    """Each run's stored rows, or None if it has none or they are too large to hold."""
+    usual = iter(decode_spans(schema, [r.span for r in runs if r.span and r.limit is None]))
+    return [
+        span and (next(usual) if limit is None else _decoded_within(schema, span, limit))
+        for _, _, span, limit in runs
+    ]
+
+
+def holes_of(run: Fetched, *, held: bool) -> Ints:
+    """The run's holes in stored order."""
+    holes = np.full(len(run.rows), PRESENT) if held else np.arange(run.rows.start, run.rows.stop)
+    if run.removed is None:
+        return holes
+    return np.insert(holes, run.removed - np.arange(len(run.removed)), EMPTY)
+
+
+def _decoded_within(schema: pa.Schema, span: Span, limit: float) -> pa.RecordBatch | None:
+    blocks = []
+    for block in blocks_of(schema, span):
+        blocks.append(block)
+        if (limit := limit - block.get_total_buffer_size()) < 0:
+            return None
+    return join(blocks).slice(span.skip, span.rows)

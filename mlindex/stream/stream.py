@@ -19,7 +19,7 @@ from mlindex.storage import Location
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.partition import Partition
 from mlindex.stream.renumbering import Renumbering
-from mlindex.stream.stored import SMALL_RUN_BYTES
+from mlindex.stream.runs import SMALL_RUN_BYTES
 
 CHUNKS_READY = 1
 CHUNKS_HELD = CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.

@@ -9,7 +9,7 @@ from mlindex.index.lookup import Lookup
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.index.tree import TreeWriter
 from mlindex.storage import Location
-from mlindex.stream import stored, stream
+from mlindex.stream import runs, stream
 from tests.indexes import SCHEMA, commit, numbered, without_rows, write_blocks, write_index
 from tests.sampling import on_ranks, take
 
@@ -77,9 +77,9 @@ def test_memory_bytes_holds_with_records_of_250_kb(tmp_path, tiny_blocks, option
 @pytest.fixture
 def nothing_fits(monkeypatch):
     """Makes every run of several blocks too large to hold."""
-    for module in (stored, stream):
+    for module in (runs, stream):
         monkeypatch.setattr(module, "SMALL_RUN_BYTES", 1)
-    monkeypatch.setattr(stored, "_TIMES_THE_MEAN", 0)
+    monkeypatch.setattr(runs, "_TIMES_THE_MEAN", 0)
 
 
 @pytest.mark.parametrize("options", [{"mix": "record"}, {"endless": False}], ids=str)
