@@ -16,7 +16,7 @@ from mlindex.engine.pieces import Columns, Piece, read_pieces, without
 from mlindex.engine.spills import Spilled
 from mlindex.engine.steps import cast
 from mlindex.engine.tasks import Block, Task
-from mlindex.index.arrays import as_numpy, bool_array, empty_batch, int_array, with_column
+from mlindex.index.arrays import as_numpy, bool_array, empty_batch, filtered, int_array, with_column
 from mlindex.index.records import ROW
 from mlindex.storage import Location
 
@@ -148,4 +148,4 @@ class Sifted:
         for batch, places, _ in self.drops.beside(batches, self.first_row):
             kept = np.ones(len(batch), bool)
             kept[places] = False
-            yield batch.filter(bool_array(kept)) if len(places) else batch
+            yield filtered(batch, bool_array(kept)) if len(places) else batch

@@ -23,7 +23,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.spills import NOWHERE, Cells, SortKeys, Spilled, bits_for, one_round
 from mlindex.engine.tasks import Output, Task, grouped
 from mlindex.engine.work import Work
-from mlindex.index.arrays import as_numpy, int_array, join
+from mlindex.index.arrays import as_numpy, int_array, join, take
 from mlindex.index.records import ROW
 
 # In a table's cells, ROW holds a hash's high half, by which they are divided.
@@ -74,7 +74,7 @@ class Entries(NamedTuple):
         high, low = as_numpy(whole[ROW], np.uint64), as_numpy(whole[LOW], np.uint64)
         order, repeats = _hash_order(high, low)
         places, order = (np.cumsum(~repeats) - 1)[repeats], order[~repeats]
-        values = whole.take(int_array(order)).drop_columns([ROW, LOW])
+        values = take(whole, order).drop_columns([ROW, LOW])
         return cls(high[order], low[order], values, places)
 
     def at(self, places: NDArray[np.int64]) -> "Entries":
@@ -150,7 +150,7 @@ class _TableRows:
             rows, high, low = rows[kept], high[kept], low[kept]
         values = batch.select(self.fields)
         if self.fields and len(rows) < len(batch):
-            values = values.take(int_array(rows))
+            values = take(values, rows)
         return hashed_batch(dict(zip(self.fields, values.columns, strict=True)), high, low)
 
 
@@ -225,7 +225,7 @@ class _SearchCell(Task[Answers]):
                 rows, places = as_numpy(batch[_ASKER], np.int64)[places >= 0], places[places >= 0]
                 used[places] = True
                 for start in range(0, len(rows), step):
-                    values = entries.values.take(int_array(places[start : start + step]))
+                    values = take(entries.values, places[start : start + step])
                     yield values.append_column(ROW, int_array(rows[start : start + step]))
 
         blocks, spans = spill_annotations(self, found())

@@ -25,8 +25,40 @@ POOL = pa.system_memory_pool()
 LARGE_BLOCK_POOL = pa.default_memory_pool()
 
 
-def take(batch: pa.RecordBatch, rows: ArrayLike, pool: pa.MemoryPool = POOL) -> pa.RecordBatch:
-    return pc.call_function("take", [batch, int_array(rows)], memory_pool=pool)
+def take(data: Any, rows: ArrayLike, pool: pa.MemoryPool = POOL) -> Any:
+    """Some `rows` of a batch or an array. Users' fields need this, and not Arrow's own method."""
+    return pc.call_function("take", [_selectable(data), int_array(rows)], memory_pool=pool)
+
+
+def filtered(data: Any, mask: pa.Array) -> Any:
+    """As `take`, for the rows in which `mask` is true."""
+    return _selectable(data).filter(mask)
+
+
+def _selectable(data: Any) -> Any:
+    if isinstance(data, pa.Array):
+        return pa.concat_arrays([data]) if _is_misread(data) else data
+    nested = (data[at] for at, kind in enumerate(data.schema.types) if not _is_flat(kind))
+    return pa.concat_batches([data]) if any(map(_is_misread, nested)) else data
+
+
+def _is_misread(array: pa.Array) -> bool:
+    """Whether it has a slice of fixed-size lists of fixed-size lists, such as matrices.
+
+    From those, Arrow's `take` and `filter` give other rows, or memory past the end (as of 27.0).
+    """
+    kind, is_fixed = array.type, pa.types.is_fixed_size_list
+    if isinstance(kind, pa.BaseExtensionType):
+        return _is_misread(array.storage)
+    if pa.types.is_struct(kind) or pa.types.is_union(kind):
+        return any(_is_misread(array.field(at)) for at in range(kind.num_fields))
+    if is_fixed(kind) and is_fixed(kind.value_type) and (array.offset or array.values.offset):
+        return True
+    return not _is_flat(kind) and _is_misread(array.values)
+
+
+def _is_flat(kind: pa.DataType) -> bool:
+    return not getattr(kind, "storage_type", kind).num_fields
 
 
 def join(batches: Sequence[pa.RecordBatch], pool: pa.MemoryPool = POOL) -> pa.RecordBatch:

@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from mlindex.errors import ManifestError
-from mlindex.index.arrays import int_array
+from mlindex.index.arrays import filtered, take
 
 # Polynomials are reflected, as in zlib: the top bit is x^0.
 _POLYNOMIAL = 0xEDB88320
@@ -67,7 +67,8 @@ def _streams(array: pa.Array) -> Iterator[NDArray[Any]]:
         yield from _streams(array.storage)
     elif array.null_count:
         yield _values(array.is_null().cast(pa.uint8()), np.uint8)
-        yield from _value_streams(array.drop_null())  # What lies under a null is arbitrary.
+        # What lies under a null is arbitrary.
+        yield from _value_streams(filtered(array, array.is_valid()))
     else:
         yield np.zeros(len(array), np.uint8)
         yield from _value_streams(array)
@@ -98,7 +99,7 @@ def _value_streams(array: pa.Array) -> Iterator[NDArray[Any]]:
         for number, code in enumerate(kind.type_codes):
             rows = np.flatnonzero(codes == code)
             places = _values(array, np.int32, buffer=2)[rows] if kind.mode == "dense" else rows
-            yield from _streams(array.field(number).take(int_array(places)))
+            yield from _streams(take(array.field(number), places))
     else:
         try:
             width = kind.byte_width

@@ -254,7 +254,7 @@ def _cut(records: pa.RecordBatch, packs: PackFields, length: int) -> pa.RecordBa
     for name in set(names) - set(columns):
         column = records[name]
         if name in packs.kept:
-            values = column.flatten().take(int_array(owners))
+            values = take(column.flatten(), owners)
             columns[name] = pa.ListArray.from_arrays(offsets, values)
         elif name in packs.lists and column.type != pa.null():  # Lent tokens are null.
             columns[name] = pa.FixedSizeListArray.from_arrays(column.flatten(), length)

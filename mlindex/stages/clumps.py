@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from mlindex.engine.pieces import Piece, read_pieces
 from mlindex.engine.records import Records
 from mlindex.engine.work import Work
-from mlindex.index.arrays import as_numpy, bool_array, join, true_flags
+from mlindex.index.arrays import as_numpy, bool_array, filtered, join, true_flags
 from mlindex.index.records import ROW
 from mlindex.order.hashing import hashed
 from mlindex.storage.ranges import MARK
@@ -97,7 +97,7 @@ def _neighbours(
         found.media_bytes += int((last - first).sum())
         found.equal.update(_equal_neighbours(batch.select(fields)))
         chosen = hashed(0, as_numpy(batch[ROW], np.int64)) / 2.0**64 < rate
-        found.sample.append(batch.select([*fields, ROW]).filter(bool_array(chosen)))
+        found.sample.append(filtered(batch.select([*fields, ROW]), bool_array(chosen)))
     return found
 
 

@@ -22,7 +22,7 @@ from mlindex.engine.steps import Chain
 from mlindex.engine.tasks import Output, Task, grouped
 from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
-from mlindex.index.arrays import join, with_column
+from mlindex.index.arrays import filtered, join, with_column
 from mlindex.inputs import Fault, Faults, InputOptions, write_rejects
 from mlindex.inputs.base.input import MEDIA
 from mlindex.inputs.media.shards import Shards, kind_of, remove_abandoned, writing_shards
@@ -310,7 +310,7 @@ class _CopyBlock(Task[_Copied]):
         for name in fields:
             values = [_mapped(partial(_moved, ranges, r), v) for r, v in enumerate(columns[name])]
             batch = with_column(batch, name, pa.array(values, batch[name].type))
-        kept = batch.filter(pa.array([row not in lost for row in range(len(batch))]))
+        kept = filtered(batch, pa.array([row not in lost for row in range(len(batch))]))
         faults.flush()
         size = sum(part.length for part in ranges.values())
         return Output(self.spill([kept]), _Copied(fields, len(ranges), size, faults))

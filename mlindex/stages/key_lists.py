@@ -19,7 +19,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.steps import Step
 from mlindex.engine.work import Needs, Work
 from mlindex.errors import ArgumentError, ManifestError
-from mlindex.index.arrays import is_number, offsets_of, true_flags
+from mlindex.index.arrays import filtered, is_number, offsets_of, true_flags
 from mlindex.index.packs import PackFields, piece_bounds
 from mlindex.inputs import Input, extension
 from mlindex.stages.base import Context, Flag, ListStage
@@ -423,6 +423,6 @@ class _Without:
             if field.name in fields.lists:
                 column = self.packing.filled(self.packing.after_padding(field, column), slots)
             elif field.name in (fields.seq_lens, *fields.kept):
-                column = layout.listed(column.flatten().filter(wanted))
+                column = layout.listed(filtered(column.flatten(), wanted))
             columns.append(column)
         return pa.record_batch(columns, schema=batch.schema)

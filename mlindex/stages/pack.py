@@ -24,7 +24,7 @@ from mlindex.engine.spills import Place, Spilled
 from mlindex.engine.steps import Step
 from mlindex.engine.tasks import Block, Output, Task, grouped
 from mlindex.errors import ArgumentError, unknown
-from mlindex.index.arrays import bool_array, int_array, join, true_flags, with_column
+from mlindex.index.arrays import bool_array, int_array, join, take, true_flags, with_column
 from mlindex.index.packs import (
     ATTENTION_MASK,
     KEPT,
@@ -297,7 +297,7 @@ class Packing:
             slots, owners = packs.slots(self.length), ends.searchsorted(packs.starts, side="right")
             columns = [self.filled(one, slots) for one in values]
             columns.append(packs.listed(int_array(packs.lengths).cast(pa.int32())))
-            columns += [packs.listed(documents[name].take(int_array(owners))) for name in self.keep]
+            columns += [packs.listed(take(documents[name], owners)) for name in self.keep]
             yield pa.record_batch(columns, schema=schema)
 
     def after_padding(self, field: pa.Field, lists: pa.Array) -> pa.Array:
@@ -521,7 +521,7 @@ class _CountTokens(Task[TokenCounts]):
         lengths[list(faults)] = 0
         kept = np.flatnonzero(lengths)
         counts.empty += len(batch) - len(kept) - len(faults)
-        documents, lengths = documents.take(int_array(kept)), lengths[kept]
+        documents, lengths = take(documents, kept), lengths[kept]
         for name in counts.fits:
             own = packing.lengths(documents, name)
             counts.fits[name] += int((own == lengths).sum())

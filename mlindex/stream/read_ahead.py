@@ -122,9 +122,9 @@ class ReadAhead:
     def _decode(self, bundle: Bundle) -> None:
         reads = self._reading.pop(bundle)
         self._decode_room -= bundle.nbytes
-        # A failed read is raised when its bundle is claimed, and not before the earlier steps.
-        self._decoding[bundle] = self._decoder.submit(
-            lambda: bundle.gather.decode(
-                bundle.runs, [run for read in reads for run in read.result()]
-            )
-        )
+
+        def decode() -> Held:
+            fetched = [run for read in reads for run in read.result()]
+            return bundle.gather.decode(bundle.runs, fetched)
+
+        self._decoding[bundle] = self._decoder.submit(decode)

@@ -16,6 +16,7 @@ import xxhash
 
 from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, unknown
+from mlindex.index.arrays import filtered
 from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece, ParquetPiece
@@ -282,7 +283,7 @@ class _RangeMaker:
         for name in (name for name in FIELDS if any(name in found for found in probed)):
             columns[name] = pa.array([found.get(name) for found in probed], FIELDS[name])
             self.probed.add(name)
-        return pa.record_batch(columns).filter(kept)
+        return filtered(pa.record_batch(columns), kept)
 
     def _probe(self, value: Any) -> Probed | None:
         data, name = _content(_first(value))
