@@ -28,7 +28,7 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
     With `processes`, the build moves to worker processes at its first task that holds the GIL, and
     stays there: a file that had to be scanned in Python has to be read in Python too.
     """
-    _keep_freed_memory()
+    keep_freed_memory()
     count = workers or loky.cpu_count()
     processes = processes and count > 1 and not multiprocessing.current_process().daemon
     pool: Executor
@@ -66,7 +66,7 @@ def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
             threads.shutdown()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Once glibc has freed something this large, it reuses the memory of each batch.
 
     Until then it hands that back to the system every time, which costs a tenth of a build.
@@ -77,7 +77,7 @@ def _keep_freed_memory() -> None:
 def _end_with(parent: int) -> None:
     """Have this worker exit when `parent` has, since a killed parent cannot stop its workers."""
 
-    _keep_freed_memory()
+    keep_freed_memory()
 
     def watch() -> None:
         while os.getppid() == parent:

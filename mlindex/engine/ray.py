@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from mlindex.engine.local import keep_freed_memory
 from mlindex.engine.pieces import Runner
 from mlindex.errors import ArgumentError, MissingExtraError, MlindexError
 from mlindex.storage import Location, submitted_ahead
@@ -82,4 +83,5 @@ def _run(task: Callable[[], T], marker: Location | None) -> T:
             f"A Ray node cannot see {marker.parent.parent.parent}. "
             "Build on a store, or on a disk that every node mounts."
         )
+    keep_freed_memory()
     return task()

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tqdm import tqdm
-
 from mlindex.errors import warn
 from mlindex.wording import printable
 
@@ -28,6 +26,8 @@ class Report:
         if not (self.shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
             yield lambda _: None
             return
+        from tqdm import tqdm
+
         title = printable(title)
         with tqdm(desc=title, total=total or None, unit=unit, unit_scale=True, leave=False) as bar:
 

@@ -1,10 +1,11 @@
-"""Gathering one partition's part of a chunk from the bundles that hold it.
+"""Planning a rank's chunks, and gathering each partition's part of one from its bundles.
 
 A bundle's records are put in the order of their use once, while they are fresh in the processor's
 cache. A chunk then wants a slice of each bundle, and one `take` interleaves those.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -15,14 +16,20 @@ import pyarrow as pa
 from mlindex.errors import ArgumentError
 from mlindex.index.arrays import empty_batch, inverse, join, take
 from mlindex.index.lineage import RowMap
-from mlindex.order.draws import TrackDraws
+from mlindex.order.draws import Draws, TrackDraws, draw
 from mlindex.order.hashing import Ints
 from mlindex.order.lanes import divide
+from mlindex.order.phase import PartitionName, Phase
 from mlindex.stream.partition import Partition
 from mlindex.stream.runs import PRESENT, Fetched, Run, RunFinder, decode_runs, holes_of
+from mlindex.stream.stream import Stream
 
 _RUNS_IN_BUNDLE = 32  # Enough for all that a chunk opens.
 _PARTS_OF_RUN = 8
+
+# A chunk is large enough that its slice of each run is worth the call.
+_CHUNK_RUNS = 40  # As many records as that many runs have.
+_CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 
 
 class Pieces(NamedTuple):
@@ -185,3 +192,50 @@ class Gather:
 def _ascending(numbers: Ints) -> Ints:
     """A stable `argsort` of whole numbers. Narrow ones sort several times faster."""
     return numbers.astype(np.min_scalar_type(numbers.max())).argsort(kind="stable")
+
+
+class Plan(NamedTuple):
+    """Chunk `number` holds `draws` from step `start` on. `gathers` match their `by_track`."""
+
+    number: int
+    start: int
+    draws: Draws
+    gathers: list[Gather]
+
+
+def plans(stream: Stream, step: int, stop: int | None, chunk_bytes: int) -> Iterator[Plan]:
+    most, phase, limit = 1, None, 1
+    finders = defaultdict[PartitionName, RunFinder](RunFinder)
+    for number in itertools.count():
+        if step == stop:
+            return
+        current, _ = stream.timeline.phase_at(step)
+        if current is not phase:
+            phase, limit = current, _steps_per_chunk(stream, current, chunk_bytes)
+        most = min(most, limit, limit if stop is None else stop - step)
+        draws = draw(stream.timeline, step, most, stream.share)
+        # The limit is for average steps, and these may all fall on a source of large records.
+        while len(draws.sizes) > 1 and _bytes_of(stream, draws) > 2 * chunk_bytes:
+            draws = draw(stream.timeline, step, len(draws.sizes) // 2, stream.share)
+        gathers = [
+            Gather(p, stream.partition_of(p.track), stream.row_map(p), finders[p.track.name])
+            for p in draws.by_track
+        ]
+        yield Plan(number, step, draws, gathers)
+        step += len(draws.sizes)
+        most *= _CHUNK_GROWTH
+
+
+def _bytes_of(stream: Stream, draws: Draws) -> float:
+    return sum(len(p.positions) * stream.partition_of(p.track).row_bytes for p in draws.by_track)
+
+
+def _steps_per_chunk(stream: Stream, phase: Phase, chunk_bytes: int) -> int:
+    tracks = [track for track in phase.tracks if track.weight]
+    total = sum(track.weight for track in tracks)
+    runs = nbytes = 0.0  # What an average step takes.
+    for track in tracks:
+        records = track.weight / total * track.batch / stream.share.num_replicas
+        runs += records / track.run_rows
+        nbytes += records * stream.partition_of(track).row_bytes
+    return max(1, int(min(_CHUNK_RUNS / runs, chunk_bytes / nbytes)))

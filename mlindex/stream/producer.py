@@ -17,11 +17,10 @@ from mlindex.index.node import Branch, Node
 from mlindex.index.tree import TreeReader
 from mlindex.storage import Pool, Traffic
 from mlindex.storage.pool import THREAD_PREFIX
-from mlindex.stream.assembly import full_chunk, mended_chunks
 from mlindex.stream.blocks import BlockCache
 from mlindex.stream.cache import Cached, RunCache
-from mlindex.stream.chunk import Chunk
-from mlindex.stream.plans import Plan, plans
+from mlindex.stream.chunk import Chunk, full_chunk, mended_chunks
+from mlindex.stream.gather import Plan, plans
 from mlindex.stream.read_ahead import ReadAhead
 from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, Stream
 
