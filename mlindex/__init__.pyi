@@ -25,16 +25,16 @@ from .maintenance.gc import gc_index as gc_index
 from .maintenance.verify import verify_index as verify_index
 from .samplers.base import BaseSampler as BaseSampler
 from .samplers.keys import dict_to_yaml as dict_to_yaml
-from .samplers.mixture.sampler import MixtureOfSamplers as MixtureOfSamplers
-from .samplers.poisson.uniform import (
+from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
+from .samplers.poisson import (
     DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,
 )
-from .samplers.poisson.uniform import UniformWithReplacementSampler as UniformWithReplacementSampler
-from .samplers.positions.distributed import DistributedSampler as DistributedSampler
-from .samplers.positions.scepter import EvalDistributedSampler as EvalDistributedSampler
-from .samplers.positions.scepter import LoopSampler as LoopSampler
-from .samplers.positions.scepter import MultiFoldDistributedSampler as MultiFoldDistributedSampler
-from .samplers.positions.scepter import TorchDefault as TorchDefault
+from .samplers.poisson import UniformWithReplacementSampler as UniformWithReplacementSampler
+from .samplers.positions.samplers import DistributedSampler as DistributedSampler
+from .samplers.positions.samplers import EvalDistributedSampler as EvalDistributedSampler
+from .samplers.positions.samplers import LoopSampler as LoopSampler
+from .samplers.positions.samplers import MultiFoldDistributedSampler as MultiFoldDistributedSampler
+from .samplers.positions.samplers import TorchDefault as TorchDefault
 from .samplers.records.samplers import MultiLevelBatchSampler as MultiLevelBatchSampler
 from .samplers.records.samplers import (
     MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,
@@ -44,4 +44,4 @@ from .stream.options import ReadOptions as ReadOptions
 
 __version__: str
 from .maintenance.media import verify_media as verify_media
-from .samplers.records.budget import Budget as Budget
+from .samplers.records.arguments import Budget as Budget

@@ -84,7 +84,7 @@ def index(tmp_path_factory):
 @pytest.fixture
 def released_window(monkeypatch):
     """The default window was 1,024."""
-    for module in ("records.rules", "mixture.steps"):
+    for module in ("records.arguments", "mixture"):
         monkeypatch.setattr(f"mlindex.samplers.{module}.DEFAULT_WINDOW", 1024)
 
 

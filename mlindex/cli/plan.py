@@ -21,8 +21,8 @@ from mlindex.cli.pages.page import (
 )
 from mlindex.cli.pages.text import Row, share, sources_as_text
 from mlindex.errors import MlindexWarning
-from mlindex.order.limits import ends, first_step
 from mlindex.order.phase import PartitionName, partition_label
+from mlindex.order.timeline import ends, first_step
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.stream.forecast import Forecast, Intake, forecast, steps_by_partition, steps_by_source
 from mlindex.stream.media_cost import Drawn, MediaCost, media_cost

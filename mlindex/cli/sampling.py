@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlindex.cli import RARE, UsageError, flags
-from mlindex.config.building import arguments_from
+from mlindex.config.blocks import arguments_from
 from mlindex.order.schedule import DEFAULT_WINDOW
-from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
-from mlindex.samplers.records.assembly import open_index_steps
-from mlindex.samplers.records.budget import BatchSize, Budget
+from mlindex.samplers.records.arguments import (
+    BatchSize,
+    Budget,
+    MultiSourceArguments,
+    RecordArguments,
+)
+from mlindex.samplers.records.opening import open_index_steps
 from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import FIXED, SavedJob
 from mlindex.samplers.records.steps import IndexSteps

@@ -4,8 +4,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from mlindex.config.building import inherited, merged, name_in, sub_samplers, upper_cased
-from mlindex.config.files import ConfigSource, sampler_block
+from mlindex.config.blocks import (
+    ConfigSource,
+    inherited,
+    merged,
+    name_in,
+    sampler_block,
+    sub_samplers,
+    upper_cased,
+)
 from mlindex.errors import ArgumentError, unknown, warn
 from mlindex.samplers.keys import (
     COMMON_KEYS,
@@ -14,13 +21,13 @@ from mlindex.samplers.keys import (
     dict_to_yaml,
     is_ours,
 )
-from mlindex.samplers.mixture.sampler import MixtureOfSamplers
-from mlindex.samplers.poisson.uniform import (
+from mlindex.samplers.mixture import MixtureOfSamplers
+from mlindex.samplers.poisson import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,
 )
-from mlindex.samplers.positions.distributed import DistributedSampler
-from mlindex.samplers.positions.scepter import (
+from mlindex.samplers.positions.samplers import (
+    DistributedSampler,
     EvalDistributedSampler,
     LoopSampler,
     MultiFoldDistributedSampler,

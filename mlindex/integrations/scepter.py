@@ -5,7 +5,7 @@ from typing import Any
 
 from mlindex.config.registry import SAMPLERS
 from mlindex.errors import ArgumentError
-from mlindex.samplers.stepped import SteppedSampler
+from mlindex.samplers.base import SteppedSampler
 from mlindex.scepter.config import Config, as_config
 
 _DATA_KEYS = ("SAMPLER", "BATCH_SIZE", "NUM_FOLDS", "MODE")

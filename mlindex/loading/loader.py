@@ -13,9 +13,9 @@ from mlindex.index.index import Index, SourceView
 from mlindex.loading.dataset import RecordDataset, SkipCounts
 from mlindex.loading.pipeline import BatchPipeline, Collation, Grouping, Loaded
 from mlindex.samplers import guards
+from mlindex.samplers.base import SteppedSampler
 from mlindex.samplers.machine import Untaken
-from mlindex.samplers.mixture.sampler import MixtureOfSamplers
-from mlindex.samplers.stepped import SteppedSampler
+from mlindex.samplers.mixture import MixtureOfSamplers
 from mlindex.samplers.steps import damaged
 
 STATE_KEY = "mlindex"

@@ -17,8 +17,8 @@ from mlindex.loading.clumps import Spool
 from mlindex.loading.collation import EmptyBatchCollator, collate
 from mlindex.loading.dataset import RecordDataset, SkipCounts, fetcher_of
 from mlindex.order.hashing import derive_key
+from mlindex.samplers.base import SteppedSampler
 from mlindex.samplers.optional_torch import require_torch
-from mlindex.samplers.stepped import SteppedSampler
 from mlindex.samplers.steps import Steps
 
 # A batch, what was skipped in loading it, and its marks if it has a stand-in.

@@ -10,12 +10,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlindex.order.debts import Debts, Mixing
 from mlindex.order.hashing import Ints, derive_key, hashed
 from mlindex.order.passes import Numbering, PassOrder, Recut
 from mlindex.order.pooling import PooledBucket
 from mlindex.order.quotas import ONE, Name, Quotas
-from mlindex.order.schedule import WINDOW, Dealt, InTurn, Schedule
+from mlindex.order.schedule import WINDOW, Dealt, Debts, InTurn, Mixing, Schedule
 
 MaxPasses: TypeAlias = Mapping[str, Fraction]  # By source.
 Mix: TypeAlias = Literal["batch", "rank", "record"]

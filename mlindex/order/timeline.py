@@ -1,13 +1,18 @@
-"""A whole job: its phases, one after another."""
+"""A whole job: its phases, one after another, and where `max_passes` ends them.
+
+A source's buckets share its steps by what they have left, so they run out together. A new phase is
+therefore needed only when a source has ended, or when a spent bucket would come up again.
+"""
 
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from mlindex.errors import StateError
-from mlindex.order.limits import runs_out_at, within_limits
 from mlindex.order.passes import Numbering
 from mlindex.order.phase import (
     Epoch,
@@ -27,6 +32,8 @@ Curriculum: TypeAlias = Mapping[int, Sequence[Track]]
 # Past phases times partitions. With more, the oldest phases are forgotten, so that a job that keeps
 # changing its shares needs no more memory, and its states stay small enough to load.
 MOST_REMEMBERED = 500_000
+
+_LAST_STEP = 2**60
 
 
 def _only_appended(name: PartitionName, numbering: Numbering) -> Literal["same"]:
@@ -53,7 +60,7 @@ class Timeline:
 
     @classmethod
     def of(cls, rules: Rules, wanted: Wanted) -> "Timeline":
-        first = within_limits(Phase.first(rules, wanted.stages[0], wanted.max_passes))
+        first = _within_limits(Phase.first(rules, wanted.stages[0], wanted.max_passes))
         return cls(_extended([first], 0, wanted, _only_appended))
 
     def continued(self, step: int, wanted: Wanted, fate: Fate = _only_appended) -> "Timeline":
@@ -144,7 +151,7 @@ def _extended(phases: list[Phase], step: int, wanted: Wanted, fate: Fate) -> lis
         tracks, last = changes[first], phases[-1]
         if last.chooser == "slot" or _differs(last, tracks, wanted.max_passes):
             phases.append(_following(last, first, tracks, wanted.max_passes, fate))
-        while (end := runs_out_at(phases[-1])) is not None and (stop is None or end < stop):
+        while (end := _runs_out_at(phases[-1])) is not None and (stop is None or end < stop):
             phases.append(_following(phases[-1], end, tracks, wanted.max_passes, fate))
     return phases
 
@@ -163,7 +170,7 @@ def _differs(last: Phase, tracks: Sequence[Track], max_passes: MaxPasses) -> boo
 def _following(
     last: Phase, start: int, tracks: Sequence[Track], max_passes: MaxPasses, fate: Fate
 ) -> Phase:
-    phase = within_limits(replace(last.followed_by(start, tracks, fate), max_passes=max_passes))
+    phase = _within_limits(replace(last.followed_by(start, tracks, fate), max_passes=max_passes))
     if not phase.rules.endless:
         return phase
     return replace(phase, debts=phase.mixing.debts_after(last.mixing))
@@ -171,3 +178,61 @@ def _following(
 
 def _start(phase: Phase) -> int:
     return phase.start
+
+
+def _within_limits(phase: Phase) -> Phase:
+    """`phase` with weight 0 for the sources that have run out by its start."""
+    if not phase.max_passes:
+        return phase
+    going = {t.source for t, weight in zip(phase.tracks, phase.weights, strict=True) if weight}
+    tracks = (
+        track if track.source in going else track._replace(weight=0) for track in phase.tracks
+    )
+    return replace(phase, tracks=tuple(tracks))
+
+
+def _runs_out_at(phase: Phase) -> int | None:
+    """The step at which the limits end `phase`, if a job can reach it."""
+    if not (numbers := _limited(phase)):
+        return None
+    schedule = phase.schedule_at(phase.start)
+    needed = np.array([min(schedule.turns_for(n, phase.left[n]), 2 * _LAST_STEP) for n in numbers])
+    _, sources = np.unique([phase.tracks[n].source for n in numbers], return_inverse=True)
+
+    def has_ended(step: int) -> bool:
+        unfinished = np.bincount(sources, schedule.turns_at(step)[numbers] < needed)
+        return not unfinished.all() or bool((schedule.turns_at(step + 1)[numbers] > needed).any())
+
+    return first_step(has_ended, phase.start + 1, _LAST_STEP)
+
+
+def first_step(is_reached: Callable[[int], bool], earliest: int, about_last: int) -> int | None:
+    """The first step from `earliest` on that `is_reached`, which must hold for all later ones."""
+    steps = range(earliest, earliest + 1)
+    while not is_reached(steps[-1]):
+        if steps.stop > about_last:
+            return None
+        steps = range(steps.stop, steps.stop + 2 * len(steps))
+    return steps.start + bisect_left(steps, True, key=is_reached)
+
+
+def ends(phases: Sequence[Phase]) -> dict[PartitionName, int | None]:
+    """For each partition that has a limit, the first step after its last batch, or None."""
+    found: dict[PartitionName, int | None] = {}
+    for phase, following in zip(phases, [*phases[1:], None], strict=True):
+        for track, left in zip(phase.tracks, phase.left, strict=True) if phase.max_passes else ():
+            if track.source in phase.max_passes and (left or found.get(track.name) is None):
+                found[track.name] = None if left else phase.start
+        if following is not None and (numbers := _limited(phase)):
+            schedule = phase.schedule_at(phase.start)
+            taken = schedule.taken_at(following.start)
+            for number in (n for n in numbers if taken[n] == phase.left[n]):
+                turn = schedule.turns_for(number, phase.left[number]) - 1
+                found[phase.tracks[number].name] = schedule.step_of(number, turn) + 1
+    return found
+
+
+def _limited(phase: Phase) -> list[int]:
+    """The tracks that are drawn, and have a limit."""
+    tracks = enumerate(phase.tracks if phase.max_passes else ())
+    return [n for n, track in tracks if track.source in phase.max_passes and phase.weights[n]]

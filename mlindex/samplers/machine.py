@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mlindex.errors import StateError
 from mlindex.samplers import guards
-from mlindex.samplers.agreement import Agreement
+from mlindex.samplers.ranks import Agreement
 from mlindex.samplers.steps import Figures, Steps
 
 T = TypeVar("T")
@@ -170,7 +170,7 @@ class Machine(Generic[T]):
             guards.refuse_second_skip(self.step - (epoch.start if epoch else 0))
             self._resumed = self.step if epoch else None
         if self.agreement is not None:
-            self.agreement.check_settings(self.steps, self.step)
+            self.agreement.check_settings(self.steps.ranks, self.step, self._shared_settings)
         self.placed, self._asked, self._begun = False, None, epoch.number if epoch else None
         self._taken = 0
         if not self.is_child:
@@ -198,6 +198,9 @@ class Machine(Generic[T]):
         """Make a new iterator go on from the step that failed."""
         self._stand_at(step)
         self.placed = True
+
+    def _shared_settings(self, step: int) -> dict[str, Any]:
+        return {"kind": self.steps.kind} | self.steps.shared_settings(step)
 
     def _numbered_items(self, step: int, stop: int | None) -> Iterator[tuple[T, int]]:
         items = zip(self.steps.items(step, stop), itertools.count(step + 1))

@@ -2,13 +2,16 @@
 
 import json
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Mapping
+from operator import itemgetter
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 import xxhash
 
 from mlindex.errors import ArgumentError, FormatVersionError, StateError, whole_number
 from mlindex.order.phase import Epoch
+from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
 from mlindex.samplers.ranks import Ranks
 
 STATE_VERSION = 3
@@ -125,6 +128,22 @@ class Steps(ABC, Generic[T]):
         return number
 
 
+class Changes(tuple[tuple[int, T], ...]):
+    """The steps at which some setting of a job has changed, in order, each with the new value."""
+
+    def before(self, step: int) -> "Changes[T]":
+        return Changes(self[: bisect_left(self, step, key=itemgetter(0))])
+
+    def at(self, step: int) -> T | None:
+        count = bisect_right(self, step, key=itemgetter(0))
+        return self[count - 1][1] if count else None
+
+    def changed(self, step: int, value: T, remembered_from: int = 0) -> "Changes[T]":
+        """With `value` from `step` on, and without the changes whose steps are forgotten."""
+        first = max(0, bisect_right(self, remembered_from, key=itemgetter(0)) - 1)
+        return Changes((*self[first : bisect_left(self, step, key=itemgetter(0))], (step, value)))
+
+
 def save_state(steps: Steps[Any], step: int) -> dict[str, Any]:
     return {"kind": steps.kind, "state_version": STATE_VERSION, "step": step} | steps.state(step)
 
@@ -157,6 +176,13 @@ def dataset_size(name: str, value: Any) -> int:
     if size >= 2**63:
         raise ArgumentError(f"{name} must be below 2^63, not {size:,}.")
     return size
+
+
+def checked_window(value: Any) -> int:
+    window = whole_number("window", value, None)
+    if not SMALLEST_WINDOW <= window <= WINDOW:
+        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
+    return window
 
 
 def damaged(fault: str) -> StateError:

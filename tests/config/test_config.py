@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from mlindex import SAMPLERS, ArgumentError, MlindexWarning
-from mlindex.config.building import arguments_from
-from mlindex.samplers.records.assembly import open_index_steps
+from mlindex.config.blocks import arguments_from
+from mlindex.samplers.records.opening import open_index_steps
 from tests.scepter.files import lines, multi_level, take, write
 
 TRAINING = """
@@ -52,8 +52,8 @@ def test_the_commands_sampler_draws_what_the_registrys_does(training):
 
 def test_a_config_is_read_without_torch(training):
     code = (
-        "import sys; from mlindex.config.building import arguments_from;"
-        "from mlindex.samplers.records.assembly import open_steps;"
+        "import sys; from mlindex.config.blocks import arguments_from;"
+        "from mlindex.samplers.records.opening import open_steps;"
         "assert len(next(open_steps(arguments_from(sys.argv[1])).items(0, 1))) == 3;"
         "assert 'torch' not in sys.modules"
     )

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlindex.order.debts import Mixing
 from mlindex.order.quotas import integer_weights
+from mlindex.order.schedule import Mixing
 
 
 def errors(changes, *, window=1024, one_chooser=True, keep_debts=True):

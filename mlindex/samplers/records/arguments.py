@@ -4,26 +4,91 @@
 """
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, TypeAlias, get_args
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, get_args
 
 from mlindex.errors import ArgumentError, unknown, whole_number
-from mlindex.order.phase import Mix
-from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
+from mlindex.order.phase import Mix, PartitionName, Rules, partition_label
+from mlindex.order.schedule import DEFAULT_WINDOW, WINDOW
 from mlindex.samplers.keys import from_block
 from mlindex.samplers.opening import IndexFile
-from mlindex.samplers.records.budget import BatchSize, Budget
-from mlindex.samplers.records.shares import Blend
+from mlindex.samplers.records.shares import Blend, exact_share
+from mlindex.samplers.steps import checked_window
 from mlindex.scepter.lists import size_pair
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions
 from mlindex.stream.packs import SeqLen
+from mlindex.wording import counted, option
+
+if TYPE_CHECKING:
+    from mlindex.builder.statistics import Measure
 
 RecordFormat: TypeAlias = Literal["dict", "arrow", "numpy", "torch", "scepter"]
 
 _DEFAULT_READ = ReadOptions()
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A `batch_size` in tokens or seconds: as many records as fit in `limit` once they are padded.
+
+    Each bucket's batch is `limit` divided by the bucket's upper edge, or by its largest value if it
+    has no edge. So the count times the longest record never exceeds `limit`.
+
+    Args:
+        field: What is counted, such as "duration" or "len(input_ids)".
+        limit: The most for one rank's batch.
+        max_records: The most records in one rank's batch, however short they are.
+    """
+
+    field: str
+    limit: float
+    max_records: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, str):
+            raise ArgumentError(
+                f"A Budget begins with a field, as in Budget('duration', 300), not {self.field!r}."
+            )
+        if not exact_share("A Budget's limit", self.limit):
+            raise ArgumentError("A Budget's limit must be above 0.")
+        if self.max_records is not None:
+            whole_number("max_records", self.max_records, 1)
+
+    def records(self, name: PartitionName, measure: "Measure") -> int:
+        """The batch size of the partition `name`, in which `field` has this `measure`."""
+        limit, label = exact_share("limit", self.limit), partition_label(name)
+        largest = measure.largest
+        if measure.missing or largest is None:
+            raise ArgumentError(
+                f"{label} has {counted(measure.missing, 'record')} without {self.field}, which no "
+                f"budget can fit. Remove them with `mlindex update INDEX --where "
+                f"'{self.field} != null'`."
+            )
+        if largest > limit:
+            raise ArgumentError(
+                f"{label} has a record whose {self.field} is {largest:,}, over the budget of "
+                f"{self.limit:,}. Raise the budget, or remove such records with `mlindex update "
+                f"INDEX --where '{self.field} <= {self.limit}'`."
+            )
+        longest = Fraction(largest)
+        if measure.edge is not None:  # An update can raise values past their bucket's edge.
+            longest = max(longest, Fraction(str(measure.edge)))
+        if longest > 0:
+            return min(max(1, math.floor(limit / longest)), self.max_records or 2**62)
+        if self.max_records is None:
+            raise ArgumentError(
+                f"{label} has no {self.field} above 0, so any number of records would fit the "
+                f"budget. Give {option('max_records')}."
+            )
+        return self.max_records
+
+
+BatchSize: TypeAlias = int | Budget | Mapping[Any, int | Budget]
 
 
 @dataclass(frozen=True)
@@ -77,11 +142,8 @@ class RecordArguments:
                 raise ArgumentError(f"{field.name} must be True or False, not {value!r}.")
         if self.min_bucket is not None:
             whole_number("min_bucket", self.min_bucket, 1)
-        window = WINDOW if self.window is None else whole_number("window", self.window, None)
-        if not SMALLEST_WINDOW <= window <= WINDOW:
-            raise ArgumentError(
-                f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}."
-            )
+        if self.window is not None:
+            checked_window(self.window)
         if not isinstance(self.read, ReadOptions):
             raise ArgumentError(f"read must be a ReadOptions, not {self.read!r}.")
 
@@ -93,6 +155,36 @@ class RecordArguments:
     def bucket(self) -> str | None:
         """The buckets that the data must have, or get when it is converted."""
         return None
+
+    @property
+    def in_columns(self) -> bool:
+        return self.record_format not in ("dict", "scepter")
+
+    @property
+    def endless_for(self) -> str | None:
+        """An argument that only an endless job can have, if one was given."""
+        blend = self.blend
+        needs = [*blend.given, *(n for n in ("share_by", "max_passes") if getattr(blend, n))]
+        needs += [option("mix", "rank")] if self.mix == "rank" else []
+        return needs[0] if needs else None
+
+    def rules(self, seed: int, *, held_out: bool) -> Rules:
+        """Those of a job that has loaded no state."""
+        needing = self.endless_for
+        endless = bool((needing or not held_out) if self.endless is None else self.endless)
+        if needing and not endless:
+            raise not_in_epochs(needing, is_chosen=True)
+        if self.blend.max_passes and self.mix == "rank":
+            raise ArgumentError(no_limits_by_rank())
+        if endless and self.padding is not None and not self.padding:
+            raise ArgumentError(
+                f"{option('padding', False)} lets ranks make unequal steps in an epoch, so it "
+                f"needs {option('endless', False)}."
+            )
+        # An epoch is exact with any window, and the largest mixes its partitions best.
+        window = int(self.window or (DEFAULT_WINDOW if endless else WINDOW))
+        drop_last = bool(self.drop_last) and not endless  # An endless job has no short step.
+        return Rules(seed, self.mix or "batch", bool(self.shuffle), endless, drop_last, window)
 
 
 @dataclass(frozen=True)
@@ -128,6 +220,20 @@ class ResolutionArguments(RecordArguments):
         high = whole_number("MAX_BUCKET_RESO", self.max_bucket_reso, low)
         size = "x".join(map(str, dict.fromkeys(sides)))
         return f"aspect:{size},min={low},max={high},step={step}"
+
+
+def not_in_epochs(argument: str, *, is_chosen: bool) -> ArgumentError:
+    why = (
+        option("endless", False) if is_chosen else f"Without {option('endless', True)}, this split"
+    )
+    return ArgumentError(f"{why} draws each record once an epoch, so it excludes {argument}.")
+
+
+def no_limits_by_rank() -> str:
+    return (
+        f"{option('max_passes')} needs {option('mix', 'batch')} or 'record': with 'rank', a source "
+        "could stop only at the end of a window."
+    )
 
 
 def with_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:

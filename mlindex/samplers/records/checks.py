@@ -58,6 +58,14 @@ def warn_of_emptied(names: Sequence[str]) -> None:
     )
 
 
+def refuse_unchosen_end(argument: str) -> None:
+    raise ArgumentError(
+        f"This split is held out, so by default an iteration draws each record once, which "
+        f"excludes {argument}. To evaluate on every record, leave that out. To keep it and draw "
+        f"without end, pass {option('endless', True)}."
+    )
+
+
 def refuse_unchosen_mix(sources: Mapping[str, SourceMeta], timeline: Timeline) -> None:
     """Sources that are one data set's classes or languages may or may not belong in one batch."""
     if not any(source.family for source in sources.values()):

@@ -4,50 +4,55 @@ import importlib.util
 import itertools
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, MissingExtraError, unknown
+from mlindex.index.index import Index
 from mlindex.index.packs import check_drawn_tokenizers
 from mlindex.index.records import RecordMaker
 from mlindex.index.root import SourceMeta
 from mlindex.order.phase import PartitionName
-from mlindex.scepter.records import Finisher
-from mlindex.storage.web_records import marked
+from mlindex.samplers.opening import Opened
+from mlindex.samplers.records.arguments import MultiSourceArguments, RecordArguments
+from mlindex.scepter.lists import ScepterIndex
+from mlindex.scepter.records import DEFAULT_IMAGE_SIZE, Finisher, ScepterOptions
+from mlindex.storage.web_records import is_on_the_web, marked
 from mlindex.stream.formats import tensor_schema
 from mlindex.stream.partition import Partition
 from mlindex.wording import option
 
 
-@dataclass(frozen=True)
-class RecordOptions:
+class RecordLayout:
     """What a sampler's records hold, and in which format its batches come.
 
-    A column or prefix applies to the sources that have that field or attribute. `web_prefixes`
-    is set if the index is on the web, and holds what the user puts before its paths.
+    A column or prefix applies to the sources that have that field or attribute. `finisher` applies
+    SCEPTER's options, if there are any.
     """
 
-    columns: Sequence[str] | None = None
-    prefixes: Mapping[str, str] | None = None
-    with_source: bool = False
-    with_ids: bool = False
-    with_seeds: bool = False
-    record_format: str = "dict"
-    mix_tokenizers: bool = False
-    web_prefixes: tuple[str, ...] | None = None
+    def __init__(self, given: RecordArguments, scepter: ScepterOptions, opened: Opened) -> None:
+        data, is_multi = opened.data, isinstance(given, MultiSourceArguments)
+        self.record_format = given.record_format if given.in_columns else "dict"
+        self.columns = given.columns or (scepter.fields if given.in_columns else given.columns)
+        self.prefixes, self._mix_tokenizers = given.prefixes, given.mix_tokenizers
+        self._with_ids, self._with_seeds = given.with_ids, given.with_seeds
+        self._web_prefixes = None  # If the index is on the web, what the user puts before paths.
+        if is_on_the_web(data.folder if isinstance(data, Index) else data.location):
+            own = given.prefixes.values() if isinstance(given.prefixes, Mapping) else ()
+            self._web_prefixes = tuple(filter(None, [*own, scepter.path_prefix]))
+        self.finisher = None if given.in_columns else _finisher(given, scepter, opened)
+        self._with_source = is_multi or given.with_ids or self.finisher is not None
 
-    def finished(
-        self, batches: Generator[Any, None, None], finisher: Finisher | None
-    ) -> Generator[Any, None, None]:
+    def finished(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         """`batches` as they are handed out. None stands for a step that this rank sits out."""
         with closing(batches):
             for batch in batches:
-                if batch is not None and finisher:
-                    batch = finisher(batch)
-                if batch is not None and self.web_prefixes is not None:
-                    batch = marked(batch, self.web_prefixes)
+                if batch is not None and self.finisher:
+                    batch = self.finisher(batch)
+                if batch is not None and self._web_prefixes is not None:
+                    batch = marked(batch, self._web_prefixes)
                 yield batch
 
     def partitions(self, sources: Iterable[SourceMeta]) -> dict[PartitionName, Partition]:
@@ -60,9 +65,9 @@ class RecordOptions:
                     meta,
                     columns=self.columns,
                     prefixes=self.prefixes,
-                    with_source=self.with_source or self.with_ids,
-                    with_row=self.with_ids,
-                    with_seed=self.with_seeds,
+                    with_source=self._with_source,
+                    with_row=self._with_ids,
+                    with_seed=self._with_seeds,
                     record_format=self.record_format,
                 )
                 found[source.name, meta.bucket] = Partition(source, meta, first_row, maker)
@@ -76,7 +81,7 @@ class RecordOptions:
             raise ArgumentError(f"columns must be a list of names, not {self.columns!r}.")
         if not isinstance(self.prefixes, Mapping | None):
             raise ArgumentError(f"prefixes must map fields to text, not be {self.prefixes!r}.")
-        if not self.mix_tokenizers:
+        if not self._mix_tokenizers:
             check_drawn_tokenizers(sources, self.columns)
         is_text = {source.name: _is_text(source) for source in sources}
         known = dict.fromkeys(name for names in is_text.values() for name in names)
@@ -95,6 +100,31 @@ class RecordOptions:
                     raise ArgumentError(
                         f"{name!r} of {source!r} is not text, so it takes no prefix."
                     )
+        if self.finisher:
+            for one in sources:
+                for partition in one.partitions:
+                    self.finisher.check(one.name, {**one.attributes, **partition.attributes})
+
+
+def _finisher(given: RecordArguments, scepter: ScepterOptions, opened: Opened) -> Finisher | None:
+    is_multi, as_text = isinstance(given, MultiSourceArguments), given.record_format == "scepter"
+    scepter = replace(scepter, oss_prefix=scepter.oss_prefix or opened.oss_prefix)
+    if opened.lines and not (is_multi or given.columns or scepter.image_size):
+        scepter = replace(scepter, image_size=[DEFAULT_IMAGE_SIZE] * 2)
+    if isinstance(opened.data, ScepterIndex):
+        assert opened.lines is not None
+        fields = {entry.source: list(opened.lines.fields) for entry in opened.data.entries}
+    elif as_text or scepter.fields or scepter.change_records:
+        fields = {source.name: source.schema.names for source in opened.data.root.sources}
+    else:
+        return None
+    return Finisher(
+        scepter,
+        "dict" if not as_text else "multi" if is_multi else "single",
+        fields,
+        with_source=given.with_ids or (is_multi and not as_text),
+        path_field="img_path" if given.bucket and "img_path" in (scepter.fields or ()) else None,
+    )
 
 
 def check_mixable(partitions: Sequence[Partition], *, same_types: bool) -> None:

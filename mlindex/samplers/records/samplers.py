@@ -6,19 +6,18 @@ from typing import Any
 
 from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
-from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
-from mlindex.samplers.mistakes import takes
+from mlindex.samplers.base import SteppedSampler, described_shares
+from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of, takes
 from mlindex.samplers.records.arguments import (
     MultiSourceArguments,
     RecordArguments,
     ResolutionArguments,
     with_objects,
 )
-from mlindex.samplers.records.assembly import open_steps
+from mlindex.samplers.records.opening import open_steps
 from mlindex.samplers.records.shares import Blend, Probabilities
 from mlindex.samplers.records.steps import IndexSteps
 from mlindex.samplers.records.walk import WalkSteps
-from mlindex.samplers.stepped import SteppedSampler, described_shares
 from mlindex.scepter.config import as_config
 
 

@@ -6,18 +6,16 @@ Once checked, such a name ends in a slash. A source belongs to the longest name 
 
 import decimal
 import math
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.order.quotas import integer_weights
-from mlindex.samplers.steps import damaged
 from mlindex.wording import option
 
 Probabilities: TypeAlias = Mapping[str, float] | Mapping[int, Mapping[str, float]]
@@ -147,54 +145,6 @@ class CheckedBlend:
         return f"{derive_key(repr(parts)):016x}"
 
 
-class _LiveChange(NamedTuple):
-    step: int
-    curriculum: Mapping[int, Shares]
-
-
-@dataclass(frozen=True)
-class LiveShares:
-    """What `set_probabilities` has given a job at each step, which its states carry on."""
-
-    changes: tuple[_LiveChange, ...] = ()
-
-    @classmethod
-    def restored(cls, state: Mapping[str, Any], digest: str) -> "LiveShares":
-        """The live shares of `state`, unless the constructor's, which have `digest`, are new."""
-        if state.get("shares_digest", digest) != digest or "live_shares" not in state:
-            return cls()
-        try:
-            curriculum = {
-                int(start): {name: Fraction(share) for name, share in stage.items()}
-                for start, stage in state["live_shares"].items()
-            }
-        except (AttributeError, ValueError, ZeroDivisionError):
-            raise damaged("its live shares cannot be read") from None
-        return cls((_LiveChange(0, curriculum),))
-
-    @property
-    def latest(self) -> Any:
-        """The probabilities that replace the constructor's, or None."""
-        return self.changes[-1].curriculum if self.changes else None
-
-    def changed(self, step: int, curriculum: Any, remembered_from: int) -> "LiveShares":
-        """With `curriculum` from `step` on, and without the changes whose steps are forgotten."""
-        first = max(0, bisect_right(self.changes, remembered_from, key=_step) - 1)
-        kept = self.changes[first : bisect_left(self.changes, step, key=_step)]
-        return LiveShares((*kept, _LiveChange(step, curriculum)))
-
-    def written(self, step: int) -> dict[str, Any]:
-        """What a state at `step` holds of this. Shares are text, so that they stay exact."""
-        count = bisect_right(self.changes, step, key=_step)
-        if not count:
-            return {}
-        stages = {
-            str(start): {name: str(share) for name, share in stage.items()}
-            for start, stage in self.changes[count - 1].curriculum.items()
-        }
-        return {"live_shares": stages}
-
-
 def owner(source: str, names: Collection[str]) -> str | None:
     """Which of the checked `names` stands for `source`."""
     if source in names:
@@ -279,7 +229,3 @@ def _root(ratio: Fraction, degree: Fraction) -> Fraction:
 def _normalised(shares: Shares) -> list[tuple[str, int]]:
     weights = zip(shares, integer_weights(list(shares.values())), strict=True)
     return sorted((name, weight) for name, weight in weights if weight)
-
-
-def _step(change: _LiveChange) -> int:
-    return change.step

@@ -16,29 +16,26 @@ import pickle
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from mlindex.errors import FormatVersionError, MissingExtraError, StateError, warn, whole_number
 from mlindex.index.index import Index
 from mlindex.index.root import PartitionMeta, Root
-from mlindex.order.debts import Debts
 from mlindex.order.passes import Numbering, Recut
 from mlindex.order.phase import (
     Cursor,
-    MaxPasses,
     PartitionName,
     Phase,
     Rules,
     Track,
     weights_by_source,
 )
-from mlindex.order.schedule import WINDOW
+from mlindex.order.schedule import WINDOW, Debts
 from mlindex.order.timeline import Curriculum, changes_at
-from mlindex.samplers.records.budget import BatchSize
-from mlindex.samplers.records.shares import Blend
-from mlindex.samplers.steps import STATE_VERSION, damaged, json_checksum
+from mlindex.samplers.records.arguments import BatchSize
+from mlindex.samplers.records.shares import Blend, Shares
+from mlindex.samplers.steps import STATE_VERSION, Changes, damaged, json_checksum
 from mlindex.storage import Location
 from mlindex.stream.renumbering import Renumbering
 
@@ -106,31 +103,6 @@ class PhaseWriter:
         return "".join([*self._text, base64.b64encode(end).decode()])
 
 
-@dataclass(frozen=True)
-class WorldSizes:
-    """Each step at which the number of ranks changed, with that number. It begins as 1."""
-
-    changes: tuple[tuple[int, int], ...] = ()
-
-    @classmethod
-    def read(cls, state: Mapping[str, Any]) -> "WorldSizes":
-        try:
-            pairs = state.get("world_sizes", ())
-            return cls(
-                tuple((whole_number("step", a), whole_number("size", b, 1)) for a, b in pairs)
-            )
-        except (TypeError, ValueError):
-            raise damaged("its world_sizes cannot be read") from None
-
-    def written(self, step: int) -> list[list[int]]:
-        return [[start, size] for start, size in self.changes if start < step]
-
-    def continued(self, step: int, size: int) -> "WorldSizes":
-        kept = tuple(change for change in self.changes if change[0] < step)
-        is_same = size == (kept[-1][1] if kept else 1)
-        return WorldSizes(kept if is_same else (*kept, (step, size)))
-
-
 class SavedJob:
     """What a state alone tells of the job that saved it, for the commands.
 
@@ -148,7 +120,7 @@ class SavedJob:
         limits = state.get("max_passes", {})
         self.max_passes: Any = {name: Fraction(passes) for name, passes in limits.items()} or None
         self.min_bucket: int | None = state.get("min_bucket")
-        self._sizes = {0: state.get("num_replicas"), **dict(WorldSizes.read(state).changes)}
+        self._sizes = {0: state.get("num_replicas"), **dict(read_world_sizes(state))}
         self.world_size = whole_number("world size", [*self._sizes.values()][-1] or 1, 1)
 
     @classmethod
@@ -253,6 +225,26 @@ class SavedJob:
 def saved_rules(state: Mapping[str, Any]) -> Rules:
     settings = {"window": WINDOW, **state}
     return Rules(*(settings[name] for name in FIXED))
+
+
+def read_world_sizes(state: Mapping[str, Any]) -> Changes[int]:
+    """The number of ranks is 1 before the first change."""
+    try:
+        pairs = state.get("world_sizes", ())
+        return Changes((whole_number("step", a), whole_number("size", b, 1)) for a, b in pairs)
+    except (TypeError, ValueError):
+        raise damaged("its world_sizes cannot be read") from None
+
+
+def read_live_shares(state: Mapping[str, Any]) -> dict[int, Shares]:
+    """The curriculum that `set_probabilities` last gave the job, if any."""
+    try:
+        return {
+            int(start): {name: Fraction(share) for name, share in stage.items()}
+            for start, stage in state.get("live_shares", {}).items()
+        }
+    except (AttributeError, ValueError, ZeroDivisionError):
+        raise damaged("its live shares cannot be read") from None
 
 
 def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
@@ -370,7 +362,7 @@ def encode_phase(phase: Phase) -> dict[str, Any]:
     ]:
         item["clumped"] = clumped
     if phase.max_passes:
-        item["max_passes"] = sorted(map(list, encode_limits(phase.max_passes).items()))
+        item["max_passes"] = sorted(map(list, encode_shares(phase.max_passes).items()))
     if phase.owed_records is not None:
         item["owed_records"] = list(phase.owed_records)
     return item
@@ -405,9 +397,9 @@ def decode_track(values: Sequence[Any]) -> Track:
     return Track(source, bucket, fingerprint, rows, run_rows, lanes, batch, weight, any(clumped))
 
 
-def encode_limits(max_passes: MaxPasses) -> dict[str, str]:
+def encode_shares(shares: Mapping[str, Fraction]) -> dict[str, str]:
     """As text, so that they stay exact."""
-    return {name: str(passes) for name, passes in max_passes.items()}
+    return {name: str(share) for name, share in shares.items()}
 
 
 def _encode_cursor(cursor: Cursor) -> list[int]:

@@ -11,26 +11,25 @@ from mlindex.order.phase import Epoch, PartitionName, Track, weights_by_source
 from mlindex.order.timeline import Curriculum, Timeline, Wanted, changes_at
 from mlindex.samplers.ranks import Ranks
 from mlindex.samplers.records import checks
-from mlindex.samplers.records.arguments import RecordArguments
-from mlindex.samplers.records.layout import RecordOptions, check_mixable
-from mlindex.samplers.records.rules import Choices, no_limits_by_rank
-from mlindex.samplers.records.shares import CheckedBlend, LiveShares, Probabilities, owner
+from mlindex.samplers.records.arguments import RecordArguments, no_limits_by_rank, not_in_epochs
+from mlindex.samplers.records.layout import RecordLayout, check_mixable
+from mlindex.samplers.records.shares import CheckedBlend, Probabilities, Shares, owner
 from mlindex.samplers.records.state import (
     FIXED,
     NOT_THIS_WALK,
     PhaseWriter,
-    WorldSizes,
     differences,
-    encode_limits,
+    encode_shares,
     encode_track,
     other_data,
+    read_live_shares,
     read_phases,
+    read_world_sizes,
     require_same_batches,
     saved_rules,
 )
 from mlindex.samplers.records.tracks import TrackMaker
-from mlindex.samplers.steps import Steps, require_same
-from mlindex.scepter.records import Finisher
+from mlindex.samplers.steps import Changes, Steps, require_same
 from mlindex.stream.batches import Usage, batches
 from mlindex.stream.forecast import Consumption
 from mlindex.stream.packs import SeqLens
@@ -40,7 +39,7 @@ from mlindex.wording import option
 
 
 class IndexSteps(Steps[Any]):
-    """`stream` is what is read, and in which order. `finisher` applies SCEPTER's options.
+    """`stream` is what is read, and in which order.
 
     If `index` was converted on opening, and shuffled, `unshuffled` makes the same steps over the
     input's order. A state that was saved before conversions were shuffled needs those.
@@ -53,23 +52,28 @@ class IndexSteps(Steps[Any]):
         index: Index,
         given: RecordArguments,
         ranks: Ranks,
-        options: RecordOptions,
-        finisher: Finisher | None = None,
-        unshuffled: Callable[[], "IndexSteps"] | None = None,
+        layout: RecordLayout,
+        unshuffled: Callable[[], Any] | None = None,
     ) -> None:
         super().__init__(ranks)
         self.index, self.seed = index, int(given.seed)
-        self.yields = "record lists" if options.record_format == "dict" else "columns"
+        self.yields = "columns" if given.in_columns else "record lists"
         self.held_out, self.shuffle = index.root.is_held_out, bool(given.shuffle)
+        self.padding = None if given.padding is None else bool(given.padding)
         self.maker = TrackMaker(index, given, ranks.share.num_replicas)
-        self._options, self._finisher, self._unshuffled = options, finisher, unshuffled
-        self._usage, self._writer, self._live = Usage(), PhaseWriter(), LiveShares()
-        self._digest, self._consumption = self.maker.blend.digest(), Consumption()
-        self._world_sizes = WorldSizes().continued(0, ranks.share.num_replicas)
+        self._layout, self._unshuffled = layout, unshuffled
+        self._usage, self._writer, self._consumption = Usage(), PhaseWriter(), Consumption()
+        self._digest = self.maker.blend.digest()
+        self._live = Changes[Mapping[int, Shares]]()  # What `set_probabilities` has given.
+        self._note_world_size(Changes(), 0)
         self._largest_batch, self._seq_len = 1, given.seq_len
         self._own_steps: tuple[Timeline, Epoch, int] | None = None  # The latest.
-        self._given = Choices.of(given, ranks.stream_seed(self.seed), held_out=self.held_out)
-        self._choose(self._given)
+        self._rules = given.rules(ranks.stream_seed(self.seed), held_out=self.held_out)
+        # A loaded state decides the rules that the caller has left open.
+        self._open = {name for name in ("mix", "window") if getattr(given, name) is None}
+        self._open |= {"endless"} if given.endless is None and self.held_out else set()
+        self._first_rules, self._endless_for = self._rules, given.endless_for
+        self._is_restored = False
         self._stages = self._plan(self.maker.blend)
         self._empty = self.maker.empty(self.maker.blend)
         if index.root.base_version == 1:  # No update has emptied them, so no state has drawn them.
@@ -96,13 +100,15 @@ class IndexSteps(Steps[Any]):
         return super().evaluates or all(name in self.maker.sources for name in beside)
 
     def check_start(self) -> None:
-        self._choices.refuse_unchosen_end()
+        unchosen = () if self._is_restored else self._open
+        if "endless" in unchosen and self._endless_for:
+            checks.refuse_unchosen_end(self._endless_for)
         checks.refuse_empty(self._empty)
         timeline = self.stream.timeline
         is_evaluation = self.evaluates and not self._rules.endless
         if is_evaluation and self.padding is None:
             checks.refuse_unchosen_padding(timeline.phases[-1], self.ranks.share.num_replicas)
-        if not is_evaluation and self._choices.mix is None:
+        if not is_evaluation and "mix" in unchosen:
             checks.refuse_unchosen_mix(self.maker.sources, timeline)
 
     def items(self, step: int, stop: int | None) -> Generator[Any, None, None]:
@@ -113,11 +119,11 @@ class IndexSteps(Steps[Any]):
             step,
             end if runs_out else stop,
             self._usage,
-            record_format=self._options.record_format,
+            record_format=self._layout.record_format,
             seq_lens=self._seq_lens,
             skip_padding=self.padding is False,
         )
-        yield from self._options.finished(made, self._finisher)
+        yield from self._layout.finished(made)
         if end is not None and runs_out:
             raise ArgumentError(checks.nothing_left(self.stream.timeline.phase_at(end)[0].start))
 
@@ -187,19 +193,21 @@ class IndexSteps(Steps[Any]):
         self._stages = {0: tracks}
 
     def state(self, step: int) -> dict[str, Any]:
-        timeline, live = self.stream.timeline, self._live.written(step)
+        timeline, live = self.stream.timeline, self._live.at(step)
         phases = timeline.before(step)
-        state = self._settings() | {"shares_digest": self._digest} | live
+        state = self._settings() | {"shares_digest": self._digest}
+        if live:
+            state["live_shares"] = {str(start): encode_shares(own) for start, own in live.items()}
         if self.padding is not None:
             state["padding"] = self.padding
         # The rest is for the commands, which have no sampler.
         coming = timeline.phase_at(changes_at(phases[-1], step))[0] if live else phases[-1]
         if coming is not phases[-1]:
             state["next_partitions"] = [[*encode_track(t), t.clumped] for t in coming.drawn]
-        if sizes := self._world_sizes.written(step if coming is phases[-1] else step + 1):
-            state["world_sizes"] = sizes
+        if sizes := self._world_sizes.before(step if coming is phases[-1] else step + 1):
+            state["world_sizes"] = list(map(list, sizes))
         if self.maker.blend.max_passes:
-            state["max_passes"] = encode_limits(self.maker.blend.max_passes)
+            state["max_passes"] = encode_shares(self.maker.blend.max_passes)
         if self.maker.min_bucket:
             state["min_bucket"] = self.maker.min_bucket
         return state | self._writer.written(phases)
@@ -216,9 +224,12 @@ class IndexSteps(Steps[Any]):
     def _go_on_from(self, state: Mapping[str, Any], step: int) -> None:
         """`restore`, except that it may have changed these steps when it raises."""
         rules, made_with, blend = saved_rules(state), self._rules, self.maker.blend
-        # Before version 3, padding was not a choice.
-        padding = state.get("padding", True if state["state_version"] < 3 else None)
-        self._choose(replace(self._given, padding=self.padding).completed_by(rules, padding))
+        taken = self._first_rules._replace(**{name: getattr(rules, name) for name in self._open})
+        endless = taken.endless or self._first_rules.endless  # Or else the state is refused.
+        self._rules = taken._replace(endless=endless, drop_last=taken.drop_last and not endless)
+        self._is_restored = True
+        if self.padding is None:  # Before version 3, it was not a choice.
+            self.padding = state.get("padding", True if state["state_version"] < 3 else None)
         require_same({"window": rules.window, **state}, **self._settings())
         if blend.max_passes and rules.mix == "rank":
             raise StateError(f"The state was saved with mix='rank'. {no_limits_by_rank()}")
@@ -226,9 +237,12 @@ class IndexSteps(Steps[Any]):
             self._stages = self._plan(blend)
         saved = Timeline(read_phases(state, self._rules))
         last, stages = saved.phases[-1], self._stages
-        self._live = LiveShares.restored(state, self._digest)
-        if self._live.latest is not None:
-            blend, stages = self._saved_stages(self._live.latest)
+        # Shares that were set live go on, unless the constructor's have been changed.
+        is_same = state.get("shares_digest", self._digest) == self._digest
+        live = read_live_shares(state) if is_same else {}
+        self._live = Changes([(0, live)] if live else [])
+        if live:
+            blend, stages = self._saved_stages(live)
         foreign = differences(state, self.stream.renumbering, self.index.root)
         # A source that is no longer drawn may have changed, but something must be the same.
         if len(foreign) == len(last.tracks):
@@ -236,7 +250,7 @@ class IndexSteps(Steps[Any]):
         require_same_batches(last, step, stages)
         wanted = Wanted(stages, blend.max_passes)
         self._adopt(saved.continued(step, wanted, self.stream.renumbering.fate), step, foreign)
-        self._world_sizes = WorldSizes.read(state).continued(step, self.ranks.share.num_replicas)
+        self._note_world_size(read_world_sizes(state), step)
         earlier = (track.batch for phase in saved.phases for track in phase.tracks)
         self._largest_batch = max(self._largest_batch, *earlier)
         self._empty = self._never_drawn(blend, last.tracks)
@@ -245,8 +259,9 @@ class IndexSteps(Steps[Any]):
         elif state.get("shares_digest") != self._digest:
             checks.warn_of_other_shares(last, step, wanted, blend)
 
-    def _choose(self, choices: Choices) -> None:
-        self._choices, self._rules, self.padding = choices, choices.rules(), choices.padding
+    def _note_world_size(self, earlier: Changes[int], step: int) -> None:
+        kept, size = earlier.before(step), self.ranks.share.num_replicas
+        self._world_sizes = kept if size == (kept.at(step) or 1) else kept.changed(step, size)
 
     def _never_drawn(self, blend: CheckedBlend, tracks: Sequence[Track]) -> list[str]:
         """What `blend` gives a share, although it has no records and has had none in this job."""
@@ -254,12 +269,13 @@ class IndexSteps(Steps[Any]):
         known = {owner(track.source, empty) for track in tracks} if empty else set()
         return [name for name in empty if name not in known]
 
-    def _live_stages(self, probabilities: Probabilities) -> tuple[CheckedBlend, Curriculum]:
-        self._choices.require_endless("probabilities")
+    def _live_stages(self, probabilities: Any) -> tuple[CheckedBlend, Curriculum]:
+        if not self._rules.endless:
+            raise not_in_epochs("probabilities", is_chosen="endless" not in self._open)
         blend = self.maker.blend.with_probabilities(probabilities, self.maker.sources)
         return blend, self._plan(blend)
 
-    def _saved_stages(self, probabilities: Probabilities) -> tuple[CheckedBlend, Curriculum]:
+    def _saved_stages(self, probabilities: Any) -> tuple[CheckedBlend, Curriculum]:
         try:
             return self._live_stages(probabilities)
         except ArgumentError as error:
@@ -273,12 +289,8 @@ class IndexSteps(Steps[Any]):
         names = {track.source for tracks in stages.values() for track in tracks}
         drawn = [source for source in self.index.root.sources if source.name in names]
         checks.check_sources(drawn, blend, self.index.root, self._rules)
-        self._options.check(drawn)
+        self._layout.check(drawn)
         self._seq_lens = SeqLens.of(self._seq_len, drawn)
-        if self._finisher:
-            for source in drawn:
-                for partition in source.partitions:
-                    self._finisher.check(source.name, {**source.attributes, **partition.attributes})
         return stages
 
     def _settings(self) -> dict[str, Any]:
@@ -301,7 +313,7 @@ class IndexSteps(Steps[Any]):
         # has stay the same objects, so that their cached blocks are found again.
         partitions = dict(self.stream.partitions)
         missing = {t.source for t in timeline.phases[-1].tracks if t.name not in partitions}
-        new = self._options.partitions(s for s in self.index.root.sources if s.name in missing)
+        new = self._layout.partitions(s for s in self.index.root.sources if s.name in missing)
         partitions = {name: p for name, p in (new | partitions).items() if name not in foreign}
         if self._rules.mix == "record":
             mixed = [found for name, found in partitions.items() if name in drawn]

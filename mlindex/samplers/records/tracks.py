@@ -3,18 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mlindex.errors import ArgumentError
+from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.index.index import Index
 from mlindex.index.packs import real_tokens
 from mlindex.index.root import PartitionMeta, SourceMeta
 from mlindex.order.lanes import choose_clumped_lanes, choose_lanes, choose_pooled_lanes, widening
-from mlindex.order.phase import Rules, Track
+from mlindex.order.phase import PartitionName, Rules, Track
 from mlindex.order.quotas import integer_weights, whole_parts
 from mlindex.order.timeline import Curriculum
-from mlindex.samplers.records.arguments import RecordArguments
-from mlindex.samplers.records.budget import BatchSizes
+from mlindex.samplers.records.arguments import BatchSize, Budget, RecordArguments
 from mlindex.samplers.records.shares import CheckedBlend, Shares, owner
 from mlindex.wording import option
 
@@ -33,6 +32,43 @@ class _Sized(NamedTuple):
     size: Fraction
     partitions: list[tuple[PartitionMeta, int]]
     steps: list[Fraction]
+
+
+class BatchSizes:
+    """One rank's batch size for each partition."""
+
+    def __init__(self, batch_size: BatchSize, sources: Mapping[str, SourceMeta]) -> None:
+        self._sizes: dict[PartitionName, int | Budget] = {}
+        self._default = None
+        if not isinstance(batch_size, Mapping):
+            self._default = _checked_size("batch_size", batch_size)
+            return
+        for key, size in batch_size.items():
+            name, bucket = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
+            if not isinstance(name, str) or name not in sources:
+                raise unknown("source", name, sources)
+            buckets = [p.bucket for p in sources[name].partitions if p.bucket is not None]
+            if bucket is not None and bucket not in buckets:
+                raise unknown(f"bucket of {name!r}:", bucket, buckets)
+            self._sizes[name, bucket] = _checked_size(f"batch_size[{key!r}]", size)
+
+    @property
+    def counted(self) -> str | None:
+        """The field that every batch size counts, if all are budgets of one."""
+        sizes = self._sizes.values() or [self._default]
+        fields = {size.field if isinstance(size, Budget) else None for size in sizes}
+        return fields.pop() if len(fields) == 1 else None
+
+    def of(self, source: str, bucket: str | None) -> int | Budget:
+        size = self._sizes.get((source, bucket), self._sizes.get((source, None), self._default))
+        if size is None:
+            key = repr(source) if bucket is None else f"{source!r} or {(source, bucket)!r}"
+            raise ArgumentError(f"batch_size has no entry for {key}.")
+        return size
+
+
+def _checked_size(name: str, size: Any) -> int | Budget:
+    return size if isinstance(size, Budget) else whole_number(name, size, 1)
 
 
 class TrackMaker:
@@ -150,7 +186,11 @@ class TrackMaker:
         kept, sizes = self._kept(names, rules), defaultdict[str | None, set[int]](set)
         for name, partitions in kept.items():
             for bucket in (partition.bucket for partition in partitions):
-                sizes[bucket].add(self.batch_sizes.of(self.sources[name], bucket, self.measures))
+                size = self.batch_sizes.of(name, bucket)
+                if isinstance(size, Budget):
+                    measure = self.measures(self.sources[name], size.field)[bucket]
+                    size = size.records((name, bucket), measure)
+                sizes[bucket].add(size)
         for bucket, own in sizes.items():
             if len(own) > 1 and not self.batch_sizes.counted:
                 where = "" if bucket is None else f" in the bucket {bucket!r}"

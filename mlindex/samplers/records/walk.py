@@ -1,7 +1,7 @@
 """Drawing from a multi-level index of SCEPTER's, which holds no counts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict
 from fractions import Fraction
 from typing import Any
@@ -9,41 +9,36 @@ from typing import Any
 from mlindex.errors import ArgumentError, StateError, unknown, warn, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.order.quotas import integer_weights
+from mlindex.samplers.opening import Opened
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.records.arguments import RecordArguments
-from mlindex.samplers.records.budget import Budget
-from mlindex.samplers.records.layout import RecordOptions
+from mlindex.samplers.records.arguments import Budget, RecordArguments
+from mlindex.samplers.records.layout import RecordLayout
 from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import NOT_THIS_WALK
 from mlindex.samplers.steps import Steps, require_same
-from mlindex.scepter.lists import LineFormat, ScepterIndex, Walker
-from mlindex.scepter.records import Finisher
+from mlindex.scepter.lists import ScepterIndex, Walker
 
 
 class WalkSteps(Steps[list[Any]]):
-    """One rank's steps through a multi-level index. `command` converts that to an `Index`."""
+    """One rank's steps through a multi-level index."""
 
     kind = "index"
     yields = "record lists"
 
     def __init__(
-        self,
-        index: ScepterIndex,
-        lines: LineFormat,
-        given: RecordArguments,
-        ranks: Ranks,
-        options: RecordOptions,
-        finisher: Finisher,
-        command: str,
+        self, opened: Opened, given: RecordArguments, ranks: Ranks, layout: RecordLayout
     ) -> None:
         super().__init__(ranks)
-        self.seed = int(given.seed)
-        self._options = options
-        self._index, self._finisher, self._command = index, finisher, command
+        index, lines, _, self._command = opened
+        for name in _impossible_options(given):
+            raise ArgumentError(self.cannot(name))
+        assert isinstance(index, ScepterIndex)
+        assert lines is not None
+        self.seed, self._index, self._layout = int(given.seed), index, layout
         self._size = whole_number("batch_size", given.batch_size, 1)
         trees = (f"{entry.key}:{entry.level}:{entry.items}" for entry in index.entries)
         self._name = f"{derive_key(*trees):016x}"
-        self._weights = walk_weights(index, given.blend)
+        self._weights = _weights(index, given.blend)
         self._walker = Walker(index, lines, self._weights)
         self._own_key = derive_key(self.seed, "walk", ranks.rank)
         self._mix_key = derive_key(self._own_key if given.mix == "rank" else self.seed, "mix")
@@ -52,18 +47,18 @@ class WalkSteps(Steps[list[Any]]):
             if name not in lines.fields:
                 raise unknown("field", name, lines.fields)
         for entry, weight in zip(index.entries, self._weights, strict=True):
-            if weight:
-                finisher.check(entry.source, entry.attributes)
+            if weight and layout.finisher:
+                layout.finisher.check(entry.source, entry.attributes)
         self._records: Counter[str] = Counter()
         warn(
             f"{index.location} holds no counts, so it is drawn with replacement, as in SCEPTER: "
             "there are no epochs, ranks overlap, records of short lists come more often, shares "
             "are not exact, and reads are neither checked nor made ahead. To convert it, run: "
-            f"{command}"
+            f"{self._command}"
         )
 
     def items(self, step: int, stop: int | None) -> Generator[list[Any], None, None]:
-        return self._options.finished(self._batches(step), self._finisher)
+        return self._layout.finished(self._batches(step))
 
     def _batches(self, step: int) -> Generator[list[Any], None, None]:
         while True:
@@ -99,10 +94,13 @@ class WalkSteps(Steps[list[Any]]):
         return weights
 
     def cannot(self, what: str) -> str:
-        return _impossible(what, self._command)
+        return (
+            f"{what} is not possible with a multi-level index of SCEPTER's, which holds no counts. "
+            f"Convert it, and open INDEX instead: {self._command}"
+        )
 
 
-def require_walkable(given: RecordArguments, command: str) -> None:
+def _impossible_options(given: RecordArguments) -> Iterator[str]:
     blend = given.blend
     shares = blend.probabilities.values() if isinstance(blend.probabilities, Mapping) else ()
     asked = {
@@ -123,21 +121,13 @@ def require_walkable(given: RecordArguments, command: str) -> None:
         "A Budget": isinstance(given.batch_size, Budget),
         "A curriculum": any(isinstance(share, Mapping) for share in shares),
         "A batch_size for each source": isinstance(given.batch_size, Mapping),
-        f"record_format={given.record_format!r}": given.record_format not in ("dict", "scepter"),
+        f"record_format={given.record_format!r}": given.in_columns,
         "Bucketing": given.bucket is not None,
     }
-    for name in filter(asked.get, asked):
-        raise ArgumentError(_impossible(name, command))
+    return filter(asked.get, asked)
 
 
-def _impossible(what: str, command: str) -> str:
-    return (
-        f"{what} is not possible with a multi-level index of SCEPTER's, which holds no counts. "
-        f"Convert it, and open INDEX instead: {command}"
-    )
-
-
-def walk_weights(index: ScepterIndex, blend: Blend) -> list[int]:
+def _weights(index: ScepterIndex, blend: Blend) -> list[int]:
     """Each entry's share of the steps. A source's keys divide its share by their totals."""
     totals = defaultdict[str, Fraction](Fraction)
     for entry in index.entries:

@@ -16,7 +16,7 @@ from mlindex import (
     StateError,
     UniformWithReplacementSampler,
 )
-from mlindex.samplers.poisson.bernoulli import subset
+from mlindex.samplers.poisson import subset
 
 LEVEL = 1e-3
 

@@ -1,8 +1,9 @@
 """What the samplers of positions share: dealing each epoch's order out to the ranks."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sized
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,14 +13,78 @@ from mlindex.order.hashing import Ints, hashed
 from mlindex.order.permutation import permute
 from mlindex.order.phase import Epoch
 from mlindex.samplers import guards
-from mlindex.samplers.positions.progress import EpochPlace, EpochProgress
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.stepped import NEXT_EPOCH, Setting, SteppedSampler
 from mlindex.samplers.steps import Steps, require_same
 
 Order = Callable[[Ints], Ints]  # From places in an epoch to positions in the dataset.
 
 _CHUNK = 2048
+
+
+class EpochPlace(NamedTuple):
+    """Before `step`, the ranks have taken `taken` items of `epoch`. It goes on with `ranks`."""
+
+    step: int
+    epoch: int
+    taken: int
+    ranks: int
+
+
+@dataclass(frozen=True)
+class EpochProgress:
+    """How far into which epoch a step is, in a job whose number of ranks may have changed.
+
+    A step gives each rank one item. `starts` are the job's beginning and each change of ranks.
+    `steps_left(taken, ranks)` is how many more steps an epoch lasts.
+    """
+
+    starts: tuple[EpochPlace, ...]
+    steps_left: Callable[[int, int], int]
+
+    @classmethod
+    def of(cls, ranks: int, steps_left: Callable[[int, int], int]) -> "EpochProgress":
+        return cls((EpochPlace(0, 0, 0, ranks),), steps_left)
+
+    def place(self, step: int) -> EpochPlace:
+        start = next(start for start in reversed(self.starts) if start.step <= step)
+        second_epoch = self.stop(start)
+        if step < second_epoch:
+            return start._replace(step=step, taken=start.taken + (step - start.step) * start.ranks)
+        epochs, steps = divmod(step - second_epoch, self._epoch_steps(start.ranks))
+        return EpochPlace(step, start.epoch + 1 + epochs, steps * start.ranks, start.ranks)
+
+    def stop(self, place: EpochPlace) -> int:
+        """The step at which the epoch of `place` ends."""
+        if place.taken == 0:
+            return place.step + self._epoch_steps(place.ranks)
+        return place.step + self.steps_left(place.taken, place.ranks)
+
+    def epoch_start(self, epoch: int) -> int:
+        start = next(s for s in reversed(self.starts) if (s.epoch, s.taken) <= (epoch, 0))
+        if epoch == start.epoch:
+            return start.step
+        return self.stop(start) + (epoch - start.epoch - 1) * self._epoch_steps(start.ranks)
+
+    def going_on(self, step: int, ranks: int) -> "EpochProgress":
+        """This job up to `step`, and from there on `ranks` ranks."""
+        place = self.place(step)
+        if place.ranks == ranks:
+            return EpochProgress(tuple(s for s in self.starts if s.step <= step), self.steps_left)
+        earlier = (start for start in self.starts if start.step < step)
+        return EpochProgress((*earlier, place._replace(ranks=ranks)), self.steps_left)
+
+    def saved(self, step: int) -> list[list[int]]:
+        return [list(start) for start in self.starts if start.step <= step]
+
+    def loaded(self, saved: Iterable[Iterable[int]]) -> "EpochProgress":
+        starts = tuple(EpochPlace(*(whole_number("starts", n) for n in start)) for start in saved)
+        if not starts or any(starts[0][:3]) or not all(start.ranks for start in starts):
+            raise ArgumentError(f"starts cannot be {saved!r}")
+        return EpochProgress(starts, self.steps_left)
+
+    def _epoch_steps(self, ranks: int) -> int:
+        # An empty epoch takes a step, which every rank sits out, so that epochs can be told apart.
+        return max(1, self.steps_left(0, ranks))
 
 
 class PaddingPosition(int):
@@ -163,45 +228,6 @@ class PositionSteps(Steps[int]):
             return step
         epochs, steps = divmod(step - first, old_length)
         return first + epochs * new_length + steps
-
-
-class PositionSampler(SteppedSampler[int]):
-    """`step`, `seek` and `state_dict(step)` count the positions of this rank.
-
-    A state counts the steps of the longest share, so that it suits every rank.
-    """
-
-    _steps: PositionSteps
-
-    dataset, padding = Setting(), Setting()
-    epoch = NEXT_EPOCH
-
-    @property
-    def num_samples(self) -> int:
-        """The positions that this rank yields in an epoch."""
-        return len(self)
-
-    @property
-    def total_size(self) -> int:
-        """The positions that all ranks yield in an epoch, padding included."""
-        return sum(map(self._steps.share, range(self.num_replicas)))
-
-    @property
-    def step(self) -> int:
-        """How many positions this rank has handed out, in all epochs. It does not count batches."""
-        return 0 if self.dataset is None else self._steps.to_own(self.machine.step)
-
-    def __len__(self) -> int:
-        return self._steps.share(self._steps.shard)
-
-    def seek(self, step: int) -> None:
-        super().seek(self._common(step))
-
-    def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        return super().state_dict(None if step is None else self._common(step))
-
-    def _common(self, step: int) -> int:
-        return self._steps.from_own(whole_number("step", step))
 
 
 def passes(size: int, key: int | None) -> Order:

@@ -1,8 +1,9 @@
 """Poisson batch samplers for differentially private training, with Opacus's arguments."""
 
 import math
+import os
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -10,16 +11,21 @@ from typing import Any
 import numpy as np
 
 from mlindex.errors import ArgumentError, StateError, whole_number
-from mlindex.order.hashing import Ints, derive_key
+from mlindex.order.hashing import Ints, Keys, derive_key, hashed
 from mlindex.order.permutation import permute
 from mlindex.order.phase import Epoch
-from mlindex.samplers.mistakes import explains_unknown_arguments
-from mlindex.samplers.poisson.bernoulli import keyed_words, secret_words, subset
+from mlindex.samplers.base import NEXT_EPOCH, Setting, SteppedSampler
+from mlindex.samplers.keys import explains_unknown_arguments
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.stepped import NEXT_EPOCH, Setting, SteppedSampler
 from mlindex.samplers.steps import Steps, dataset_size, require_same
 
 _ITEMS_TOGETHER = 16384
+
+_Words = Callable[[int], Keys]  # Gives that many new uniform 64-bit words.
+
+# From here on a coin for every item is as quick, and such a rate is a whole multiple of 2^-64.
+_DENSE_RATE = 1 / 8
+_BELOW_ONE = 1 - 2.0**-53
 
 
 class _PoissonSampler(SteppedSampler[list[int]]):
@@ -162,9 +168,9 @@ class _PoissonSteps(Steps[list[int]]):
 
     def _chosen(self, step: int, redraws: int) -> Ints:
         if self.seed is None:
-            return subset(self.num_samples, self.sample_rate, secret_words)
+            return subset(self.num_samples, self.sample_rate, _secret_words)
         key = derive_key(self.seed, "poisson", self.ranks.rank, step)
-        words = keyed_words(derive_key(key, redraws) if redraws else key)
+        words = _keyed_words(derive_key(key, redraws) if redraws else key)
         return subset(self.num_samples, self.sample_rate, words)
 
     def _positions(self, chosen: Ints, epoch: int) -> Ints:
@@ -239,3 +245,52 @@ def _seed_from(generator: Any) -> int:
             f"generator must be a torch.Generator or a numpy.random.Generator, not {generator!r}."
         )
     return int(torch.randint(2**53, (), generator=generator, device=generator.device))
+
+
+def _secret_words(count: int) -> Keys:
+    """Every bit is the operating system's. No generator is seeded, so none can be recovered."""
+    return np.frombuffer(os.urandom(8 * count), np.uint64)
+
+
+def _keyed_words(key: int) -> _Words:
+    used = 0
+
+    def words(count: int) -> Keys:
+        nonlocal used
+        used += count
+        return hashed(key, np.arange(used - count, used))
+
+    return words
+
+
+def subset(size: int, rate: float, words: _Words) -> Ints:
+    """Each of range(size) independently, in rising order, at a cost that follows the count."""
+    if rate >= _DENSE_RATE:
+        return np.flatnonzero(words(size) <= np.uint64(int(rate * 2**64) - 1))
+    # Throw a Poisson number of darts at the items. Their hits are then independent Poisson counts,
+    # and with a mean of -log(1 - rate) each is above 0 with probability `rate`. Floats decide only
+    # the number of darts, so their rounding can favour no item, however many there are.
+    darts = _poisson(-math.log1p(-rate) * size, words)
+    hits = np.sort(_uniform(darts, size, words))
+    return hits[np.diff(hits, prepend=-1) > 0]
+
+
+def _poisson(mean: float, words: _Words) -> int:
+    """The number of arrivals before time `mean`, with exponential waits between them."""
+    count = 0
+    while mean > 0:
+        # Short waits decide a small mean, and in this form they keep all 64 bits.
+        uniform = np.minimum(words(int(mean + math.sqrt(mean)) + 1) * 2.0**-64, _BELOW_ONE)
+        arrivals = np.cumsum(-np.log1p(-uniform))
+        count += int(np.searchsorted(arrivals, mean))
+        mean -= float(arrivals[-1])
+    return count
+
+
+def _uniform(count: int, size: int, words: _Words) -> Ints:
+    """Numbers below `size`. _Words past its last whole multiple would favour the small ones."""
+    kept = np.empty(0, np.uint64)
+    while len(kept) < count:
+        drawn = words(count - len(kept))
+        kept = np.concatenate([kept, drawn[drawn <= np.uint64(2**64 - 2**64 % size - 1)]])
+    return (kept % np.uint64(max(size, 1))).astype(np.int64)

@@ -1,1 +1,0 @@
-"""A mix of any samplers."""

@@ -1,1 +1,0 @@
-"""Poisson sampling, for differentially private training."""
