@@ -23,18 +23,18 @@ from .loading.loader import Loader as Loader
 from .maintenance.export import export_index as export_index
 from .maintenance.gc import gc_index as gc_index
 from .maintenance.verify import verify_index as verify_index
+from .samplers.arguments import dict_to_yaml as dict_to_yaml
 from .samplers.base import BaseSampler as BaseSampler
-from .samplers.keys import dict_to_yaml as dict_to_yaml
 from .samplers.mixture import MixtureOfSamplers as MixtureOfSamplers
 from .samplers.poisson import (
     DistributedUniformWithReplacementSampler as DistributedUniformWithReplacementSampler,
 )
 from .samplers.poisson import UniformWithReplacementSampler as UniformWithReplacementSampler
-from .samplers.positions.samplers import DistributedSampler as DistributedSampler
-from .samplers.positions.samplers import EvalDistributedSampler as EvalDistributedSampler
-from .samplers.positions.samplers import LoopSampler as LoopSampler
-from .samplers.positions.samplers import MultiFoldDistributedSampler as MultiFoldDistributedSampler
-from .samplers.positions.samplers import TorchDefault as TorchDefault
+from .samplers.positions import DistributedSampler as DistributedSampler
+from .samplers.positions import EvalDistributedSampler as EvalDistributedSampler
+from .samplers.positions import LoopSampler as LoopSampler
+from .samplers.positions import MultiFoldDistributedSampler as MultiFoldDistributedSampler
+from .samplers.positions import TorchDefault as TorchDefault
 from .samplers.records.samplers import MultiLevelBatchSampler as MultiLevelBatchSampler
 from .samplers.records.samplers import (
     MultiLevelBatchSamplerMultiSource as MultiLevelBatchSamplerMultiSource,

@@ -20,8 +20,7 @@ from mlindex.index.lineage import Lineage
 from mlindex.index.packs import any_piece, kept_fields
 from mlindex.index.root import SourceMeta
 from mlindex.index.selection import Selection
-from mlindex.order.draws import Share
-from mlindex.order.locate import Use, locate
+from mlindex.order.draws import Share, Use, locate
 from mlindex.order.phase import PartitionName
 from mlindex.stages.where import Condition
 from mlindex.wording import counted

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import yaml
 
 from mlindex.errors import ArgumentError, unknown
-from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of
+from mlindex.samplers.arguments import arguments_of, check_keys, para_dict_of
 from mlindex.samplers.records.arguments import (
     MultiSourceArguments,
     RecordArguments,

@@ -14,19 +14,13 @@ from mlindex.config.blocks import (
     upper_cased,
 )
 from mlindex.errors import ArgumentError, unknown, warn
-from mlindex.samplers.keys import (
-    COMMON_KEYS,
-    arguments_of,
-    check_keys,
-    dict_to_yaml,
-    is_ours,
-)
+from mlindex.samplers.arguments import COMMON_KEYS, arguments_of, check_keys, dict_to_yaml, is_ours
 from mlindex.samplers.mixture import MixtureOfSamplers
 from mlindex.samplers.poisson import (
     DistributedUniformWithReplacementSampler,
     UniformWithReplacementSampler,
 )
-from mlindex.samplers.positions.samplers import (
+from mlindex.samplers.positions import (
     DistributedSampler,
     EvalDistributedSampler,
     LoopSampler,

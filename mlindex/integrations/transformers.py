@@ -28,6 +28,8 @@ except ModuleNotFoundError as error:
 __all__ = ["Trainer", "model_inputs"]
 
 _SHIFT_LABELS = "shift_labels"
+# In a config's `layer_types`, the recurrences and convolutions. They do not read `position_ids`.
+_CROSSING_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 _TO_ACCEPT = "To accept that, pass data_collator=transformers.default_data_collator."
 
 
@@ -267,12 +269,19 @@ class Trainer(transformers.Trainer):
         return can_generate is None or bool(can_generate())
 
     def _check_packs(self, takes: Collection[str], *, is_default: bool) -> None:
-        if is_default and POSITION_IDS not in takes:
+        config: Any = getattr(self.model, "config", None)
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        fault = None
+        if POSITION_IDS not in takes:
+            fault = "takes no position_ids"
+        elif crossing := _CROSSING_LAYERS.intersection(getattr(text, "layer_types", None) or ()):
+            fault = f"has {min(crossing)} layers"
+        if is_default and fault:
             raise ArgumentError(
-                f"{type(self.model).__name__} takes no position_ids, so the documents of a pack "
-                f"would see each other. Build the index without --pack. {_TO_ACCEPT}"
+                f"{type(self.model).__name__} {fault}, so the documents of a pack would see each "
+                f"other. Build the index without --pack. {_TO_ACCEPT}"
             )
-        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None)
+        attention = getattr(config, "_attn_implementation", None)
         if self.args.n_gpu > 1 and "flash" in str(attention):
             raise ArgumentError(
                 "With FlashAttention, DataParallel would let the documents of a pack see each "

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, python_values
-from mlindex.samplers.positions.steps import PaddingPosition
+from mlindex.samplers.position_steps import PaddingPosition
 from mlindex.storage.web_records import mark_of, marked
 
 Whole: TypeAlias = Any  # A batch that is one object and not a list: a RecordBatch, or Columns.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.samplers import guards
-from mlindex.samplers.keys import dict_to_yaml, is_ours, para_dict_of
+from mlindex.samplers.arguments import dict_to_yaml, is_ours, para_dict_of
 from mlindex.samplers.machine import Machine
 from mlindex.samplers.optional_torch import Sampler
 from mlindex.samplers.ranks import find_ranks

@@ -59,10 +59,18 @@ class Prefetch(NamedTuple):
 
 def running_prefetch() -> Mapping[int, Any] | None:
     """What `Prefetch.waiting` describes, if a DataLoader with workers is asking."""
-    plain = _callers("_MultiProcessingDataLoaderIter.", "torch.utils.data.dataloader")
-    for found in (*plain, *_callers("_StatefulMultiProcessingDataLoaderIter.", _TORCHDATA)):
-        return getattr(found["self"], "_task_info", None)
-    return None
+    return getattr(_iterator_with_workers(), "_task_info", None)
+
+
+def steps_of_a_look() -> int:
+    """How many steps whoever is asking draws for a single batch."""
+    loader = _iterator_with_workers()
+    ahead = getattr(loader, "_prefetch_factor", 0) * getattr(loader, "_num_workers", 0)
+    batchers = (
+        *_callers("BatchSampler.", "torch.utils.data.sampler"),
+        *_callers("_BatchSamplerIterator.", "torchdata.stateful_dataloader.sampler"),
+    )
+    return int((1 + ahead) * (batchers[0]["self"].batch_size if batchers else 1))
 
 
 def worker_count() -> int:
@@ -92,6 +100,14 @@ def refuse_lost_order(root: Root, shuffling: str = "pass shuffle=True") -> None:
                 "again with --no-shuffle. If any order will do, build it with --shuffle, or "
                 f"{shuffling}."
             )
+
+
+def refuse_same_start(epoch: int) -> None:
+    raise StateError(
+        f"Several loops have left epoch {epoch} early, and another would get the same records. "
+        f"Call sampler.set_epoch({epoch + 1}) on every rank to go on with the next epoch, or "
+        f"sampler.set_epoch({epoch}) to start this one again."
+    )
 
 
 def refuse_second_sharding(num_replicas: int) -> None:
@@ -168,6 +184,13 @@ def is_finished_iteration() -> bool:
     """
     callers = _callers("_StatefulMultiProcessingDataLoaderIter.__init__", _TORCHDATA)
     return any((found.get("next_iter_state") or {}).get("_iterator_finished") for found in callers)
+
+
+def _iterator_with_workers() -> Any:
+    """That of the DataLoader which is asking, or None."""
+    plain = _callers("_MultiProcessingDataLoaderIter.", "torch.utils.data.dataloader")
+    stateful = _callers("_StatefulMultiProcessingDataLoaderIter.", _TORCHDATA)
+    return next((found["self"] for found in (*plain, *stateful)), None)
 
 
 def _callers(prefix: str, *modules: str) -> Iterator[Mapping[str, Any]]:

@@ -18,7 +18,7 @@ Feed: TypeAlias = Callable[[int, int | None], Iterator[tuple[T, int]]]
 
 
 class Untaken(NamedTuple):
-    """For each source, the sums over the rests of all epochs that were left before step `stop`."""
+    """For each source, the sums over all the steps before `stop` that `set_epoch` has skipped."""
 
     stop: int
     figures: dict[str, dict[str, int | float]]
@@ -53,6 +53,7 @@ class Machine(Generic[T]):
         self._loop: weakref.ref[Loop[Any]] | None = None
         self._taken = 0  # The batches that a Loader's last loop took.
         self._no_skipping: str | None = None  # Why its next may not skip the rest of a left epoch.
+        self._times_left = 0  # How often the sampler's own iterators have left this epoch early.
         self._origin = 0  # The step of the last move, or where endless steps last began.
         self.agreement = Agreement() if steps.ranks.checked else None
 
@@ -125,8 +126,8 @@ class Machine(Generic[T]):
             if not self._placed_at_end_of(number):
                 if number < current.number:
                     self.steps.draw_anew()
-                elif self.step > current.start:
-                    self._leave(current.stop)
+                elif self.step:  # A job that begins with a later epoch has resumed by its number.
+                    self._leave(self.steps.epoch_start(number))
                 self._move(self.steps.epoch_start(number), placed=False)
         self._asked = number
 
@@ -146,6 +147,10 @@ class Machine(Generic[T]):
         self.steps.check_start()
         if (due := guards.trainers_epoch()) > self.next_epoch:
             self.announce_epoch(due)
+        if self.placed or self._asked is not None or self._announced is not None:
+            self._times_left = 0
+        elif self._times_left > 1:  # Once may have been a trial before the training.
+            guards.refuse_same_start(self.next_epoch)
         self._rewind()
         if self._was_left_early():
             left = self.next_epoch
@@ -185,7 +190,7 @@ class Machine(Generic[T]):
         if self.reached is None or step > self.reached:
             self.reached = step
         if step == stop:
-            self._resumed = None
+            self._resumed, self._times_left = None, 0
 
     def check_same_step(self) -> None:
         if self.agreement is not None:
@@ -193,6 +198,9 @@ class Machine(Generic[T]):
 
     def count_batch(self) -> None:
         self._taken += 1
+
+    def count_left_epoch(self) -> None:
+        self._times_left += self.steps.repeats_when_left
 
     def fail_at(self, step: int) -> None:
         """Make a new iterator go on from the step that failed."""
@@ -268,6 +276,12 @@ class Iteration(Generic[T]):
         self._step = -1  # Until it has begun.
         self._stop: int | None = None
         self._moves = 0
+        self._look_ends = 0  # Up to this step, somebody may only have looked at a batch.
+
+    def __del__(self) -> None:
+        is_left = self._stop is not None and self._look_ends < self._step < self._stop
+        if is_left and self._moves == self._machine.moves:
+            self._machine.count_left_epoch()
 
     def __iter__(self) -> "Iteration[T]":
         return self
@@ -278,6 +292,7 @@ class Iteration(Generic[T]):
             self._items = None
             self._stop = machine.begin()
             self._step, self._moves = machine.step, machine.moves
+            self._look_ends = machine.step + guards.steps_of_a_look()
         if self._step == self._stop:
             raise StopIteration
         try:
@@ -324,6 +339,9 @@ class Loop(Iteration[T]):
         super().__init__(machine, feed)
         self._has_ended = has_ended
         self.is_finished = self._is_replaced = False
+
+    def __del__(self) -> None:
+        """Its machine knows from the count of its batches whether it was left."""
 
     def __next__(self) -> T:
         if self._is_replaced and self._step != self._stop:

@@ -10,17 +10,14 @@ from mlindex.order.phase import Cursor, Phase, Rules, Track
 from mlindex.order.quotas import integer_weights
 from mlindex.order.schedule import DEFAULT_WINDOW, WINDOW, Debts
 from mlindex.order.timeline import Timeline, Wanted, first_chance
+from mlindex.samplers.arguments import checked_window, exact_share, explains_unknown_arguments
 from mlindex.samplers.base import SteppedSampler, described_shares
-from mlindex.samplers.keys import explains_unknown_arguments
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.records.shares import exact_share
-from mlindex.samplers.records.state import saved_tracks
 from mlindex.samplers.steps import (
     Changes,
     Figures,
     Steps,
     Yields,
-    checked_window,
     damaged,
     json_checksum,
     require_same,
@@ -174,10 +171,10 @@ class _Children:
 
     def restore(self, states: Sequence[Mapping[str, Any]]) -> None:
         before = [child.state_dict() for child in self.samplers]
-        saved = list(map(_sources_in, states))
-        for number, own in enumerate(map(_sources_in, before[: len(states)])):
+        saved = self.sources_in(states)
+        for number, own in self.sources_in(before[: len(states)]).items():
             # It would take another child's state for a change of sources, and start its own again.
-            if not own & saved[number] and any(own & other for other in saved):
+            if not own & saved[number] and any(own & other for other in saved.values()):
                 raise StateError(
                     f"{self._named(number)} draws {sorted(own)}, which another child drew when the "
                     "state was saved. Keep the samplers in their order, and add new ones last."
@@ -190,6 +187,10 @@ class _Children:
                     earlier.load_state_dict(state)
                 raise StateError(f"{self._named(number)}: {error}") from error
         self._running = {}
+
+    def sources_in(self, states: Sequence[Mapping[str, Any]]) -> dict[int, set[str]]:
+        own = self.own_steps()
+        return {n: own[n].sources_in(state) for n, state in enumerate(states) if n in own}
 
     def require_seekable(self) -> None:
         if name := self._unseekable(range(len(self))):
@@ -210,13 +211,6 @@ class _Children:
 
     def _named(self, number: int) -> str:
         return f"samplers[{number}] ({type(self.samplers[number]).__name__})"
-
-
-def _sources_in(state: Mapping[str, Any]) -> set[str]:
-    """The sources of indexes that a child's state was drawing."""
-    if state.get("kind") == "mixture":
-        return set[str]().union(*map(_sources_in, state["samplers"]))
-    return {track.source for track in saved_tracks(state)} if "phase" in state else set()
 
 
 def _set_epoch(sampler: Any, epoch: int) -> None:
@@ -310,6 +304,9 @@ class _MixtureSteps(Steps[Any]):
             for number, steps in self.children.own_steps().items()
             for source, figures in steps.consumed(counts[number]).items()
         }
+
+    def sources_in(self, state: Mapping[str, Any]) -> set[str]:
+        return set[str]().union(*self.children.sources_in(state.get("samplers", ())).values())
 
     def state(self, step: int) -> dict[str, Any]:
         self.children.require_seekable()

@@ -14,10 +14,10 @@ from mlindex.errors import ArgumentError, StateError, whole_number
 from mlindex.order.hashing import Ints, Keys, derive_key, hashed
 from mlindex.order.permutation import permute
 from mlindex.order.phase import Epoch
+from mlindex.samplers.arguments import dataset_size, explains_unknown_arguments
 from mlindex.samplers.base import NEXT_EPOCH, Setting, SteppedSampler
-from mlindex.samplers.keys import explains_unknown_arguments
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.steps import Steps, dataset_size, require_same
+from mlindex.samplers.steps import Steps, require_same
 
 _ITEMS_TOGETHER = 16384
 
@@ -150,6 +150,10 @@ class _PoissonSteps(Steps[list[int]]):
 
     @property
     def evaluates(self) -> bool:
+        return False
+
+    @property
+    def repeats_when_left(self) -> bool:
         return False
 
     def draw_anew(self) -> None:

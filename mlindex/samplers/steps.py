@@ -11,7 +11,6 @@ import xxhash
 
 from mlindex.errors import ArgumentError, FormatVersionError, StateError, whole_number
 from mlindex.order.phase import Epoch
-from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
 from mlindex.samplers.ranks import Ranks
 
 STATE_VERSION = 3
@@ -92,6 +91,10 @@ class Steps(ABC, Generic[T]):
         """What all ranks have drawn of each source before `step`, if these steps have sources."""
         return {}
 
+    def sources_in(self, state: Mapping[str, Any]) -> set[str]:
+        """Those that were being drawn when `state` was saved, if it is of such steps."""
+        return set()
+
     def epoch_at(self, step: int) -> Epoch | None:
         """The epoch that holds `step`, or None if the steps are endless."""
         return None
@@ -115,6 +118,11 @@ class Steps(ABC, Generic[T]):
     def evaluates(self) -> bool:
         """Whether an epoch is an evaluation, in which each record must count once."""
         return self.held_out or not self.shuffle
+
+    @property
+    def repeats_when_left(self) -> bool:
+        """Whether training gets the same items again, unasked, after it has left an epoch early."""
+        return not (self.evaluates or self.repeats_epoch)
 
     @property
     def largest_step(self) -> int:
@@ -169,20 +177,6 @@ def load_state(steps: Steps[Any], state: Mapping[str, Any]) -> int:
     except (KeyError, TypeError, ArgumentError) as error:
         raise damaged(f"{type(error).__name__}: {error}") from error
     return step
-
-
-def dataset_size(name: str, value: Any) -> int:
-    size = whole_number(name, value, 1)
-    if size >= 2**63:
-        raise ArgumentError(f"{name} must be below 2^63, not {size:,}.")
-    return size
-
-
-def checked_window(value: Any) -> int:
-    window = whole_number("window", value, None)
-    if not SMALLEST_WINDOW <= window <= WINDOW:
-        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
-    return window
 
 
 def damaged(fault: str) -> StateError:

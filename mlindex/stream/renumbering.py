@@ -11,7 +11,7 @@ from typing import Literal
 
 from mlindex.index.lineage import Lineage, RowMap
 from mlindex.index.root import Root
-from mlindex.order.locate import RowIn
+from mlindex.order.draws import RowIn
 from mlindex.order.passes import Numbering
 from mlindex.order.phase import PartitionName, Phase, Track
 from mlindex.storage import Location, Pool

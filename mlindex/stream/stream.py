@@ -10,9 +10,8 @@ import numpy as np
 from mlindex.errors import StateError
 from mlindex.index.lineage import RowMap
 from mlindex.index.tree import BRANCH_CACHE_BYTES
-from mlindex.order.draws import Share, TrackDraws, draw
+from mlindex.order.draws import Share, TrackDraws, Use, draw
 from mlindex.order.lanes import widening
-from mlindex.order.locate import Use
 from mlindex.order.phase import PartitionName, Track
 from mlindex.order.timeline import Timeline
 from mlindex.storage import Location

@@ -201,6 +201,27 @@ def test_what_would_let_documents_see_each_other_stops(indexes, tmp_path):
         loss(llama(), columns=["input_ids"])
 
 
+def test_a_hybrid_model_would_let_documents_see_each_other_and_stops(indexes, tmp_path):
+    import torch
+    from transformers import Lfm2Config, Lfm2ForCausalLM, default_data_collator
+
+    from mlindex.integrations.model_inputs import model_inputs
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    model = Lfm2ForCausalLM(Lfm2Config(vocab_size=VOCABULARY, **sizes, **layers))
+    pack = {"position_ids": [[0, 1, 0, 1]], "seq_lens": [[2, 2]]}
+    first, second = (
+        model(**model_inputs(pack | {"input_ids": [[1, token, 3, 4]]})).logits[0, 2:]
+        for token in (2, 5)
+    )
+    assert not torch.equal(first, second)
+    with pytest.raises(m.ArgumentError, match=r"has conv layers.*default_data_collator"):
+        trainer_of(tmp_path, model).evaluate(loader_of(indexes["packs"]))
+    accepting = trainer_of(tmp_path, model, None, default_data_collator)
+    assert np.isfinite(accepting.evaluate(loader_of(indexes["packs"]))["eval_loss"])
+
+
 def test_packs_that_have_lost_their_documents_stop(indexes, tmp_path):
     from transformers import default_data_collator
 

@@ -329,6 +329,8 @@ def test_consumed_leaves_out_the_rest_of_an_epoch_that_was_left(index, calls_set
         assert records(loader) == drawn
     assert loader.epoch == 3
     assert records(restored(loader_of(index, endless=False), loader.state_dict())) == drawn
+    loader.set_epoch(7)
+    assert records(loader) == drawn
     loader.seek(0)
     assert records(loader).total() == 0
 

@@ -3,7 +3,7 @@ from collections import defaultdict
 import pytest
 
 from mlindex import ReadOptions
-from mlindex.order.locate import locate
+from mlindex.order.draws import locate
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import on_ranks, take
 

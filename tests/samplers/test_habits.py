@@ -85,6 +85,43 @@ def test_a_look_at_one_batch_leaves_the_running_epoch_alone(make, workers):
     assert drawn + list(running) == list(make())
 
 
+def in_pairs(sampler, kind=DataLoader, **options):
+    """A DataLoader that makes batches of two positions, or else takes the sampler's."""
+    size = 2 if sampler.machine.steps.yields == "positions" else None
+    return kind(Echo(), sampler=sampler, batch_size=size, collate_fn=same, **options)
+
+
+@pytest.mark.parametrize("name", ["records", "folds", "default"])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loops_that_keep_leaving_a_shuffled_epoch_stop_but_looks_do_not(make, kind, workers):
+    loader = in_pairs(make(), kind, num_workers=workers)
+    first, second = (list(in_pairs(sampler)) for sampler in [make()] * 2)
+    assert [take(loader, count) for count in (1, 1, 1, 2, 2)] == [first[:1]] * 3 + [first[:2]] * 2
+    with pytest.raises(m.StateError, match=r"same records.*set_epoch\(1\).*set_epoch\(0\)"):
+        # A StatefulDataLoader keeps its last iterator alive until the next has begun.
+        [take(loader, 2) for _ in range(1 + (kind is StatefulDataLoader))]
+    for epoch, batches in [(0, first)] * 3 + [(1, second)]:
+        loader.sampler.set_epoch(epoch)
+        assert take(loader, 2) == batches[:2]
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_a_trial_before_each_epoch_and_looks_inside_it_do_not_stop(make):
+    sampler = make()
+    for _ in range(3):
+        take(sampler, 3)
+        drawn = [item for item in sampler if next(iter(sampler)) is not None]
+        assert len(drawn) == len(sampler)
+
+
+@pytest.mark.parametrize("name", ["distributed", "eval", "poisson"])
+def test_an_epoch_may_be_left_again_and_again_if_that_costs_no_training_record(name, make):
+    sampler = make()
+    starts = {repr(take(sampler, 3)) for _ in range(4)}
+    assert len(starts) == (4 if name == "poisson" else 1)
+
+
 @pytest.mark.parametrize("name", ["records", "poisson", "distributed poisson"])
 def test_an_epoch_that_lightning_announces_to_a_batch_sampler_is_a_new_one(make):
     sampler, reference, announced = make(), make(), []

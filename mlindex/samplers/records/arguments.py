@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, get_args
 from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.order.phase import Mix, PartitionName, Rules, partition_label
 from mlindex.order.schedule import DEFAULT_WINDOW, WINDOW
-from mlindex.samplers.keys import from_block
+from mlindex.samplers.arguments import checked_window, exact_share, from_block
 from mlindex.samplers.opening import IndexFile
-from mlindex.samplers.records.shares import Blend, exact_share
-from mlindex.samplers.steps import checked_window
+from mlindex.samplers.records.shares import Blend
 from mlindex.scepter.lists import size_pair
 from mlindex.storage import StorageOptions
 from mlindex.stream.options import ReadOptions

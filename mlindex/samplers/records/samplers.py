@@ -6,8 +6,8 @@ from typing import Any
 
 from mlindex.errors import ArgumentError
 from mlindex.index.index import Index
+from mlindex.samplers.arguments import arguments_of, check_keys, para_dict_of, takes
 from mlindex.samplers.base import SteppedSampler, described_shares
-from mlindex.samplers.keys import arguments_of, check_keys, para_dict_of, takes
 from mlindex.samplers.records.arguments import (
     MultiSourceArguments,
     RecordArguments,

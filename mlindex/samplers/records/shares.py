@@ -5,17 +5,16 @@ Once checked, such a name ends in a slash. A source belongs to the longest name 
 """
 
 import decimal
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from numbers import Real
 from typing import Any, TypeAlias
 
 from mlindex.errors import ArgumentError, unknown, whole_number
 from mlindex.order.hashing import derive_key
 from mlindex.order.quotas import integer_weights
+from mlindex.samplers.arguments import exact_share
 from mlindex.wording import option
 
 Probabilities: TypeAlias = Mapping[str, float] | Mapping[int, Mapping[str, float]]
@@ -150,18 +149,6 @@ def owner(source: str, names: Collection[str]) -> str | None:
     if source in names:
         return source
     return next((folder for folder in _folders_of(source) if folder in names), None)
-
-
-def exact_share(name: str, value: Any) -> Fraction:
-    """The argument `value` as it was written, so that 0.7 and 0.3 mix exactly as 7 and 3 do."""
-    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # NumPy's and torch's scalars
-        value = value.item()
-    is_number = isinstance(value, float | int | Real) and not isinstance(value, bool)
-    if not is_number or not 0 <= value < math.inf:
-        raise ArgumentError(f"{name} must be a finite number of at least 0, not {value!r}.")
-    if isinstance(value, int | Fraction):
-        return Fraction(value)
-    return Fraction(decimal.Decimal(str(value)))
 
 
 class _Names:

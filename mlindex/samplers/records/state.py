@@ -247,11 +247,6 @@ def read_live_shares(state: Mapping[str, Any]) -> dict[int, Shares]:
         raise damaged("its live shares cannot be read") from None
 
 
-def saved_tracks(state: Mapping[str, Any]) -> list[Track]:
-    """What was being drawn when `state` was saved."""
-    return current_phase(state, Rules(0)).drawn
-
-
 def differences(
     state: Mapping[str, Any], renumbering: Renumbering, root: Root
 ) -> dict[PartitionName, str]:

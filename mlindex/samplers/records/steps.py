@@ -18,6 +18,7 @@ from mlindex.samplers.records.state import (
     FIXED,
     NOT_THIS_WALK,
     PhaseWriter,
+    current_phase,
     differences,
     encode_shares,
     encode_track,
@@ -70,8 +71,8 @@ class IndexSteps(Steps[Any]):
         self._own_steps: tuple[Timeline, Epoch, int] | None = None  # The latest.
         self._rules = given.rules(ranks.stream_seed(self.seed), held_out=self.held_out)
         # A loaded state decides the rules that the caller has left open.
-        self._open = {name for name in ("mix", "window") if getattr(given, name) is None}
-        self._open |= {"endless"} if given.endless is None and self.held_out else set()
+        self._unchosen = {name for name in ("mix", "window") if getattr(given, name) is None}
+        self._unchosen |= {"endless"} if given.endless is None and self.held_out else set()
         self._first_rules, self._endless_for = self._rules, given.endless_for
         self._is_restored = False
         self._stages = self._plan(self.maker.blend)
@@ -100,7 +101,7 @@ class IndexSteps(Steps[Any]):
         return super().evaluates or all(name in self.maker.sources for name in beside)
 
     def check_start(self) -> None:
-        unchosen = () if self._is_restored else self._open
+        unchosen = () if self._is_restored else self._unchosen
         if "endless" in unchosen and self._endless_for:
             checks.refuse_unchosen_end(self._endless_for)
         checks.refuse_empty(self._empty)
@@ -172,6 +173,10 @@ class IndexSteps(Steps[Any]):
                         own["amount"] += records[name, one.bucket] * totals[one.bucket] / one.rows
         return found
 
+    def sources_in(self, state: Mapping[str, Any]) -> set[str]:
+        drawn = current_phase(state, self._rules).drawn if "phase" in state else ()
+        return {track.source for track in drawn}
+
     def shares_at(self, step: int) -> Mapping[str, int]:
         """Each source's weight at `step`."""
         return weights_by_source(self.stream.timeline.phase_at(step)[0].tracks)
@@ -224,7 +229,9 @@ class IndexSteps(Steps[Any]):
     def _go_on_from(self, state: Mapping[str, Any], step: int) -> None:
         """`restore`, except that it may have changed these steps when it raises."""
         rules, made_with, blend = saved_rules(state), self._rules, self.maker.blend
-        taken = self._first_rules._replace(**{name: getattr(rules, name) for name in self._open})
+        taken = self._first_rules._replace(
+            **{name: getattr(rules, name) for name in self._unchosen}
+        )
         endless = taken.endless or self._first_rules.endless  # Or else the state is refused.
         self._rules = taken._replace(endless=endless, drop_last=taken.drop_last and not endless)
         self._is_restored = True
@@ -271,7 +278,7 @@ class IndexSteps(Steps[Any]):
 
     def _live_stages(self, probabilities: Any) -> tuple[CheckedBlend, Curriculum]:
         if not self._rules.endless:
-            raise not_in_epochs("probabilities", is_chosen="endless" not in self._open)
+            raise not_in_epochs("probabilities", is_chosen="endless" not in self._unchosen)
         blend = self.maker.blend.with_probabilities(probabilities, self.maker.sources)
         return blend, self._plan(blend)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mlindex import Index
-from mlindex.order.locate import locate
+from mlindex.order.draws import locate
 from tests.indexes import commit_next, without_rows, write_index
 from tests.sampling import (
     assert_whole_passes,

@@ -1,15 +1,20 @@
-"""A sampler's arguments as config keys in upper case, their templates, and mistakes in either."""
+"""What all samplers do with their arguments: checks, config keys in upper case, and templates."""
 
 import dataclasses
+import decimal
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
+from numbers import Real
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 
 import yaml
 
-from mlindex.errors import ArgumentError, unknown
+from mlindex.errors import ArgumentError, unknown, whole_number
+from mlindex.order.schedule import SMALLEST_WINDOW, WINDOW
 
 ParaDict: TypeAlias = dict[str, Any]
 
@@ -86,6 +91,32 @@ A = TypeVar("A")
 
 _MIXING = ("probabilities", "weights", "temperature", "select_sources", "share_by", "max_passes")
 _OTHER_NAMES = {"world_size": "num_replicas", "global_rank": "rank"}
+
+
+def exact_share(name: str, value: Any) -> Fraction:
+    """The argument `value` as it was written, so that 0.7 and 0.3 mix exactly as 7 and 3 do."""
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # NumPy's and torch's scalars
+        value = value.item()
+    is_number = isinstance(value, float | int | Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < math.inf:
+        raise ArgumentError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    if isinstance(value, int | Fraction):
+        return Fraction(value)
+    return Fraction(decimal.Decimal(str(value)))
+
+
+def dataset_size(name: str, value: Any) -> int:
+    size = whole_number(name, value, 1)
+    if size >= 2**63:
+        raise ArgumentError(f"{name} must be below 2^63, not {size:,}.")
+    return size
+
+
+def checked_window(value: Any) -> int:
+    window = whole_number("window", value, None)
+    if not SMALLEST_WINDOW <= window <= WINDOW:
+        raise ArgumentError(f"window must be from {SMALLEST_WINDOW} to {WINDOW:,}, not {window:,}.")
+    return window
 
 
 def is_ours(cls: Any) -> bool:

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from mlindex.errors import ArgumentError, whole_number
 from mlindex.order.hashing import derive_key
+from mlindex.samplers.arguments import dataset_size, explains_unknown_arguments
 from mlindex.samplers.base import NEXT_EPOCH, Setting, SteppedSampler
-from mlindex.samplers.keys import explains_unknown_arguments
 from mlindex.samplers.optional_torch import AlreadySharded, require_torch
-from mlindex.samplers.positions.steps import EpochProgress, Order, PositionSteps, passes, read_order
+from mlindex.samplers.position_steps import EpochProgress, Order, PositionSteps, passes, read_order
 from mlindex.samplers.ranks import Ranks, find_ranks
-from mlindex.samplers.steps import Steps, dataset_size, require_same
+from mlindex.samplers.steps import Steps, require_same
 from mlindex.wording import in_bytes
 
 

@@ -16,7 +16,7 @@ from mlindex import (
     build_index,
 )
 
-SCRIPT = Path(__file__).parents[3] / "examples" / "train_opacus.py"
+SCRIPT = Path(__file__).parents[2] / "examples" / "train_opacus.py"
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Secure RNG turned off"),
