@@ -2,7 +2,7 @@
 
 from mlindex.inputs.base.input import MEDIA, Input, Media, as_input, extension, is_media
 from mlindex.inputs.base.manifest import Origin, Scan
-from mlindex.inputs.base.options import InputFlag, InputOptions
+from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Fault, Faults, write_rejects
 from mlindex.inputs.base.text import decode_text, first_line
 from mlindex.inputs.finding import find_inputs
@@ -16,7 +16,6 @@ __all__ = [
     "Fault",
     "Faults",
     "Input",
-    "InputFlag",
     "InputOptions",
     "Media",
     "Origin",

@@ -5,8 +5,8 @@ import itertools
 import math
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,20 +17,19 @@ from mlindex.inputs.base.input import (
     METADATA,
     SIDECARS,
     Input,
-    Media,
     archive_suffix,
     as_input,
+    as_media_option,
     extension,
     is_bookkeeping,
     is_copy,
     is_hidden,
     is_medium,
+    relative,
     split_kind,
 )
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.formats import MANIFESTS, TABLES, TOKEN_FORMATS, TOKEN_KINDS
-from mlindex.inputs.media.archives import name_as_text
-from mlindex.inputs.media.grouping import FileGrouper
 from mlindex.storage import FileInfo, Location, Locator, Pool, StorageOptions
 from mlindex.storage.credentials import redact
 from mlindex.wording import counted, option
@@ -161,7 +160,7 @@ def _listing(location: Location, options: InputOptions) -> Listing:
 
 
 def _visible(files: Sequence[FileInfo], root: Location) -> list[FileInfo]:
-    return [file for file in files if not is_hidden(_relative(file, root))]
+    return [file for file in files if not is_hidden(relative(file, root))]
 
 
 def _of_folder(folder: Location, options: InputOptions) -> Listing:
@@ -176,9 +175,9 @@ def _of_folder(folder: Location, options: InputOptions) -> Listing:
     kinds = sorted(set(map(_kind, files)).intersection(MANIFESTS))
     manifests, archives = [file for file in files if _kind(file) in kinds], _archives(files)
     read = {file.location.path for file in manifests + archives}
-    rest = [file for file in files if file.location.path not in read and _kind(file)]
+    rest = [file for file in files if file.location.path not in read]
     if not options.earlier_rules or not read:
-        _check_rest(rest, manifests + archives, folder)
+        _check_rest(list(filter(_kind, rest)), manifests + archives, folder)
     if len(kinds) > 1 or (manifests and archives and not options.earlier_rules):
         some = [[file for file in manifests if _kind(file) == kind] for kind in kinds]
         globs = " or ".join(repr(_glob(same, folder)) for same in (*some, archives) if same)
@@ -186,7 +185,7 @@ def _of_folder(folder: Location, options: InputOptions) -> Listing:
     inputs = list(map(as_input, manifests or archives))
     if not rest:
         return Listing(inputs)
-    count, example = counted(len(rest), "file"), _relative(rest[0], folder)
+    count, example = counted(len(rest), "file"), relative(rest[0], folder)
     return Listing(inputs, f"In {folder}, left out {count} of another kind, such as {example}.")
 
 
@@ -216,8 +215,10 @@ def _check_rest(rest: Sequence[FileInfo], read: Sequence[FileInfo], folder: Loca
             f"{folder} holds MDS shards of MosaicML Streaming, which are not read. Write their "
             "samples to Parquet or tars, or pass them to build_index() as dicts."
         )
+    unpacked = {split_kind(file.location.path)[0] for file in read}
     for file in rest:
-        if split_kind(file.location.name)[1].partition(".")[0] in MANIFESTS:  # As in `csv.xz`.
+        stem, kind = split_kind(file.location.path)
+        if kind.partition(".")[0] in MANIFESTS and stem not in unpacked:  # As in `csv.xz`.
             raise ManifestError(
                 f"{file.location} is compressed, but not by gzip or zstd. Decompress it"
                 + (f", or read only {_glob(read, folder)!r}." if read else ".")
@@ -226,7 +227,8 @@ def _check_rest(rest: Sequence[FileInfo], read: Sequence[FileInfo], folder: Loca
     with_captions = [file for file in rest if split_kind(file.location.path)[0] in captioned]
     if len(rest) > len(read) or len(with_captions) > len(read) / 3:
         kinds = Counter(split_kind(file.location.name)[1] for file in with_captions or rest)
-        kind, as_tokens = max(kinds, key=lambda kind: (kinds[kind], kind in TOKEN_KINDS)), ""
+        kind = max(kinds, key=lambda kind: (kinds[kind], kind in TOKEN_KINDS))
+        as_tokens = ""
         if kind in ("bin", "idx") and not with_captions:
             formats = ["megatron"] if "idx" in kinds else ["tokens:uint16", "tokens:uint32"]
             choices = " or ".join(option("format", format) for format in formats)
@@ -248,38 +250,11 @@ def _of_media(files: Sequence[FileInfo], root: Location, options: InputOptions) 
         return _of_media(files, root, replace(options, media=None)) if options.media else None
     if options.media is None and not options.earlier_rules:
         _check_rivals(files, media, root)
-    with contextlib.closing(FileGrouper(str(root), options, is_folder=True)) as grouper:
-        grouper.add(
-            (name_as_text(_relative(file, root)), number)
-            for number, file in enumerate(files)
-            if file.location.name not in METADATA
-        )
-        inputs = sorted(_inputs(grouper, files, root, options), key=lambda one: str(one.name))
-    is_told = grouper.left_out.suffixes and options.media is None
-    return Listing(inputs, f"In {root}, {grouper.left_out}." if is_told else None)
+    from mlindex.inputs.media.survey import group_files  # Most builds have no need of it.
 
-
-def _inputs(
-    grouper: FileGrouper, files: Sequence[FileInfo], root: Location, options: InputOptions
-) -> Iterator[Input]:
-    tables = defaultdict[str, tuple[FileInfo, ...]](tuple)
-    for file in reversed(files):
-        if file.location.name in METADATA:
-            tables[file.location.parent.path] += (file,)
-    for _, main, group, label in grouper.groups(files.__getitem__):
-        assert main is not None
-        file = main.payload
-        parts = [(other.suffix, other.payload) for other in group if other is not main]
-        if options.earlier_rules:
-            parts = [part for part in parts if part[0] in ("txt", f"{main.suffix}.txt", "json")]
-        above = path = file.location.path
-        while tables and above not in tables and len(above) > len(root.path):
-            above = above.rpartition("/")[0]
-        by_path = {info.location.path: info for _, info in parts}
-        caption = by_path.get(f"{path.rpartition('.')[0]}.txt") or by_path.get(f"{path}.txt")
-        yield as_input(
-            file, Media(main.suffix, tuple(parts), label, caption, tables.get(above, ()))
-        )
+    inputs, left_out = group_files(files, root, options)
+    is_told = left_out.suffixes and options.media is None
+    return Listing(inputs, f"In {root}, {left_out}." if is_told else None)
 
 
 def _check_rivals(files: Sequence[FileInfo], media: Sequence[FileInfo], root: Location) -> None:
@@ -295,11 +270,11 @@ def _check_rivals(files: Sequence[FileInfo], media: Sequence[FileInfo], root: Lo
     tables = [file for file in others if _kind(file) in (*TABLES, "json")]
     is_preview = len(media) <= min(len(tables), 2) or len(media) < len(tables)
     if rivals := _archives(others) or (tables if is_preview else []):
-        kinds = sorted({_kind(file) for file in media})
+        kinds = {_kind(file) for file in media}
         raise ManifestError(
-            f"{root} holds both media and files such as {_relative(rivals[0], root)}. To read "
+            f"{root} holds both media and files such as {relative(rivals[0], root)}. To read "
             f"those, name {_glob(rivals, root)!r}. To read the media, pass "
-            f"{option('media', kinds)}."
+            f"{as_media_option(kinds)}."
         )
 
 
@@ -323,7 +298,3 @@ def _archives(files: Sequence[FileInfo]) -> list[FileInfo]:
 
 def _kind(file: FileInfo) -> str:
     return extension(file.location.name)
-
-
-def _relative(file: FileInfo, root: Location) -> str:
-    return file.location.path[len(root.path) :].lstrip("/")

@@ -1,4 +1,7 @@
-"""The first pass over a source: formats, dialects, types and exact counts."""
+"""The first pass over a source: formats, dialects, types and exact counts.
+
+The readers of media are imported where they are used, since most builds have no need of them.
+"""
 
 import dataclasses
 import itertools
@@ -20,8 +23,6 @@ from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, mem
 from mlindex.inputs.formats.csv import CsvFormat
 from mlindex.inputs.formats.lines import LineFile, survey_files
 from mlindex.inputs.formats.tokens import spare_halves
-from mlindex.inputs.media.embedded import locate_media
-from mlindex.inputs.media.survey import survey_media
 from mlindex.inputs.schema import SourceSchema
 from mlindex.storage import Location
 from mlindex.wording import counted, option
@@ -59,7 +60,11 @@ def scan(
     if options.format and options.format not in ARCHIVES:
         format_named(options.format)
     setting = ScanSetting(options, scratch, piece_bytes, schema, scan)
-    manifests = locate_media(_survey(inputs, setting, run, progress), setting, run)
+    manifests = _survey(inputs, setting, run, progress)
+    if any(manifest.holding_bytes for manifest in manifests):
+        from mlindex.inputs.media.embedded import locate_media
+
+        locate_media(manifests, setting, run)
     faults = [faults for manifest in manifests for faults in manifest.faults if faults.count]
     filled = [m for m in manifests if m.rows]
     if not filled and all(isinstance(one.data, pa.Table | pa.RecordBatch) for one in inputs):
@@ -108,6 +113,8 @@ def _survey(
     manifests = []
     for media, group in itertools.groupby(inputs, key=lambda one: is_media(one, options)):
         if media:
+            from mlindex.inputs.media.survey import survey_media
+
             manifests += survey_media(list(group), setting, run, progress)
             continue
         for one in group:

@@ -1,13 +1,14 @@
 """`Input`: one file, or some data in memory. Also what a file's name says about it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from mlindex.inputs.base.options import InputOptions
 from mlindex.storage import FileInfo, Location
+from mlindex.wording import option
 
 # In the order in which they are chosen as a record's `path`.
 _VIDEOS = "mp4 m4v mkv webm mov avi mpg mpeg wmv flv 3gp ogv mts m2ts"
@@ -25,6 +26,7 @@ _BOOKKEEPING = (
     *("dataset_info.json", "dataset_dict.json", "state.json", "_stats.json"),
     *(".md", ".py", ".sh", ".ipynb", ".yaml", ".yml", ".log", "Thumbs.db"),
 )
+_ABOUT = re.compile(r"README|LICENSE|(?i:readme|license)(?:\.|$)")  # Not `license_plates.csv`.
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.(?!\.?/)|(?:_SUCCESS|_metadata|_common_metadata|_temporary|__MACOSX)(?:/|$))"
 )
@@ -78,6 +80,10 @@ def is_media(one: Input, options: InputOptions) -> bool:
     return archive_suffix(one.location.name) is not None
 
 
+def relative(file: FileInfo, root: Location) -> str:
+    return file.location.path[len(root.path) :].lstrip("/")
+
+
 def extension(name: str) -> str:
     """A file name's extension in lower case, without that of its compression."""
     stem = name.lower().removesuffix(".gz").removesuffix(".zst").removesuffix(".zstd")
@@ -97,7 +103,7 @@ def is_hidden(path: str) -> bool:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a file that is not media is about a data set, and not a part of it."""
-    return name.endswith(_BOOKKEEPING) or name.upper().startswith(("README", "LICENSE"))
+    return name.endswith(_BOOKKEEPING) or _ABOUT.match(name) is not None
 
 
 def split_kind(name: str) -> tuple[str, str]:
@@ -133,3 +139,8 @@ def is_medium(name: str, chosen: Sequence[str] | None) -> bool:
 def is_copy(name: str) -> bool:
     """Whether a file is one of the tars of `copy_media`, whole or half written."""
     return _COPY.fullmatch(name) is not None
+
+
+def as_media_option(kinds: Iterable[str]) -> str:
+    """The option that reads these extensions, in an order that keeps a video before its poster."""
+    return option("media", sorted(kinds, key=lambda kind: (RANKS.get(kind, len(RANKS)), kind)))

@@ -11,6 +11,7 @@ from mlindex.engine.pieces import Piece
 from mlindex.errors import ManifestError
 from mlindex.inputs.base.options import InputOptions
 from mlindex.inputs.base.rejects import Faults
+from mlindex.inputs.types.plain import paths_type
 from mlindex.inputs.types.shapes import Shape, Shapes, type_of, widen
 from mlindex.storage import Location
 
@@ -78,6 +79,15 @@ class Manifest:
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
+
+    @property
+    def types(self) -> Types:
+        """Each column's type, as far as this input shows."""
+        return {name: getattr(known, "type", known) for name, known in self.columns.items()}
+
+    @property
+    def holding_bytes(self) -> Types:
+        return {name: kind for name, kind in self.types.items() if paths_type(kind) is not None}
 
     def learn(self, columns: Evidence) -> None:
         for name, column in columns.items():
@@ -151,11 +161,6 @@ class ScanSetting:
     scan: Callable[..., Scan]
     expected: tuple[str, ...] = ()
 
-    @property
-    def skipped(self) -> Location | None:
-        """Where bad rows go. Without a place, the first one stops the build."""
-        return self.scratch if self.options.on_error == "skip" else None
-
     def faults(self, name: str) -> Faults:
         """For the bad rows of the input `name`."""
-        return Faults(self.skipped, name)
+        return Faults(self.scratch if self.options.on_error == "skip" else None, name)

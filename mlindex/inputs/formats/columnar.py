@@ -1,5 +1,7 @@
 """Inputs that bring their own types: Parquet, Arrow's files and streams, and tables."""
 
+from __future__ import annotations
+
 import abc
 import contextlib
 import datetime
@@ -7,11 +9,10 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mlindex.engine.pieces import Columns
 from mlindex.errors import ManifestError, MlindexError
@@ -31,6 +32,9 @@ from mlindex.inputs.types.plain import (
 )
 from mlindex.storage import Location
 from mlindex.wording import option
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
 
 _EPOCH = datetime.date(1970, 1, 1)
 _FIRST_DAY, _LAST_DAY = ((day - _EPOCH).days for day in (datetime.date.min, datetime.date.max))
@@ -267,7 +271,9 @@ class ParquetPiece(ColumnarPiece):
 
 
 def _open_parquet(file: Any, int96_unit: str, **options: Any) -> pq.ParquetFile:
-    return pq.ParquetFile(
+    from pyarrow.parquet import ParquetFile  # It takes long to import.
+
+    return ParquetFile(
         file,
         buffer_size=1 << 20,
         pre_buffer=False,

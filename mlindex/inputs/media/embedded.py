@@ -3,10 +3,8 @@
 import bisect
 import contextlib
 import io
-import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -17,7 +15,7 @@ import xxhash
 from mlindex.engine.pieces import Piece, Runner
 from mlindex.errors import ArgumentError, unknown
 from mlindex.index.arrays import filtered
-from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types, Values
+from mlindex.inputs.base.manifest import Manifest, ScanSetting, Types
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.formats.columnar import ColumnarPiece, ParquetPiece
 from mlindex.inputs.formats.memory import spill_batches
@@ -30,61 +28,51 @@ from mlindex.inputs.media.shards import (
     needs_copy,
     writing_shards,
 )
+from mlindex.inputs.types.plain import paths_type
 from mlindex.storage.ranges import Range
 from mlindex.wording import option, spelled
 
 _LOOKED_AT = 16  # Rows.
-
 _SEARCH_BYTES = 256 << 10
 
 
-def locate_media(
-    manifests: Sequence[Manifest], setting: ScanSetting, run: Runner
-) -> list[Manifest]:
-    """The manifests, with paths in place of the media that their fields hold."""
-    chosen = [_chosen(manifest, setting) for manifest in manifests]
-    _warn_of_media(manifests, chosen, setting.options.copy_media is not None)
-    tasks = (
-        partial(_locate, piece, first_row, manifest.name, fields, setting)
-        for manifest, fields in zip(manifests, chosen, strict=True)
-        if fields
-        for piece, first_row in zip(manifest.pieces, _first_rows(manifest), strict=False)
-    )
-    results = list(run(tasks, holds_gil=setting.options.probe)) if any(chosen) else []
-    found = {name for _, names, _ in results for name in names}
-    probed, rest = {name: kind for name, kind in FIELDS.items() if name in found}, iter(results)
-
-    def located(manifest: Manifest, fields: Types) -> Manifest:
-        own = list(itertools.islice(rest, len(manifest.pieces)))
-        return replace(
-            manifest,
-            columns=manifest.columns | {n: _paths_type(t) for n, t in fields.items()} | probed,
-            blank=manifest.blank - found,
-            used=(*manifest.used, "media", "probe"),
-            pieces=[piece for pieces, _, _ in own for piece in pieces],
-            faults=[*manifest.faults, *(faults for _, _, faults in own)],
-        )
-
-    pairs = zip(manifests, chosen, strict=True)
-    return [located(manifest, fields) if fields else manifest for manifest, fields in pairs]
-
-
-def _first_rows(manifest: Manifest) -> Iterator[int]:
-    return itertools.accumulate((piece.rows for piece in manifest.pieces), initial=0)
+def locate_media(manifests: Sequence[Manifest], setting: ScanSetting, run: Runner) -> None:
+    """Put paths in place of the media that the manifests' fields hold."""
+    chosen = [(manifest, _chosen(manifest, setting)) for manifest in manifests]
+    _warn_of_media(chosen, setting.options.copy_media is not None)
+    chosen = [(manifest, fields) for manifest, fields in chosen if fields]
+    owners, tasks, probed = list[Manifest](), [], set[str]()
+    for manifest, fields in chosen:
+        first_row = 0
+        for piece in manifest.pieces:
+            owners.append(manifest)
+            tasks.append(partial(_locate, piece, first_row, manifest.name, fields, setting))
+            first_row += piece.rows
+        manifest.pieces = []
+    results = run(tasks, holds_gil=setting.options.probe) if tasks else ()
+    for manifest, (pieces, names, faults) in zip(owners, results, strict=True):
+        manifest.pieces += pieces
+        manifest.faults.append(faults)
+        probed |= names
+    for manifest, fields in chosen:
+        manifest.columns |= {name: paths_type(kind) for name, kind in fields.items()}
+        manifest.columns |= {name: kind for name, kind in FIELDS.items() if name in probed}
+        manifest.blank -= probed
+        manifest.used += ("media", "probe")
 
 
 def _chosen(manifest: Manifest, setting: ScanSetting) -> dict[str, pa.DataType]:
     """The fields to turn into paths, with their types. An append repeats its source's choice."""
-    holding = _holding_bytes(manifest)
+    holding = manifest.holding_bytes
     if (named := setting.options.media) is None:
         own = setting.schema or pa.schema([])
         same = [name for name in holding if name in own.names]
-        return {n: holding[n] for n in same if own.field(n).type == _paths_type(holding[n])}
+        return {n: holding[n] for n in same if own.field(n).type == paths_type(holding[n])}
     # Without any bytes, it is a source that the option was not meant for.
     for name in named if holding else ():
         if name not in manifest.columns:
             raise unknown("field of media", name, holding)
-        if name not in holding and _type(manifest.columns[name]) not in (pa.string(), pa.null()):
+        if name not in holding and manifest.types[name] not in (pa.string(), pa.null()):
             raise ArgumentError(
                 f"The field {name!r} of {manifest.name} holds no media. {option('media')} takes "
                 f"fields of bytes: {', '.join(holding)}."
@@ -92,10 +80,10 @@ def _chosen(manifest: Manifest, setting: ScanSetting) -> dict[str, pa.DataType]:
     return {name: holding[name] for name in named if name in holding}
 
 
-def _warn_of_media(manifests: Sequence[Manifest], chosen: Sequence[Types], copies: bool) -> None:
+def _warn_of_media(chosen: Sequence[tuple[Manifest, Types]], copies: bool) -> None:
     """Say which media is about to be stored in the index."""
-    for manifest, fields in zip(manifests, chosen, strict=True):
-        left = [name for name in _holding_bytes(manifest) if name not in fields]
+    for manifest, fields in chosen:
+        left = [name for name in manifest.holding_bytes if name not in fields]
         if left and manifest.pieces and isinstance(piece := manifest.pieces[0], ColumnarPiece):
             first = next(piece.read(), pa.record_batch({}))[:_LOOKED_AT]
             if media := [n for n in left if len(first) and _has_media(first[n].to_pylist())]:
@@ -107,26 +95,6 @@ def _warn_of_media(manifests: Sequence[Manifest], chosen: Sequence[Types], copie
                     f"keep it out, pass {spelled(**advice)}"
                 )
             return
-
-
-def _holding_bytes(manifest: Manifest) -> dict[str, pa.DataType]:
-    types = {name: _type(column) for name, column in manifest.columns.items()}
-    return {name: kind for name, kind in types.items() if _paths_type(kind) is not None}
-
-
-def _type(column: Any) -> pa.DataType:
-    if isinstance(column, Values):
-        return column.type
-    return column if isinstance(column, pa.DataType) else pa.string()
-
-
-def _paths_type(kind: pa.DataType) -> pa.DataType | None:
-    """What bytes, the Hub's `struct<bytes, path>`, or lists of those become."""
-    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        items = _paths_type(kind.value_type)
-        return None if items is None else pa.list_(items)
-    is_hubs = pa.types.is_struct(kind) and set(kind.names) - {"path"} == {"bytes"}
-    return pa.string() if is_hubs or pa.types.is_binary(kind) else None
 
 
 def _has_media(value: Any) -> bool:
@@ -279,7 +247,7 @@ class _RangeMaker:
                 path = _mapped(partial(self._path, name), column[row]) if kept[-1] else None
                 paths[name].append(path)
         for name, texts in paths.items():
-            columns[name] = pa.array(texts, _paths_type(self._fields[name]))
+            columns[name] = pa.array(texts, paths_type(self._fields[name]))
         for name in (name for name in FIELDS if any(name in found for found in probed)):
             columns[name] = pa.array([found.get(name) for found in probed], FIELDS[name])
             self.probed.add(name)

@@ -30,6 +30,7 @@ from mlindex.inputs.base.input import (
     RANKS,
     SIDECARS,
     SOUNDS,
+    as_media_option,
     extension,
     is_bookkeeping,
     is_medium,
@@ -393,8 +394,8 @@ class FileGrouper:
         found = [suffix for suffix, _ in self.left_out.suffixes.most_common() if suffix]
         others = [suffix for suffix in found if suffix not in SIDECARS][:1] or found[:1]
         advice = [f"If those are the media, pass {option('media', others)}."] if others else []
-        if kinds := sorted(self.media_kinds):
-            advice.append(f"To read only the others, pass {option('media', kinds)}.")
+        if self.media_kinds:
+            advice.append(f"To read only the others, pass {as_media_option(self.media_kinds)}.")
         return ManifestError(
             f"Most files of {self._name} would be left out, such as {self.left_out.example}. "
             + (" ".join(advice) or "A file needs an extension.")

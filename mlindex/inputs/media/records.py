@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from mlindex.engine.pieces import Runner, read_pieces
 from mlindex.errors import ManifestError
-from mlindex.inputs.base.input import MEDIA, Input, is_medium
+from mlindex.inputs.base.input import MEDIA, Input, as_media_option, is_medium
 from mlindex.inputs.base.manifest import Manifest, Scan, ScanSetting
 from mlindex.inputs.base.rejects import Fault, Faults
 from mlindex.inputs.base.text import TOO_LONG, decode_text
@@ -117,8 +117,7 @@ class Metadata:
         options = self._setting.options
         if self._doubts and not (options.media or options.earlier_rules):
             raise ManifestError(
-                f"{self._doubts[0]}. To read the media without it, pass "
-                f"{option('media', sorted(kinds))}."
+                f"{self._doubts[0]}. To read the media without it, pass {as_media_option(kinds)}."
             )
         self._manifest.warnings += [f"left out a table: {doubt}" for doubt in self._doubts]
         self._doubts.clear()

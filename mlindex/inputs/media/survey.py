@@ -7,7 +7,7 @@ import posixpath
 import sqlite3
 import time
 import uuid
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO
@@ -19,10 +19,12 @@ from mlindex.inputs.base.input import (
     METADATA,
     SIDECARS,
     Input,
+    Media,
     as_input,
     extension,
     is_hidden,
     is_medium,
+    relative,
 )
 from mlindex.inputs.base.manifest import Manifest, ScanSetting
 from mlindex.inputs.base.options import InputOptions
@@ -35,6 +37,7 @@ from mlindex.inputs.media.archives import (
     DamageError,
     Member,
     members_of,
+    name_as_text,
 )
 from mlindex.inputs.media.grouping import File, FileGroup, FileGrouper, LeftOut
 from mlindex.inputs.media.records import FileData, Metadata, records_of
@@ -51,6 +54,43 @@ _LONG_BYTES, _LONG_SECONDS = 2 << 30, 4.0
 _FILES_PER_TASK = 256
 
 _MOST_LINKS = 8  # In a chain.
+
+
+def group_files(
+    files: Sequence[FileInfo], root: Location, options: InputOptions
+) -> tuple[list[Input], LeftOut]:
+    """An input for each record's medium among loose files, and the files that are in no record."""
+    with contextlib.closing(FileGrouper(str(root), options, is_folder=True)) as grouper:
+        grouper.add(
+            (name_as_text(relative(file, root)), number)
+            for number, file in enumerate(files)
+            if file.location.name not in METADATA
+        )
+        inputs = _loose_inputs(grouper, files, root, options)
+        return sorted(inputs, key=lambda one: str(one.name)), grouper.left_out
+
+
+def _loose_inputs(
+    grouper: FileGrouper, files: Sequence[FileInfo], root: Location, options: InputOptions
+) -> Iterator[Input]:
+    tables = defaultdict[str, tuple[FileInfo, ...]](tuple)
+    for file in reversed(files):
+        if file.location.name in METADATA:
+            tables[file.location.parent.path] += (file,)
+    for _, main, group, label in grouper.groups(files.__getitem__):
+        assert main is not None
+        file = main.payload
+        parts = [(other.suffix, other.payload) for other in group if other is not main]
+        if options.earlier_rules:
+            parts = [part for part in parts if part[0] in ("txt", f"{main.suffix}.txt", "json")]
+        above = path = file.location.path
+        while tables and above not in tables and len(above) > len(root.path):
+            above = above.rpartition("/")[0]
+        by_path = {info.location.path: info for _, info in parts}
+        caption = by_path.get(f"{path.rpartition('.')[0]}.txt") or by_path.get(f"{path}.txt")
+        yield as_input(
+            file, Media(main.suffix, tuple(parts), label, caption, tables.get(above, ()))
+        )
 
 
 def survey_media(
@@ -177,9 +217,7 @@ def _survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, Lef
             reader = _ArchiveReader(archive.location, archive.size, setting, metadata)
             with writing_shards(setting.scratch, (archive.name, archive.stamp)) as shards:
                 grouper.add(reader.parts(shards))
-            kinds = grouper.media_kinds or grouper.extensions()
-            if not grouper.media_kinds:
-                reader.check_without_media(Counter(kinds), manifest)
+            kinds = grouper.media_kinds or _check_without_media(grouper, manifest, options)
             metadata.check(kinds)
             groups = grouper.groups(partial(_loaded, grouper))
             records = records_of(groups, metadata, faults, options.encoding, name)
@@ -201,6 +239,8 @@ def _survey_archive(archive: Input, setting: ScanSetting) -> tuple[Manifest, Lef
 
 
 class _ArchiveReader:
+    """Reads each member once: to probe it, to copy it, or for the fields that it gives."""
+
     def __init__(
         self, location: Location, size: int, setting: ScanSetting, metadata: Metadata
     ) -> None:
@@ -249,19 +289,28 @@ class _ArchiveReader:
         table = Input(name, size, "", copy)
         self._metadata.add(table, f"{self._name}/{name}", posixpath.dirname(name))
 
-    def check_without_media(self, kinds: Counter[str], manifest: Manifest) -> None:
-        """Refuse manifests that were only packed, and note a choice of media that is not there."""
-        packed = set(kinds).intersection(MANIFESTS if kinds.total() == 1 else TABLES)
-        if kinds and (chosen := self._options.media):  # The error for an empty source gives this.
-            manifest.description = (
-                f"{option('media', list(chosen))} matches no member. They end in "
-                f"{listed(sorted(kinds))}"
-            )
-        elif packed and set(kinds) <= {*MANIFESTS, "md"}:
-            raise ManifestError(
-                f"{self._name} holds manifests and no media. Unpack it, and name its files. If "
-                f"each of them is a record, pass {option('media', sorted(packed))}."
-            )
+
+def _check_without_media(
+    grouper: FileGrouper, manifest: Manifest, options: InputOptions
+) -> set[str]:
+    """Refuse manifests that were only packed, and note a choice of media that is not there.
+
+    Returns the members' extensions.
+    """
+    counts = grouper.extensions()
+    kinds = set(counts)
+    packed = kinds & (MANIFESTS if counts.total() == 1 else TABLES)
+    if kinds and options.media:  # The error for an empty source gives this.
+        manifest.description = (
+            f"{option('media', list(options.media))} matches no member. They end in "
+            f"{listed(sorted(kinds))}"
+        )
+    elif packed and kinds <= {*MANIFESTS, "md"}:
+        raise ManifestError(
+            f"{manifest.name} holds manifests and no media. Unpack it, and name its files. If "
+            f"each of them is a record, pass {option('media', sorted(packed))}."
+        )
+    return kinds
 
 
 def _loaded(grouper: FileGrouper, payload: bytes) -> FileData:

@@ -77,6 +77,15 @@ def plain_type(field: pa.Field | pa.DataType, depth: int = 1) -> pa.DataType:
     return kind
 
 
+def paths_type(kind: pa.DataType) -> pa.DataType | None:
+    """What bytes, the Hub's `struct<bytes, path>`, or lists of those become."""
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        items = paths_type(kind.value_type)
+        return None if items is None else pa.list_(items)
+    is_hubs = pa.types.is_struct(kind) and set(kind.names) - {"path"} == {"bytes"}
+    return pa.string() if is_hubs or pa.types.is_binary(kind) else None
+
+
 def plain_size(data: pa.Table | pa.RecordBatch) -> int:
     """About how many bytes the data takes in plain types, where a repeated value is written out."""
     batches = data.to_batches() if isinstance(data, pa.Table) else [data]

@@ -104,6 +104,21 @@ def test_no_file_among_manifests_is_left_out_without_a_word(found):
     with pytest.raises(ManifestError, match=r"c\.csv\.xz is compressed") as caught:
         found("", "c.csv.xz")
     assert found(*advised(caught.value)) == ["a.csv", "b.csv"]
+    with pytest.warns(MlindexWarning, match="left out 2 files"):
+        assert found("", "c.csv") == ["a.csv", "b.csv", "c.csv"]
+
+
+def test_a_manifest_is_not_taken_for_a_licence_by_its_name(found):
+    assert found("", "cars.csv", "license_plates.csv", "license.txt") == [
+        "cars.csv",
+        "license_plates.csv",
+    ]
+
+
+def test_the_advised_extensions_keep_a_video_before_its_poster(found):
+    with pytest.raises(ManifestError, match=r"media=\['mp4', 'jpg'\]"):
+        found("", "a.jpg", "a.mp4", "more.tar")
+    assert found("", media=["mp4", "jpg"]) == found("a.*") == ["a.mp4"]
 
 
 def test_a_repositorys_scripts_do_not_count_against_its_manifest(found):
