@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from mlindex.index.arrays import take
 from mlindex.index.columns import Columns
 from mlindex.index.records import PADDING, python_values
 from mlindex.samplers.position_steps import PaddingPosition
@@ -27,7 +28,11 @@ def count_of(batch: Any) -> int:
     return batch.rows if isinstance(batch, Columns) else len(batch)
 
 
-def rows_of(batch: Whole, wanted: Sequence[str] | None = None) -> list[dict[str, Any]]:
+def rows_at(batch: Whole, rows: list[int]) -> Whole:
+    return batch.take(rows) if isinstance(batch, Columns) else take(batch, rows)
+
+
+def records_of(batch: Whole, wanted: Sequence[str] | None = None) -> list[dict[str, Any]]:
     """The batch as records. Only the `wanted` fields have their values, unless that is None."""
     names = list(batch) if isinstance(batch, Columns) else batch.schema.names
     records = [dict.fromkeys(names) for _ in range(count_of(batch))]

@@ -22,7 +22,8 @@ from mlindex.loading.batches import (
     marked_batch,
     marked_record,
     marks_in,
-    rows_of,
+    records_of,
+    rows_at,
     stand_in,
 )
 from mlindex.loading.fetching import POSITIONS_ADVICE, Content, FetchAs, Fetcher, Hinted, Remap
@@ -221,7 +222,7 @@ class RecordDataset(Dataset[Any]):
         fields, in_one = self._fetcher.fields, is_whole(batch)
         if in_one and not fields:
             return self._transform_whole(batch, skips=skips)
-        records = rows_of(batch, [*fields, SOURCE, ROW]) if in_one else batch
+        records = records_of(batch, [*fields, SOURCE, ROW]) if in_one else batch
         is_bare = self.transform is None and not fields
         if is_bare and len(records) and isinstance(records[0], numbers.Integral):
             raise ArgumentError(f"These items would be only positions. {POSITIONS_ADVICE}")
@@ -233,7 +234,7 @@ class RecordDataset(Dataset[Any]):
             return list(loaded.values()), records[next(reversed(loaded))] if loaded else None
         if records and not loaded:
             return None, None
-        kept = batch if len(loaded) == len(records) else batch.take(list(loaded))
+        kept = batch if len(loaded) == len(records) else rows_at(batch, list(loaded))
         return self._transform_whole(self._with_contents(kept, list(loaded.values())), skips=skips)
 
     def _tried(
@@ -286,11 +287,11 @@ class RecordDataset(Dataset[Any]):
             if not skips:
                 _naming(error, self._batch_named(batch))
                 raise
-            alone = [batch.take([row]) for row in range(count_of(batch))]
+            alone = [rows_at(batch, [row]) for row in range(count_of(batch))]
             rows = self._tried(lambda one, _: self._whole_item(one), alone, alone, skips=True)
             if not rows:
                 return None, None
-            batch = batch.take(list(rows))
+            batch = rows_at(batch, list(rows))
             try:
                 item = self._whole_item(batch)
             except Exception as again:
@@ -321,7 +322,7 @@ class RecordDataset(Dataset[Any]):
     def _named(self, record: Any) -> str:
         """A whole batch stands for its first record."""
         if is_whole(record):
-            (record,) = rows_of(_first(record))
+            (record,) = records_of(_first(record))
         if isinstance(record, Mapping):
             if SOURCE in record and ROW in record:
                 return f"row {record[ROW]} of source {record[SOURCE]!r}"

@@ -22,7 +22,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 import pyarrow as pa
 
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError, StorageError, unknown
-from mlindex.loading.batches import is_whole, rows_of
+from mlindex.loading.batches import is_whole, records_of
 from mlindex.loading.clumps import ClumpPlanner, Handover, SharedReading, Spool
 from mlindex.storage import FileReader, Read, Result, RetryPolicy, StorageOptions
 from mlindex.storage.credentials import redact
@@ -142,7 +142,7 @@ class Fetcher:
                     paths = None
                     with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
                         paths = self._paths(
-                            rows_of(batch, self.fields) if is_whole(batch) else batch
+                            records_of(batch, self.fields) if is_whole(batch) else batch
                         )
                     drawn.append((batch, paths))
                     planner.add(parts := self._remote_ranges(paths))

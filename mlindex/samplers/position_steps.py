@@ -131,9 +131,7 @@ class PositionSteps(Steps[int]):
 
     def share(self, shard: int) -> int:
         """How many positions a rank yields in an epoch."""
-        if self.padding is False:
-            return min(self.longest, len(range(shard, self._real_places, self.ranks.num_replicas)))
-        return self.longest
+        return len(self._places(shard, 0))
 
     def to_own(self, step: int) -> int:
         """`step`, counted in this rank's positions."""
@@ -155,7 +153,7 @@ class PositionSteps(Steps[int]):
 
     def items(self, step: int, stop: int | None) -> Generator[int, None, None]:
         place = self._progress.place(step)
-        order, places = self._order(place.epoch), self._places(place.taken)
+        order, places = self._order(place.epoch), self._places(self.shard, place.taken)
         if self.padding and places and places[-1] >= self._real_places:
             yield from read_order(order, places[:-1])
             yield from map(PaddingPosition, read_order(order, places[-1:]))
@@ -190,7 +188,7 @@ class PositionSteps(Steps[int]):
 
     @property
     def _real_places(self) -> int:
-        """This rank's places from here on are padding."""
+        """The places from here on are padding."""
         return self.size
 
     def _repeats(self) -> int:
@@ -200,13 +198,13 @@ class PositionSteps(Steps[int]):
     def _steps_left(self, taken: int, ranks: int) -> int:
         return len(range(taken, self._real_places, ranks))
 
-    def _places(self, taken: int) -> range:
-        """This rank's places in the epoch's order, once all ranks have taken `taken` in all."""
+    def _places(self, shard: int, taken: int) -> range:
+        """A rank's places in the epoch's order, once all ranks have taken `taken` in all."""
         ranks = self.ranks.num_replicas
         stop = taken + self._steps_left(taken, ranks) * ranks
         if self.padding is False:
             stop = min(stop, self._real_places)
-        return range(taken + self.shard, stop, ranks)
+        return range(taken + shard, stop, ranks)
 
     def _can_reshare(self) -> bool:
         """Whether the rest of an epoch can be dealt to another number of ranks."""

@@ -146,13 +146,6 @@ class _DistributedSteps(PositionSteps):
     offset: int
     lazy: bool
 
-    def share(self, shard: int) -> int:
-        if self.offset < 0:
-            return super().share(shard)
-        ranks = self.ranks.num_replicas
-        unpadded = range((shard - self.offset) % ranks, self.size, ranks)
-        return min(self.longest, max(1, len(unpadded)))
-
     def check_start(self) -> None:
         if self.padding and self.offset >= 0:
             raise ArgumentError(f"offset={self.offset} turns padding off. Leave it out to pad.")
@@ -173,12 +166,13 @@ class _DistributedSteps(PositionSteps):
         size = self.size if self.num_samples is None else min(self.size, self.num_samples * ranks)
         return max(0, (size - taken + (0 if self.drop_last else ranks - 1)) // ranks)
 
-    def _places(self, taken: int) -> range:
+    def _places(self, shard: int, taken: int) -> range:
         if self.offset < 0:
-            return super()._places(taken)
+            return super()._places(shard, taken)
         ranks = self.ranks.num_replicas
-        first = taken + (self.shard - self.offset) % ranks
-        return range(first, self.share(self.shard) * ranks, ranks)
+        first = (shard - self.offset) % ranks
+        stop = max(self.size, first + 1)  # A rank with no item gets one.
+        return range(taken + first, min(stop, self.longest * ranks), ranks)
 
     def _can_reshare(self) -> bool:
         return super()._can_reshare() and self.offset < 0 and self.num_samples is None
@@ -275,8 +269,6 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
         check_ranks: Whether to check at the first batch that all ranks have the same settings.
     """
 
-    _steps: "_EvalSteps"
-
     @explains_unknown_arguments
     def __init__(
         self,
@@ -293,7 +285,7 @@ class EvalDistributedSampler(PositionSampler, AlreadySharded):
     @property
     def num_valid(self) -> int:
         """How many of this rank's indices are real. Padding comes after them."""
-        return len(self._steps.real(self._steps.shard))
+        return len(range(self._steps.shard, self._steps.size, self.num_replicas))
 
 
 class _EvalSteps(PositionSteps):
@@ -301,27 +293,11 @@ class _EvalSteps(PositionSteps):
     held_out, shuffle = True, False
     _for_any_order = "use DistributedSampler with shuffle=True and padding=False"
 
-    def real(self, shard: int) -> range:
-        each, longer = divmod(self.size, self.ranks.num_replicas)
-        start = shard * each + min(shard, longer)
-        return range(start, start + each + (shard < longer))
-
-    def share(self, shard: int) -> int:
-        return self.longest if self.padding else len(self.real(shard))
-
     def _order(self, epoch: int) -> Order:
-        return passes(self.size, None)
-
-    @property
-    def _real_places(self) -> int:
-        return self.real(self.shard).stop
-
-    def _steps_left(self, taken: int, ranks: int) -> int:
-        return len(range(taken, self.size, ranks))
-
-    def _places(self, taken: int) -> range:
-        start = self.real(self.shard).start
-        return range(start + taken // self.ranks.num_replicas, start + self.share(self.shard))
+        """This rank's places, which take turns with the others', hold one stretch of positions."""
+        size, ranks = self.size, self.ranks.num_replicas
+        start = self.shard * (size // ranks) + min(self.shard, size % ranks)
+        return lambda places: (start + places // ranks) % size
 
     def _can_reshare(self) -> bool:
         return False

@@ -316,6 +316,13 @@ def test_skip_drops_an_arrow_batchs_rows_and_pads_a_lost_one():
     assert with_spare[arrow("gone")] == padding
 
 
+def test_skip_keeps_the_right_matrices_of_a_sliced_arrow_batch():
+    matrices = pa.array([[[n, n], [n, n]] for n in range(4)], pa.list_(pa.list_(pa.int8(), 2), 2))
+    batch = arrow("a", "b", "gone", "c").append_column("matrix", matrices)[1:]
+    kept = RecordDataset(fetch="path", on_error="skip")[batch]
+    assert kept["matrix"].to_pylist() == [[[1, 1], [1, 1]], [[3, 3], [3, 3]]]
+
+
 def columns(*paths, array=np.array):
     return Columns(path=list(paths), n=array(range(len(paths))), ids=[array([7])] * len(paths))
 

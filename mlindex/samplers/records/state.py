@@ -14,7 +14,6 @@ import json
 import math
 import pickle
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -35,6 +34,7 @@ from mlindex.order.schedule import WINDOW, Debts
 from mlindex.order.timeline import Curriculum, changes_at
 from mlindex.samplers.records.arguments import BatchSize
 from mlindex.samplers.records.shares import Blend, Shares
+from mlindex.samplers.records.tracks import kept_partitions
 from mlindex.samplers.steps import STATE_VERSION, Changes, damaged, json_checksum
 from mlindex.storage import Location
 from mlindex.stream.renumbering import Renumbering
@@ -155,16 +155,10 @@ class SavedJob:
 
     def is_unchanged(self, index: Index) -> bool:
         """Whether the sources that were being drawn have the same records today."""
-        sources = {track.source for track in self.tracks}
-        partitions = {name: p for name, p in _partitions(index.root).items() if name[0] in sources}
-        pooled = Counter[str | None]()
-        for partition in partitions.values() if self.rules.mix == "record" else ():
-            pooled[partition.bucket] += partition.rows
-        today = {
-            name: p.fingerprint
-            for name, p in partitions.items()
-            if p.bucket is None or pooled.get(p.bucket, p.rows) >= (self.min_bucket or 0)
-        }
+        names = {track.source for track in self.tracks}
+        sources = [source for source in index.root.sources if source.name in names]
+        kept = kept_partitions(sources, self.rules, self.min_bucket or 0)
+        today = {(name, p.bucket): p.fingerprint for name, own in kept.items() for p in own}
         known = {track.name for track in (*self.tracks, *self._phase.tracks)}
         known -= self._refilled(index)
         return today.keys() <= known and all(

@@ -1,7 +1,7 @@
 """From each source's share to the tracks of its partitions: their weights, batches and lanes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,6 +69,23 @@ class BatchSizes:
 
 def _checked_size(name: str, size: Any) -> int | Budget:
     return size if isinstance(size, Budget) else whole_number(name, size, 1)
+
+
+def kept_partitions(
+    sources: Sequence[SourceMeta], rules: Rules, min_bucket: int
+) -> dict[str, list[PartitionMeta]]:
+    """Those that `min_bucket` leaves to sources that are drawn together."""
+    pooled = Counter[str | None]()
+    for source in sources if rules.mix == "record" else ():
+        pooled.update({p.bucket: p.rows for p in source.partitions})
+    return {
+        source.name: [
+            p
+            for p in source.partitions
+            if p.bucket is None or pooled.get(p.bucket, p.rows) >= min_bucket
+        ]
+        for source in sources
+    }
 
 
 class TrackMaker:
@@ -145,19 +162,7 @@ class TrackMaker:
         return self._totals[source.name, field]
 
     def _kept(self, names: Collection[str], rules: Rules) -> dict[str, list[PartitionMeta]]:
-        """The partitions that `min_bucket` leaves to sources that are drawn together."""
-        pooled = Counter[str | None]()
-        for name in names if rules.mix == "record" else ():
-            pooled.update({p.bucket: p.rows for p in self.sources[name].partitions})
-        return {
-            name: [
-                partition
-                for partition in self.sources[name].partitions
-                if partition.bucket is None
-                or pooled.get(partition.bucket, partition.rows) >= self.min_bucket
-            ]
-            for name in names
-        }
+        return kept_partitions([self.sources[name] for name in names], rules, self.min_bucket)
 
     def _require_buckets(self, stage: Shares, drawn: list[str], left: Collection[str]) -> None:
         """Refuse a `min_bucket` that leaves nothing, or nothing of what has been given a share."""
