@@ -30,7 +30,7 @@ from mlindex.storage.reader import Finished, can_join, neighbours
 
 Stretch: TypeAlias = tuple[str, int, int]  # A URL, a first byte and a length.
 
-_SIZE = 1 << 60
+_SPOOL_BYTES = 1 << 60
 _CLOSE_ON_EXEC = 1
 _MARK_BYTES = 8
 _NOT_YET, _NEVER = bytes(_MARK_BYTES), b"\xff" * _MARK_BYTES
@@ -72,7 +72,7 @@ class Spool:
             return cls(os.open(os.devnull, os.O_RDONLY))
         spool = cls(descriptor)
         with contextlib.suppress(OSError):  # As under a limit on the size of files.
-            os.ftruncate(spool._descriptor, _SIZE)
+            os.ftruncate(spool._descriptor, _SPOOL_BYTES)
         return spool
 
     @classmethod
@@ -97,7 +97,7 @@ class Spool:
 
     @property
     def is_open(self) -> bool:
-        return os.fstat(self._descriptor).st_size == _SIZE
+        return os.fstat(self._descriptor).st_size == _SPOOL_BYTES
 
     def leave(self, part: Stretch, place: int, data: bytes | None) -> None:
         """Put `part` at `place`. None says that it could not be read."""

@@ -191,9 +191,8 @@ class RecordDataset(Dataset[Any]):
         return True
 
     def _batch(self, records: Any) -> Any:
-        records, hint = (
-            (records.records, records) if isinstance(records, Hinted) else (records, None)
-        )
+        hint = records if isinstance(records, Hinted) else None
+        records = hint.records if hint else records
         if not self._skips:
             return self._load(records, hint, skips=False)[0]
         if isinstance(records, Columns):
@@ -219,23 +218,27 @@ class RecordDataset(Dataset[Any]):
 
     def _load(self, batch: Any, hint: Hinted | None, *, skips: bool) -> tuple[Any, Any]:
         """The items, and a record that loaded. If it `skips`, failures are not raised."""
-        fields, in_one = self._fetcher.fields, is_whole(batch)
-        if in_one and not fields:
-            return self._transform_whole(batch, skips=skips)
-        records = records_of(batch, [*fields, SOURCE, ROW]) if in_one else batch
-        is_bare = self.transform is None and not fields
-        if is_bare and len(records) and isinstance(records[0], numbers.Integral):
-            raise ArgumentError(f"These items would be only positions. {POSITIONS_ADVICE}")
-        vital = self._spare is None and self._last_good is None
-        with self._fetcher.reading(records, hint, skipping=skips, vital=vital) as contents:
-            work = (lambda _, content: content()) if in_one else self._item
-            loaded = self._tried(work, records, contents, skips=skips)
-        if not in_one:
-            return list(loaded.values()), records[next(reversed(loaded))] if loaded else None
-        if records and not loaded:
-            return None, None
-        kept = batch if len(loaded) == len(records) else rows_at(batch, list(loaded))
-        return self._transform_whole(self._with_contents(kept, list(loaded.values())), skips=skips)
+        fields = self._fetcher.fields
+
+        def each(work: Callable[[Any, Any], Any], records: Sequence[Any]) -> dict[int, Any]:
+            vital = self._spare is None and self._last_good is None
+            with self._fetcher.reading(records, hint, skipping=skips, vital=vital) as contents:
+                return self._tried(work, records, contents, skips=skips)
+
+        if not is_whole(batch):
+            is_bare = self.transform is None and not fields
+            if is_bare and len(batch) and isinstance(batch[0], numbers.Integral):
+                raise ArgumentError(f"These items would be only positions. {POSITIONS_ADVICE}")
+            items = each(self._item, batch)
+            return list(items.values()), batch[next(reversed(items))] if items else None
+        if fields:
+            read = each(lambda _, content: content(), records_of(batch, [*fields, SOURCE, ROW]))
+            if len(read) < count_of(batch):
+                if not read:
+                    return None, None
+                batch = rows_at(batch, list(read))
+            batch = self._with_contents(batch, list(read.values()))
+        return self._transform_whole(batch, skips=skips)
 
     def _tried(
         self,
@@ -313,11 +316,9 @@ class RecordDataset(Dataset[Any]):
         return marked_batch(item, marks) if marks else item
 
     def _batch_named(self, batch: Whole) -> str:
-        return (
-            f"the batch that begins with {self._named(batch)}"
-            if count_of(batch)
-            else "an empty batch"
-        )
+        if not count_of(batch):
+            return "an empty batch"
+        return f"the batch that begins with {self._named(batch)}"
 
     def _named(self, record: Any) -> str:
         """A whole batch stands for its first record."""

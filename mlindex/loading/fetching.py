@@ -110,7 +110,8 @@ class Fetcher:
         policy = self._patience.brief if skipping else None
         begin = partial(_BatchFiles, self._reader, policy, self._as_files)
         wanted = self._paths(records), hint.handover if hint else None
-        with (hint and hint.lookahead.take(wanted)) or begin(*wanted) as files:
+        files = (hint.lookahead.take(wanted) if hint else None) or begin(*wanted)
+        with files.shared:
             if skipping:
                 self._patience.settle(files, vital=vital)
             if hint and hint.upcoming and (files.is_slow or hint.upcoming_handover):
@@ -120,7 +121,7 @@ class Fetcher:
                 with contextlib.suppress(ArgumentError):  # It is raised again in its batch's turn.
                     hint.lookahead.hold(begin(hint.upcoming, hint.upcoming_handover))
             yield files.contents
-            files.finish()
+            files.shared.finish()
 
     def hinted(
         self, batches: Iterator[Any], spool: Spool, workers: int, in_flight: int
@@ -141,9 +142,8 @@ class Fetcher:
                 for batch in itertools.islice(batches, min(lacking, turn + _DRAWN_AT_ONCE)):
                     paths = None
                     with contextlib.suppress(Exception):  # It is raised again in that batch's turn.
-                        paths = self._paths(
-                            records_of(batch, self.fields) if is_whole(batch) else batch
-                        )
+                        records = records_of(batch, self.fields) if is_whole(batch) else batch
+                        paths = self._paths(records)
                     drawn.append((batch, paths))
                     planner.add(parts := self._remote_ranges(paths))
                     if paths and parts and spool.is_open:
@@ -226,10 +226,10 @@ class Fetcher:
         return path
 
 
-class _BatchFiles(SharedReading):
+class _BatchFiles:
     """The reads that bring a batch's `paths`, which may lie in lists and dicts.
 
-    `contents` has one for each record.
+    `contents` has one for each record. Closing `shared` drops the reads that are unfinished.
     """
 
     def __init__(
@@ -240,7 +240,7 @@ class _BatchFiles(SharedReading):
         paths: list[Any],
         handover: Handover | None,
     ) -> None:
-        super().__init__(reader)
+        self._reader, self.shared = reader, SharedReading(reader)
         self.wanted, self._as_files = (paths, handover), as_files
         self.reads: list[Read | str] = []
         self.results: list[Result] = []
@@ -251,9 +251,9 @@ class _BatchFiles(SharedReading):
             for path in paths
         ]
         try:
-            self.results += self.begin(self.reads, policy, handover)
+            self.results += self.shared.begin(self.reads, policy, handover)
         except BaseException:
-            self.close()
+            self.shared.close()
             raise
         self.is_slow = not all(result.done() for result in self.results)
 
@@ -291,7 +291,7 @@ class _Lookahead:
 
     def close(self) -> None:
         if files := self._begun.pop(os.getpid(), None):
-            files.close()
+            files.shared.close()
 
 
 @functools.cache
@@ -337,7 +337,7 @@ class _Patience:
             else:
                 again[self._patient] += numbers
         for policy, numbers in again.items():
-            results = files.begin([reads[number] for number in numbers], policy)
+            results = files.shared.begin([reads[number] for number in numbers], policy)
             for number, result in zip(numbers, results, strict=True):
                 files.results[number] = result
         if failed:

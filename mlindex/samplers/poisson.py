@@ -292,7 +292,7 @@ def _poisson(mean: float, words: _Words) -> int:
 
 
 def _uniform(count: int, size: int, words: _Words) -> Ints:
-    """Numbers below `size`. _Words past its last whole multiple would favour the small ones."""
+    """Numbers below `size`. Words past its last whole multiple would favour the small ones."""
     kept = np.empty(0, np.uint64)
     while len(kept) < count:
         drawn = words(count - len(kept))

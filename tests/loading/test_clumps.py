@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import random
 import signal
@@ -22,7 +23,7 @@ from mlindex import (
     RecordDataset,
     build_index,
 )
-from mlindex.loading import clumps
+from mlindex.loading import clumps, fetching
 from mlindex.loading.clumps import Spool, room_for
 from mlindex.storage.ranges import Range
 from tests.loading.test_lookahead import wait_for
@@ -120,6 +121,16 @@ def test_with_little_memory_reads_get_shorter(index, http):
     assert len(numbers_in(watched(loader))) == RECORDS
     assert 0 < max(held) <= room + 2 * BATCH * room_for(SIZE)  # Two batches are being loaded.
     assert RECORDS // CLUMP + LANES < len(http.requests) < RECORDS * 0.75
+
+
+def test_a_batchs_files_are_freed_without_the_garbage_collector(index):
+    gc.collect()
+    gc.disable()
+    try:
+        numbers_in(loader_of(index))
+        assert not [one for one in gc.get_objects() if type(one) is fetching._BatchFiles]
+    finally:
+        gc.enable()
 
 
 def test_a_flipped_byte_in_a_clump_costs_only_its_record(index, tmp_path):
