@@ -10,6 +10,7 @@ neither. There it is written in place, and the bucket shows it whole once it is 
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -21,6 +22,7 @@ from mlindex.errors import StorageError
 from mlindex.storage.store import NO_CONDITIONS, Details, ListingPage, PagedStore
 
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
+_NOBODYS_DATA = re.compile(r"/(\.|lost\+found)")  # A hidden folder, or the file system's own.
 _SMALL_BYTES = 16 << 20
 # Opening a FIFO would otherwise wait for its writer.
 _READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -36,7 +38,8 @@ class Disk(PagedStore):
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         if deep:
             return ListingPage(dict(_walk(folder)))
-        entries, inside = dict(_scan(folder, prefix)), os.path.join(os.path.realpath(folder), "")
+        entries = dict(_scan(folder, os.path.dirname(folder), prefix))
+        inside = os.path.join(os.path.realpath(folder), "")
         for path, details in list(entries.items()):
             # A wildcard must not match both a folder and a link beside it, such as `latest`.
             is_link = details["type"] == "directory" and os.path.islink(path)
@@ -165,7 +168,7 @@ def _walk(top: str) -> Iterator[tuple[str, Details]]:
         if real in seen or (seen and home.startswith(real)):
             continue
         seen.add(real)
-        for path, details in _scan(folder):
+        for path, details in _scan(folder, top):
             if details["type"] != "directory":
                 yield path, details
             elif os.path.islink(path):
@@ -174,15 +177,15 @@ def _walk(top: str) -> Iterator[tuple[str, Details]]:
                 folders.appendleft(path)
 
 
-def _scan(folder: str, prefix: str = "") -> Iterator[tuple[str, Details]]:
-    """What is in `folder` and begins with `prefix`, by name."""
+def _scan(folder: str, top: str, prefix: str = "") -> Iterator[tuple[str, Details]]:
+    """What is in `folder` and begins with `prefix`, by name. The listing began at `top`."""
     try:
         with os.scandir(folder) as found:
             paths = sorted(entry.path for entry in found if entry.name.startswith(prefix))
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:
-        if os.path.basename(folder).startswith((".", "lost+found")):  # These hold no one's data.
+        if _NOBODYS_DATA.search(folder, len(top)):
             return
         raise StorageError(
             f"The folder {folder} may not be read, so its files would be left out. Change its "
@@ -191,7 +194,9 @@ def _scan(folder: str, prefix: str = "") -> Iterator[tuple[str, Details]]:
     for path in paths:
         try:
             yield path, _details(os.stat(path))
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
             with contextlib.suppress(FileNotFoundError):
                 # A link that leads nowhere stays, to fail when it is read.
                 yield path, {**_details(os.lstat(path)), "size": 0}

@@ -152,17 +152,19 @@ def test_a_listing_follows_links_to_folders_and_has_each_folder_once(tmp_path):
         (Location.of(tmp_path) / name).write(b"")
     data = tmp_path / "data"
     links = {"cats": "cats", "latest": "data/v3", "up": "", "kittens": "cats/young", "lost": "none"}
+    links["loop"] = "data/loop"
     for name, target in links.items():
         (data / name).symlink_to(tmp_path / target)
-    assert listed(Location.of(data).files(), data) == ["cats/b", "cats/young/c", "lost", "v3/a"]
+    expected = ["cats/b", "cats/young/c", "loop", "lost", "v3/a"]
+    assert listed(Location.of(data).files(), data) == expected
     assert listed(Location.of(data / "*/[ab]").glob(), data) == ["cats/b", "v3/a"]
     assert listed(Location.of(tmp_path / "d*/latest/a").glob(), data) == ["latest/a"]
 
 
 def test_a_folder_that_may_not_be_read_is_not_left_out(tmp_path, monkeypatch):
-    for name in ("cats/a", "dogs/b", "lost+found/c", ".Trash/d"):
+    for name in ("cats/a", "dogs/b", "lost+found/c", ".Trash/1001/d"):
         (Location.of(tmp_path) / name).write(b"")
-    scandir, closed = os.scandir, ["lost+found", ".Trash"]
+    scandir, closed = os.scandir, ["lost+found", "1001"]
 
     def guarded(path):
         if os.path.basename(path) in closed:
