@@ -1,17 +1,18 @@
-"""`build_index`, and what it tells its user about each source."""
+"""`build_index`: the checks among its sources, and what it tells its user about each."""
 
 import contextlib
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from mlindex.builder.agreement import check_holdouts, check_trailing_lists
 from mlindex.builder.commit import Mode, Transaction
+from mlindex.builder.ledger import Ledger, read_ledgers
 from mlindex.builder.plan import SourceBuild
-from mlindex.builder.source import Source, expanded, named_sources
+from mlindex.builder.source import LastSource, Source, expanded, named_sources
 from mlindex.builder.write import PartitionDraft, Sizes, write_partitions
 from mlindex.engine.report import Report
 from mlindex.engine.work import Engine, Work
@@ -21,6 +22,8 @@ from mlindex.index.node import MAX_FANOUT
 from mlindex.index.root import MAX_RUN_ROWS, TRAIN, Root, SourceMeta
 from mlindex.index.tree import DEFAULT_FANOUT
 from mlindex.stages.bucket import Bucket
+from mlindex.stages.holdout import Holdout, HoldoutRule
+from mlindex.stages.key_lists import Exclude
 from mlindex.stages.options import switch
 from mlindex.stages.source_by import SourceBy
 from mlindex.storage import Location, StorageOptions
@@ -99,8 +102,8 @@ def _write(
     total_bytes = sum(build.input_bytes for build in builds)
     for build in builds:
         build.read(work, total_bytes)
-    check_holdouts(builds, transaction)
-    check_trailing_lists(builds)
+    _check_holdouts(builds, transaction)
+    _check_trailing_lists(builds)
     partitions = [partition for build in builds for partition in build.divide()]
     if not partitions and not (transaction.base and transaction.mode == "append"):
         reasons = "; ".join(f"source {one.name!r}: {_why_empty(one)}" for one in builds)
@@ -125,6 +128,77 @@ def _check_names(builds: Sequence[SourceBuild], transaction: Transaction) -> Non
                     f"{option('source_by')} a name, which then goes before each value."
                 )
             taken.add(name)
+
+
+class _Splitting(NamedTuple):
+    """A source's fields and holdouts. It `is_new` if this build decides how it is split."""
+
+    name: str
+    fields: pa.Schema
+    holdout: Holdout
+    is_new: bool
+    is_stored: bool = False
+
+
+def _check_holdouts(builds: Sequence[SourceBuild], transaction: Transaction) -> None:
+    """Sources that have a holdout's key must have that holdout, unless they are exempt."""
+    every = []
+    for build in builds:
+        holdout = build.stages[Holdout]
+        is_new = not build.history and (not build.derived or holdout.rules != holdout.done)
+        every.append(_Splitting(build.name, build.fields, holdout, is_new))
+    if not any(one.is_new for one in every):
+        return
+    built = {name for build in builds for name in build.family}
+    kept = transaction.base.all_sources if transaction.base else ()
+    sources = [source for source in kept if source.name not in built and source.rows]
+    every += map(_stored_splitting, read_ledgers(transaction.folder, sources, needed=False))
+    holders = {(r.key, r.shares, one.is_new): (one, r) for one in every for r in one.holdout.rules}
+    for (key, shares, _), (holder, rule) in holders.items():
+        for other in every:
+            is_concerned = key and key.is_in(other.fields) and (holder.is_new or other.is_new)
+            agrees = any((own.key, own.shares) == (key, shares) for own in other.holdout.rules)
+            if is_concerned and not agrees and other.holdout.shares != ():
+                raise _leak(holder, rule, other, transaction)
+
+
+def _stored_splitting(ledger: Ledger) -> _Splitting:
+    """A key that is no longer stored still decided the source's splits."""
+    source, holdout = ledger.source, ledger.stages[Holdout]
+    lost = [one for one in ledger.schema if one.name not in source.schema.names]
+    rules = (HoldoutRule(ledger.today(one.key) or one.key, one.shares) for one in holdout.rules)
+    fields, holdout = pa.schema([*source.schema, *lost]), Holdout(holdout.shares, rules=(*rules,))
+    return _Splitting(source.name, fields, holdout, is_new=False, is_stored=True)
+
+
+def _leak(
+    holder: _Splitting, rule: HoldoutRule, other: _Splitting, transaction: Transaction
+) -> ArgumentError:
+    how = "Flags before the first --source, and keywords of build_index, apply to every source."
+    if other.is_stored:
+        index = shlex.quote(str(transaction.folder))
+        command = f"mlindex build {index} -o {index} --replace --select {shlex.quote(other.name)}"
+        how = f"As it is stored, first run `{command}` with those flags."
+    return ArgumentError(
+        f"Source {holder.name!r} holds out by {rule.key}, which {other.name!r} also has, so keys "
+        f"that one holds out could be trained on in the other. Give {other.name!r} {rule} too, or "
+        f"if they share no keys, {option('holdout', 'none')}. {how}"
+    )
+
+
+def _check_trailing_lists(builds: Sequence[SourceBuild]) -> None:
+    """An --exclude at the end of a command applies to the last source, but may be meant for all."""
+    for last in (build for build in builds if isinstance(build.given.source, LastSource)):
+        for operand in (one.operand for one in last.given.source.stages[Exclude].items):
+            for other in (one for one in builds if one.given.source is not last.given.source):
+                own = {one.operand for one in other.stages[Exclude].items}
+                if operand.is_in(other.fields) and operand not in own:
+                    raise ArgumentError(
+                        f"The --exclude after the last --source would clean {last.name!r} alone, "
+                        f"but {other.name!r} has {operand} too. To clean all sources, put it "
+                        f"before the first --source. To clean only {last.name!r}, put that source "
+                        f"and its --exclude before {other.name!r}."
+                    )
 
 
 def _mode(switches: dict[Mode, bool]) -> Mode:

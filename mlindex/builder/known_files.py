@@ -218,22 +218,17 @@ class NewInputs:
         """Sample the inputs. The whole digests of manifests on a disk go on beside the build."""
         wanted = {_key(one): one for one in inputs if _has_content(one)}
         with Pool(16) as pool:
-            self._contents = dict(
-                zip(wanted, pool.in_order(_content_of, wanted.values()), strict=True)
-            )
-        pool, self._wholes = Pool(4), dict[str, Future[str | None]]()
+            contents = dict(zip(wanted, pool.in_order(_content_of, wanted.values()), strict=True))
+        self._contents, self._wholes, pool = contents, dict[str, Future[str | None]](), Pool(4)
         if sum(one.size for one in wanted.values()) <= _MOST_WHOLE_BYTES:
             for name, one in wanted.items():
-                file = None if self._contents[name].whole else one.location
+                file = None if contents[name].whole else one.location
                 if file and file.on_disk and not archive_suffix(file.name):
                     self._wholes[name] = pool.submit(_whole_digest, file.path)
         pool.shutdown(cancel_futures=False)
-        samples = Counter(
-            c.sampled for c in (*self._before.files.values(), *self._contents.values())
-        )
-        self._await_digests(
-            name for name in self._wholes if samples[self._contents[name].sampled] > 1
-        )
+        # Only files whose samples are alike need them now.
+        alike = Counter(one.sampled for one in (*self._before.files.values(), *contents.values()))
+        self._await_digests(name for name in self._wholes if alike[contents[name].sampled] > 1)
 
     def _await_digests(self, names: Iterable[str]) -> None:
         for name in names:
@@ -259,9 +254,8 @@ class NewInputs:
         for one, twin in zip(unnamed, twins, strict=True):
             own = self._contents.get(_key(one))
             if own and not twin:
-                twin = next(
-                    (_Twin(o.url, True) for o in earlier[own.sampled] if o.equals(own)), None
-                )
+                original = next(filter(own.equals, earlier[own.sampled]), None)
+                twin = _Twin(original.url, is_copy=True) if original else None
                 earlier[own.sampled].append(own)
             if twin and (not twin.is_copy or copies == "skip"):
                 self.known.append(one)
@@ -275,9 +269,7 @@ class NewInputs:
     def _twins(self, unnamed: Sequence[Input], found: Sequence[Input]) -> list[_Twin | None]:
         """For each input whose name is unknown, the old file that it is, or is a copy of."""
         before, lost_stamps = self._before, set[str]()
-        if (
-            before.partial
-        ):  # A file without a digest, which is not where it was, has only its stamp.
+        if before.partial:  # A file that has moved and has no digest is known only by its stamp.
             present = {*before.files, *map(_key, found)}
             lost_stamps = {stamp for name, stamp in before.stamps.items() if name not in present}
 

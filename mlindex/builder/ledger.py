@@ -1,4 +1,4 @@
-"""What an append needs to know about a source, which readers never open, and its next version."""
+"""What an append needs to know about a source. Readers never open it."""
 
 import base64
 import json
@@ -12,13 +12,10 @@ import pyarrow as pa
 from mlindex.builder.known_files import KnownFiles, StoredFiles
 from mlindex.builder.replay import Update, renamed_keys
 from mlindex.builder.source import part_name
-from mlindex.builder.write import PartitionDraft, store_statistics
-from mlindex.engine.pieces import Piece
 from mlindex.errors import ArgumentError, CorruptIndexError, NotFoundError
 from mlindex.index.fingerprint import Digest
 from mlindex.index.node import file_id, read_checked
 from mlindex.index.root import TRAIN, SourceMeta, inputs_path, ledger_path
-from mlindex.index.statistics import Statistics
 from mlindex.stages.base import Overwrote, as_json
 from mlindex.stages.bucket import Bucket
 from mlindex.stages.holdout import Holdout, HoldoutRule
@@ -188,54 +185,6 @@ def read_ledgers(index: Location, sources: Sequence[SourceMeta], *, needed: bool
 
     with Pool(16) as pool:
         return list(pool.map(read, sources))
-
-
-class Target:
-    """A source of the next version. Its `partitions` begin as those of the ledger's source."""
-
-    def __init__(self, ledger: Ledger, statistics: Mapping[str, Statistics]) -> None:
-        self.ledger = ledger
-        self.partitions = [
-            PartitionDraft(
-                ledger.source.schema,
-                old.bucket,
-                old.attributes,
-                [],
-                old,
-                Digest() if ledger.is_blank else ledger.digests[old.split, old.bucket or ""],
-                statistics.get(old.fingerprint),
-                split=old.split,
-            )
-            for old in ledger.source.partitions
-        ]
-
-    @property
-    def new_rows(self) -> int:
-        return sum(partition.new_rows for partition in self.partitions)
-
-    def rewrite(self, number: int, pieces: Sequence[Piece], old_rows: int = 0) -> None:
-        """Have an old partition written again from `pieces`, in runs of the same length."""
-        source = self.ledger.source
-        self.partitions[number] = replace(
-            self.partitions[number],
-            schema=source.schema,
-            pieces=pieces,
-            meta=None,
-            digest=Digest(),
-            statistics=None,
-            run_rows=source.partitions[number].run_rows,
-            old_rows=old_rows,
-        )
-
-    def finish(self) -> SourceMeta:
-        """Once the partitions are written, store the statistics and the ledger."""
-        source = replace(
-            self.ledger.source,
-            partitions=tuple(one.meta for one in self.partitions if one.meta),
-            statistics=store_statistics(self.ledger.index, self.partitions),
-        )
-        digests = {(p.split, p.bucket or ""): p.digest for p in self.partitions if p.meta}
-        return replace(self.ledger, source=source, digests=digests).store()
 
 
 def _from_format_1(saved: Mapping[str, Any], source: SourceMeta) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """One given source's way through a build: from its inputs to its entries in the root."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
@@ -19,22 +17,20 @@ from mlindex.builder.family import (
     removals_of,
 )
 from mlindex.builder.known_files import KnownFiles, NewInputs
-from mlindex.builder.ledger import Ledger, Target
+from mlindex.builder.ledger import Ledger
 from mlindex.builder.replay import Removals, replayed
 from mlindex.builder.source import Given, part_name
+from mlindex.builder.targets import Labels, Target, unchanged
 from mlindex.builder.write import PartitionDraft
 from mlindex.engine.records import Records
-from mlindex.engine.steps import Cast, Mapped
 from mlindex.engine.work import Needs, Work
 from mlindex.errors import ArgumentError, ManifestError, StorageError
-from mlindex.index.fingerprint import Digest
-from mlindex.index.root import TRAIN, SourceMeta
+from mlindex.index.root import SourceMeta
 from mlindex.index.statistics import read_statistics
-from mlindex.inputs import Input, Origin, find_inputs, is_media, retyped, scan
+from mlindex.inputs import Input, Origin, find_inputs, is_media, scan
 from mlindex.scepter.importing import ScepterLists
 from mlindex.stages.base import Context, as_json
 from mlindex.stages.bucket import Bucket
-from mlindex.stages.bucketing import MAX_BUCKETS, NULL_BUCKET
 from mlindex.stages.copy_media import CopyMedia
 from mlindex.stages.holdout import Holdout
 from mlindex.stages.join import Join
@@ -47,7 +43,6 @@ from mlindex.stages.reading import (
     given_reading,
     reading_flags,
     reading_options,
-    stored_pieces,
 )
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.source_by import SourceBy
@@ -83,7 +78,7 @@ class SourceBuild:
             self._given_stages = given.stages.with_stages(self.stages.get(CopyMedia))
             if self._before and self._mode == "replace":
                 check_forgotten_splits(self._before.stages, given.stages, self.stages)
-            self._settle_attributes()
+            self._labels = self._settled_labels()
             self._files = self._inherited_files()
 
     @property
@@ -104,7 +99,7 @@ class SourceBuild:
                 records, origins = self.derived.records(self.stages)
                 records = records.fitted(self.history.ledger.schema) if self.history else records
             else:
-                records, origins = self._scan(total_bytes)
+                records, origins = self._scan(context, total_bytes)
             self._new.check_copies({origin.name for origin in origins})
             self._records, self.rows_read = records, records.rows
             context.origins, context.read_fields = origins, records.schema.names
@@ -116,14 +111,14 @@ class SourceBuild:
                 first = self.stages.only(lambda stage: stage.sets_fields)
                 self.fields = first.check(records.schema, context) or records.schema
                 if (schema := self.stages.check(records.schema, context)) is not None:
-                    self._check_attributes(schema)
+                    self._labels.check(schema)
 
     def divide(self) -> list[PartitionDraft]:
         """Run the stages, and return the partitions that get some records."""
         with named_errors(self.name):
             removals = self._earlier_removals()
             records = self._shaped(removals)
-            self._check_attributes(records.fields)
+            self._labels.check(records.fields)
             ledger, sources = self._ledger(removals), (one.source for one in records.by_place())
             parts = {part_name(self.name, part) if part else self.name: part for part in sources}
             for name in [*self._olds, *sorted(parts.keys() - self._olds.keys())] or [self.name]:
@@ -132,11 +127,9 @@ class SourceBuild:
 
     def copy(self, work: Work) -> list[PartitionDraft]:
         """After `divide`, copy the partitions that another index has already, and return those."""
+        derived, partitions = self.derived, self.targets[0].partitions
         is_same = self.stages[Shuffle].keep_order and not (self._given_stages or self.history)
-        partitions = self.targets[0].partitions
-        return (
-            partitions if self.derived and is_same and self.derived.copy(partitions, work) else []
-        )
+        return partitions if derived and is_same and derived.copy(partitions, work) else []
 
     def finish(self) -> list[SourceMeta]:
         """Once the partitions are written, store the ledgers and describe the sources."""
@@ -194,27 +187,19 @@ class SourceBuild:
             shuffle = shuffle.following(old.source.shuffle, old.stages[Shuffle].seed, given.stages)
         return given.with_stages(given[Splits], holdout, shuffle)
 
-    def _settle_attributes(self) -> None:
-        """What the records get beside their fields: from the source, and from each bucket."""
+    def _settled_labels(self) -> Labels:
         bucket, derived = self.stages.get(Bucket), self.derived
-        self._bucketing = bucket.bucketing if bucket else None
-        self._attributes, self._by_bucket = (
-            self.given.attributes,
-            dict(self.given.bucket_attributes),
-        )
-        if self._by_bucket and bucket is None:
+        attributes, by_bucket = self.given.attributes, dict(self.given.bucket_attributes)
+        if by_bucket and bucket is None:
             raise ArgumentError("It has bucket_attributes, but no bucket.")
         if self.history:
-            self._attributes = _unchanged(self.history.ledger.source.attributes, self._attributes)
+            attributes = unchanged(self.history.ledger.source.attributes, attributes)
         elif derived:
-            self._attributes = derived.attributes(self._attributes)
+            attributes = derived.attributes(attributes)
         if derived and bucket and bucket.keep_buckets:
             for name, carried in derived.bucket_attributes().items():
-                self._by_bucket[name] = {**carried, **self._by_bucket.get(name, {})}
-
-    def _check_attributes(self, schema: pa.Schema) -> None:
-        own = self._bucketing.attributes(NULL_BUCKET) if self._bucketing else {}
-        check_attributes([self._attributes, own, *self._by_bucket.values()], schema)
+                by_bucket[name] = {**carried, **by_bucket.get(name, {})}
+        return Labels(bucket.bucketing if bucket else None, attributes, by_bucket)
 
     def _new_context(self, work: Work) -> Context:
         olds = {ledger.part: ledger.source for ledger in self._olds.values()}
@@ -235,8 +220,8 @@ class SourceBuild:
             holdouts={name for source in (*olds.values(), *inputs) for name in source.holdouts},
         )
 
-    def _scan(self, total_bytes: int) -> tuple[Records, Sequence[Origin]]:
-        work, ledger = self._context.work, self.history and self.history.ledger
+    def _scan(self, context: Context, total_bytes: int) -> tuple[Records, Sequence[Origin]]:
+        work, ledger = context.work, self.history and self.history.ledger
         rejects, given = work.rejects(self.name), self.given.inputs
         with work.report.bar(f"Reading {self.name}", self.input_bytes, "B") as progress:
             found = (given.scan if isinstance(given, ScepterLists) else scan)(
@@ -254,9 +239,7 @@ class SourceBuild:
         for warning in found.warnings:
             work.report.warn(f"Source {self.name!r}: {warning}.")
         if found.rejected:
-            self._context.tell(
-                f"rejected {counted(found.rejected, 'bad row')}, listed in {rejects}"
-            )
+            context.tell(f"rejected {counted(found.rejected, 'bad row')}, listed in {rejects}")
         filled = [pair for pair in zip(found.pieces, found.origins, strict=True) if pair[0].rows]
         return Records.of(found.schema, [piece for piece, _ in filled]), [one for _, one in filled]
 
@@ -327,8 +310,8 @@ class SourceBuild:
             self.name,
             self._records.schema,
             (),
-            self._attributes,
-            str(self._bucketing) if self._bucketing else None,
+            self._labels.attributes,
+            str(self._labels.bucketing) if self._labels.bucketing else None,
             recipe=(*recipe, *stages.lines()),
             shuffle=stages[Shuffle].choice,
             holdouts=tuple(sorted(context.holdouts)),
@@ -367,8 +350,11 @@ class SourceBuild:
         ledger = replace(common, source=entry, updates=updates, digests=old.digests if old else {})
         target = Target(ledger, read_statistics(self._index, old.source) if old else {})
         if old and schema != old.source.schema:
-            self._retype(target, old.source)
-        self._add(target, records)
+            target.retype(old.source.schema)
+            new = ", ".join(f"{f.name} ({f.type})" for f in schema if f not in old.source.schema)
+            rows = counted(old.source.rows, "record")
+            self.notes.append(f"wrote {rows} again, for the first values of {new}")
+        target.add(records, self._labels)
         return target
 
     def _ordered(self, entry: SourceMeta, part: str | None) -> SourceMeta:
@@ -385,48 +371,6 @@ class SourceBuild:
                 return replace(entry, shuffled=True, clumped=context.clumped or first.clumped)
         return entry
 
-    def _retype(self, target: Target, old: SourceMeta) -> None:
-        """Have the `old` records written again, with the types that this append has settled."""
-        schema = target.ledger.source.schema
-        for number, partition in enumerate(old.partitions):
-            pieces = stored_pieces(self._index, old.schema, partition)
-            target.rewrite(number, [Mapped(one, _Retype(schema)) for one in pieces], partition.rows)
-        new = ", ".join(f"{one.name} ({one.type})" for one in schema if one not in old.schema)
-        self.notes.append(
-            f"wrote {counted(old.rows, 'record')} again, for the first values of {new}"
-        )
-
-    def _add(self, target: Target, records: Records) -> None:
-        """Put `records` in the partitions of `target`, and those in their final order."""
-        bucketing, schema = self._bucketing, target.ledger.source.schema
-        partitions = {(p.split, p.bucket or ""): p for p in target.partitions}
-        # A bucket that is new in one split has the attributes that it has in the others.
-        had = {bucket: partition.attributes for (_, bucket), partition in partitions.items()}
-        for (_, split, bucket), pieces in records.by_place().items():
-            name = bucket if bucketing else None
-            new = PartitionDraft(schema, name, {}, [], None, Digest(), split=split)
-            partition = partitions.setdefault((split, bucket), new)
-            partition.pieces = [*partition.pieces, *pieces]
-        for (_, bucket), partition in partitions.items():
-            own = bucketing.attributes(bucket) if bucketing else {}
-            given = {**own, **self._by_bucket.get(bucket, {})}
-            partition.attributes = _unchanged(had[bucket], given) if bucket in had else given
-        if bucketing and len({bucket for _, bucket in partitions}) > MAX_BUCKETS:
-            raise ArgumentError(bucketing.excess)
-        target.partitions = sorted(
-            partitions.values(),
-            key=lambda p: (
-                p.split != TRAIN,
-                p.split,
-                bucketing and bucketing.sort_key(p.bucket or ""),
-            ),
-        )
-
-
-class _Retype(Cast):
-    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return retyped(batch, self.schema)
-
 
 def _first_rows(
     records: Records, origins: Sequence[Origin], first_row: int
@@ -440,27 +384,6 @@ def _first_rows(
 def _settled(old: pa.Schema, new: pa.Schema) -> pa.Schema:
     types = dict(zip(new.names, new.types, strict=True))
     return pa.schema([field.with_type(types.get(field.name, field.type)) for field in old])
-
-
-def _unchanged(old: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The old attributes, which an append may repeat but not change: old records have them too."""
-    for name, value in given.items():
-        if name not in old or old[name] != value:
-            was = json.dumps(old[name]) if name in old else "not set"
-            raise ArgumentError(
-                f"The attribute {name!r} is {was}, and an append cannot make it "
-                f"{json.dumps(value)}. Add a new source, or build this one again with "
-                f"{option('replace', True)}."
-            )
-    return old
-
-
-def check_attributes(every: Iterable[Mapping[str, Any]], schema: pa.Schema) -> None:
-    for name in {name for attributes in every for name in attributes} & set(schema.names):
-        raise ArgumentError(
-            f"The attribute {name!r} would hide the field of that name. Rename one of them, or "
-            f"leave the field out with {option('columns')}."
-        )
 
 
 @contextmanager

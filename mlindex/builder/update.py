@@ -17,10 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlindex.builder.commit import Transaction
-from mlindex.builder.ledger import Ledger, Target
-from mlindex.builder.plan import check_attributes, named_errors
+from mlindex.builder.ledger import Ledger
+from mlindex.builder.plan import named_errors
 from mlindex.builder.replay import Update
 from mlindex.builder.statistics import statistics_of
+from mlindex.builder.targets import Target, check_attributes
 from mlindex.builder.write import PartitionDraft, Sizes, write_partitions
 from mlindex.engine.pieces import BATCH_ROWS, Piece, read_pieces
 from mlindex.engine.report import Report
@@ -115,9 +116,8 @@ def update_index(
         partitions = [p for update in updates for p in update.target.partitions if p.pieces]
         write_partitions(partitions, Sizes(None, None, DEFAULT_FANOUT), work)
         lineage = [change for update in updates for change in update.write_lineage()]
-        root = transaction.commit(
-            [u.target.finish() for u in updates], work.writer, lineage=lineage
-        )
+        made = [update.target.finish() for update in updates]
+        root = transaction.commit(made, work.writer, lineage=lineage)
 
     lines = [line for update in updates for line in update.summary()]
     outcome = f"Updated {folder}: version {root.version}, "
@@ -151,16 +151,18 @@ class _SourceUpdate:
             self.target = Target(self.ledger, {})
 
     def plan(self, update: Update, work: Work, storage_options: StorageOptions | None) -> None:
-        old, rules = self.old, self.ledger.holdout_rules()
+        old, ledger, new_names = self.old, self.ledger, update.stages.new_names
         self.context = context = Context(
-            old.name, work, "update", storage_options, notes=self.notes
+            old.name,
+            work,
+            "update",
+            storage_options,
+            awaiting_joins=[(0, old.name)] if self._awaits_joins else [],
+            read_fields=[new_names.get(name, name) for name in old.schema.names],
+            protected=[rule.key.renamed(new_names) for rule in ledger.holdout_rules() if rule.key],
+            notes=self.notes,
+            holdouts=set(old.holdouts),
         )
-        context.protected = [
-            rule.key.renamed(update.stages.new_names) for rule in rules if rule.key
-        ]
-        context.holdouts.update(old.holdouts)
-        context.read_fields = [update.stages.new_names.get(name, name) for name in old.schema.names]
-        context.awaiting_joins = [(0, old.name)] if self._awaits_joins else []
         update.stages.check(old.schema, context)
         records = update.apply(StoredSource(work.index, old).records().numbered(), context)
         records = records.rereadable(work)
@@ -168,9 +170,7 @@ class _SourceUpdate:
         stages = Pipeline.of(context.stages.values())
         update = replace(update, stages=stages, overwrote=context.overwrote)
         new = replace(old, schema=records.fields, recipe=(*old.recipe, str(update)))
-        self.target.ledger = replace(
-            self.ledger, source=new, updates=[*self.ledger.updates, update]
-        )
+        self.target.ledger = replace(ledger, source=new, updates=[*ledger.updates, update])
         found = records.by_place()
         for number, partition in enumerate(old.partitions):
             pieces = found.get(place_of(partition), [])
@@ -274,18 +274,16 @@ def _unmatched(updates: Sequence[_SourceUpdate]) -> Iterator[tuple[KeyList, Unma
     """For each list to exclude, the keys that no source has, and that were not excluded before."""
     searches, earlier = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
     for update in updates:
+        # A list is hashed in two ways if its field has numbers in one source, and text in another.
         for listed, used in update.context.used:
-            searches[listed.operand, listed.stored.digest].append((listed, used, update.context))
+            searches[listed.operand, listed.stored.digest].append((listed, used))
         for removal in update.ledger.all_removals(as_built=False):
             for old in removal.stages[Exclude].items:
                 earlier[old.operand][repr(old.stored)] = old.stored
     found = defaultdict(list)
-    # A list is hashed in two ways if its field has numbers in one source, and text in another.
     for (operand, _), same in searches.items():
-        listed, _, context = same[0]
-        left = listed.unmatched(
-            [used for _, used, _ in same], [*earlier[operand].values()], context
-        )
+        (listed, *_), used = zip(*same, strict=True)
+        left = listed.unmatched(used, [*earlier[operand].values()], updates[0].context)
         found[operand].append((listed, left))
     return (min(both, key=lambda one: one[1].keys) for both in found.values())
 

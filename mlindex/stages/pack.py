@@ -24,7 +24,15 @@ from mlindex.engine.spills import Place, Spilled
 from mlindex.engine.steps import Step
 from mlindex.engine.tasks import Block, Output, Task, grouped
 from mlindex.errors import ArgumentError, unknown
-from mlindex.index.arrays import bool_array, int_array, join, take, true_flags, with_column
+from mlindex.index.arrays import (
+    bool_array,
+    filtered,
+    int_array,
+    join,
+    take,
+    true_flags,
+    with_column,
+)
 from mlindex.index.packs import (
     ATTENTION_MASK,
     KEPT,
@@ -256,7 +264,7 @@ class Packing:
             flags = np.ones(own.sum(), bool)
             flags[fits.repeat(own)] = mask[fits.repeat(masks)]
             offsets = np.concatenate([[0], flags.cumsum()])[np.concatenate([[0], own.cumsum()])]
-            values = documents[name].flatten().filter(bool_array(flags))
+            values = filtered(documents[name].flatten(), bool_array(flags))
             lists = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
             documents = with_column(documents, name, lists)
         return documents

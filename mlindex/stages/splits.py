@@ -30,8 +30,10 @@ _LONGEST_VALUE = 32
 # A picture's own name counts only as in `test_001.jpg`, since it may be a caption.
 _FILE_NAME = rf"(?i)(^|/)((?:{'|'.join(_SPLITS)})[-_.]?\d)?[^/]*$"
 # A folder with one of these words is no class, as `test_tube` is.
-_DATA_WORDS = {"val", "valid", "validation", "data", "dataset", "set", "split", "files", "audio"}
-_DATA_WORDS |= {"image", "images", "img", "imgs", "video", "videos"}
+_DATA_WORDS = {
+    *("val", "valid", "validation", "eval", "final", "public", "private", "clean", "split"),
+    *("data", "dataset", "set", "files", "audio", "image", "images", "img", "imgs", "videos"),
+}
 _BARE = re.compile(r"(split=)?[a-z]+[-_.0]*")
 
 
@@ -379,11 +381,11 @@ class Splits(Stage):
         train = {name for name in found if split_of(name) == TRAIN}
         if self.common and self._was_built_from_train() and self.common[:-1] == common:
             train.add(self.common[-1])  # The folder of the build lies beside them.
-        held_out = {name: examples[clue] for clue, name in names.items() if name in found - train}
-        if any(_are_paired(one, other) for one in train for other in filter(None, held_out)):
+        held_out = found - train
+        if any(_are_paired(one, other) for one in train for other in held_out):
             return False
         if None not in names.values() and train and held_out and self.found != "splits":
-            example = next(iter(held_out.values()))
+            example = next(examples[clue] for clue, name in names.items() if name in held_out)
             raise _two_meanings(f"{example} may be a class, or may be held out", "hold it out")
         return None in names.values()
 
