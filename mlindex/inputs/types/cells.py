@@ -156,15 +156,17 @@ class CellSorts:
 
 
 def classify(column: pa.Array, known: CellSorts) -> CellSorts:
-    """`known`, with what more cells show. The first few may show that this is a column of text."""
+    """`known`, with what more cells show. The first few may show that they are text or decimals."""
     if _plain_ints(column):
         return known | CellSorts(Seen.INT)
-    if Seen.DECIMAL in known.seen:
+    is_unsure = len(column) > 32 and Seen.DECIMAL not in known.seen
+    first = _sorts(column[:32]) if is_unsure else CellSorts()
+    if first.seen == Seen.TEXT:
+        return known | first
+    if Seen.DECIMAL in known.seen | first.seen:
         fractions, plain = _fractions(column)
         if not _matching(column.filter(bool_array(~plain)), _USUAL).false_count:
-            return known | fractions
-    if len(column) > 32 and (first := _sorts(column[:32])).seen == Seen.TEXT:
-        return known | first
+            return known | first | fractions
     found = known | _sorts(column)
     return found | _fractions(column)[0] if found.type == pa.float64() else found
 
