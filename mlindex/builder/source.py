@@ -202,7 +202,7 @@ def _imported(given: Given, index: ScepterIndex) -> Iterator[Given]:
         source = replace(
             given,
             name=given.name if one.name is None else part_name(given.name, one.name),
-            inputs=one.lists,
+            inputs=one,
             reading={**given.reading, **one.reading},
             attributes={**given.attributes, **theirs},
         )

@@ -19,8 +19,7 @@ from mlindex.inputs.base.options import InputFlag, InputOptions
 from mlindex.inputs.base.rejects import Faults, write_rejects
 from mlindex.inputs.detect.head import Head
 from mlindex.inputs.detect.table import detect_table
-from mlindex.inputs.formats import ARCHIVES, NAMES, format_named, format_of, memory
-from mlindex.inputs.formats.csv import CsvFormat
+from mlindex.inputs.formats import ARCHIVES, CSV, NAMES, format_named, format_of, memory
 from mlindex.inputs.formats.lines import LineFile, survey_files
 from mlindex.inputs.formats.tokens import spare_halves
 from mlindex.inputs.schema import SourceSchema
@@ -92,7 +91,7 @@ def scan(
 def detect_layout(file: Input, options: InputOptions) -> TextLayout | None:
     """How a file would be read, if it is delimited text."""
     head = Head(file, options)
-    is_text = isinstance(format_of(head), CsvFormat) and not head.is_blank
+    is_text = format_of(head) is CSV and not head.is_blank
     return detect_table(head).layout if is_text else None
 
 

@@ -6,8 +6,8 @@ still has one image size.
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,23 +17,8 @@ import xxhash
 from mlindex.engine.steps import Constant, Mapped
 from mlindex.errors import ArgumentError, ManifestError
 from mlindex.inputs import Input, InputOptions, Origin, Scan, scan
-from mlindex.scepter.lists import DATA_KEY, Entry, ScepterIndex
+from mlindex.scepter.lists import DATA_KEY, Entry, LineFormat, ScepterIndex
 from mlindex.storage import Location, Pool, StorageOptions
-
-
-@dataclass(frozen=True)
-class ImportedSource:
-    """What a build needs of one `data_name`. An index without keys has one, without a `name`.
-
-    `bucket` is the field whose values are its buckets, if it has several keys.
-    """
-
-    name: str | None
-    lists: "ScepterLists"
-    reading: Mapping[str, Any]
-    attributes: Mapping[str, Any]
-    bucket: str | None
-    bucket_attributes: Mapping[str, Mapping[str, Any]]
 
 
 def scepter_index_in(
@@ -53,36 +38,41 @@ def scepter_index_in(
     return index
 
 
-def imported_sources(index: ScepterIndex, reading: InputOptions) -> Iterator[ImportedSource]:
-    lines = index.line_format(reading.fields, reading.delimiter).reading_options()
-    options = {name: value for name, value in lines.items() if value is not None}
+def imported_sources(index: ScepterIndex, reading: InputOptions) -> Iterator["ScepterLists"]:
+    lines = index.line_format(reading.fields, reading.delimiter)
     groups = defaultdict(list)
     for entry in index.entries:
         groups[entry.source].append(entry)
-    for data_name, entries in groups.items():
-        lists, first = ScepterLists(index, entries), entries[0]
-        name = None if first.key is None else data_name
-        if len(entries) > 1:
-            by_key = {str(entry.key): entry.attributes for entry in entries}
-            yield ImportedSource(name, lists, options, {}, DATA_KEY, by_key)
-        else:
-            attributes = {} if first.key is None else first.attributes | {DATA_KEY: first.key}
-            yield ImportedSource(name, lists, options, attributes, None, {})
+    return (ScepterLists(index, entries, lines) for entries in groups.values())
 
 
 class ScepterLists:
-    """One source's lists of records: `inputs`, and the `scan` that reads them."""
+    """One `data_name`'s lists of records: `inputs`, and the `scan` that reads them.
 
-    def __init__(self, index: ScepterIndex, entries: Sequence[Entry]) -> None:
-        self._keyed = len(entries) > 1
+    An index without keys is one source, without a `name`. `bucket` is the field whose values are
+    its buckets, if it has several keys.
+    """
+
+    def __init__(self, index: ScepterIndex, entries: Sequence[Entry], lines: LineFormat) -> None:
+        first = entries[0]
+        self.name = None if first.key is None else first.source
+        self.reading = lines.reading_options()
+        self.bucket = DATA_KEY if len(entries) > 1 else None
+        self.attributes, self.bucket_attributes = dict[str, Any](), dict[str, Any]()
+        if self.bucket:
+            self.bucket_attributes = {str(entry.key): entry.attributes for entry in entries}
+        elif first.key is not None:
+            self.attributes = first.attributes | {DATA_KEY: first.key}
         self._keys: dict[str | None, str] = {}
         self.inputs: list[Input] = []
         for entry in entries:
             # Two keys may share a list, so a name includes its key.
             suffix = "" if entry.key is None else f"#{entry.key}"
-            found = [_inline(index, entry, suffix)] if entry.level == 1 else []
-            with Pool(16) as pool:
-                found = found or list(pool.map(partial(_listed, suffix), index.leaves(entry)))
+            if entry.level == 1:
+                found = [_inline(index, entry, suffix)]
+            else:
+                with Pool(16) as pool:
+                    found = list(pool.map(partial(_listed, suffix), index.leaves(entry)))
             self.inputs += found
             self._keys.update((one.name, entry.key or "") for one in found)
 
@@ -100,7 +90,7 @@ class ScepterLists:
         files = [_as_file(one, scratch / f"list-{n}.txt") for n, one in enumerate(inputs)]
         distinct = {str(file.location): file for file in files}  # Two keys may share a list.
         progress(sum(file.size for file in files) - sum(file.size for file in distinct.values()))
-        if self._keyed and schema is not None and DATA_KEY in schema.names:
+        if self.bucket and schema is not None and DATA_KEY in schema.names:
             schema = schema.remove(schema.get_field_index(DATA_KEY))
         found = scan(
             list(distinct.values()),
@@ -111,7 +101,7 @@ class ScepterLists:
             **others,
         )
         pieces, schema = found.pieces, found.schema
-        if self._keyed:
+        if self.bucket:
             by_file = defaultdict(list)
             for piece, origin in zip(pieces, found.origins, strict=True):
                 by_file[origin.name].append(piece)

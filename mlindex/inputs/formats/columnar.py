@@ -6,7 +6,6 @@ import abc
 import contextlib
 import datetime
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -171,27 +170,20 @@ def _time_numbers(times: pa.Array) -> np.ndarray:
     return np.asarray(numbers.drop_null().to_numpy(), np.int64)
 
 
-class ArrowFormat:
+def survey_arrow(head: Head, setting: ScanSetting) -> Manifest:
     """An IPC file is split by batch, but a stream cannot be split."""
-
-    names = extensions = ("arrow", "feather")
-
-    def matches(self, head: Head) -> bool:
-        return head.stored.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        stamp, sizes = head.info().stamp, []
-        with _arrow_file(head.location, head.size) as file, _explained(head.location, "Arrow"):
-            reader = _open_arrow(file)
-            manifest = typed_manifest(head.name, "Arrow", reader.schema)
-            for batch in _arrow_batches(reader, None):
-                batch.validate(full=True)
-                look_at(manifest, batch)
-                sizes.append((batch.num_rows, plain_size(batch)))
-        limit = math.inf if isinstance(reader, pa.RecordBatchReader) else setting.piece_bytes
-        for groups, rows in _gathered(sizes, limit):
-            manifest.pieces.append(ArrowPiece(head.location, head.size, stamp, groups, rows))
-        return manifest
+    stamp, sizes = head.info().stamp, []
+    with _arrow_file(head.location, head.size) as file, _explained(head.location, "Arrow"):
+        reader = _open_arrow(file)
+        manifest = typed_manifest(head.name, "Arrow", reader.schema)
+        for batch in _arrow_batches(reader, None):
+            batch.validate(full=True)
+            look_at(manifest, batch)
+            sizes.append((batch.num_rows, plain_size(batch)))
+    limit = math.inf if isinstance(reader, pa.RecordBatchReader) else setting.piece_bytes
+    for groups, rows in _gathered(sizes, limit):
+        manifest.pieces.append(ArrowPiece(head.location, head.size, stamp, groups, rows))
+    return manifest
 
 
 @dataclass(frozen=True)
@@ -219,38 +211,30 @@ def _arrow_batches(reader: Any, which: range | None) -> Iterable[pa.RecordBatch]
     return map(reader.get_batch, which or range(reader.num_record_batches))
 
 
-class ParquetFormat:
-    names = extensions = ("parquet",)
-
-    def matches(self, head: Head) -> bool:
-        return bool(re.match(rb"PAR1\x15|PAR[1E].{0,64}[\x00-\x08]", head.stored, re.S))
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        stamp = head.info().stamp
-        with _arrow_file(head.location, head.size) as file, _explained(head.location, "Parquet"):
-            coarse = _open_parquet(file, "us")
-            unit, far = _int96_units(file, coarse, head)
-            reader = _open_parquet(file, unit, metadata=coarse.metadata)
-            pairs = zip(coarse.schema_arrow, reader.schema_arrow, strict=True)
-            schema = pa.schema(us if us.name in far else own for us, own in pairs)
-            manifest = typed_manifest(head.name, "Parquet", schema)
-            names = dict(zip(schema.names, manifest.columns, strict=True))
-            groups = list(map(reader.metadata.row_group, range(reader.num_row_groups)))
-            manifest.blank = {
-                names[leaf.path]
-                for index, leaf in enumerate(reader.schema)
-                if leaf.path in names and all(_is_blank(group.column(index)) for group in groups)
-            }
-            if timed := [old for old, new in names.items() if _has_times(manifest.columns[new])]:
-                for batch in _parquet_batches(file, reader, far, BATCH_ROWS, None, timed):
-                    for old, column in zip(batch.schema.names, batch.columns, strict=True):
-                        _look_at_times(manifest, names[old], column)
-        sizes = [(group.num_rows, group.total_byte_size) for group in groups]
-        for some, rows in _gathered(sizes, setting.piece_bytes):
-            manifest.pieces.append(
-                ParquetPiece(head.location, head.size, stamp, some, rows, unit, far)
-            )
-        return manifest
+def survey_parquet(head: Head, setting: ScanSetting) -> Manifest:
+    stamp = head.info().stamp
+    with _arrow_file(head.location, head.size) as file, _explained(head.location, "Parquet"):
+        coarse = _open_parquet(file, "us")
+        unit, far = _int96_units(file, coarse, head)
+        reader = _open_parquet(file, unit, metadata=coarse.metadata)
+        pairs = zip(coarse.schema_arrow, reader.schema_arrow, strict=True)
+        schema = pa.schema(us if us.name in far else own for us, own in pairs)
+        manifest = typed_manifest(head.name, "Parquet", schema)
+        names = dict(zip(schema.names, manifest.columns, strict=True))
+        groups = list(map(reader.metadata.row_group, range(reader.num_row_groups)))
+        manifest.blank = {
+            names[leaf.path]
+            for index, leaf in enumerate(reader.schema)
+            if leaf.path in names and all(_is_blank(group.column(index)) for group in groups)
+        }
+        if timed := [old for old, new in names.items() if _has_times(manifest.columns[new])]:
+            for batch in _parquet_batches(file, reader, far, BATCH_ROWS, None, timed):
+                for old, column in zip(batch.schema.names, batch.columns, strict=True):
+                    _look_at_times(manifest, names[old], column)
+    sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+    for some, rows in _gathered(sizes, setting.piece_bytes):
+        manifest.pieces.append(ParquetPiece(head.location, head.size, stamp, some, rows, unit, far))
+    return manifest
 
 
 @dataclass(frozen=True)

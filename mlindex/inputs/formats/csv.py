@@ -36,31 +36,24 @@ _TOTALS = frozenset((b"Total", b"TOTAL", b"Totals"))
 _DELIMITER_NAMES = {"\t": "tabs", " ": "spaces", ",": "commas", ";": "semicolons"}
 
 
-class CsvFormat:
-    names = ("csv", "tsv", "text", "txt")
-    extensions = ("csv", "tsv", "txt")
-
-    def matches(self, head: Head) -> bool:
-        return head.json_form is None
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest | LineFile:
-        if head.is_blank:
-            return Manifest(head.name, "empty")
-        layout, warnings, doubt = detect_table(head, setting.expected)
-        if doubt:
-            raise ManifestError(f"{head.name}: {doubt}.")
-        types = {k: kind for k, kind in (head.options.types or {}).items() if k in layout.names}
-        parser = Delimited(layout, types, head.text.encoding)
-        holds_gil = layout.dialect.padded or layout.ragged
-        return LineFile(
-            head.text,
-            parser,
-            layout.start,
-            holds_gil,
-            layout.names,
-            layout.line - 1,
-            tuple(warnings),
-        )
+def survey_csv(head: Head, setting: ScanSetting) -> Manifest | LineFile:
+    if head.is_blank:
+        return Manifest(head.name, "empty")
+    layout, warnings, doubt = detect_table(head, setting.expected)
+    if doubt:
+        raise ManifestError(f"{head.name}: {doubt}.")
+    types = {k: kind for k, kind in (head.options.types or {}).items() if k in layout.names}
+    parser = Delimited(layout, types, head.text.encoding)
+    holds_gil = layout.dialect.padded or layout.ragged
+    return LineFile(
+        head.text,
+        parser,
+        layout.start,
+        holds_gil,
+        layout.names,
+        layout.line - 1,
+        tuple(warnings),
+    )
 
 
 @dataclass(frozen=True)

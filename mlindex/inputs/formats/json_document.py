@@ -69,29 +69,23 @@ class JsonPiece(TextPiece):
                     )
 
 
-class JsonFormat:
-    names = extensions = ("json",)
-
-    def matches(self, head: Head) -> bool:
-        return head.json_form == "document"
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        if head.is_blank:
-            return Manifest(head.name, "empty")
-        text, stamp, types = head.text, head.info().stamp, head.options.types or {}
-        with text.characters() as stream:
-            cursor = JsonCursor(stream, text)
-            path = None if cursor.peek() == "[" else head.options.records or find_records(cursor)
-        piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
-        faults = setting.faults(head.name)
-        rows = sum(1 for _ in piece.records(shapes, faults))
-        faults.flush()
-        description = f"JSON with its records under {path!r}" if path else "a JSON document"
-        manifest = Manifest(head.name, ", ".join([description, *text.traits]), values_in(shapes))
-        manifest.pieces.append(replace(piece, rows=rows))
-        manifest.faults.append(faults)
-        manifest.used = ("records",) if path else ()
-        return manifest
+def survey_json(head: Head, setting: ScanSetting) -> Manifest:
+    if head.is_blank:
+        return Manifest(head.name, "empty")
+    text, stamp, types = head.text, head.info().stamp, head.options.types or {}
+    with text.characters() as stream:
+        cursor = JsonCursor(stream, text)
+        path = None if cursor.peek() == "[" else head.options.records or find_records(cursor)
+    piece, shapes = JsonPiece(text, stamp, path, types), Shapes(types)
+    faults = setting.faults(head.name)
+    rows = sum(1 for _ in piece.records(shapes, faults))
+    faults.flush()
+    description = f"JSON with its records under {path!r}" if path else "a JSON document"
+    manifest = Manifest(head.name, ", ".join([description, *text.traits]), values_in(shapes))
+    manifest.pieces.append(replace(piece, rows=rows))
+    manifest.faults.append(faults)
+    manifest.used = ("records",) if path else ()
+    return manifest
 
 
 class JsonCursor:

@@ -39,19 +39,13 @@ _LEARNING_BYTES = 8 << 10
 _WORTH_KEEPING_BYTES = 64 << 10
 
 
-class JsonLinesFormat:
-    names = extensions = ("jsonl", "ndjson")
-
-    def matches(self, head: Head) -> bool:
-        return head.json_form == "lines"
-
-    def survey(self, head: Head, setting: ScanSetting) -> LineFile:
-        positional = head.data.lstrip().startswith((b"[", b'"'))
-        parser = JsonLines(head.options.types or {}, head.text.encoding, positional)
-        parser.parse(head.data[:_LEARNING_BYTES], shapes := Shapes(parser.types))
-        holds_gil = positional or "json" in shapes.fields.values()  # Arrow cannot parse those.
-        stamp = head.info().stamp if head.size > _WORTH_KEEPING_BYTES else None
-        return LineFile(head.text, parser, head.start, holds_gil, stamp=stamp)
+def survey_json_lines(head: Head, setting: ScanSetting) -> LineFile:
+    positional = head.data.lstrip().startswith((b"[", b'"'))
+    parser = JsonLines(head.options.types or {}, head.text.encoding, positional)
+    parser.parse(head.data[:_LEARNING_BYTES], shapes := Shapes(parser.types))
+    holds_gil = positional or "json" in shapes.fields.values()  # Arrow cannot parse those.
+    stamp = head.info().stamp if head.size > _WORTH_KEEPING_BYTES else None
+    return LineFile(head.text, parser, head.start, holds_gil, stamp=stamp)
 
 
 @dataclass(frozen=True)

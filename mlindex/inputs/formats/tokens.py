@@ -22,6 +22,7 @@ from mlindex.storage import FileInfo, Location
 from mlindex.wording import counted, option
 
 FIELD = "input_ids"
+FLAT_FORMATS = ("tokens:uint16", "tokens:uint32", "tokens:uint8", "tokens:int32", "tokens:int64")
 FLAT_TOKENS = 65_536  # A flat file has records of this length, unless its documents are marked.
 
 _MOST_DOCUMENT_BYTES = 256 << 20
@@ -133,102 +134,87 @@ class TokenPiece:
         return np.concatenate(([0], np.flatnonzero(tokens[:-1] == self.eos) + 1, [len(tokens)]))
 
 
-class MegatronFormat:
+def is_megatron(head: Head) -> bool:
+    cut_off = head.extension == "idx" and _MEGATRON.startswith(head.stored)
+    return head.stored.startswith(_MEGATRON) or cut_off
+
+
+def survey_megatron(head: Head, setting: ScanSetting) -> Manifest:
     """A pair is told by its `.idx`. Where the format is named, either file stands for both."""
-
-    names = ("megatron",)
-    extensions = ("idx", "bin")
-
-    def matches(self, head: Head) -> bool:
-        cut_off = head.extension == "idx" and _MEGATRON.startswith(head.stored)
-        return head.stored.startswith(_MEGATRON) or cut_off
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        try:
-            idx, bin = (_partner(head.location, suffix).info() for suffix in ("idx", "bin"))
-        except NotFoundError as error:
-            raise ManifestError(
-                f"{head.name} is half of Megatron's pair of an .idx and a .bin: {error}"
-            ) from None
-        index, dtype = _megatron_index(idx)
-        windows = [
-            range(index.documents)[at:][:_WINDOW] for at in range(0, index.documents, _WINDOW)
-        ]
-        with _opened(index.info) as stream:
-            ends = (index.bounds(stream, window)[1:] for window in windows)
-            cuts = list(_cuts(ends, index.width, setting.piece_bytes, head.name))
-        file = TokenFile.of(bin, dtype, 0, cuts[-1][0].stop if cuts else 0)
-        firsts = itertools.accumulate((rows for _, rows in cuts), initial=0)
-        pieces = [
-            TokenPiece(file, span, rows, index=index, first_row=first)
-            for (span, rows), first in zip(cuts, firsts, strict=False)
-        ]
-        return _manifest(head, "Megatron's documents", file, pieces)
+    try:
+        idx, bin = (_partner(head.location, suffix).info() for suffix in ("idx", "bin"))
+    except NotFoundError as error:
+        raise ManifestError(
+            f"{head.name} is half of Megatron's pair of an .idx and a .bin: {error}"
+        ) from None
+    index, dtype = _megatron_index(idx)
+    windows = [range(index.documents)[at:][:_WINDOW] for at in range(0, index.documents, _WINDOW)]
+    with _opened(index.info) as stream:
+        ends = (index.bounds(stream, window)[1:] for window in windows)
+        cuts = list(_cuts(ends, index.width, setting.piece_bytes, head.name))
+    file = TokenFile.of(bin, dtype, 0, cuts[-1][0].stop if cuts else 0)
+    firsts = itertools.accumulate((rows for _, rows in cuts), initial=0)
+    pieces = [
+        TokenPiece(file, span, rows, index=index, first_row=first)
+        for (span, rows), first in zip(cuts, firsts, strict=False)
+    ]
+    return _manifest(head, "Megatron's documents", file, pieces)
 
 
-class NumpyFormat:
+def is_numpy(head: Head) -> bool:
+    return head.stored.startswith(_NUMPY) or head.extension == "npy"
+
+
+def survey_numpy(head: Head, setting: ScanSetting) -> Manifest:
     """An array of two dimensions has a record in each row. One of one dimension is flat."""
-
-    names = extensions = ("npy",)
-
-    def matches(self, head: Head) -> bool:
-        return head.stored.startswith(_NUMPY) or head.extension == "npy"
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        stream, npy = io.BytesIO(head.stored), np.lib.format
-        try:
-            first = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-            shape, by_columns, dtype = read_header(stream)
-        except ValueError:
-            raise ManifestError(
-                f"{head.name} lacks NumPy's header, or is cut off or compressed. If it is a flat "
-                f"file of token ids, pass {option('format', 'tokens:uint16')} or "
-                f"{option('format', 'tokens:uint32')}."
-            ) from None
-        if dtype.kind not in "iu" or len(shape) not in (1, 2):
-            raise ManifestError(
-                f"{head.name} holds {dtype} in the shape {shape}, but tokens are whole numbers in "
-                f"one or two dimensions. For a record for each file, pass {option('media', 'npy')}."
-            )
-        if by_columns and len(shape) == 2:
-            raise ManifestError(
-                f"{head.name} is stored by columns. Save it again with numpy.ascontiguousarray."
-            )
-        file = TokenFile.of(head.info(), dtype.str, stream.tell(), int(np.prod(shape)))
-        if len(shape) == 1:
-            return _flat(head, file, setting)
-        pieces = _even(file, shape[1], setting.piece_bytes)
-        return _manifest(head, f"rows of {counted(shape[1], 'token')}", file, pieces)
-
-
-class FlatTokensFormat:
-    """Little-endian ids and nothing else, as nanoGPT writes, or those under llm.c's header."""
-
-    names = ("tokens:uint16", "tokens:uint32", "tokens:uint8", "tokens:int32", "tokens:int64")
-    extensions = ()
-
-    def matches(self, head: Head) -> bool:
-        return head.stored[:4] in _LLM_C
-
-    def survey(self, head: Head, setting: ScanSetting) -> Manifest:
-        if self.matches(head):
-            count = int.from_bytes(head.stored[8:12], "little")
-            return _flat(
-                head, TokenFile.of(head.info(), _LLM_C[head.stored[:4]], 1024, count), setting
-            )
-        if head.stored.startswith((_NUMPY, _MEGATRON)):
-            raise ManifestError(f"{head.name} has a header. Leave out {option('format')}.")
-        if head.name.endswith((".gz", ".zst", ".zstd")):
-            raise ManifestError(f"{head.name} is compressed. Decompress it.")
-        dtype = np.dtype(str(head.options.format).partition(":")[2]).newbyteorder("<")
-        file = TokenFile.of(head.info(), dtype.str, 0, -(-head.size // dtype.itemsize))
+    stream, npy = io.BytesIO(head.stored), np.lib.format
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        shape, by_columns, dtype = read_header(stream)
+    except ValueError:
+        raise ManifestError(
+            f"{head.name} lacks NumPy's header, or is cut off or compressed. If it is a flat "
+            f"file of token ids, pass {option('format', 'tokens:uint16')} or "
+            f"{option('format', 'tokens:uint32')}."
+        ) from None
+    if dtype.kind not in "iu" or len(shape) not in (1, 2):
+        raise ManifestError(
+            f"{head.name} holds {dtype} in the shape {shape}, but tokens are whole numbers in "
+            f"one or two dimensions. For a record for each file, pass {option('media', 'npy')}."
+        )
+    if by_columns and len(shape) == 2:
+        raise ManifestError(
+            f"{head.name} is stored by columns. Save it again with numpy.ascontiguousarray."
+        )
+    file = TokenFile.of(head.info(), dtype.str, stream.tell(), int(np.prod(shape)))
+    if len(shape) == 1:
         return _flat(head, file, setting)
+    pieces = _even(file, shape[1], setting.piece_bytes)
+    return _manifest(head, f"rows of {counted(shape[1], 'token')}", file, pieces)
+
+
+def is_llm_c(head: Head) -> bool:
+    return head.stored[:4] in _LLM_C
+
+
+def survey_flat(head: Head, setting: ScanSetting) -> Manifest:
+    """Little-endian ids and nothing else, as nanoGPT writes, or those under llm.c's header."""
+    if is_llm_c(head):
+        count = int.from_bytes(head.stored[8:12], "little")
+        return _flat(head, TokenFile.of(head.info(), _LLM_C[head.stored[:4]], 1024, count), setting)
+    if head.stored.startswith((_NUMPY, _MEGATRON)):
+        raise ManifestError(f"{head.name} has a header. Leave out {option('format')}.")
+    if head.name.endswith((".gz", ".zst", ".zstd")):
+        raise ManifestError(f"{head.name} is compressed. Decompress it.")
+    dtype = np.dtype(str(head.options.format).partition(":")[2]).newbyteorder("<")
+    file = TokenFile.of(head.info(), dtype.str, 0, -(-head.size // dtype.itemsize))
+    return _flat(head, file, setting)
 
 
 def spare_halves(inputs: Sequence[Input], format: str | None) -> set[Input]:
     """One file of each pair of Megatron's that is among `inputs` whole, and would be read twice."""
-    spare, kept = ("idx", "bin") if format in FlatTokensFormat.names else ("bin", "idx")
+    spare, kept = ("idx", "bin") if format in FLAT_FORMATS else ("bin", "idx")
     files = {one.location: one for one in inputs if one.location and not one.media}
     return {
         one
