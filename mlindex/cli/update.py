@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     stage_flags.add_running_flags(parser)
 
     add = flags.group(parser, RARE)
-    add("--allow-unmatched", "succeed even if no record has a key of an --exclude")
+    add(
+        "--allow-unmatched",
+        "succeed even if no record has a key of an --exclude, or --where drops records that "
+        "--join gave no value",
+    )
     flags.add_index(parser, versioned=False)
 
 
