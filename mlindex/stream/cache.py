@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mlindex.order.phase import PartitionName
-from mlindex.stream.gather import Gather, Held, Pieces
+from mlindex.stream.gather import Gather, HeldBundle, Pieces
 from mlindex.stream.read_ahead import Bundle, ReadAhead
 from mlindex.stream.runs import Run
 
@@ -21,7 +21,7 @@ class Cached:
 
     name: PartitionName
     firsts: dict[Run, int]
-    content: Held | Bundle  # The latter until it has come.
+    content: HeldBundle | Bundle  # The latter until it has come.
     nbytes: int  # An estimate until then.
     wanted_by: int = _NO_CHUNK  # The last planned chunk that needs it.
     used_at: int = 0  # How many of the partition's slots had been gathered at its last use.
@@ -100,7 +100,7 @@ class RunCache:
 
     def _in_turn(
         self, gather: Gather, bundles: deque[Cached], chunk: int
-    ) -> Iterator[tuple[Held, bool]]:
+    ) -> Iterator[tuple[HeldBundle, bool]]:
         """Each bundle's records once they have come, and whether the cache has dropped them."""
         while bundles:
             bundle = bundles.popleft()
@@ -123,7 +123,9 @@ class RunCache:
             yield bundle.content, not self._has(bundle)
 
     def _held(self, name: PartitionName) -> set[Cached]:
-        return {one for one in set(self._by_run[name].values()) if isinstance(one.content, Held)}
+        return {
+            one for one in set(self._by_run[name].values()) if isinstance(one.content, HeldBundle)
+        }
 
     def _has(self, bundle: Cached) -> bool:
         return next(iter(bundle.firsts)) in self._by_run[bundle.name]

@@ -62,7 +62,7 @@ class Pieces(NamedTuple):
             ) from error
 
 
-class Held(NamedTuple):
+class HeldBundle(NamedTuple):
     """A bundle's records. Counted through its runs, slot i is slot `places[i]` of `records`."""
 
     records: Pieces
@@ -135,10 +135,10 @@ class Gather:
             alike = list(group)
             yield from (alike[first : first + most] for first in range(0, len(alike), most))
 
-    def decode(self, runs: Sequence[Run], fetched: Sequence[Fetched]) -> Held:
+    def decode(self, runs: Sequence[Run], fetched: Sequence[Fetched]) -> HeldBundle:
         stored = self._stored(fetched)
         if runs[0].pass_number is None:
-            return Held(stored, None)
+            return HeldBundle(stored, None)
         starts, passes = np.array([(run.start, run.pass_number) for run in runs]).T
         orders = self.order.run_orders(passes, starts // self.order.run_rows)
         sizes = np.array([len(order) for order in orders])
@@ -149,10 +149,13 @@ class Gather:
         by_turn = _ascending(turns - turns.min())
         in_turns = stored.at((np.concatenate(orders) + np.repeat(firsts, sizes))[by_turn])
         records = Pieces(stored.source, [in_turns.copied()], holes=in_turns.holes)
-        return Held(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn))))
+        return HeldBundle(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn))))
 
     def collect(
-        self, numbers: Sequence[int], firsts: Sequence[int], bundles: Iterable[tuple[Held, bool]]
+        self,
+        numbers: Sequence[int],
+        firsts: Sequence[int],
+        bundles: Iterable[tuple[HeldBundle, bool]],
     ) -> Pieces:
         """Find the records. Run i begins at slot `firsts[i]` of bundle `numbers[i]`.
 

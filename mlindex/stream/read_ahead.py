@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mlindex.index.tree import TreeReader
 from mlindex.storage import Pool
-from mlindex.stream.gather import Gather, Held
+from mlindex.stream.gather import Gather, HeldBundle
 from mlindex.stream.runs import Fetched, Run, fetch_run
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class ReadAhead:
         self._runs_out = 0
         self._queued: OrderedDict[Bundle, None] = OrderedDict()
         self._reading: OrderedDict[Bundle, list[Future[list[Fetched]]]] = OrderedDict()
-        self._decoding: dict[Bundle, Future[Held]] = {}
+        self._decoding: dict[Bundle, Future[HeldBundle]] = {}
 
     def queue(self, bundle: Bundle) -> None:
         self._queued[bundle] = None
@@ -69,7 +69,7 @@ class ReadAhead:
                 break
             self._decode(bundle)
 
-    def claim(self, bundle: Bundle) -> Held:
+    def claim(self, bundle: Bundle) -> HeldBundle:
         """The bundle's records. It jumps the queue if need be."""
         if bundle in self._queued:
             self._read(bundle)
@@ -123,7 +123,7 @@ class ReadAhead:
         reads = self._reading.pop(bundle)
         self._decode_room -= bundle.nbytes
 
-        def decode() -> Held:
+        def decode() -> HeldBundle:
             fetched = [run for read in reads for run in read.result()]
             return bundle.gather.decode(bundle.runs, fetched)
 
