@@ -39,6 +39,9 @@ class BucketRule(ABC):
     def attributes(self, name: str) -> dict[str, Any]:
         return {}
 
+    def upper_edge(self, name: str, operand: Operand) -> float | None:
+        return None
+
     def too_fine(self, names: Set[str], records: int) -> str | None:
         """A warning, if the buckets `names` seem to be more than the user meant to make."""
         return None
@@ -130,6 +133,10 @@ class ByRange(BucketRule):
         codes = np.searchsorted(edges, values, side="right")
         codes = np.where(np.isnan(values), len(self._names) - 1, codes)
         return codes, self._names
+
+    def upper_edge(self, name: str, operand: Operand) -> float | None:
+        place = self._names.index(name)
+        return self.edges[place] if operand == self.operand and place < len(self.edges) else None
 
     def rank(self, name: str) -> Any:
         return self._names.index(name)
@@ -267,14 +274,8 @@ class Bucketing:
 
     def upper_edge(self, name: str, operand: Operand) -> float | None:
         """What `operand` is below in all of the bucket `name`, if some ranges say."""
-        edges = (
-            part.edges[part.rank(own)]
-            for part, own in self._in(name)
-            if isinstance(part, ByRange)
-            and part.operand == operand
-            and part.rank(own) < len(part.edges)
-        )
-        return min(edges, default=None)
+        edges = (part.upper_edge(own, operand) for part, own in self._in(name))
+        return min((edge for edge in edges if edge is not None), default=None)
 
     def warnings(self, sizes: Mapping[str, int]) -> Iterator[str]:
         """What is amiss with buckets of these sizes, in phrases that follow a source's name."""

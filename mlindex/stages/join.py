@@ -151,12 +151,10 @@ def _joined(records: Records, join: JoinedFile, context: Context) -> Records:
 def _table(join: JoinedFile, ours: pa.DataType, context: Context) -> tuple[Records, pa.Schema]:
     """The table after its first pass, for keys of the type `ours`, and the fields it brings."""
     assert join.table is not None
+    key, is_text = join.theirs.field, pa.types.is_string(ours)
     try:
-        found = join.table.found(context.storage_options, context.work)
-        table, key = found.read(context.work), join.theirs.field
-        if pa.types.is_string(ours):
-            before = {new: old for old, new in join.rename.items} if join.rename else {}
-            table = found.with_text(table, before.get(key, key), context.work)
+        before = {new: old for old, new in join.rename.items} if join.rename else {}
+        table = join.table.found(context).read(before.get(key, key) if is_text else None)
         table = join.rename.apply(table, context) if join.rename else table
         key_type(join.theirs, table.schema)
         names = (table.selected(join.columns.names) if join.columns else table).schema.names

@@ -116,7 +116,7 @@ class KeyList:
         parts = []
         for side in self.given:
             try:
-                records, field = _entries(side, self.operand, context.storage_options, context.work)
+                records, field = _entries(side, self.operand, context)
                 key_type(field, records.schema)
             except (ArgumentError, ManifestError) as error:
                 raise type(error)(f"{option(side.flag)} {self}: {error}") from None
@@ -137,12 +137,11 @@ class KeyFilter(ListStage[KeyList]):
         by_field: dict[str, list[SideInput]] = defaultdict(list)
         for field, value in pairs(cls.name, options[cls.name], distinct=False):
             by_field[field].append(SideInput.of(cls.name, _as_inputs(cls.name, value)))
-        return cls(
-            tuple(
-                KeyList(Operand.parse(field), ",".join(map(str, sides)), tuple(sides))
-                for field, sides in by_field.items()
-            )
+        lists = (
+            KeyList(Operand.parse(field), ",".join(map(str, sides)), tuple(sides))
+            for field, sides in by_field.items()
         )
+        return cls(tuple(lists))
 
     @classmethod
     def load(cls, saved: Any) -> Self:
@@ -191,11 +190,8 @@ class KeyFilter(ListStage[KeyList]):
                 records, _, _ = self._filtered(records, operand, same, context, context.title)
             return records
         for listed, (_, files) in zip(settled, lists, strict=True):
-            operand, title, keys = (
-                listed.operand,
-                f"Finding {listed}",
-                counted(files.entries, "key"),
-            )
+            operand, title = listed.operand, f"Finding {listed}"
+            keys = counted(files.entries, "key")
             noun = "piece" if _as_documents(records.schema, operand) else "record"
             records, used, dropped = self._filtered(records, operand, [files], context, title)
             matched = sum(int(one.sum()) for one in used.values())
@@ -264,42 +260,37 @@ def _as_inputs(flag: str, value: Any) -> Any:
         return pa.table({_VALUE: [one if one is None else str(one) for one in values]})
 
 
-def _entries(
-    side: SideInput, field: Operand, storage_options: StorageOptions | None, work: Work
-) -> tuple[Records, Operand]:
+def _entries(side: SideInput, field: Operand, context: Context) -> tuple[Records, Operand]:
     """A list's rows, and which of their fields has the keys."""
-    found = side.found(storage_options, work)
+    found = side.found(context)
     if found.is_files:
         found = replace(found, inputs=[one for one in found.inputs if not _is_blank(one)])
         if not found.inputs:
             return _NO_KEYS, Operand(_VALUE)
     kind = extension(str(found.inputs[0].name))
-    is_plain = found.is_files and kind not in _WITH_NAMES and not side.options.keys() - _ACCESS
-    defaults: dict[str, Any] = {}
-    if is_plain:
-        lines = _lines(found, kind, field, work)
-        if lines is not None:
+    if found.is_files and kind not in _WITH_NAMES and not side.options.keys() - _ACCESS:
+        if (lines := _lines(found, kind, field)) is not None:
             return lines.mapped(_Trim()), Operand(_VALUE)
-        defaults = {"header": True}
-    records = found.read(work, **defaults)
-    if len(records.schema) == 1 and not pa.types.is_struct(records.schema.types[0]):
-        field = Operand(records.schema.names[0])
-    return found.with_text(records, field.field, work, **defaults), field
+        found = found.with_defaults(header=True)
+    schema = found.read().schema
+    if len(schema) == 1 and not pa.types.is_struct(schema.types[0]):
+        field = Operand(schema.names[0])
+    return found.read(field.field), field
 
 
 def _is_blank(file: Input) -> bool:
     return file.size < 16 and file.location is not None and not file.location.read().strip()
 
 
-def _lines(found: FoundInput, kind: str, field: Operand, work: Work) -> Records | None:
+def _lines(found: FoundInput, kind: str, field: Operand) -> Records | None:
     """A text file as one value a line, or None if its first line is a header with `field`."""
-    as_text = {"format": "csv", "header": False, "types": {"f0": "str"}}
-    lines = found.read(work, **as_text, delimiter="none", quoting="none")
-    (first,) = work.each(_first_value, [lines.pieces[:1]])
+    found = found.with_defaults(format="csv", header=False, types={"f0": "str"})
+    lines = found.with_defaults(delimiter="none", quoting="none").read()
+    (first,) = found.work.each(_first_value, [lines.pieces[:1]])
     if field.field in (name.strip('" ') for name in re.split(r"[,;|\t]", first)):
         return None if lines.rows > 1 else _NO_KEYS
     if kind in ("csv", "tsv"):
-        lines = found.read(work, **as_text, delimiter="," if kind == "csv" else "\t")
+        lines = found.with_defaults(delimiter="," if kind == "csv" else "\t").read()
         if len(lines.schema) > 1:
             raise ManifestError(
                 f"it has {len(lines.schema)} columns, but no header that names {field}."

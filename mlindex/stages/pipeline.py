@@ -133,9 +133,7 @@ class Pipeline:
     def check(self, schema: pa.Schema, context: Context) -> pa.Schema | None:
         """Try the stages on no records, and return the fields that come out, if that is known."""
         trial = replace(context, stages=dict(self.stages), origins=(), is_check=True)
-        trial = replace(
-            trial, notes=[], holdouts=set(), used=[], overwrote={}
-        )  # It leaves no trace.
+        trial.notes, trial.holdouts, trial.used, trial.overwrote = [], set(), [], {}  # No trace.
         shaped = with_rows(schema)
         for stage in self:
             if (shaped := stage.schema(shaped, trial)) is None:

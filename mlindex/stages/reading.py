@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -23,7 +23,8 @@ from mlindex.index.packs import marked_schema
 from mlindex.index.root import CURRENT_ROOT, PartitionMeta, Root, SourceMeta, read_root
 from mlindex.index.tree import TreeReader
 from mlindex.inputs import INPUT_FLAGS, Input, InputOptions, find_inputs, scan
-from mlindex.stages.options import as_flag, shared_start
+from mlindex.stages.base import Context
+from mlindex.stages.options import as_flag, shared_start, texts
 from mlindex.storage import Location, Locator, Pool, StorageOptions
 from mlindex.storage.credentials import redact
 from mlindex.wording import counted, option
@@ -208,9 +209,8 @@ def reading_flags(options: Mapping[str, Any]) -> list[str]:
     for name, value in given_reading(options).items():
         if value != getattr(InputOptions, name):
             items = [f"{a}={b}" for a, b in value.items()] if isinstance(value, dict) else value
-            lines.append(
-                as_flag(name, ",".join(items) if isinstance(items, list | tuple) else items)
-            )
+            joined = ",".join(items) if isinstance(items, list | tuple) else items
+            lines.append(as_flag(name, joined))
     return lines
 
 
@@ -255,42 +255,52 @@ class SideInput:
         options = self.options.get("storage_options", storage_options)
         return [Location.of(one, options) for one in given if isinstance(one, str | os.PathLike)]
 
-    def found(self, storage_options: StorageOptions | None, work: Work) -> "FoundInput":
+    def found(self, context: Context) -> "FoundInput":
         """Look for the files. All sources share them, as an iterator can be read only once."""
-        return work.once(self, partial(self._find, storage_options))
+        return context.work.once(self, partial(self._find, context))
 
-    def _find(self, storage_options: StorageOptions | None) -> "FoundInput":
-        options = {"storage_options": storage_options, **self.options}
-        select = options.get("select", ())
-        select = [select] if isinstance(select, str) else select
-        stored = stored_sources(self.inputs, select, options["storage_options"])
-        if stored is not None:
-            return FoundInput(self, options, [one.input for one in stored], stored)
-        found = find_inputs(self.inputs, options["storage_options"], reading_options(options))
-        return FoundInput(self, options, found, None)
+    def _find(self, context: Context) -> "FoundInput":
+        options = {"storage_options": context.storage_options, **self.options}
+        select, access = texts("select", options.get("select", ())), options["storage_options"]
+        if (stored := stored_sources(self.inputs, select, access)) is not None:
+            return FoundInput(self, options, [one.input for one in stored], stored, context.work)
+        found = find_inputs(self.inputs, access, reading_options(options))
+        return FoundInput(self, options, found, None, context.work)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, repr=False)
 class FoundInput:
     given: SideInput
-    options: Mapping[str, Any] = field(repr=False)
+    options: Mapping[str, Any]
     inputs: Sequence[Input]
     stored: Sequence[StoredSource] | None
+    work: Work
 
-    @cached_property
+    @property
     def is_files(self) -> bool:
         """Whether these are manifests, which can be read again in another way."""
         return self.stored is None and all(one.location and not one.media for one in self.inputs)
 
-    def read(self, work: Work, **defaults: Any) -> Records:
-        """Make the first pass. The user's own reading options win over `defaults`."""
-        options = reading_options({**defaults, **self.options})
-        return work.once((self.given, repr(options)), partial(self._read, options, work))
+    def with_defaults(self, **defaults: Any) -> "FoundInput":
+        """The user's own reading options win over these."""
+        return replace(self, options={**defaults, **self.options})
 
-    def _read(self, options: InputOptions, work: Work) -> Records:
+    def read(self, text_key: str | None = None) -> Records:
+        """Make the first pass, and another if the text of a key was lost, as 1.10 became 1.1."""
+        options = reading_options(self.options)
+        records = self.work.once((self.given, repr(options)), partial(self._read, options))
+        if not (text_key and self.is_files and text_key in records.schema.names):
+            return records
+        kind = records.schema.field(text_key).type
+        if not (pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+            return records
+        types = {text_key: "str", **(options.types or {})}
+        return replace(self, options={**self.options, "types": types}).read()
+
+    def _read(self, options: InputOptions) -> Records:
         if self.stored is not None:
             return concatenated([(str(one), one.records()) for one in self.stored])
-        size = sum(one.size for one in self.inputs)
+        work, size = self.work, sum(one.size for one in self.inputs)
         title = f"{option(self.given.flag)} {self.given}"
         rejects = work.rejects(f"{self.given.flag}-{str(self.given)[-40:]}")
         with work.report.bar(f"Reading {self.given}", size, "B") as progress:
@@ -307,13 +317,3 @@ class FoundInput:
         for warning in found.warnings:
             work.report.warn(f"{title}: {warning}.")
         return Records.of(found.schema, [piece for piece in found.pieces if piece.rows])
-
-    def with_text(self, records: Records, name: str, work: Work, **defaults: Any) -> Records:
-        """`records`, read again if the text of the key `name` was lost, as 1.10 became 1.1."""
-        if not self.is_files or name not in records.schema.names:
-            return records
-        kind = records.schema.field(name).type
-        if not (pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-            return records
-        types = {name: "str", **(reading_options(self.options).types or {})}
-        return replace(self, options={**self.options, "types": types}).read(work, **defaults)

@@ -397,12 +397,8 @@ class Splits(Stage):
     ) -> str | None:
         """The last of the names that all paths share, if it says which split they are all in."""
         name = common[-1]
-        split, far = (
-            split_of(name),
-            names_along("/".join([*_shared_path(context.origins)[:-2], ""])),
-        )
-        is_near = tuple(common) != far
-        is_sure = _is_telling(name)
+        far = names_along("/".join([*_shared_path(context.origins)[:-2], ""]))
+        split, is_near, is_sure = split_of(name), tuple(common) != far, _is_telling(name)
         if split == TRAIN:
             return name if self.found == "splits" or (is_near and is_sure) else None
         if name in (self.common or ()):

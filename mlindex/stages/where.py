@@ -283,15 +283,10 @@ def _merged(conditions: Iterable[Condition | NoneOf]) -> list[Condition | NoneOf
 
 def _asking(one: Condition | NoneOf, schema: pa.Schema, context: Context) -> Condition | NoneOf:
     """An update cannot be undone, so it asks before a record goes for want of a joined value."""
+    if isinstance(one, NoneOf) or one.nulls != "drop" or "null" in one.values:
+        return one
     is_joined = context.awaiting_joins and one.operand.top_field(schema) not in context.read_fields
-    if (
-        is_joined
-        and isinstance(one, Condition)
-        and one.nulls == "drop"
-        and "null" not in one.values
-    ):
-        return replace(one, nulls="ask")
-    return one
+    return replace(one, nulls="ask") if is_joined else one
 
 
 def _check_joined(records: Records, operands: Sequence[Operand], context: Context) -> None:
