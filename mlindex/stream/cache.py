@@ -10,8 +10,6 @@ from mlindex.stream.gather import Gather, HeldBundle, Pieces
 from mlindex.stream.read_ahead import Bundle, ReadAhead
 from mlindex.stream.runs import Run
 
-_BUNDLE_BYTES = 8 << 20
-_FEWEST_BUNDLES = 8  # That a budget has room for.
 _NO_CHUNK = -1
 
 
@@ -30,10 +28,10 @@ class Cached:
 class RunCache:
     """Only the producer thread uses it."""
 
-    def __init__(self, read_ahead: ReadAhead, budget: int) -> None:
+    def __init__(self, read_ahead: ReadAhead, budget: int, bundle_bytes: int) -> None:
         self.nbytes = 0
         self.overflowed = False
-        self._read_ahead, self._budget = read_ahead, budget
+        self._read_ahead, self._budget, self._bundle_bytes = read_ahead, budget, bundle_bytes
         self._by_run: defaultdict[PartitionName, dict[Run, Cached]] = defaultdict(dict)
         self._gathered: Counter[PartitionName] = Counter()
         self._inherited: dict[Cached, None] = {}  # Those that no chunk has wanted yet.
@@ -87,9 +85,8 @@ class RunCache:
         name, new = gather.track.name, dict[Run, Cached]()
         found = list(map(self._by_run[name].get, gather.runs))
         missing = [run for run, bundle in zip(gather.runs, found, strict=True) if bundle is None]
-        most_bytes = min(_BUNDLE_BYTES, self._budget // _FEWEST_BUNDLES)
         row_bytes, largest = gather.partition.row_bytes, self._read_ahead.largest_run
-        for runs in gather.bundled(missing, most_bytes):
+        for runs in gather.bundled(missing, self._bundle_bytes):
             sizes = [run.stop - run.start for run in runs]
             firsts = dict(zip(runs, itertools.accumulate(sizes, initial=0), strict=False))
             nbytes = int(sum(min(size * row_bytes, largest) for size in sizes))

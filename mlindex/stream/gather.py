@@ -24,12 +24,10 @@ from mlindex.stream.partition import Partition
 from mlindex.stream.runs import PRESENT, Fetched, Run, RunFinder, decode_runs, holes_of
 from mlindex.stream.stream import Stream
 
-_RUNS_IN_BUNDLE = 32  # Enough for all that a chunk opens.
-_PARTS_OF_RUN = 8
-
-# A chunk is large enough that its slice of each run is worth the call.
-_CHUNK_RUNS = 40  # As many records as that many runs have.
+# Each chunk and each bundle costs some hundreds of calls, in which threads wait for the GIL.
+_CHUNK_RUNS = 64  # Both have at most as many records as that many runs.
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
+_PARTS_OF_RUN = 8  # A bundle's runs are all in the same one.
 
 
 class Pieces(NamedTuple):
@@ -130,7 +128,7 @@ class Gather:
             return run.pass_number or 0, self._reached[run] * _PARTS_OF_RUN // self.order.run_rows
 
         run_bytes = self.order.run_rows * self.partition.row_bytes
-        most = max(1, min(_RUNS_IN_BUNDLE, int(most_bytes / run_bytes)))
+        most = max(1, min(_CHUNK_RUNS, int(most_bytes / run_bytes)))
         for _, group in itertools.groupby(sorted(runs, key=progress), progress):
             alike = list(group)
             yield from (alike[first : first + most] for first in range(0, len(alike), most))

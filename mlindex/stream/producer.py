@@ -24,9 +24,8 @@ from mlindex.stream.gather import Plan, plans
 from mlindex.stream.read_ahead import ReadAhead
 from mlindex.stream.stream import CHUNKS_HELD, CHUNKS_READY, Stream
 
-_CHUNKS_AHEAD = {True: 3, False: 4}  # By whether the store is a local disk.
+_CHUNKS_AHEAD = 3
 _LOCAL_THREADS = 4
-_WORKERS = 2  # For long calls into Arrow, which need no GIL: decoding and copying.
 # With mix="record", a lane near the edge of a rank's part comes back to it within so many steps.
 _DRIFT_STEPS = 128
 
@@ -62,25 +61,24 @@ class Producer:
         threads = options.threads(folder)
         quick = self._connection.is_local and threads <= _LOCAL_THREADS
         limits = stream.limits(options.memory_bytes)
-        self._ahead = _CHUNKS_AHEAD[quick]
         self._chunk_bytes = limits.chunks // CHUNKS_HELD
         self._tree = TreeReader(folder, limits.branches, disk_cache=options.disk_cache())
         self._readers = Pool(threads)
-        self._workers = Pool(_WORKERS)
+        self._decoder = Pool(1)
         self._stopped: Future[None] = Future()
         self._read_ahead = ReadAhead(
             self._tree,
             self._readers,
-            self._workers,
+            self._decoder,
             self._stopped,
-            read_ahead=self._ahead * self._chunk_bytes,
-            decode_ahead=self._chunk_bytes,
+            read_ahead=_CHUNKS_AHEAD * self._chunk_bytes,
+            decode_ahead=2 * self._chunk_bytes,
             largest_run=limits.largest_run,
             shares=1 if quick else threads,  # On a fast disk they would only fight for the GIL.
         )
-        self._runs = runs = RunCache(self._read_ahead, limits.runs)
+        self._runs = runs = RunCache(self._read_ahead, limits.runs, self._chunk_bytes)
         self._blocks = BlockCache(self._tree, self._read_ahead, lambda: limits.runs - runs.nbytes)
-        self._ready: queue.SimpleQueue[Future[Chunk] | Chunk | BaseException] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Chunk | BaseException] = queue.SimpleQueue()
         # A semaphore, but one whose lock Ctrl-C cannot leave held.
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(CHUNKS_READY):
@@ -115,7 +113,7 @@ class Producer:
         self._room.put(None)
         if isinstance(chunk, BaseException):
             raise chunk
-        return chunk if isinstance(chunk, Chunk) else chunk.result()
+        return chunk
 
     def close(self) -> None:
         """Tell the threads to end, and do not wait. Requests in flight are abandoned."""
@@ -144,7 +142,7 @@ class Producer:
                 self._ready.put(error)
         finally:
             self._readers.shutdown()
-            self._workers.shutdown(wait=True, cancel_futures=False)  # They may owe a chunk.
+            self._decoder.shutdown(wait=True)
             self._read_ahead.close()
             self._blocks.clear()
             self.kept.set_result(Kept(self._runs.hand_over(), self._tree.branches()))
@@ -181,12 +179,9 @@ class Producer:
                 if self._stopped.done():
                     return
                 self._ready.put(chunk)
-                # Planning holds the GIL, so the first batch gets little of it to compete with.
-                if not plan.number and isinstance(chunk, Future):
-                    wait([chunk])
-            look_ahead(self._ahead if plan.number else 1)
+            look_ahead(_CHUNKS_AHEAD if plan.number else 1)
 
-    def _chunks(self, plan: Plan) -> Iterable[Future[Chunk] | Chunk]:
+    def _chunks(self, plan: Plan) -> Iterable[Chunk]:
         drift = _DRIFT_STEPS if plan.draws.phase.rules.mix == "record" else 0
         pieces = []
         for gather in plan.gathers:
@@ -196,7 +191,7 @@ class Producer:
             pieces.append(self._runs.collect(gather, plan.number, horizon))
         self._blocks.trim()
         if all(each.holes is None for each in pieces):
-            return [self._workers.submit(full_chunk, plan, pieces)]
+            return [full_chunk(plan, pieces)]
         return mended_chunks(plan, pieces, self._blocks, self._chunk_bytes)
 
 

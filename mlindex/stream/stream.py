@@ -22,7 +22,7 @@ from mlindex.stream.runs import SMALL_RUN_BYTES
 
 CHUNKS_READY = 1
 CHUNKS_HELD = CHUNKS_READY + 4  # One is in use, and the one being gathered has three copies.
-_CHUNK_BYTES = 5 << 20
+_CHUNK_BYTES = 10 << 20
 _OTHER_RECORDS = "from records that this index does not hold"
 
 
