@@ -176,7 +176,7 @@ def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http
         gc.enable()
 
 
-def test_an_iterator_may_be_collected_by_its_own_worker(tmp_path, monkeypatch):
+def test_an_iterator_may_be_collected_by_its_own_producer(tmp_path, monkeypatch):
     index, others = write_index(tmp_path, {"a": 5000}), our_threads()
     dropped, full_chunk, calls = threading.Event(), producer.full_chunk, itertools.count()
 
