@@ -142,7 +142,7 @@ def test_memory_follows_the_lanes_and_not_what_has_been_read(tmp_path):
     index = write_huge_index(tmp_path, [100, 100], run_rows=128)
     sampler = MultiLevelBatchSampler(index, 128, read=ReadOptions(lanes=8))
     held = [sampler.stats()["cached_bytes"] for _, _ in zip(range(2000), sampler, strict=False)]
-    assert 0 < max(held) < 200 * 128 * 21  # Of 2,000 runs.
+    assert 0 < max(held) < 320 * 128 * 21  # Five chunks, of 2,000 runs.
 
 
 def test_a_small_budget_is_kept_and_changes_no_batch(tmp_path):
