@@ -22,7 +22,7 @@ _WATCH_SECONDS = 0.2
 
 
 @contextmanager
-def local_engine(workers: int | None, *, processes: bool, remote: bool = False) -> Iterator[Runner]:
+def local_engine(workers: int | None, *, processes: bool) -> Iterator[Runner]:
     """Threads, as Arrow releases the GIL.
 
     With `processes`, the build moves to worker processes at its first task that holds the GIL, and
@@ -32,8 +32,7 @@ def local_engine(workers: int | None, *, processes: bool, remote: bool = False) 
     count = workers or loky.cpu_count()
     processes = processes and count > 1 and not multiprocessing.current_process().daemon
     pool: Executor
-    # Where tasks wait for a `remote` store, one more fills the gaps. On a disk it only contends.
-    pool = threads = Pool(count + 1 if remote and not workers else count)
+    pool = threads = Pool(workers or count + 1)  # One more, as each waits for its writes.
     with ExitStack() as stack:
 
         def run(tasks: Iterable[Callable[[], T]], /, *, holds_gil: bool = False) -> Iterator[T]:

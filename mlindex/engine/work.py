@@ -117,8 +117,7 @@ class Engine:
         private = any(one and one.connection.protocol == "memory" for one in locations)
         if self.name == "local":
             threads = private or any(one.this_process for one in needs)
-            remote = any(one and not one.on_disk for one in locations)
-            return local_engine(self.workers, processes=not threads, remote=remote)
+            return local_engine(self.workers, processes=not threads)
         if private:
             raise ArgumentError("Ray's workers cannot see memory://. Use a store or a shared disk.")
         return ray_engine(self.ray_address, self.workers, scratch)

@@ -6,7 +6,6 @@ parts, so tasks digest their own rows, and an append goes on from the digest of 
 """
 
 import json
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32  # Four times as fast as the standard library's.
 
 from mlindex.errors import ManifestError
 from mlindex.index.arrays import filtered, take
@@ -36,7 +36,7 @@ class Digest:
         before = self.streams or [(0, 0)] * len(parts)
         return Digest(
             [
-                (zlib.crc32(part.data, crc), length + part.nbytes)
+                (crc32(part.data, crc), length + part.nbytes)
                 for part, (crc, length) in zip(parts, before, strict=True)
             ]
         )
