@@ -29,17 +29,18 @@ _SPLITS |= {"training": TRAIN, "testing": "test"}
 _LONGEST_VALUE = 32
 # A picture's own name counts only as in `test_001.jpg`, since it may be a caption.
 _FILE_NAME = rf"(?i)(^|/)((?:{'|'.join(_SPLITS)})[-_.]?\d)?[^/]*$"
-# A folder with one of these words is no class, as `test_tube` is.
-_DATA_WORDS = {
-    *("val", "valid", "validation", "eval", "final", "public", "private", "clean", "split"),
-    *("data", "dataset", "set", "files", "audio", "image", "images", "img", "imgs", "videos"),
-}
+# ImageNet has this class beside `bullet_train`. Any other name is taken at its word, since no rule
+# tells such a pair from `augmented_train` and `test_original`.
+_CLASS = re.compile(r"test[-_ ]?tube")
+# A folder such as `test_images` is held out beside one that names no split, such as `images`.
+_DATA = re.compile(r"(?<![a-z])(?:data|dataset|set|split|file|audio|image|img|video)s?(?![a-z])")
 _BARE = re.compile(r"(split=)?[a-z]+[-_.0]*")
 
 
 def split_of(name: str | None) -> str | None:
     """The split that a word of `name` stands for, as in `val2017`, unless it has several."""
-    words = (word.removesuffix("set") for word in _words(name or ""))
+    text = _CLASS.sub("", (name or "").lower())
+    words = (word.removesuffix("set") for word in re.findall("[a-z]+", text))
     found = {_SPLITS[word] for word in words if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
 
@@ -61,25 +62,15 @@ def _is_file(name: str) -> bool:
 def _is_telling(name: str) -> bool:
     """Whether a name in a path means its split even with no `train` beside it.
 
-    A folder `test` and a file `my_test.csv` do. A folder `test_tube` and `web-dev.csv` do not.
+    A folder `test` and a file `my_test.csv` do. A folder `test_run` and `web-dev.csv` do not.
     """
     is_bare = _BARE.fullmatch(name.partition(".")[0])
     return bool(is_bare or (_is_file(name) and split_of(name) != "dev"))
 
 
-def _are_paired(train: str, held_out: str) -> bool:
-    """Whether two names are made alike, as those of one data set's splits are.
-
-    `coco_train` and `coco_test` are, and `train_a` and `test_b`, but not `bullet_train` and
-    `test_tube`.
-    """
-    first, second = _words(train), _words(held_out)
-    is_in_one_place = any(split_of(first[at]) and split_of(second[at]) for at in (0, -1))
-    return is_in_one_place or not set(first).isdisjoint(second)
-
-
-def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower())
+def _names_data(name: str) -> bool:
+    """Whether a held-out name means its split beside names that have none."""
+    return _is_telling(name) or bool(_DATA.search(name))
 
 
 def _deciding_name(names: Sequence[str]) -> str | None:
@@ -326,8 +317,6 @@ class Splits(Stage):
         settled = replace(self, common=common) if is_first else self
         context.settle(settled)
         names = {clue: _deciding_name(clue.names[len(common) :]) for clue in examples}
-        if self._are_classes(names, common, examples):
-            names = dict.fromkeys(examples)
         splits = {clue: _strongest(clue.value, split_of(names[clue])) for clue in examples}
         by_own_name = True
         if common and set(splits.values()) <= {None, TRAIN}:
@@ -352,7 +341,7 @@ class Splits(Stage):
             context.wants_shuffle = False if by_own_name else None
             return pooled
         has_train = TRAIN in splits.values() or self._was_built_from_train()
-        counted = [c for c in held_out if has_train or c.value or _is_telling(names[c] or "")]
+        counted = [c for c in held_out if has_train or c.value or _names_data(names[c] or "")]
         if not counted and self.found != "splits":
             return pooled
         if self.found == "unknown" and not self.choice:
@@ -368,26 +357,6 @@ class Splits(Stage):
             )
         context.settle(replace(settled, found="splits"))
         return {clue: split or TRAIN for clue, split in splits.items()}
-
-    def _are_classes(
-        self, names: Mapping[Clue, str | None], common: Sequence[str], examples: Mapping[Clue, str]
-    ) -> bool:
-        """Whether these folders only happen to have a split's word, as classes' names may."""
-        found = {name for name in names.values() if name}
-        if self.choice or any(clue.value for clue in names):
-            return False
-        if any(_is_telling(name) or _DATA_WORDS.intersection(_words(name)) for name in found):
-            return False
-        train = {name for name in found if split_of(name) == TRAIN}
-        if self.common and self._was_built_from_train() and self.common[:-1] == common:
-            train.add(self.common[-1])  # The folder of the build lies beside them.
-        held_out = found - train
-        if any(_are_paired(one, other) for one in train for other in held_out):
-            return False
-        if None not in names.values() and train and held_out and self.found != "splits":
-            example = next(examples[clue] for clue, name in names.items() if name in held_out)
-            raise _two_meanings(f"{example} may be a class, or may be held out", "hold it out")
-        return None in names.values()
 
     def _was_built_from_train(self) -> bool:
         return bool(self.common and split_of(self.common[-1]) == TRAIN)

@@ -55,7 +55,7 @@ def test_the_folders_of_media_become_splits(out, tmp_path, kind):
         ["val.csv", "test.csv"],
         ["train.csv", "extra.csv"],
         ["web-dev.csv", "art.csv"],
-        ["test_tube/a.csv", "cat/a.csv"],
+        ["test_pilot/a.csv", "cat/a.csv"],
         ["test/a.csv", "test/b.csv"],
     ],
 )
@@ -229,7 +229,9 @@ def test_such_classes_stay_with_the_split_that_they_lie_in(out, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (["bullet_train", "test_tube"], "may be a class"),
+        (["train_aug", "holdout_test", "extra"], "extra.* is neither"),
+        (["coco_train", "test_new", "unlabeled"], "unlabeled.* is neither"),
+        (["images", "test_images"], "images.* is neither"),
         (["seg_train", "seg_test", "seg_pred"], "seg_pred.* is neither"),
         (["train_a", "test_b", "extra"], "extra.* is neither"),
         (["coco_train", "test_images", "extra"], "extra.* is neither"),
