@@ -28,6 +28,7 @@ def find_header(
     preamble = lines[:1] if _is_preamble(lines, width, options) else []
     lines = lines[len(preamble) :]
     lines[:_MOST_TITLES] = [_aligned(line, lines, width) for line in lines[:_MOST_TITLES]]
+    lines = _with_percent_as_text(lines, width)
     spaced = trial.dialect.delimiter == " "
     titles, header = _Top(lines, width, spaced, sample, options, options.fields or expected).find()
     return [*preamble, *titles], header
@@ -49,6 +50,16 @@ def _is_preamble(lines: Sequence[Line], width: int, options: InputOptions) -> bo
     top, slash, _ = first.partition("/")
     is_path = of_files and bool(slash) and " " not in first and not looks.has_extension(first)
     return is_path and not options.header and not any(p.startswith(f"{top}/") for p in paths)
+
+
+def _with_percent_as_text(lines: list[Line], width: int) -> list[Line]:
+    """Among words or phrases, `% of people` and the token `%` are records, and not comments."""
+    firsts = [line.cells[0] for line in lines if line.cells and not line.mark]
+    # Over a lone column of numbers, it may be their name.
+    keys = (looks.is_key(cell) and (width > 1 or look(cell) != "number") for cell in firsts)
+    if share(keys) > 0.5 or any(map(looks.is_field_name, firsts[:1])):
+        return lines
+    return [replace(x, mark="") if (x.mark, len(x.cells)) == ("%", width) else x for x in lines]
 
 
 def _aligned(line: Line, lines: Sequence[Line], width: int) -> Line:
@@ -79,7 +90,7 @@ class _Top:
         lines, wanted = self.lines, self.options.header
         first = next((i for i in range(min(len(lines), _MOST_TITLES)) if self._is_full(i)), 0)
         if wanted is not False:
-            if any(line.is_rule for line in lines[first + 1 : first + 2]):
+            if self.width > 1 and any(line.is_rule for line in lines[first + 1 : first + 2]):
                 return lines[:first], lines[first]
             if first and self._omits_first_name(first - 1):
                 short = lines[first - 1]

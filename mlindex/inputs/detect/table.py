@@ -130,7 +130,7 @@ def _is_by_csv_writer(header: Line | None, trial: Trial) -> bool:
 def _rule_or_units(trial: Trial, header_end: int) -> Line | None:
     """The row under a header, if it is a rule, or just a short word over each column of numbers."""
     lines = [line for line in trial.lines if line.start >= header_end][:60]
-    if lines and lines[0].is_rule:
+    if lines and lines[0].is_rule and trial.width > 1:
         return lines[0]
     if len(lines) < 3 or any(len(line.cells) != trial.width for line in lines):
         return None

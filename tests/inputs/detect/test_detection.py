@@ -295,7 +295,11 @@ FILES = {
     "matrix.mtx": ("%%MatrixMarket real\n%\n1 2 0.5\n2 3 1.5\n", F3, [(1, 2, 0.5), (2, 3, 1.5)]),
     "percent-list.txt": ("% made by a.m\na.jpg\nb.jpg\n", "f0", [("a.jpg",), ("b.jpg",)]),
     "percent-labels.txt": ("% made by hand\na.jpg 1\nb.jpg 2\n", F2, [("a.jpg", 1), ("b.jpg", 2)]),
-    "percent-prompts.txt": ("% made by hand\na cat\na dog\n", "f0", [("a cat",), ("a dog",)]),
+    "percent-prompts.txt": ("% of all cats\na dog\n", "f0", [("% of all cats",), ("a dog",)]),
+    "percent-header.csv": ("% made by a.m\ncaption\na big dog\n", "caption", [("a big dog",)]),
+    "percent-token.txt": ("%\nthe\nof\n", "f0", [("%",), ("the",), ("of",)]),
+    "percent-column.csv": ("% right\n1.5\n2.5\n", "% right", [(1.5,), (2.5,)]),
+    "morse.txt": ("-.- .-\n--- --\n...\n", "f0", [("-.- .-",), ("--- --",), ("...",)]),
     "percents.csv": ("% one\na.jpg,1\n% two\nb.jpg,2\n", F2, [("a.jpg", 1), ("b.jpg", 2)]),
     "sections.txt": (
         "# cats\na.jpg\n# dogs\nb.jpg\nc.jpg\n",
