@@ -35,7 +35,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 _MOST_VALUES = 500_000  # Of those with spare zeros. Later ones are not compared, to bound memory.
 _DECIMAL, _PADDED = r"^-?[0-9]+\.[0-9]+$", r"^-?[0-9]+\.[0-9]*[1-9]0+$"  # 1.00 is no id.
-_ID_NAME = re.compile(r"(?i:(?<![a-z])(?:id|code|version|arxiv))$|[a-z]I[dD]$")
+_ID_NAME = re.compile(r"(?i:(?<![a-z])(?:id|code|arxiv))$|[a-z]I[dD]$")
+_VERSION_NAME = re.compile(r"(?i)(?<![a-z])version$")
 _OPEN = pa.null()
 
 
@@ -129,8 +130,10 @@ class _SourceColumn:
             elif isinstance(known, Values):
                 self._values |= known
         text = self._text
+        # No id is below 1, as the scores in `acc_id` or `p_code` are, but a version may be.
+        is_named = bool(_VERSION_NAME.search(name) or (_ID_NAME.search(name) and not text.small))
         self._holds_ids = text.type == pa.float64() and (
-            text.seen in Seen.ARXIV | Seen.MISSING or (text.padded and bool(_ID_NAME.search(name)))
+            text.seen in Seen.ARXIV | Seen.MISSING or (text.padded and is_named)
         )
 
     def type_in(self, manifest: Manifest, beside: pa.DataType = _OPEN) -> pa.DataType:

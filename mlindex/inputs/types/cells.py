@@ -96,13 +96,14 @@ class CellSorts:
     """What is known of a column. `example` is its oddest cell, for a message to show.
 
     `places` are the lengths of its decimals' fractions, and `padded` says that one ends in a zero
-    which it does not need.
+    which it does not need. `small` says that one is below 1.
     """
 
     seen: Seen = Seen.NOTHING
     example: str | None = None
     places: frozenset[int] = frozenset()
     padded: bool = False
+    small: bool = False
 
     def __or__(self, other: "CellSorts") -> "CellSorts":
         odder, plainer = sorted((self, other), key=lambda c: c.seen.value, reverse=True)
@@ -111,6 +112,7 @@ class CellSorts:
             odder.example or plainer.example,
             self.places | other.places,
             self.padded or other.padded,
+            self.small or other.small,
         )
 
     @property
@@ -212,8 +214,9 @@ def _fractions(column: pa.Array) -> tuple[CellSorts, np.ndarray]:
     plain = np.zeros(len(column), bool)
     plain[owners] = whole & (places > 0) & (counts[owners] == 1)
     padded = bool(((data[ends - 1] <= ord("0")) & (places > 1)).any())
+    small = bool((data[starts] - ord("-") <= ord("0") - ord("-")).any())  # As -1.5, .5 and 0.5 are.
     lengths = frozenset(np.bincount(places).nonzero()[0].tolist())
-    return CellSorts(places=lengths, padded=padded), plain
+    return CellSorts(places=lengths, padded=padded, small=small), plain
 
 
 def surely_fit(column: pa.Array, kind: str) -> bool:
