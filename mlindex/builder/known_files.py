@@ -37,13 +37,13 @@ _END_BYTES = 32 << 10
 class Content(NamedTuple):
     """A manifest or an archive at `url`. A manifest on a disk is digested `whole` as well.
 
-    It `is_alias` if an append skipped it, so that the records have the paths of its twin.
+    It `is_idle` if no record came from it: it is empty, or an append skipped it for its twin.
     """
 
     url: str
     sampled: str
     whole: str | None
-    is_alias: bool = False
+    is_idle: bool = False
 
     def equals(self, other: "Content") -> bool:
         wholes_agree = self.whole == other.whole or None in (self.whole, other.whole)
@@ -114,11 +114,13 @@ class KnownFiles:
 
     def shared_with(self, other: "KnownFiles") -> str | None:
         """A file that both have read, under any names, if there is one."""
-        ours = {one.sampled: one for one in self.files.values()}
+        ours = {one.sampled: one for one in self.files.values() if not one.is_idle}
         for one in other.files.values():
             if ours.get(one.sampled) and one.equals(ours[one.sampled]):
                 return one.url
-        return "some of the same files" if self.stamps.items() & other.stamps.items() else None
+        undigested = self.stamps.keys() - (self.files.keys() & other.files.keys())
+        is_shared = any(self.stamps[name] == other.stamps.get(name) for name in undigested)
+        return "some of the same files" if is_shared else None
 
     def has(self, one: Input) -> bool:
         return self._stamp_of(one) is not None
@@ -194,8 +196,15 @@ class NewInputs:
 
     def check_copies(self, filled: Collection[str | None]) -> None:
         """Stop at a copy that has records. Two empty files are alike, and do no harm."""
+
+        def has_records(one: Input) -> bool:
+            return bool(one.media) or one.name in filled or str(one.location) in filled
+
+        for one in () if None in filled else self.new:  # SCEPTER's lists are not told apart.
+            if not has_records(one) and (own := self._contents.get(_key(one))):
+                self._contents[_key(one)] = own._replace(is_idle=True)
         for one, original in self._copies:
-            if one.media or one.name in filled or str(one.location) in filled:
+            if has_records(one):
                 raise ManifestError(
                     f"{one.location} has the same content as {original}, so its records would come "
                     f"twice. Pass {option('copies', 'skip')} to leave such files out, or "
@@ -260,7 +269,7 @@ class NewInputs:
             if twin and (not twin.is_copy or copies == "skip"):
                 self.known.append(one)
                 if own:
-                    self._contents[_key(one)] = own._replace(is_alias=True)
+                    self._contents[_key(one)] = own._replace(is_idle=True)
                 continue
             self.new.append(one)
             if twin and copies is None:
@@ -292,7 +301,7 @@ class NewInputs:
         def former_urls(one: Input) -> list[str]:
             if one.media:
                 return [twin.url for twin in self._media_twins(one)]
-            olds = (old.url for old in self._alike(one) if not old.is_alias)
+            olds = (old.url for old in self._alike(one) if not old.is_idle)
             return [url for url in olds if url != str(one.location)]
 
         moves: dict[str, dict[str, None]] = defaultdict(dict)  # Each has the oldest URL first.

@@ -168,6 +168,15 @@ def test_indexes_of_other_files_are_merged(out, tmp_path):
     assert ids(build_index(indexes[2], out, append=True)) == list(range(9))
 
 
+def test_indexes_that_have_only_empty_files_in_common_are_merged(out, tmp_path):
+    shared, indexes = write(tmp_path / "empty.csv", 0, 0), []
+    for n in range(2):
+        own = write(tmp_path / f"{n}-empty.csv", 0, 0)
+        files = [write(tmp_path / f"{n}.csv", n, n + 1), own, shared]
+        indexes.append(build_index(files, tmp_path / str(n)).url)
+    assert sorted(ids(build_index(indexes, out))) == [0, 1]
+
+
 @pytest.mark.parametrize(("count", "most"), [(9000, 1), (20_000, 2)])
 def test_a_remote_digest_takes_few_requests_and_finds_the_file_on_a_disk(
     out, tmp_path, http, count, most
