@@ -9,13 +9,14 @@ neither. There it is written in place, and the bucket shows it whole once it is 
 
 import contextlib
 import errno
+import heapq
 import os
 import re
 import shutil
 import stat
 import uuid
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from mlindex.errors import StorageError
@@ -36,17 +37,17 @@ class Disk(PagedStore):
         return _details(os.stat(path))
 
     def page(self, folder: str, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
-        if deep:
-            return ListingPage(dict(_walk(folder)))
-        entries = dict(_scan(folder, os.path.dirname(folder), prefix))
-        inside = os.path.join(os.path.realpath(folder), "")
-        for path, details in list(entries.items()):
-            # A wildcard must not match both a folder and a link beside it, such as `latest`.
-            is_link = details["type"] == "directory" and os.path.islink(path)
-            is_named = path == f"{folder}/{prefix}"
-            if is_link and not is_named and os.path.realpath(path).startswith(inside):
-                del entries[path]
-        return ListingPage(entries)
+        found = _walk(folder) if deep else _scan(folder, os.path.dirname(folder), prefix)
+        return ListingPage(dict(found))
+
+    def glob(self, pattern: str, name: object) -> Mapping[str, Details]:
+        """A file matches only once, even if its folder has a second name such as `latest`."""
+        matches = super().glob(pattern, name)
+        names: dict[str, str] = {}
+        for folder in sorted(set(map(os.path.dirname, matches)), key=_preference):
+            names.setdefault(os.path.realpath(folder), folder)
+        kept = set(names.values())
+        return {path: one for path, one in matches.items() if os.path.dirname(path) in kept}
 
     def delete(self, path: str) -> None:
         os.unlink(path)
@@ -161,9 +162,9 @@ def delete_if_older(path: str, cutoff: float) -> bool:
 def _walk(top: str) -> Iterator[tuple[str, Details]]:
     """The files below `top`, through links too. No folder is entered twice, nor any above `top`."""
     home = os.path.join(os.path.realpath(top), "")
-    folders, seen = deque([top]), set[str]()
+    folders, seen = [(_preference(top), top)], set[str]()
     while folders:
-        folder = folders.popleft()
+        _, folder = heapq.heappop(folders)
         real = os.path.join(os.path.realpath(folder), "")
         if real in seen or (seen and home.startswith(real)):
             continue
@@ -171,10 +172,18 @@ def _walk(top: str) -> Iterator[tuple[str, Details]]:
         for path, details in _scan(folder, top):
             if details["type"] != "directory":
                 yield path, details
-            elif os.path.islink(path):
-                folders.append(path)  # Last, so that a folder keeps its own name if it has one.
-            else:
-                folders.appendleft(path)
+            # A link such as `.cache` may lead to millions of files, none of which is an input.
+            elif not (os.path.islink(path) and _NOBODYS_DATA.search(path, len(top))):
+                heapq.heappush(folders, (_preference(path), path))
+
+
+def _preference(folder: str) -> tuple[int, int, str]:
+    """Of a folder's names, the least is listed: one that is not hidden, with the fewest links.
+
+    A build leaves hidden folders out, so it would lose one that was listed only by such a name.
+    """
+    links = sum(map(os.path.islink, (folder, *Path(folder).parents)))
+    return folder.count("/."), links, folder
 
 
 def _scan(folder: str, top: str, prefix: str = "") -> Iterator[tuple[str, Details]]:

@@ -161,6 +161,18 @@ def test_a_listing_follows_links_to_folders_and_has_each_folder_once(tmp_path):
     assert listed(Location.of(tmp_path / "d*/latest/a").glob(), data) == ["latest/a"]
 
 
+@pytest.mark.parametrize("pattern", ["", "part*/*.jsonl", "*/*.jsonl", "**/*.jsonl"])
+def test_a_build_has_each_linked_folder_once_whatever_other_names_it_has(tmp_path, pattern):
+    folders = ["data/part0", "data/.store/one", "data/raw/two", "outside"]
+    for number, folder in enumerate(folders):
+        (Location.of(tmp_path) / f"{folder}/a.jsonl").write(b'{"n": %d}\n' % number)
+    links = {"part1": ".store/one", "part2": "raw/two", "part3": "../outside"}
+    for name, target in (links | {".last": "../outside", "part_latest": "part3"}).items():
+        (tmp_path / "data" / name).symlink_to(target)
+    index = build_index(tmp_path / "data" / pattern, tmp_path / "index")
+    assert sorted(record["n"] for record in index) == [0, 1, 2, 3]
+
+
 def test_a_folder_that_may_not_be_read_is_not_left_out(tmp_path, monkeypatch):
     for name in ("cats/a", "dogs/b", "lost+found/c", ".Trash/1001/d"):
         (Location.of(tmp_path) / name).write(b"")
