@@ -299,17 +299,24 @@ class Location:
         after a kill, it stays for good.
         """
         claim, began = self.parent / f"{self.name}.{uuid.uuid4().hex}.claim", time.monotonic()
+        policy = self.connection.policy
         for attempts in itertools.count(1):
-            claim.write(b"")
-            names = {file.location.name for file in self.parent.files()}
+            try:
+                claim.write(b"")
+                names = {file.location.name for file in self.parent.files()}
+                exists = self.exists()
+            except BaseException:  # The file is known not to have been written.
+                with contextlib.suppress(StorageError):
+                    claim.reconnected(replace(policy, retries=_RETRIES_AFTER_FAILURE)).delete()
+                raise
             claims = {n for n in names if n.startswith(f"{self.name}.") and n.endswith(".claim")}
-            is_alone, exists = claims == {claim.name}, self.exists()
+            is_alone = claims == {claim.name}
             if is_alone and not exists:
                 self._create(data)
             remove_files([claim])
             if is_alone or exists:
                 return
-            if (pause := self.connection.policy.pause(attempts, began)) is None:
+            if (pause := policy.pause(attempts, began)) is None:
                 others = " and ".join(str(self.parent / n) for n in sorted(claims - {claim.name}))
                 raise ConflictError(
                     f"{self} was not written, as another writer has claimed it. If no other build "

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -91,6 +92,19 @@ def test_the_claim_of_a_killed_writer_is_named(tmp_path, careless, monkeypatch):
     with pytest.raises(ConflictError, match=f"delete {claim}, and try again"):
         build_index(ROWS[:1], tmp_path, append=True)
     claim.unlink()
+    assert len(build_index(ROWS[:1], tmp_path, append=True)) == 2
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), StorageError("The listing failed.")])
+def test_a_writer_that_fails_before_its_turn_leaves_no_claim(
+    tmp_path, careless, monkeypatch, fault
+):
+    build_index(ROWS[:1], tmp_path)
+    with monkeypatch.context() as patched:
+        patched.setattr(Location, "files", Mock(side_effect=fault))
+        with pytest.raises(type(fault)):
+            build_index(ROWS[:1], tmp_path, append=True)
+    assert os.listdir(tmp_path / "roots") == ["1.json"]
     assert len(build_index(ROWS[:1], tmp_path, append=True)) == 2
 
 
