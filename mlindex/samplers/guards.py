@@ -21,6 +21,9 @@ _FIT_LOOP = [f"{name}.loops.fit_loop" for name in _TRAINERS]
 _CONNECTOR = [f"{name}.trainer.connectors.data_connector" for name in _TRAINERS]
 _LIGHTNING = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
+_FEW_BATCHES = 10
+_LARGE_BATCH = 256
+
 
 class Prefetch(NamedTuple):
     """A DataLoader's iterator with workers, which began at the sampler's step `start`.
@@ -62,15 +65,16 @@ def running_prefetch() -> Mapping[int, Any] | None:
     return getattr(_iterator_with_workers(), "_task_info", None)
 
 
-def steps_of_a_look() -> int:
-    """How many steps whoever is asking draws for a single batch."""
+def steps_of_a_look(*, are_positions: bool) -> int:
+    """The most steps that whoever is asking draws if somebody only looks at a few batches."""
     loader = _iterator_with_workers()
     ahead = getattr(loader, "_prefetch_factor", 0) * getattr(loader, "_num_workers", 0)
     batchers = (
         *_callers("BatchSampler.", "torch.utils.data.sampler"),
         *_callers("_BatchSamplerIterator.", "torchdata.stateful_dataloader.sampler"),
     )
-    return int((1 + ahead) * (batchers[0]["self"].batch_size if batchers else 1))
+    unseen = _LARGE_BATCH if are_positions else 1  # A batch sampler of the user's may be asking.
+    return int((_FEW_BATCHES + ahead) * (batchers[0]["self"].batch_size if batchers else unseen))
 
 
 def worker_count() -> int:

@@ -86,7 +86,7 @@ class Machine(Generic[T]):
         self, feed: Feed[Any], has_ended: Callable[[], bool], *, has_limit: bool
     ) -> "Loop[Any]":
         """A Loader's iterator, which replaces the last one. `step` is at once where it starts."""
-        self._no_skipping = None
+        self._no_skipping, self._times_left = None, 0
         if self.steps.ranks.num_replicas > 1:
             self._no_skipping = "the other ranks may not have"
         elif has_limit:
@@ -276,7 +276,7 @@ class Iteration(Generic[T]):
         self._step = -1  # Until it has begun.
         self._stop: int | None = None
         self._moves = 0
-        self._look_ends = 0  # Up to this step, somebody may only have looked at a batch.
+        self._look_ends = 0  # Up to this step, somebody may only have looked at some batches.
 
     def __del__(self) -> None:
         is_left = self._stop is not None and self._look_ends < self._step < self._stop
@@ -292,7 +292,8 @@ class Iteration(Generic[T]):
             self._items = None
             self._stop = machine.begin()
             self._step, self._moves = machine.step, machine.moves
-            self._look_ends = machine.step + guards.steps_of_a_look()
+            are_positions = machine.steps.yields == "positions"
+            self._look_ends = machine.step + guards.steps_of_a_look(are_positions=are_positions)
         if self._step == self._stop:
             raise StopIteration
         try:

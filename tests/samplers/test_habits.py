@@ -85,6 +85,13 @@ def test_a_look_at_one_batch_leaves_the_running_epoch_alone(make, workers):
     assert drawn + list(running) == list(make())
 
 
+@pytest.fixture
+def short_looks(monkeypatch):
+    """A look is at one batch, since a whole epoch of these samplers would pass for one."""
+    monkeypatch.setattr("mlindex.samplers.guards._FEW_BATCHES", 1)
+    monkeypatch.setattr("mlindex.samplers.guards._LARGE_BATCH", 1)
+
+
 def in_pairs(sampler, kind=DataLoader, **options):
     """A DataLoader that makes batches of two positions, or else takes the sampler's."""
     size = 2 if sampler.machine.steps.yields == "positions" else None
@@ -94,7 +101,9 @@ def in_pairs(sampler, kind=DataLoader, **options):
 @pytest.mark.parametrize("name", ["records", "folds", "default"])
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_loops_that_keep_leaving_a_shuffled_epoch_stop_but_looks_do_not(make, kind, workers):
+def test_loops_that_keep_leaving_a_shuffled_epoch_stop_but_looks_do_not(
+    make, kind, workers, short_looks
+):
     loader = in_pairs(make(), kind, num_workers=workers)
     first, second = (list(in_pairs(sampler)) for sampler in [make()] * 2)
     assert [take(loader, count) for count in (1, 1, 1, 2, 2)] == [first[:1]] * 3 + [first[:2]] * 2
@@ -106,8 +115,29 @@ def test_loops_that_keep_leaving_a_shuffled_epoch_stop_but_looks_do_not(make, ki
         assert take(loader, 2) == batches[:2]
 
 
+def test_looks_at_a_few_batches_never_stop_and_a_loader_takes_over_after_longer_ones(data):
+    sampler = m.MultiLevelBatchSampler(data.index, 1, endless=False)
+    for count in (3, 3, 10, 10, 10, 11, 11):
+        take(loader_of(sampler), count)
+    with pytest.raises(m.StateError, match="same records"):
+        next(iter(sampler))
+    assert len(list(m.Loader(sampler))) == 24
+
+
+def test_looks_through_a_batch_sampler_of_the_users_do_not_stop():
+    sampler = m.TorchDefault(range(1000), True, seed=1)
+
+    class Batches:
+        def __iter__(self):
+            positions = iter(sampler)
+            return iter(lambda: take(positions, 64), [])
+
+    loader = DataLoader(Echo(), batch_sampler=Batches(), collate_fn=same)
+    assert len({tuple(next(iter(loader))) for _ in range(4)}) == 1
+
+
 @pytest.mark.parametrize("name", FINITE)
-def test_a_trial_before_each_epoch_and_looks_inside_it_do_not_stop(make):
+def test_a_trial_before_each_epoch_and_looks_inside_it_do_not_stop(make, short_looks):
     sampler = make()
     for _ in range(3):
         take(sampler, 3)
@@ -116,7 +146,9 @@ def test_a_trial_before_each_epoch_and_looks_inside_it_do_not_stop(make):
 
 
 @pytest.mark.parametrize("name", ["distributed", "eval", "poisson"])
-def test_an_epoch_may_be_left_again_and_again_if_that_costs_no_training_record(name, make):
+def test_an_epoch_may_be_left_again_and_again_if_that_costs_no_training_record(
+    name, make, short_looks
+):
     sampler = make()
     starts = {repr(take(sampler, 3)) for _ in range(4)}
     assert len(starts) == (4 if name == "poisson" else 1)
