@@ -44,4 +44,4 @@ from .stream.options import ReadOptions as ReadOptions
 
 __version__: str
 from .maintenance.media import verify_media as verify_media
-from .samplers.records.arguments import Budget as Budget
+from .samplers.records.budget import Budget as Budget

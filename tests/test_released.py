@@ -277,6 +277,11 @@ def unpickled(name):
     return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
 
 
+def test_a_pickled_budget_opens():
+    saved = PICKLES.with_name("pickles-2") / "budget.pickle"
+    assert pickle.loads(saved.read_bytes()) == m.Budget("duration", 300, 8)
+
+
 def test_a_pickled_index_opens_whole():
     fsspec.filesystem("memory").put(str(FORMAT_1 / "index"), "/pickled-index", recursive=True)
     index, opened = unpickled("index"), m.Index.open(FORMAT_1 / "index")

@@ -13,7 +13,8 @@ from mlindex.order.lanes import choose_clumped_lanes, choose_lanes, choose_poole
 from mlindex.order.phase import PartitionName, Rules, Track
 from mlindex.order.quotas import integer_weights, whole_parts
 from mlindex.order.timeline import Curriculum
-from mlindex.samplers.records.arguments import BatchSize, Budget, RecordArguments
+from mlindex.samplers.records.arguments import BatchSize, RecordArguments
+from mlindex.samplers.records.budget import Budget
 from mlindex.samplers.records.shares import CheckedBlend, Shares, owner
 from mlindex.wording import option
 

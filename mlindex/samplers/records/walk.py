@@ -11,7 +11,8 @@ from mlindex.order.hashing import derive_key
 from mlindex.order.quotas import integer_weights
 from mlindex.samplers.opening import Opened
 from mlindex.samplers.ranks import Ranks
-from mlindex.samplers.records.arguments import Budget, RecordArguments
+from mlindex.samplers.records.arguments import RecordArguments
+from mlindex.samplers.records.budget import Budget
 from mlindex.samplers.records.layout import RecordLayout
 from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import NOT_THIS_WALK
