@@ -10,10 +10,10 @@ from mlindex.config.blocks import arguments_from
 from mlindex.order.schedule import DEFAULT_WINDOW
 from mlindex.samplers.records.arguments import (
     BatchSize,
-    Budget,
     MultiSourceArguments,
     RecordArguments,
 )
+from mlindex.samplers.records.budget import Budget
 from mlindex.samplers.records.opening import open_index_steps
 from mlindex.samplers.records.shares import Blend
 from mlindex.samplers.records.state import FIXED, SavedJob

@@ -182,7 +182,7 @@ def _preference(folder: str) -> tuple[int, int, str]:
 
     A build leaves hidden folders out, so it would lose one that was listed only by such a name.
     """
-    links = sum(map(os.path.islink, (folder, *Path(folder).parents)))
+    links = sum(map(os.path.islink, [Path(folder), *Path(folder).parents]))
     return folder.count("/."), links, folder
 
 
