@@ -3,8 +3,8 @@
     python benchmarks/build_scaling.py WORK_FOLDER [--rows N] [--rounds N] [--engines local ray]
 
 Each build is a whole `mlindex build` of the peers' records as CSV, in a fresh process. Tasks run
-in the phases Reading, Shaping and Writing, and all the other time is counted as serial. Ray's nodes
-have one core each, and share this machine with each other and with Ray's own processes.
+in the phases Reading, Shuffling and Writing, and all the other time is counted as serial. Ray's
+nodes have one core each, and share this machine with each other and with Ray's own processes.
 """
 
 import argparse
@@ -23,9 +23,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-PARALLEL = ("Reading", "Shaping", "Writing")
+PARALLEL = ("Reading", "Shuffling", "Writing")
 PHASES = ("Imports", "Start", *PARALLEL, "Driver", "Exit")
-JOBS = {"CSV": [], "CSV, `--no-shuffle`": ["--no-shuffle"]}
 UNITS = {"local": "worker", "ray": "Ray node"}
 
 
@@ -76,24 +75,20 @@ def engine_flags(engine: str, count: int, work: Path) -> Iterator[list[str]]:
 
 
 def measure(engine: str, csv: Path, rows: int, rounds: int) -> Iterator[list[str]]:
-    """A row of the table for each job on one and on two: that of the round with the median time."""
-    alone = {}
+    """A row of the table on one and on two: that of the round with the median time."""
+    totals = []
     for count in (1, 2):
         with engine_flags(engine, count, csv.parent) as flags:
-            for job, options in JOBS.items():
-                arguments, output = [str(csv), *options, *flags], csv.parent / "index"
-                runs = [phases_of(arguments, output) for _ in range(rounds)]
-                total = statistics.median_low(run.total() for run in runs)
-                seconds = next(run for run in runs if run.total() == total)
-                serial = total - sum(seconds[phase] for phase in PARALLEL)
-                yield [
-                    job,
-                    f"{count} {UNITS[engine]}{'s' * (count > 1)}",
-                    f"{rows / total / 1e3:.0f}k",
-                    f"{alone.setdefault(job, total) / total:.2f}",
-                    *(f"{seconds[phase]:.2f} s" if phase in seconds else "" for phase in PHASES),
-                    f"{serial / total:.0%}",
-                ]
+            runs = [phases_of([str(csv), *flags], csv.parent / "index") for _ in range(rounds)]
+        totals.append(total := statistics.median_low(run.total() for run in runs))
+        seconds = next(run for run in runs if run.total() == total)
+        yield [
+            f"{count} {UNITS[engine]}{'s' if count > 1 else ''}",
+            f"{rows / total / 1e3:.0f}k",
+            f"{totals[0] / total:.2f}",
+            *(f"{seconds[phase]:.2f} s" for phase in PHASES),
+            f"{1 - sum(seconds[phase] for phase in PARALLEL) / total:.0%}",
+        ]
 
 
 def main() -> None:
@@ -112,7 +107,7 @@ def main() -> None:
     os.sync()  # Or the first build would wait for that file to reach the disk.
     csv = args.work.resolve() / CSV_FILE
     compileall.compile_dir(ROOT / "mlindex", quiet=1)  # As installing it does.
-    heads = ["Input", "On", "Rows/s", "Speed-up", *PHASES, "Serial"]
+    heads = ["On", "Rows/s", "Speed-up", *PHASES, "Serial"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for engine in args.engines:
         for row in measure(engine, csv, args.rows, args.rounds):

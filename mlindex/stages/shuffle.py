@@ -55,10 +55,6 @@ class Shuffle(Stage):
             None if seed is None else whole_number("seed", seed, None),
         )
 
-    def given(self) -> list[tuple[str, Any]]:
-        options = [("shuffle", self.choice), ("seed", self.seed)]
-        return [(name, value) for name, value in options if value is not None]
-
     def saved(self) -> Any:
         return dict(self.given())
 
