@@ -2,8 +2,7 @@
 
     python benchmarks/mixing.py [reads] [rate] [seek] [limits] [updates]
 
-Times are this process's CPU time, in all its threads. With an earlier release on PYTHONPATH, all
-but `reads` measure that release.
+Times are this process's CPU time, in all its threads.
 """
 
 import argparse
