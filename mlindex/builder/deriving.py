@@ -25,6 +25,7 @@ from mlindex.stages.keys import read_keys, write_keys
 from mlindex.stages.pack import Pack
 from mlindex.stages.pipeline import Pipeline
 from mlindex.stages.reading import StoredSource
+from mlindex.stages.repeat import Repeat
 from mlindex.stages.shuffle import Shuffle
 from mlindex.stages.splits import Splits
 from mlindex.stages.unique import Unique
@@ -42,7 +43,10 @@ class Derived:
         self._ledgers = [Ledger.read(one.folder, one.meta) for one in sources]
 
     def known_files(self, before: KnownFiles, *, may_overlap: bool) -> KnownFiles:
-        """The files that the sources were built from. None may be among those read `before`."""
+        """The files that the sources were built from. None may be among those read `before`.
+
+        Unless they `may_overlap`, it stops wherever a record could come more often than is meant.
+        """
         known = KnownFiles()
         for source, ledger in zip(self.sources, self._ledgers, strict=True):
             own = ledger.known_files() | KnownFiles.of_stored(source)
@@ -52,6 +56,11 @@ class Derived:
                     f"It has records from {shared} already, and so has {source}, so they could "
                     f"come twice. Pass {option('unique', 'FIELD')} to keep each once, or "
                     f"{option('copies', 'add')} if they are other records, or are meant to."
+                )
+            if self._given.get(Repeat) and ledger.stages.get(Repeat) and not may_overlap:
+                raise ManifestError(
+                    f"{source} has repeated records already. Pass {option('unique', 'FIELD')} to "
+                    f"weigh each anew, or {option('copies', 'add')} to multiply the weights."
                 )
             known |= own
         return known

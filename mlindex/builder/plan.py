@@ -17,7 +17,7 @@ from mlindex.builder.family import (
     removals_of,
 )
 from mlindex.builder.known_files import KnownFiles, NewInputs
-from mlindex.builder.ledger import Ledger
+from mlindex.builder.ledger import Ledger, read_ledgers
 from mlindex.builder.replay import Removals, replayed
 from mlindex.builder.source import Given, part_name
 from mlindex.builder.targets import Labels, Target, unchanged
@@ -72,6 +72,8 @@ class SourceBuild:
             self._new = NewInputs(given, self._found(), self._known_before(), bool(self.history))
             self.inputs = self._new.new
             self.notes += self._new.notes()
+            if self._mode in ("append", "replace") and not (self.family or given.stored):
+                self._check_files_are_new(transaction)
             stored = [one.data for one in self.inputs] if given.stored else []
             self.derived = Derived(stored, given.stages) if stored else None
             self.stages = self._settled_stages().with_stages(CopyMedia.of(self._reading))
@@ -162,6 +164,22 @@ class SourceBuild:
             if self.history:
                 raise
             return KnownFiles()  # A build afresh is how a damaged source is mended.
+
+    def _check_files_are_new(self, transaction: Transaction) -> None:
+        """A new source would have all their records again, even those that were removed."""
+        if self.given.copies == "add" or transaction.base is None:
+            return
+        own = self._new.known_afterwards(())
+        firsts = {one.family or one.name: one for one in reversed(transaction.base.all_sources)}
+        for ledger in read_ledgers(self._index, list(firsts.values()), needed=False):
+            if shared := ledger.known_files().shared_with(own):
+                other = quoted(ledger.name)
+                raise ManifestError(
+                    f"It would be a new source, but {other} has read {shared} already. To go on "
+                    f"with that source, give the inputs its name, as in --source {other}=INPUT. To "
+                    "store those records once more, with any that were removed, pass "
+                    f"{option('copies', 'add')}."
+                )
 
     def _inherited_files(self) -> KnownFiles:
         """What the input indexes have read. It stops if their records could come twice."""

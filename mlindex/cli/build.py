@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_storage_options(parser)
     help = "a value that every record of a source gets"
     add("--attr SOURCE.KEY=JSON", help, type=flags.pair, repeatable=True, default=[])
-    help = "what to do with a copy of another input, or with indexes that have read the same file"
+    help = "what to do with a copy of another input, or with a file that another source has read"
     add("--copies", help, choices=COPIES)
     help = "whether a source that is built again still leaves out what was removed from it"
     add("--[no-]keep-removals", help)

@@ -16,7 +16,7 @@ from mlindex.engine.spills import Place
 from mlindex.engine.work import Work
 from mlindex.errors import ArgumentError, NotFoundError, StorageError, unknown
 from mlindex.index.arrays import join
-from mlindex.index.index import index_folder
+from mlindex.index.index import Index, index_folder
 from mlindex.index.leaf import decode_blocks
 from mlindex.index.node import Node, file_id
 from mlindex.index.packs import marked_schema
@@ -134,6 +134,11 @@ def stored_sources(
 ) -> list[StoredSource] | None:
     """The sources of the indexes that `inputs` name, or None if they name no index."""
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if given and isinstance(given[0], Index):
+        raise ArgumentError(
+            "To derive from an index, with its sources, splits and removals, give its path, "
+            f"{str(given[0].folder)!r}. For only the records that it lists, give iter(index)."
+        )
     if not given or len(given) > _MOST_INDEXES or not isinstance(given[0], str | os.PathLike):
         return None
     locator = Locator(storage_options)  # So that a repository's branch is looked up once.

@@ -19,7 +19,7 @@ from mlindex.stages.base import INPUT_BITS, Context, Flag, Stage
 from mlindex.stages.compute import computed
 from mlindex.stages.shuffle import seed_of
 from mlindex.stages.splits import is_among, with_splits
-from mlindex.wording import counted, option
+from mlindex.wording import option
 
 MAX_COPIES = 1_000_000
 
@@ -55,7 +55,7 @@ class Repeat(Stage):
         counts = work.each(_Repeated.count, pieces)
         pieces = [replace(piece, rows=rows) for piece, rows in zip(pieces, counts, strict=True)]
         repeated = replace(weighted, pieces=pieces).narrowed(records.schema.names)
-        context.notes.append(f"stored {counted(records.rows, 'record')} {repeated.rows:,} times")
+        context.notes.append(f"stored {repeated.rows:,} copies of {records.rows:,} records")
         context.wants_shuffle = True  # Or a record's copies would lie side by side.
         return repeated
 

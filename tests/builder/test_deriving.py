@@ -214,3 +214,11 @@ def test_an_index_may_be_called_like_a_manifest(out, tmp_path, http):
     old = build_index(records(0, 3), tmp_path / "laion.parquet")
     for given in (old.url, f"{http.url}/laion.parquet"):
         assert list(build_index(given, out, overwrite=True)) == list(old)
+
+
+def test_an_opened_index_is_not_taken_for_its_training_records_alone(tmp_path):
+    index = build_index(records(0, 40), tmp_path / "a", holdout={"val": 0.5}, holdout_key="id")
+    with pytest.raises(ArgumentError, match=r"give its path.*iter\(index\)"):
+        build_index(index, tmp_path / "b")
+    assert build_index(str(index.folder), tmp_path / "b").splits == index.splits
+    assert build_index(iter(index), tmp_path / "c").splits == {"train": len(index)}

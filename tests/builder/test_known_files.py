@@ -188,3 +188,17 @@ def test_a_remote_digest_takes_few_requests_and_finds_the_file_on_a_disk(
     assert len(http.requests) == most
     build_index(f"{http.url}/a.csv", out)
     assert build_index(file.rename(tmp_path / "b.csv"), out, append=True).version == 1
+
+
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_forgotten_source_name_brings_no_removed_record_back(out, tmp_path, mode):
+    write(tmp_path / "in" / "0.csv", 0, 3)
+    build_index({"book": tmp_path / "in"}, out)
+    update_index(out, exclude={"id": [1]})
+    write(tmp_path / "in" / "1.csv", 3, 5)
+    with pytest.raises(ManifestError, match=r"book has read .*0\.csv .* --source book=INPUT"):
+        build_index(tmp_path / "in", out, **{mode: True})
+    assert ids(build_index({"book": tmp_path / "in"}, out, **{mode: True})) == [0, 2, 3, 4]
+    other = write(tmp_path / "other.csv", 5, 6)
+    assert len(build_index({"other": other}, out, **{mode: True})) == 5
+    assert len(build_index(tmp_path / "in", out, copies="add", **{mode: True})) == 10

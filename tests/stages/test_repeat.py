@@ -53,3 +53,11 @@ def test_many_copies_of_a_large_record_come_in_small_batches(out, monkeypatch):
 def test_a_weight_that_is_no_count_is_refused(out, sql, message):
     with pytest.raises((ArgumentError, ManifestError), match=message):
         build_index(records(0, 3), out, repeat=sql)
+
+
+def test_weights_on_an_index_that_has_some_are_new_or_multiply_as_asked(tmp_path):
+    build_index(records(0, 5), first := tmp_path / "a", repeat=2)
+    with pytest.raises(ManifestError, match="repeated records already"):
+        build_index(first, tmp_path / "b", repeat=3)
+    assert len(build_index(first, tmp_path / "b", repeat=3, unique="id")) == 15
+    assert len(build_index(first, tmp_path / "c", repeat=3, copies="add")) == 30

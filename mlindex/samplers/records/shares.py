@@ -182,7 +182,10 @@ class _Names:
 
     def shares(self, argument: str, given: Any) -> Shares:
         if not isinstance(given, Mapping):
-            raise ArgumentError(f"{argument} must map source names to numbers, not be {given!r}.")
+            raise ArgumentError(
+                f"{argument} must map source names to numbers, not be {given!r:.80}. For a weight "
+                "for each record, build the index with --repeat."
+            )
         return {
             self._checked(name): exact_share(f"{argument}[{name!r}]", value)
             for name, value in given.items()
