@@ -134,7 +134,7 @@ def stored_sources(
 ) -> list[StoredSource] | None:
     """The sources of the indexes that `inputs` name, or None if they name no index."""
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
-    if given and isinstance(given[0], Index):
+    if given and isinstance(given[0], Index) and len(given[0].splits) > 1:
         raise ArgumentError(
             "To derive from an index, with its sources, splits and removals, give its path, "
             f"{str(given[0].folder)!r}. For only the records that it lists, give iter(index)."
