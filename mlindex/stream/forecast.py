@@ -12,12 +12,14 @@ import numpy as np
 from mlindex.index.lineage import RowMap
 from mlindex.order.passes import Numbering
 from mlindex.order.phase import Cursor, PartitionName, Phase, Track
+from mlindex.stream.gather import PLACE_BYTES
 from mlindex.stream.stream import Stream
 
 # Which rows of a track's numbering count as removed.
 _RowMaps: TypeAlias = Callable[[Track, Numbering], RowMap | None]
 
 _MOST_LOOKED_UP = 1 << 20  # Of more slots, the empty ones are estimated from their share.
+_HEADROOM = 1.25  # A finished run is held until the others of its bundle are finished too.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Intake:
 class Forecast:
     """The estimates are for one rank. `requests` leaves out those for branches.
 
-    `lanes_bytes` is what the lanes need, whether or not there is room for it.
+    `lanes_bytes` is the most that the lanes need, whether or not there is room for it.
     """
 
     steps: range
@@ -105,9 +107,9 @@ def forecast(stream: Stream, steps: range) -> Forecast:
     row_map = stream.renumbering.row_map
     drawn = _records_in(stream, lambda track, numbering: row_map(track.name, numbering), steps)
     tracks: dict[PartitionName, Track] = {}
-    lanes_bytes = requests = bytes_read = 0.0
+    most_held = lanes_bytes = requests = bytes_read = 0.0
     for phase, span in stream.timeline.phases_over(steps):
-        held, total = 0.0, sum(phase.weights)
+        held, places, total = 0.0, 0.0, sum(phase.weights)
         for number, track, count, slots in _parts(phase, span):
             records = len(slots)
             tracks[track.name] = track
@@ -117,16 +119,18 @@ def forecast(stream: Stream, steps: range) -> Forecast:
             runs_held, runs_read, whole = _runs(phase, track, records, stream.share.num_replicas)
             part = min(1.0, track.run_rows / meta.rows)  # Of the partition, in one run.
             held += runs_held * part * meta.decoded_bytes
+            places += runs_held * part * meta.rows * PLACE_BYTES
             bytes_read += runs_read * part * meta.stored_bytes
             requests += min(1, runs_read) if whole else runs_read
-        lanes_bytes = max(lanes_bytes, held)
+        most_held = max(most_held, held)
+        lanes_bytes = max(lanes_bytes, _HEADROOM * (held + places))
     today = {name: partition.meta.rows for name, partition in stream.partitions.items()}
     intakes = [
         Intake(*name, today.get(name, 0), track.batch, turns[name], drawn[name], due[name])
         for name, track in tracks.items()
     ]
     limits = stream.limits(stream.options.memory_bytes)
-    memory = min(stream.options.memory_bytes, lanes_bytes + min(limits.chunks, lanes_bytes))
+    memory = min(stream.options.memory_bytes, most_held + min(limits.chunks, most_held))
     return Forecast(steps, intakes, *map(round, (memory, requests, bytes_read, lanes_bytes)))
 
 

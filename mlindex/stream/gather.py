@@ -28,6 +28,7 @@ from mlindex.stream.stream import Stream
 _CHUNK_RUNS = 64  # Both have at most as many records as that many runs.
 _CHUNK_GROWTH = 4  # From one step, so that the first batch waits for nothing else.
 _PARTS_OF_RUN = 8  # A bundle's runs are all in the same one.
+PLACE_BYTES = 4  # The most that a bundle takes to find a record.
 
 
 class Pieces(NamedTuple):
@@ -112,11 +113,26 @@ class Gather:
         self.runs = finder.find(order, first_pass, run_places, fingerprint)
 
     @cached_property
+    def _last_slots(self) -> Ints:
+        """The last slot that uses each run."""
+        last = np.empty(len(self.runs), np.int64)
+        last[self._run_numbers] = np.arange(self.slots)
+        return last
+
+    @cached_property
     def _reached(self) -> dict[Run, int]:
         """The last place in each run that these slots use."""
-        reached = np.empty(len(self.runs), np.int64)
-        reached[self._run_numbers] = self._within
-        return dict(zip(self.runs, reached.tolist(), strict=True))
+        return dict(zip(self.runs, self._within[self._last_slots].tolist(), strict=True))
+
+    def finished_by(self, turn: int) -> list[int]:
+        """For each run, after how many slots it is finished, unless later slots use it.
+
+        It is when its last place is used, or when the lanes have had two turns without it. A turn
+        of all lanes takes `turn` slots.
+        """
+        goes_on = self.order.is_whole | (self._within[self._last_slots] + 1 < self.order.run_rows)
+        counts: list[int] = (self._last_slots + 1 + 2 * turn * goes_on).tolist()
+        return counts
 
     def bundled(self, runs: Iterable[Run], most_bytes: int) -> Iterator[list[Run]]:
         """Some of `self.runs`, in bundles.
@@ -147,7 +163,7 @@ class Gather:
         by_turn = _ascending(turns - turns.min())
         in_turns = stored.at((np.concatenate(orders) + np.repeat(firsts, sizes))[by_turn])
         records = Pieces(stored.source, [in_turns.copied()], holes=in_turns.holes)
-        return HeldBundle(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn))))
+        return HeldBundle(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn) - 1)))
 
     def collect(
         self,

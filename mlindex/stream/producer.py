@@ -183,12 +183,13 @@ class Producer:
 
     def _chunks(self, plan: Plan) -> Iterable[Chunk]:
         drift = _DRIFT_STEPS if plan.draws.phase.rules.mix == "record" else 0
-        pieces = []
+        pieces, ranks = [], self._stream.share.num_replicas
         for gather in plan.gathers:
-            # A run is finished once all lanes have had two turns without it.
-            steps = 2 * -(-gather.order.lanes // gather.track.batch) + drift
-            horizon = steps * gather.track.batch // self._stream.share.num_replicas
-            pieces.append(self._runs.collect(gather, plan.number, horizon))
+            # A run is dropped once all lanes have had two turns without it.
+            slots = gather.track.batch // ranks
+            turn = -(-gather.order.lanes // gather.track.batch) * slots
+            horizon = 2 * turn + drift * slots
+            pieces.append(self._runs.collect(gather, plan.number, turn, horizon))
         self._blocks.trim()
         if all(each.holes is None for each in pieces):
             return [full_chunk(plan, pieces)]

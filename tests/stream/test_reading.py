@@ -3,9 +3,11 @@
 import gc
 import itertools
 import multiprocessing
+import re
 import subprocess
 import sys
 import threading
+import warnings
 from collections import Counter
 from unittest import mock
 
@@ -23,7 +25,8 @@ from mlindex import (
 from mlindex.index.arrays import POOL
 from mlindex.index.tree import TreeReader
 from mlindex.stream import producer
-from mlindex.stream.gather import Pieces
+from mlindex.stream.gather import PLACE_BYTES, Pieces
+from tests.commands import mlindex
 from tests.indexes import write_huge_index, write_index
 from tests.sampling import global_batches, on_ranks, take
 from tests.servers import FileHandler, http_server
@@ -142,7 +145,7 @@ def test_memory_follows_the_lanes_and_not_what_has_been_read(tmp_path):
     index = write_huge_index(tmp_path, [100, 100], run_rows=128)
     sampler = MultiLevelBatchSampler(index, 128, read=ReadOptions(lanes=8))
     held = [sampler.stats()["cached_bytes"] for _, _ in zip(range(2000), sampler, strict=False)]
-    assert 0 < max(held) < 320 * 128 * 21  # Five chunks, of 2,000 runs.
+    assert 0 < max(held) < 320 * 128 * (21 + PLACE_BYTES)  # Five chunks, of 2,000 runs.
 
 
 def test_a_small_budget_is_kept_and_changes_no_batch(tmp_path):
@@ -157,6 +160,19 @@ def test_a_small_budget_is_kept_and_changes_no_batch(tmp_path):
     assert [batch for batch, _ in drawn] == expected
     in_hand = 32 * 128 * 19  # The runs that are being copied from.
     assert max(held for _, held in drawn) < 150_000 + in_hand < len(index) * 19
+
+
+@pytest.mark.parametrize("fanouts", [[64, 16], [61, 17]], ids=["lanes-in-step", "staggered"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_budget_that_plan_advises_is_enough(tmp_path, fanouts, ranks):
+    index, batch = write_huge_index(tmp_path, fanouts), 4096 // ranks
+    job = ["--batch-size", batch, "--world-size", ranks, "--steps", 200, "--memory-bytes", 1000]
+    (advised,) = re.findall(r"--memory-bytes\s+(\d+)", mlindex("plan", tmp_path, *job).err)
+    read = ReadOptions(memory_bytes=int(advised))
+    sampler = on_ranks(index, 4096, ranks, read=read, record_format="arrow")[-1]
+    with warnings.catch_warnings(action="error"):
+        take(sampler, 200)
+    assert sampler.stats()["requests"] < 1.3 * (512 + 200 * 4) / ranks
 
 
 def test_threads_start_at_the_first_batch_and_go_with_the_sampler(tmp_path, http):
