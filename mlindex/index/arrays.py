@@ -27,15 +27,16 @@ LARGE_BLOCK_POOL = pa.default_memory_pool()
 
 def take(data: Any, rows: ArrayLike, pool: pa.MemoryPool = POOL) -> Any:
     """Some `rows` of a batch or an array. Users' fields need this, and not Arrow's own method."""
-    return pc.call_function("take", [_selectable(data), int_array(rows)], memory_pool=pool)
+    return pc.call_function("take", [selectable(data), int_array(rows)], memory_pool=pool)
 
 
 def filtered(data: Any, mask: pa.Array) -> Any:
     """As `take`, for the rows in which `mask` is true."""
-    return _selectable(data).filter(mask)
+    return selectable(data).filter(mask)
 
 
-def _selectable(data: Any) -> Any:
+def selectable(data: Any) -> Any:
+    """A batch or an array, copied if Arrow's own `take` and `filter` would misread it."""
     if isinstance(data, pa.Array):
         return pa.concat_arrays([data]) if _is_misread(data) else data
     nested = (data[at] for at, kind in enumerate(data.schema.types) if not _is_flat(kind))

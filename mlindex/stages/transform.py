@@ -18,6 +18,7 @@ from mlindex.engine.records import Records
 from mlindex.engine.steps import Cast
 from mlindex.engine.work import Needs
 from mlindex.errors import ArgumentError, ManifestError
+from mlindex.index.arrays import selectable
 from mlindex.inputs import plain_batches
 from mlindex.stages.base import Context, Flag, ListStage
 from mlindex.stages.options import field_name
@@ -175,7 +176,7 @@ class _Transformed:
 
     def _call(self, function: Callable[[Any], Any], batch: pa.RecordBatch) -> pa.RecordBatch:
         try:
-            result = function(batch)
+            result = function(selectable(batch))
         except Exception as error:
             raise self._error(f"raised {type(error).__name__}: {error}") from error
         if isinstance(result, pa.Table):

@@ -44,3 +44,11 @@ def test_each_record_keeps_its_matrix_through_a_build_and_an_epoch(tmp_path, opt
         assert (batch["matrix"] == batch["id"][:, None, None]).all()
         count += len(batch["id"])
     assert count == len(index)
+
+
+def test_a_transform_may_select_matrices_with_arrows_own_methods(tmp_path):
+    ids = np.arange(3000, dtype=np.int32)
+    rows = pa.FixedSizeListArray.from_arrays(pa.array(ids.repeat(6)), 3)
+    table = pa.table({"id": ids, "matrix": pa.FixedSizeListArray.from_arrays(rows, 2)})
+    index = build_index(table, tmp_path, transform=lambda batch: batch.take(np.arange(len(batch))))
+    assert all(record["matrix"] == [[record["id"]] * 3] * 2 for record in index[:])
