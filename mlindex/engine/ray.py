@@ -34,7 +34,8 @@ def ray_engine(address: str | None, workers: int | None, scratch: Location) -> I
         raise ArgumentError(
             f"This process is already connected to Ray. Leave out {option('ray_address')}."
         )
-    remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
+    # By default, short tasks may queue on one node while another stands idle.
+    remote = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
     marker = scratch / "shared" if scratch.on_disk else None
     running = set()
 
