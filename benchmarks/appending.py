@@ -1,11 +1,10 @@
 """Time an append of 10 records to a source that has had 100 removals, and then 1,000.
 
-    python benchmarks/appending.py WORK_FOLDER
+    python benchmarks/appending.py
 
 Every other removal is a list of one key, and the rest are conditions.
 """
 
-import sys
 import tempfile
 import time
 
@@ -18,8 +17,8 @@ def records(start: int, stop: int) -> list[dict[str, object]]:
     return [{"id": n, "text": f"record {n}"} for n in range(start, stop)]
 
 
-def main(folder: str) -> None:
-    with tempfile.TemporaryDirectory(dir=folder) as index:
+def main() -> None:
+    with tempfile.TemporaryDirectory() as index:
         build_index(records(0, ROWS), index)
         rows, seconds = ROWS, {}
         for key in range(1000):
@@ -41,4 +40,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -1,6 +1,6 @@
 """What mixing within each batch costs, and what grows with buckets, steps and updates.
 
-    python benchmarks/mixing.py [reads] [rate] [seek] [limits] [updates]
+    python benchmarks/mixing.py [reads] [seek] [limits] [updates]
 
 Times are this process's CPU time, in all its threads.
 """
@@ -72,17 +72,6 @@ def reads(folder: Path) -> None:
         )
 
 
-def rate(folder: Path) -> None:
-    for count, rows, ranks, batch, _ in JOBS:
-        for record_format in ("dict", "arrow"):
-            index, steps = sources(folder, count, rows), rows // (ranks * batch) // 2
-            options = {"mix": "record", "record_format": record_format}
-            samplers = (sampler_of(index, batch, rank, ranks, **options) for rank in range(1, 6))
-            took = min(seconds(consume, sampler, steps) for sampler in samplers)
-            found = steps * batch / took
-            print(f"{count} sources, {ranks} x {batch}, {record_format}: {found:,.0f} records/s")
-
-
 def seek(folder: Path) -> None:
     count, rows, ranks, batch, _ = JOBS[0]
     for step in (10, 10**6, 10**12):
@@ -116,9 +105,9 @@ def updates(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (reads, rate, seek, limits, updates)}
+    parts = {part.__name__: part for part in (reads, seek, limits, updates)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["reads", "rate", "seek", "limits"])
+    parser.add_argument("parts", nargs="*", default=list(parts))
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         for name in parser.parse_args().parts:

@@ -12,12 +12,7 @@ PANELS = [
     ("Pictures from S3, per second of the client's CPU", "pictures-s3", "cpu_rate", ()),
     ("Pictures a second from disk", "pictures-disk", "rate", ()),
     ("Tokens a second", "tokens", "rate", ()),
-    (
-        "Records a second",
-        "records",
-        "rate",
-        ("mlindex-dicts", "mlindex-sampler", "scepter-10000", "litdata-full"),
-    ),
+    ("Records a second", "records", "rate", ("mlindex-dicts", "mlindex-sampler")),
 ]
 WIDTH, LABELS, BARS, LINE = 760, 210, 480, 22
 OURS, THEIRS = "#0b62d6", "#9aa4af"

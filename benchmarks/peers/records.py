@@ -234,10 +234,10 @@ def streaming_batches(url: str, size: int) -> Batches:
     return for_ever(DataLoader(dataset, size, **options))
 
 
-def litdata_batches(url: str, size: int, **options: Any) -> Batches:
+def litdata_batches(url: str, size: int) -> Batches:
     from litdata import StreamingDataLoader, StreamingDataset
 
-    dataset = StreamingDataset(url, shuffle=True, **options)
+    dataset = StreamingDataset(url, shuffle=True)
     return for_ever(StreamingDataLoader(dataset, batch_size=size, collate_fn=list))
 
 
@@ -289,7 +289,6 @@ FROM_DISK = {
         ("datasets", "torch.utils.data"),
     ),
     "scepter-1000": scepter(1000, repeated=True),
-    "scepter-10000": scepter(10_000, repeated=False),
     "datasets-mapped": Contender(
         "datasets, mapped",
         "`load_from_disk(...).shuffle()`, and Arrow batches made into the same tensors and lists",
@@ -304,14 +303,6 @@ FROM_DISK = {
         "256 records together. It yields lists of dicts",
         CHUNKS,
         litdata_batches,
-        ("litdata",),
-        repeated=False,
-    ),
-    "litdata-full": Contender(
-        "LitData, full shuffle",
-        "The same with `item_shuffle_window='full'`, which shuffles each chunk as a whole",
-        CHUNKS,
-        partial(litdata_batches, item_shuffle_window="full", batch_decode=0),
         ("litdata",),
         repeated=False,
     ),
@@ -349,7 +340,6 @@ THROUGH_WORKERS = {
         dataloader_batches,
         True,
     ),
-    "mlindex-dicts": ours("mlindex, collating dicts", COLLATED, loader_batches, workers=WORKERS),
 }
 OVER_HTTP = {
     "mlindex": replace(FROM_DISK["mlindex"], imports=(*MLINDEX_IMPORTS, "aiohttp"), repeated=False),
