@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from mlindex.order.hashing import Ints, derive_key
-from mlindex.order.lanes import divide, slot_offsets
+from mlindex.order.lanes import ascending, divide, slot_offsets
 from mlindex.order.passes import Numbering, PassOrder
 from mlindex.order.phase import Cursor, PartitionName, Phase, PhaseSchedule, Track
 from mlindex.order.pooling import PooledBucket, Spots, Stretches, mixed_records
@@ -203,7 +203,7 @@ def _in_passes(
 def _grouped(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each label with the places that have it, ascending."""
     counts = np.bincount(labels)
-    places = labels.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    places = ascending(labels)
     ends = counts.cumsum()
     for label in np.flatnonzero(counts).tolist():
         yield label, places[ends[label] - counts[label] : ends[label]]

@@ -25,6 +25,11 @@ def divide(numbers: Ints, by: int) -> tuple[Ints, Ints]:
     return quotients, numbers - quotients * by
 
 
+def ascending(numbers: Ints) -> Ints:
+    """A stable `argsort` of numbers from 0 up. Narrow ones sort several times faster."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0))).argsort(kind="stable")
+
+
 class Laning(NamedTuple):
     """A sequence of `size` items, cut into near-equal lanes that take turns."""
 

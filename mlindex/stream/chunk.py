@@ -14,6 +14,7 @@ from mlindex.index.arrays import int_array, inverse, join, take
 from mlindex.index.packs import as_rows, with_positions
 from mlindex.index.records import PADDING, SEED, Record
 from mlindex.order.hashing import Ints, derive_key, hashed
+from mlindex.order.lanes import ascending
 from mlindex.stream.blocks import BlockCache
 from mlindex.stream.formats import ColumnCutter, tensor_schema
 from mlindex.stream.gather import Pieces, Plan
@@ -131,11 +132,10 @@ class Chunk:
         if any(part.schema != parts[0].schema for part in parts):  # Token ids of several widths.
             schema = tensor_schema(self.partitions[numbers[0]].maker, parts[0].schema)
             parts = [part.cast(schema) for part in parts]
-        # Small integers sort several times faster.
-        origins = self.origins.astype(np.min_scalar_type(len(self.parts)))
+        origins = self.origins
         if len(numbers) < len(self.parts):
             origins = origins[np.isin(origins, numbers)]
-        return take(join(parts), inverse(origins.argsort(kind="stable")))
+        return take(join(parts), inverse(ascending(origins)))
 
 
 def steps_of(sizes: Sequence[int], origins: Ints, padded: set[int]) -> list[ChunkStep]:
@@ -193,7 +193,7 @@ def mended_chunks(
         some = slots.at(slice(bounds[first], bounds[stop]))
         # Each gather gives up to two parts: the records that are present, and those read now.
         labels, origins = np.unique(2 * some.origins + (some.holes != PRESENT), return_inverse=True)
-        by_part = np.split(origins.argsort(kind="stable"), np.bincount(origins).cumsum()[:-1])
+        by_part = np.split(ascending(origins), np.bincount(origins).cumsum()[:-1])
         parts = []
         for label, own in zip(labels.tolist(), by_part, strict=True):
             number, is_unread = divmod(label, 2)
@@ -209,7 +209,7 @@ def mended_chunks(
 def _filled_slots(plan: Plan, pieces: Sequence[Pieces]) -> tuple[_FilledSlots, Ints, set[int]]:
     """The slots that are not empty, each step's number of them, and the steps that are padding."""
     draws, seeds = plan.draws, _seeds(plan)
-    in_order = inverse(draws.origins.argsort(kind="stable"))
+    in_order = inverse(ascending(draws.origins))
     by_gather = [
         np.full(gather.slots, PRESENT) if each.holes is None else each.holes
         for gather, each in zip(plan.gathers, pieces, strict=True)

@@ -18,7 +18,7 @@ from mlindex.index.arrays import empty_batch, inverse, join, take
 from mlindex.index.lineage import RowMap
 from mlindex.order.draws import Draws, TrackDraws, draw
 from mlindex.order.hashing import Ints
-from mlindex.order.lanes import divide
+from mlindex.order.lanes import ascending, divide
 from mlindex.order.phase import PartitionName, Phase
 from mlindex.stream.partition import Partition
 from mlindex.stream.runs import PRESENT, Fetched, Run, RunFinder, decode_runs, holes_of
@@ -160,7 +160,7 @@ class Gather:
         # Lanes take turns, so all runs are equally many turns past the places that they reached.
         reached = firsts + [self._reached[run] for run in runs]
         turns = np.arange(sizes.sum()) - np.repeat(reached, sizes)
-        by_turn = _ascending(turns - turns.min())
+        by_turn = ascending(turns - turns.min())
         in_turns = stored.at((np.concatenate(orders) + np.repeat(firsts, sizes))[by_turn])
         records = Pieces(stored.source, [in_turns.copied()], holes=in_turns.holes)
         return HeldBundle(records, inverse(by_turn).astype(np.min_scalar_type(len(by_turn) - 1)))
@@ -176,7 +176,7 @@ class Gather:
         Each of `bundles` comes with whether it is dropped before the next is asked for.
         """
         origins = np.array(numbers)[self._run_numbers]
-        by_bundle = _ascending(origins)
+        by_bundle = ascending(origins)
         slots = (np.array(firsts)[self._run_numbers] + self._within)[by_bundle]
         bounds = itertools.pairwise([0, *np.bincount(origins).cumsum().tolist()])
         batches, rows, holes, count = [], [], None, 0
@@ -188,9 +188,8 @@ class Gather:
             if own_holes is not None:
                 holes = np.full(self.slots, PRESENT) if holes is None else holes
                 holes[start:stop] = own_holes
-        return Pieces(self.track.source, batches, np.concatenate(rows), holes).at(
-            inverse(by_bundle)
-        )
+        pieces = Pieces(self.track.source, batches, np.concatenate(rows), holes)
+        return pieces.at(inverse(by_bundle))
 
     def _stored(self, fetched: Sequence[Fetched]) -> Pieces:
         """The records of some runs in their stored order, with the columns that records have."""
@@ -204,11 +203,6 @@ class Gather:
         rows = [np.arange(some.start, some.stop) for some, _ in held] or [np.arange(0)]
         records = self.partition.shape(Pieces(source.name, batches).copied(), np.concatenate(rows))
         return Pieces(source.name, [records], holes=holes)
-
-
-def _ascending(numbers: Ints) -> Ints:
-    """A stable `argsort` of whole numbers. Narrow ones sort several times faster."""
-    return numbers.astype(np.min_scalar_type(numbers.max())).argsort(kind="stable")
 
 
 class Plan(NamedTuple):
